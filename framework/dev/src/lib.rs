@@ -1,0 +1,17 @@
+//! Finds, installs and runs the servers that Pavane is developed and tested against. They listen on loopback only.
+//!
+//! The examples, the tests and `pavane dev` all start their servers through this crate. Its calls block.
+
+#![warn(missing_docs)]
+
+mod install;
+mod jaeger;
+mod nats;
+mod postgres;
+mod process;
+
+pub use install::{NATS_VERSION, NatsInstaller, cache};
+pub use jaeger::Jaeger;
+pub use nats::Nats;
+pub use postgres::Postgres;
+pub use process::{Process, free_port};

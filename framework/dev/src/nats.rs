@@ -1,0 +1,91 @@
+//! A NATS server on loopback.
+
+use std::net::{Ipv4Addr, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{NatsInstaller, Process, free_port};
+
+/// A NATS server that can be killed and started again on the same port and data. Dropping it stops it.
+#[derive(Debug)]
+pub struct Nats {
+    folder: PathBuf,
+    port: u16,
+    arguments: Vec<String>,
+    environment: Vec<(String, String)>,
+    process: Option<Process>,
+}
+
+impl Nats {
+    /// Starts a server with JetStream on a free port, with its data and log in `folder`.
+    pub fn start(folder: &Path) -> Result<Self> {
+        Self::new(folder, free_port()?).with(["-js"]).started()
+    }
+
+    /// A server that is not running yet, and has no JetStream unless its arguments say so.
+    pub fn new(folder: &Path, port: u16) -> Self {
+        Self { folder: folder.into(), port, arguments: Vec::new(), environment: Vec::new(), process: None }
+    }
+
+    /// Adds command-line arguments.
+    pub fn with(mut self, arguments: impl IntoIterator<Item: ToString>) -> Self {
+        self.arguments.extend(arguments.into_iter().map(|argument| argument.to_string()));
+        self
+    }
+
+    /// Sets a variable that its configuration file can use.
+    pub fn with_variable(mut self, name: &str, value: impl ToString) -> Self {
+        self.environment.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// Starts it.
+    pub fn started(mut self) -> Result<Self> {
+        self.restart().map(|()| self)
+    }
+
+    /// Starts it, after killing it if it is running.
+    pub fn restart(&mut self) -> Result<()> {
+        self.kill();
+        std::fs::create_dir_all(&self.folder).with_context(|| format!("{} cannot be made", self.folder.display()))?;
+        let is_listening = || TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).is_ok();
+        ensure!(!is_listening(), "port {} is taken", self.port);
+        let mut command = Command::new(NatsInstaller::default().find()?);
+        command.args(&self.arguments).args(["-a", "127.0.0.1", "-p", &self.port.to_string()]);
+        if !self.arguments.iter().any(|argument| argument == "-c") {
+            command.arg("-sd").arg(&self.folder);
+        }
+        command.env("NATS_DATA", &self.folder).envs(self.environment.clone());
+        let mut process = Process::start(&mut command, &self.folder.join("nats.log"))?;
+        process.wait_until(is_listening).context("nats-server did not start")?;
+        self.process = Some(process);
+        Ok(())
+    }
+
+    /// Ends it with SIGKILL.
+    pub fn kill(&mut self) {
+        self.process.take().into_iter().for_each(|mut process| process.kill());
+    }
+
+    /// Shuts it down cleanly.
+    pub fn stop(&mut self) {
+        self.process = None;
+    }
+
+    /// Its process, while it runs.
+    pub fn process(&mut self) -> Option<&mut Process> {
+        self.process.as_mut()
+    }
+
+    /// Its URL.
+    pub fn url(&self) -> String {
+        format!("nats://127.0.0.1:{}", self.port)
+    }
+
+    /// The folder that holds its streams.
+    pub fn data(&self) -> PathBuf {
+        self.folder.join("jetstream")
+    }
+}

@@ -1,0 +1,117 @@
+//! A throwaway PostgreSQL server on loopback.
+
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::install::{once, run};
+use crate::{Process, cache, free_port};
+
+/// PostgreSQL refuses to run as root, so root runs it as `nobody`.
+const NOBODY: u32 = 65534;
+
+/// A PostgreSQL server with its data in a temporary folder. Dropping it stops it, and deletes the data.
+#[derive(Debug)]
+pub struct Postgres {
+    process: Option<Process>,
+    programs: PathBuf,
+    folder: TempDir,
+    port: u16,
+}
+
+fn installed() -> Option<PathBuf> {
+    let on_path = which::which("initdb").ok().and_then(|initdb| Some(initdb.canonicalize().ok()?.parent()?.to_owned()));
+    let packaged = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten().map(|version| version.path().join("bin"));
+    on_path.into_iter().chain(packaged).find(|folder| ["initdb", "postgres", "pg_isready", "psql"].iter().all(|program| folder.join(program).exists()))
+}
+
+/// The folder of PostgreSQL's programs: as installed, else from Debian's packages, else from conda-forge.
+fn programs() -> Result<PathBuf> {
+    if let Some(folder) = installed() {
+        return Ok(folder);
+    }
+    let folder = once(&cache(), "postgresql", |folder| {
+        if rustix::process::geteuid().is_root() && which::which("apt-get").is_ok() {
+            run("Updating the package lists", Command::new("apt-get").arg("update"))?;
+            run("Installing PostgreSQL", Command::new("apt-get").args(["install", "-y", "postgresql"]).env("DEBIAN_FRONTEND", "noninteractive"))?;
+            return Ok(std::fs::create_dir_all(folder)?);
+        }
+        let conda = ["micromamba", "mamba", "conda"].into_iter().find_map(|program| which::which(program).ok());
+        let mut conda = Command::new(conda.context("PostgreSQL is not installed: install it, or micromamba, and put it on PATH")?);
+        run("Installing PostgreSQL from conda-forge", conda.args(["create", "-y", "-c", "conda-forge", "postgresql", "-p"]).arg(folder))
+    })?;
+    Ok(installed().unwrap_or(folder.join("bin")))
+}
+
+impl Postgres {
+    /// Makes a cluster, and starts its server on a free port.
+    pub fn start() -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("pavane-postgres-").permissions(PermissionsExt::from_mode(0o755)).tempdir()?;
+        if rustix::process::geteuid().is_root() {
+            chown(folder.path(), Some(NOBODY), Some(NOBODY))?;
+        }
+        let mut server = Self { process: None, programs: programs()?, folder, port: free_port()? };
+        let arguments = ["-U", "pavane", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync", "-D"];
+        finish(server.program("initdb").args(arguments).arg(server.data()))?;
+        server.restart().map(|()| server)
+    }
+
+    /// One of PostgreSQL's programs, such as `pg_dump`, set to reach this server.
+    pub fn program(&self, name: &str) -> Command {
+        let mut command = Command::new(self.programs.join(name));
+        command.current_dir(self.folder.path()).env("PGHOST", "127.0.0.1").env("PGPORT", self.port.to_string());
+        command.env("PGUSER", "pavane").env("PGDATABASE", "postgres");
+        if rustix::process::geteuid().is_root() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    }
+
+    /// Starts the server, after crashing it if it is running.
+    pub fn restart(&mut self) -> Result<()> {
+        self.crash();
+        // A zone far from UTC shows up any use of local time.
+        let settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "max_connections=400", "timezone=Asia/Kathmandu"];
+        let mut command = self.program("postgres");
+        command.arg("-D").arg(self.data()).args(settings.into_iter().flat_map(|setting| ["-c", setting]));
+        let mut process = Process::start(&mut command, &self.folder.path().join("postgres.log"))?.stopped_by(Signal::QUIT);
+        process.wait_until(|| finish(&mut self.program("pg_isready")).is_ok()).context("PostgreSQL did not start")?;
+        self.process = Some(process);
+        Ok(())
+    }
+
+    /// Ends the server at once, so that it has to recover from its log.
+    pub fn crash(&mut self) {
+        self.process = None;
+    }
+
+    /// Runs statements, and returns what they select, with `|` between columns.
+    pub fn sql(&self, statements: &str) -> Result<String> {
+        finish(self.program("psql").args(["-XAtq", "-v", "ON_ERROR_STOP=1", "-c", statements]))
+    }
+
+    /// The URL of its database.
+    pub fn url(&self) -> String {
+        format!("postgres://pavane@127.0.0.1:{}/postgres", self.port)
+    }
+
+    /// A folder that its programs can write to.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    fn data(&self) -> PathBuf {
+        self.folder.path().join("data")
+    }
+}
+
+fn finish(command: &mut Command) -> Result<String> {
+    let output = command.output()?;
+    ensure!(output.status.success(), "{} failed: {}", command.get_program().display(), String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8_lossy(&output.stdout).trim().into())
+}

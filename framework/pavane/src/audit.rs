@@ -1,0 +1,295 @@
+//! The auditor: notices what the broker has lost, puts back this service's part, and reads what its consumer skipped.
+//!
+//! After a loss NATS reuses sequences, a consumer may skip, and a stale ack may acknowledge a new message. But a loss
+//! takes a restart, an election or a deletion, which change the stream's epoch. While that stands, a round only notes a
+//! checkpoint. When it changes, the auditor goes back to the newest checkpoint that still holds.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pavane_protocol::{EventId, Timestamp, Version};
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+
+use crate::bus::{ConsumerState, Message, Start, Stored, Stream, StreamState, subject_matches};
+use crate::key::Key;
+use crate::shared::{Flaw, Shared};
+use crate::turn::Replays;
+use crate::turn::input::{Act, Arrival, Held, Input, Manner};
+use crate::view::ViewState;
+use crate::{Error, intake, plain, relay};
+
+const ROUND: Duration = Duration::from_secs(1);
+/// How long acks are not believed after a change of epoch or of builds. Longer than any can be in flight.
+const DISTRUST: Duration = Duration::from_secs(20);
+/// A row is kept at least this long after it was published, however late that was.
+const AUDITED_FOR: Duration = Duration::from_secs(3600);
+const PRUNED_AT_ONCE: usize = 500;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Checkpoint {
+    /// When it was taken, by the store's clock.
+    at: Timestamp,
+    /// The stream's last message then. If that still stands, so does all before it.
+    sequence: u64,
+    time: Timestamp,
+    /// Every subscribed event up to here has been committed to the store.
+    read_to: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Audit {
+    /// Oldest first, and ever sparser with age.
+    checkpoints: Vec<Checkpoint>,
+    epoch: Option<String>,
+    first: u64,
+    holes: u64,
+    /// When the consumer was created.
+    consumer: Timestamp,
+    /// The handlers and filters that `read_to` speaks for.
+    covered: BTreeSet<(String, String)>,
+    /// Acks are not believed until this time, and until this sequence is read.
+    distrust: (Timestamp, u64),
+}
+
+fn key() -> Key {
+    Key::local("audit")
+}
+
+/// `audited` is dropped once the views can safely start.
+pub(crate) async fn run(shared: &Shared, audited: oneshot::Sender<()>) {
+    let audited = parking_lot::Mutex::new(Some(audited));
+    let rounds = || async {
+        let mut audit: Audit = shared.read(&key()).await?.unwrap_or_default();
+        // Events may have been acknowledged whose commits this copy of the store does not have.
+        let mut is_first = true;
+        loop {
+            let (now, _) = shared.store.session().await?.due(0).await?;
+            let next = round(shared, audit.clone(), now, is_first, || drop(audited.lock().take())).await?;
+            if next != audit {
+                shared.edit(&key(), |saved: &mut Audit, _, _| saved.clone_from(&next)).await?;
+            }
+            (audit, is_first) = (next, false);
+            if !shared.passive {
+                chores(shared, &audit, now).await?;
+            }
+            let _ = tokio::time::timeout(ROUND, shared.wake.auditor.notified()).await;
+        }
+    };
+    shared.supervise("auditor", rounds).await;
+}
+
+async fn round(shared: &Shared, mut audit: Audit, now: Timestamp, is_first: bool, views_may_start: impl Fn()) -> Result<Audit, Error> {
+    let subscription = intake::subscription(shared, false);
+    let consumer = async { if shared.passive { Ok(ConsumerState::default()) } else { shared.bus.subscribe(&subscription).await } };
+    let mut consumer = match consumer.await {
+        Ok(consumer) => consumer,
+        Err(error) => return shared.bus.prepare(&Stream::Events).await.and(Err(error)),
+    };
+    let state = match shared.bus.state(&Stream::Events).await {
+        Ok(state) => state,
+        Err(error) => return shared.bus.prepare(&Stream::Events).await.and(Err(error)),
+    };
+    let newest = audit.checkpoints.last().copied().unwrap_or_default();
+    let is_upset = state.epoch.is_none() || state.epoch != audit.epoch || state.holes() > audit.holes || state.last < newest.sequence;
+    let is_upset = is_upset && !shared.has(Flaw::NoAuditor);
+    if is_upset {
+        if !audit.checkpoints.is_empty() {
+            audit.distrust = (now + DISTRUST, audit.distrust.1.max(newest.sequence).max(consumer.delivered));
+        }
+        let standing = go_back(shared, &mut audit, &state, now).await?;
+        for view in shared.registry.views.values() {
+            shared.edit(&Key::view_state(&view.stored_name), |view: &mut ViewState, _, _| view.rewind(standing)).await?;
+        }
+        if consumer.delivered > state.last {
+            shared.bus.unsubscribe(&subscription).await?;
+            consumer = shared.bus.subscribe(&subscription).await?;
+        }
+        if !shared.passive {
+            repair(shared, standing, &state, now).await?;
+        }
+    }
+    views_may_start();
+    let read_to = if shared.passive { state.last } else { read(shared, &mut audit, &state, &consumer, now, is_first || is_upset).await? };
+
+    // What was just read proves nothing unless the stream is still the same one.
+    let last = Checkpoint { at: now, sequence: state.last, time: state.last_time, read_to };
+    let held = match &state.epoch {
+        _ if !is_upset && audit.distrust == Default::default() && !is_first => true,
+        Some(_) => shared.bus.state(&Stream::Events).await?.epoch == state.epoch,
+        None => stands(shared, &last, &state).await? && stands(shared, &audit.checkpoints.last().copied().unwrap_or_default(), &state).await?,
+    };
+    if !held && state.holes() <= audit.holes {
+        return Err(Error::Broker("the stream changed during an audit".into()));
+    }
+    if audit.checkpoints.last().is_none_or(|newest| (newest.sequence, newest.read_to) != (last.sequence, last.read_to)) {
+        audit.checkpoints.push(last);
+        thin(&mut audit.checkpoints, now);
+    }
+    (audit.first, audit.holes, audit.epoch, audit.consumer) = (state.first, state.holes(), state.epoch, consumer.created);
+    Ok(audit)
+}
+
+async fn stands(shared: &Shared, checkpoint: &Checkpoint, state: &StreamState) -> Result<bool, Error> {
+    Ok(match checkpoint.sequence {
+        0 => true,
+        sequence if sequence > state.last => false,
+        sequence if sequence < state.first => state.messages == 0 || checkpoint.time <= state.first_time,
+        sequence => shared.bus.get(&Stream::Events, sequence).await?.is_some_and(|stored| stored.time == checkpoint.time),
+    })
+}
+
+/// Drops the checkpoints that no longer hold, and returns the sequence up to which the stream is known to be whole.
+async fn go_back(shared: &Shared, audit: &mut Audit, state: &StreamState, now: Timestamp) -> Result<u64, Error> {
+    // A hole, or a lost head, may lie before a checkpoint that stands.
+    let lost_head = state.first > audit.first.max(1) && (state.messages == 0 || now.since(state.first_time) < shared.config.outbox_retention);
+    let lost_head = lost_head && state.epoch.is_some();
+    while let Some(newest) = audit.checkpoints.last() {
+        if stands(shared, newest, state).await? {
+            return Ok(if lost_head || state.holes() > audit.holes { 0 } else { newest.sequence });
+        }
+        audit.checkpoints.pop();
+    }
+    Ok(0)
+}
+
+/// Calls `each` with the stream's messages after `after`, up to `last`.
+async fn scan<F>(shared: &Shared, after: u64, last: u64, mut each: impl FnMut(Vec<Stored>) -> F) -> Result<(), Error>
+where
+    F: Future<Output = Result<(), Error>>,
+{
+    if after >= last {
+        return Ok(());
+    }
+    let (mut feed, mut at) = (shared.bus.read(&Stream::Events, Start::Sequence(after + 1), &[]).await?, after);
+    while at < last && !feed.is_at_end() {
+        let mut batch = feed.next(true).await?;
+        at = batch.last().map_or(at, |stored| stored.sequence);
+        batch.retain(|stored| stored.sequence <= last);
+        each(batch).await?;
+    }
+    Ok(())
+}
+
+/// Publishes again whatever was sent after `standing` and is not in the stream.
+async fn repair(shared: &Shared, standing: u64, state: &StreamState, now: Timestamp) -> Result<(), Error> {
+    shared.save_all_marks().await?;
+    let mut rows = shared.store.session().await?.sent_after(standing).await?;
+    rows.retain(|&id| id >= Version::at(now - shared.config.stream_retention));
+    if rows.is_empty() {
+        return Ok(());
+    }
+    // Rows may have been sent since the stream's state was read.
+    let (mut seen, last) = (BTreeSet::new(), shared.bus.state(&Stream::Events).await?.last.max(state.last));
+    scan(shared, standing, last, |batch| {
+        let own = batch.iter().filter_map(|stored| stored.message.event(stored.time).ok()).filter(|event| event.source == shared.name);
+        seen.extend(own.map(|event| event.id));
+        async { Ok(()) }
+    })
+    .await?;
+    let count = relay::republish(shared, &rows, |event| !seen.contains(&event.id)).await?;
+    if count > 0 {
+        tracing::warn!(service = %shared.name, "{count} events were not found in the stream, and were published again");
+        shared.metrics.repaired(count);
+    }
+    Ok(())
+}
+
+/// Hands to turns whatever the consumer cannot be trusted to have delivered, and returns the new `read_to`.
+async fn read(
+    shared: &Shared,
+    audit: &mut Audit,
+    state: &StreamState,
+    consumer: &ConsumerState,
+    now: Timestamp,
+    is_in_doubt: bool,
+) -> Result<u64, Error> {
+    let newest = audit.checkpoints.last().copied().unwrap_or_default();
+    if !audit.checkpoints.is_empty() && state.first > newest.read_to + 1 {
+        report_expired(shared, newest.read_to + 1, state.first - 1, now).await?;
+    }
+    // NATS does not rewind a consumer for a new filter, and an older replica may have acknowledged for a new handler.
+    let handlers = shared.registry.handlers.values().filter(|handler| handler.view.is_none());
+    let covered = handlers.flat_map(|handler| handler.filters().into_iter().map(|filter| (handler.name.to_string(), filter.into())));
+    let covered = BTreeSet::from_iter(covered);
+    let uncovered_since = covered.difference(&audit.covered).map(|(handler, _)| shared.since(handler)).min();
+    let from = uncovered_since.map_or(newest.read_to, |since| {
+        audit.checkpoints.iter().rfind(|checkpoint| checkpoint.at < since).map_or(0, |checkpoint| checkpoint.read_to)
+    });
+    audit.covered = covered;
+
+    if shared.standing.lock().is_mixed {
+        audit.distrust.0 = now + DISTRUST;
+    }
+    let is_trusted = !is_in_doubt && uncovered_since.is_none() && consumer.created == audit.consumer && audit.distrust == Default::default();
+    // The consumer was asked before the stream, so an empty backlog speaks only for the round before.
+    let idle_to = if consumer.backlog == 0 { newest.sequence } else { 0 };
+    let floor = newest.read_to.max(state.first.saturating_sub(1));
+    if is_trusted || shared.has(Flaw::NoAuditor) {
+        return Ok(consumer.acknowledged.max(idle_to).max(floor).min(state.last));
+    }
+    let to = consumer.delivered.max(idle_to).max(floor).min(state.last);
+    let manner = if from < newest.read_to || from == 0 { Manner::History } else { Manner::Usual };
+    let filters = intake::subscription(shared, false).filters;
+    scan(shared, from, to, |batch| {
+        let inputs = batch.iter().filter_map(|stored| match stored.message.event(stored.time) {
+            Ok(event) if is_for(shared, &event) => Some(Input::event(event, manner)),
+            Err(error) if filters.iter().any(|filter| subject_matches(filter, &stored.message.subject)) => Some(intake::unreadable(stored, error)),
+            _ => None,
+        });
+        shared.submit_all(inputs.collect())
+    })
+    .await?;
+    if now >= audit.distrust.0 && (to >= audit.distrust.1 || consumer.backlog == 0 && now >= audit.distrust.0 + 30 * DISTRUST) {
+        audit.distrust = Default::default();
+    }
+    Ok(to)
+}
+
+/// A saga's events are routed by the plan that they carry, which may name events that this build does not.
+fn is_for(shared: &Shared, event: &pavane_protocol::Envelope) -> bool {
+    let registry = &shared.registry;
+    event.topic().is_own()
+        || event.saga.as_ref().is_some_and(|saga| registry.participants.contains_key(saga.kind.as_str()))
+        || registry.reactions.contains_key(&event.payload.name)
+}
+
+async fn report_expired(shared: &Shared, from: u64, to: u64, now: Timestamp) -> Result<(), Error> {
+    let error = format!("events {from} to {to} left the stream before this service had read that far, and any that it needed are lost");
+    let message = Message::plain(String::new(), "", Default::default());
+    let id = EventId::derived("expired", &from.to_be_bytes());
+    shared.submit(Input::Task(Key::inbox(id, plain::HELD), Act::Hold(Held::unreadable(&message, now), error))).await.map(drop)
+}
+
+/// Keeps the gaps between checkpoints at up to half their age, so a few dozen span years.
+fn thin(checkpoints: &mut Vec<Checkpoint>, now: Timestamp) {
+    for at in (1..checkpoints.len().saturating_sub(1)).rev() {
+        let (before, after) = (checkpoints[at - 1].at, checkpoints[at + 1].at);
+        if after.since(before) * 2 < now.since(after) {
+            checkpoints.remove(at);
+        }
+    }
+}
+
+/// Prunes the log, and carries out replays.
+async fn chores(shared: &Shared, audit: &Audit, now: Timestamp) -> Result<(), Error> {
+    let retention = shared.config.outbox_retention;
+    let settled = audit.checkpoints.iter().rfind(|checkpoint| now.since(checkpoint.at) >= AUDITED_FOR.min(retention));
+    if let Some(settled) = settled {
+        let (before, sequence) = (Version::at(now - retention), settled.sequence.max(1));
+        let began = tokio::time::Instant::now();
+        while shared.store.session().await?.prune(before, sequence, PRUNED_AT_ONCE).await? as usize == PRUNED_AT_ONCE && began.elapsed() < ROUND {}
+    }
+    if let Some((handler, from, saga)) = shared.read::<Replays>(&Replays::key()).await?.and_then(|replays| replays.0.into_iter().next()) {
+        scan(shared, from.saturating_sub(1), shared.bus.state(&Stream::Events).await?.last, |batch| {
+            let events = batch.iter().filter_map(|stored| stored.message.event(stored.time).ok());
+            let events = events.filter(|event| saga.as_ref().is_none_or(|id| event.saga.as_ref().is_some_and(|saga| saga.id == id)));
+            let arrival = |event| Arrival { event: Arc::new(event), manner: Manner::History, only: Some(handler.clone()) };
+            shared.submit_all(events.map(arrival).map(Input::Event).collect())
+        })
+        .await?;
+        shared.edit(&Replays::key(), |replays: &mut Replays, _, _| drop(replays.0.drain(..replays.0.len().min(1)))).await?;
+    }
+    Ok(())
+}

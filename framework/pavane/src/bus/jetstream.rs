@@ -1,0 +1,342 @@
+//! The bus on a real server.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use async_nats::jetstream::context::{PublishError, PublishErrorKind};
+use async_nats::jetstream::response::Response;
+use async_nats::jetstream::stream::RawMessageErrorKind;
+use async_nats::jetstream::{self, ErrorCode};
+use async_nats::{Client, HeaderMap, RequestErrorKind, Subject, header};
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use pavane_protocol::{Name, Timestamp};
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+
+use super::pull::{Pull, failed};
+use super::{
+    Ack, Bus, BusResult, ConsumerState, Feed, Message, Refusal, Reply, Start, Stored, Stream, StreamState, Subscription,
+    connect, streams,
+};
+use crate::{Config, Error};
+
+/// Well under the client's limit of 5,000 unanswered publishes, at which it would wait for ever.
+const PUBLISHES_IN_FLIGHT: usize = 2000;
+const TIMEOUT: Duration = Duration::from_secs(3);
+
+pub(crate) struct JetStream {
+    client: Client,
+    context: jetstream::Context,
+    api: String,
+    config: Config,
+    service: Name,
+    max_message: AtomicUsize,
+}
+
+#[derive(Deserialize)]
+struct StreamInfo {
+    created: String,
+    config: streams::Existing,
+    state: State,
+    cluster: Option<Cluster>,
+}
+
+#[derive(Deserialize)]
+struct State {
+    messages: u64,
+    first_seq: u64,
+    first_ts: Timestamp,
+    last_seq: u64,
+    last_ts: Timestamp,
+}
+
+#[derive(Deserialize)]
+struct Cluster {
+    name: Option<String>,
+    leader: Option<String>,
+    leader_since: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct ConsumerInfo {
+    created: Timestamp,
+    config: Value,
+    delivered: Position,
+    ack_floor: Position,
+    num_pending: u64,
+    num_ack_pending: u64,
+}
+
+#[derive(Deserialize)]
+struct Position {
+    stream_seq: u64,
+}
+
+impl JetStream {
+    pub async fn connect(config: &Config, service: &str) -> Result<Self, Error> {
+        let client = connect::connect(&config.nats, service).await?;
+        let api = config.nats.domain.as_ref().map_or("$JS.API".into(), |domain| format!("$JS.{domain}.API"));
+        let mut context = jetstream::with_prefix(client.clone(), &api);
+        context.set_timeout(TIMEOUT);
+        Ok(Self { client, context, api, config: config.clone(), service: service.into(), max_message: usize::MAX.into() })
+    }
+
+    fn name(&self, stream: &Stream) -> String {
+        match stream {
+            Stream::Events => format!("{}-events", self.config.namespace),
+            Stream::Journal => format!("{}-journal-{}", self.config.namespace, self.service),
+            Stream::Foreign(name) => name.to_string(),
+        }
+    }
+
+    fn subject(&self, word: &str, service: &str) -> String {
+        format!("{}.{word}.{service}", self.config.namespace)
+    }
+
+    async fn try_call<T: DeserializeOwned>(&self, call: String, body: Value) -> BusResult<Result<T, jetstream::Error>> {
+        let answer = self.context.request(call.clone(), &body).await;
+        match answer.map_err(|error| failed(format_args!("{call}: {error}")))? {
+            Response::Ok(answer) => Ok(Ok(answer)),
+            Response::Err { error } if error.error_code() == ErrorCode::JETSTREAM_NOT_ENABLED_FOR_ACCOUNT => {
+                Err(Error::Config("this NATS account has no JetStream".into()))
+            }
+            Response::Err { error } => Ok(Err(error)),
+        }
+    }
+
+    async fn call<T: DeserializeOwned>(&self, call: String, body: Value) -> BusResult<T> {
+        self.try_call(call.clone(), body).await?.map_err(|error| failed(format_args!("{call}: {error}")))
+    }
+
+    async fn create(&self, name: &str, mut config: Value) -> BusResult<StreamInfo> {
+        if !self.config.create_streams {
+            return Err(Error::Config(format!("the stream {name} does not exist, and PAVANE_CREATE_STREAMS is off")));
+        }
+        let call = format!("STREAM.CREATE.{name}");
+        config["num_replicas"] = self.config.stream_replicas.unwrap_or(3).into();
+        match self.try_call(call.clone(), config.clone()).await? {
+            Ok(info) => Ok(info),
+            Err(error) if error.error_code() == ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED => {
+                if self.config.stream_replicas.is_some() {
+                    return Err(Error::Config("PAVANE_STREAM_REPLICAS is above 1, and NATS is not a cluster".into()));
+                }
+                config["num_replicas"] = 1.into();
+                self.call(call, config).await
+            }
+            Err(error) if error.error_code() == ErrorCode::STREAM_SUBJECT_OVERLAP => {
+                Err(Error::Config(format!("another stream has the subjects of {name}: change PAVANE_NAMESPACE")))
+            }
+            Err(error) => Err(failed(format_args!("{call}: {error}"))),
+        }
+    }
+
+    async fn create_consumer(&self, stream: &str, name: &str, config: Value) -> BusResult<ConsumerInfo> {
+        self.call(format!("CONSUMER.CREATE.{stream}.{name}"), json!({ "stream_name": stream, "config": config })).await
+    }
+
+    fn next(&self, stream: &str, consumer: &str) -> String {
+        format!("{}.CONSUMER.MSG.NEXT.{stream}.{consumer}", self.api)
+    }
+
+    pub async fn ask_service(&self, service: &str, question: Bytes) -> BusResult<Reply> {
+        let request = async_nats::Request::new().payload(question).timeout(Some(Duration::from_secs(2)));
+        match self.client.send_request(self.subject("ping", service), request).await {
+            Ok(answer) => Ok(Reply::Answer(answer.payload)),
+            Err(error) if error.kind() == RequestErrorKind::NoResponders => Ok(Reply::Nobody),
+            Err(error) if error.kind() == RequestErrorKind::TimedOut && self.is_connected() => Ok(Reply::Silence),
+            Err(error) => Err(failed(error)),
+        }
+    }
+}
+
+fn refusal(error: PublishError) -> Refusal {
+    let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<jetstream::Error>());
+    let too_large = [ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM, ErrorCode::STREAM_HEADER_EXCEEDS_MAXIMUM];
+    if error.kind() == PublishErrorKind::MaxPayloadExceeded || cause.is_some_and(|cause| too_large.contains(&cause.error_code())) {
+        Refusal::TooLarge(error.to_string())
+    } else {
+        Refusal::Other(error.to_string())
+    }
+}
+
+#[async_trait]
+impl Bus for JetStream {
+    fn max_payload(&self) -> usize {
+        self.client.max_payload().min(self.max_message.load(Ordering::Relaxed))
+    }
+
+    fn is_connected(&self) -> bool {
+        self.client.connection_state() == async_nats::connection::State::Connected
+    }
+
+    async fn prepare(&self, stream: &Stream) -> BusResult<()> {
+        let name = self.name(stream);
+        let (config, at_least) = match stream {
+            Stream::Events => (streams::events(&self.config, &name), Some(self.config.outbox_retention)),
+            _ => (streams::journal(&name, &self.subject("journal", &self.service)), None),
+        };
+        let info: StreamInfo = match self.try_call(format!("STREAM.INFO.{name}"), json!({})).await? {
+            Err(error) if error.error_code() == ErrorCode::STREAM_NOT_FOUND => self.create(&name, config.clone()).await?,
+            info => info.map_err(failed)?,
+        };
+        if let Ok(limit @ 1..) = usize::try_from(info.config.max_msg_size) {
+            self.max_message.fetch_min(limit, Ordering::Relaxed);
+        }
+        match info.config.problem(config["subjects"][0].as_str().unwrap_or_default(), at_least) {
+            Some(problem) => Err(Error::Config(format!("the stream {name} {problem}"))),
+            None => Ok(()),
+        }
+    }
+
+    async fn publish(&self, messages: Vec<Message>) -> Vec<Result<u64, Refusal>> {
+        let mut results = Vec::with_capacity(messages.len());
+        let mut messages = messages.into_iter();
+        // One missing answer speaks for all, and waiting for each in turn would take hours.
+        let mut given_up = (!self.is_connected()).then(|| Refusal::Other("not connected".into()));
+        while messages.len() > 0 && given_up.is_none() {
+            let mut answers = Vec::new();
+            for Message { subject, headers, body } in messages.by_ref().take(PUBLISHES_IN_FLIGHT) {
+                let answer = self.context.publish_with_headers(subject, headers, body).await.map_err(refusal);
+                let is_stuck = matches!(answer, Err(Refusal::Other(_)));
+                answers.push(answer);
+                if is_stuck {
+                    break;
+                }
+            }
+            for answer in answers {
+                let result = match (answer, &given_up) {
+                    (_, Some(refusal)) => Err(refusal.clone()),
+                    (Ok(answer), None) => answer.await.map(|ack| ack.sequence).map_err(refusal),
+                    (Err(refusal), None) => Err(refusal),
+                };
+                if let Err(refusal @ Refusal::Other(_)) = &result {
+                    given_up = Some(refusal.clone());
+                }
+                results.push(result);
+            }
+        }
+        results.extend(given_up.into_iter().flat_map(|refusal| vec![Err(refusal); messages.len()]));
+        results
+    }
+
+    async fn append(&self, after: u64, body: Bytes) -> BusResult<u64> {
+        let mut headers = HeaderMap::new();
+        headers.insert(header::NATS_EXPECTED_LAST_SEQUENCE, after.to_string());
+        let message = Message { subject: self.subject("journal", &self.service).into(), headers, body };
+        let result = self.publish(vec![message]).await.pop().ok_or_else(|| failed("no answer"))?;
+        result.map_err(|error| failed(format_args!("the journal was not written: {error}")))
+    }
+
+    async fn trim(&self, before: u64) -> BusResult<()> {
+        self.call::<IgnoredAny>(format!("STREAM.PURGE.{}", self.name(&Stream::Journal)), json!({ "seq": before })).await.map(drop)
+    }
+
+    async fn state(&self, stream: &Stream) -> BusResult<StreamState> {
+        let server = self.client.server_info();
+        let info: StreamInfo = self.call(format!("STREAM.INFO.{}", self.name(stream)), json!({})).await?;
+        let StreamInfo { created, state, cluster, .. } = info;
+        let life = match cluster {
+            Some(Cluster { leader: Some(leader), leader_since: Some(since), .. }) => Some(format!("{leader} {since}")),
+            // A server gets a new id each time that it starts, but only the one that we talk to shows it.
+            Some(Cluster { name: None, leader, .. }) if leader.as_ref() == Some(&server.server_name) => Some(server.server_id.clone()),
+            None if server.jetstream && self.config.nats.domain.is_none() => Some(server.server_id.clone()),
+            _ => None,
+        };
+        if self.client.server_info().server_id != server.server_id {
+            return Err(failed("the connection moved during a request"));
+        }
+        let State { messages, first_seq: first, first_ts: first_time, last_seq: last, last_ts: last_time } = state;
+        Ok(StreamState { first, first_time, last, last_time, messages, epoch: life.map(|life| format!("{created} {life}")) })
+    }
+
+    async fn get(&self, stream: &Stream, sequence: u64) -> BusResult<Option<Stored>> {
+        let stream = self.context.get_stream_no_info(self.name(stream)).await.map_err(failed)?;
+        match stream.get_raw_message(sequence).await {
+            Ok(found) => {
+                let message = Message { subject: found.subject, headers: found.headers, body: found.payload };
+                let time = std::time::SystemTime::from(found.time).into();
+                Ok(Some(Stored { sequence, time, message, deliveries: 1, receipt: None }))
+            }
+            Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => Ok(None),
+            Err(error) => Err(failed(error)),
+        }
+    }
+
+    async fn read(&self, stream: &Stream, start: Start, filters: &[String]) -> BusResult<Box<dyn Feed>> {
+        let (stream, name) = (self.name(stream), format!("{}-{}", self.service, uuid::Uuid::now_v7().simple()));
+        let info = self.create_consumer(&stream, &name, streams::consumer(start, filters, streams::reader(&name))).await?;
+        Pull::open(&self.client, self.next(&stream, &name), Some(info.num_pending)).await
+    }
+
+    async fn subscribe(&self, subscription: &Subscription) -> BusResult<ConsumerState> {
+        let Subscription { stream, name, filters, start } = subscription;
+        let stream = self.name(stream);
+        let info = match self.try_call::<ConsumerInfo>(format!("CONSUMER.INFO.{stream}.{name}"), json!({})).await? {
+            Err(error) if error.error_code() == ErrorCode::CONSUMER_NOT_FOUND => {
+                self.create_consumer(&stream, name, streams::consumer(*start, filters, streams::durable(name))).await?
+            }
+            Err(error) => return Err(failed(format_args!("the stream {stream}: {error}"))),
+            Ok(mut info) => {
+                // Filters are never taken away: an older replica, or a saga under an older plan, may need them.
+                let existing = BTreeSet::deserialize(&info.config["filter_subjects"]).unwrap_or_default();
+                let wanted = streams::union(&existing, filters);
+                if wanted == existing {
+                    info
+                } else {
+                    info.config["filter_subjects"] = json!(wanted);
+                    self.create_consumer(&stream, name, info.config).await?
+                }
+            }
+        };
+        let (delivered, acknowledged) = (info.delivered.stream_seq, info.ack_floor.stream_seq);
+        Ok(ConsumerState { created: info.created, delivered, acknowledged, backlog: info.num_pending + info.num_ack_pending })
+    }
+
+    async fn unsubscribe(&self, Subscription { stream, name, .. }: &Subscription) -> BusResult<()> {
+        self.call::<IgnoredAny>(format!("CONSUMER.DELETE.{}.{name}", self.name(stream)), json!({})).await.map(drop)
+    }
+
+    async fn pull(&self, Subscription { stream, name, .. }: &Subscription) -> BusResult<Box<dyn Feed>> {
+        Pull::open(&self.client, self.next(&self.name(stream), name), None).await
+    }
+
+    async fn acknowledge(&self, receipts: Vec<Subject>, ack: Ack) {
+        let body = Bytes::from_static(if ack == Ack::Done { b"" } else { b"+WPI" });
+        // An ack that waited out a restart could name another message, so none is queued while the line is down.
+        for receipt in receipts.into_iter().take_while(|_| self.is_connected()) {
+            // A lost ack only costs a redelivery.
+            let _ = self.client.publish(receipt, body.clone()).await;
+        }
+    }
+
+    async fn tell(&self, note: Bytes) {
+        if self.is_connected() {
+            let _ = self.client.publish(self.subject("replicas", &self.service), note).await;
+        }
+    }
+
+    async fn ask(&self, question: Bytes) -> BusResult<Reply> {
+        self.ask_service(&self.service, question).await
+    }
+
+    async fn listen(&self) -> BusResult<BoxStream<'static, (Bytes, Option<Subject>)>> {
+        let notes = self.client.subscribe(self.subject("replicas", &self.service)).await.map_err(failed)?;
+        let questions = self.client.subscribe(self.subject("ping", &self.service)).await.map_err(failed)?;
+        // Anyone may ask, so what comes as a question is never taken for a replica's note.
+        let questions = questions.filter(|question| std::future::ready(question.reply.is_some()));
+        Ok(futures_util::stream::select(notes, questions).map(|message| (message.payload, message.reply)).boxed())
+    }
+
+    async fn answer(&self, to: Subject, answer: Bytes) {
+        let _ = self.client.publish(to, answer).await;
+    }
+
+    async fn flush(&self) {
+        let _ = tokio::time::timeout(TIMEOUT, self.client.flush()).await;
+    }
+}

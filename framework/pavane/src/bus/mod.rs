@@ -1,0 +1,172 @@
+//! The broker, as one service uses it: the event stream, its own journal, and a line to its replicas.
+
+pub mod connect;
+pub mod jetstream;
+#[cfg(feature = "testing")]
+pub mod memory;
+mod message;
+mod pull;
+mod streams;
+
+use std::collections::BTreeSet;
+
+use async_nats::Subject;
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+pub(crate) use message::{Message, subject_matches};
+use pavane_protocol::{Name, Timestamp};
+
+use crate::Error;
+
+pub(crate) type BusResult<T> = Result<T, Error>;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Stream {
+    Events,
+    Journal,
+    /// Someone else's, which is only read.
+    Foreign(Name),
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct StreamState {
+    pub first: u64,
+    pub first_time: Timestamp,
+    pub last: u64,
+    pub last_time: Timestamp,
+    pub messages: u64,
+    /// While this stays the same, the stream has lost nothing: a loss takes a restart, an election or a deletion.
+    /// `None` where those cannot be seen.
+    pub epoch: Option<String>,
+}
+
+impl StreamState {
+    /// Sequences between the first and the last that hold no message.
+    pub fn holes(&self) -> u64 {
+        (self.last + 1).saturating_sub(self.first.max(1)).saturating_sub(self.messages)
+    }
+}
+
+/// Where a new reader starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Start {
+    Sequence(u64),
+    Time(Timestamp),
+    New,
+}
+
+/// A durable consumer that a service's replicas share.
+#[derive(Clone, Debug)]
+pub(crate) struct Subscription {
+    pub stream: Stream,
+    pub name: String,
+    /// Whole subjects.
+    pub filters: BTreeSet<String>,
+    pub start: Start,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ConsumerState {
+    pub created: Timestamp,
+    /// The highest stream sequence that it has passed.
+    pub delivered: u64,
+    /// Everything at or below this is acknowledged.
+    pub acknowledged: u64,
+    /// Messages that are waiting, or delivered and not acknowledged.
+    pub backlog: u64,
+}
+
+/// A message as a stream holds it.
+#[derive(Clone, Debug)]
+pub(crate) struct Stored {
+    pub sequence: u64,
+    pub time: Timestamp,
+    pub message: Message,
+    pub deliveries: u64,
+    /// What to acknowledge it by.
+    pub receipt: Option<Subject>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ack {
+    Done,
+    /// Restarts the wait before a redelivery.
+    Working,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum Refusal {
+    /// Trying again will not help.
+    #[error("{0}")]
+    TooLarge(String),
+    #[error("{0}")]
+    Other(String),
+}
+
+/// What came of asking a service's replicas.
+pub(crate) enum Reply {
+    Nobody,
+    Silence,
+    Answer(Bytes),
+}
+
+#[async_trait]
+pub(crate) trait Bus: Send + Sync {
+    /// The most bytes of headers and body in one message.
+    fn max_payload(&self) -> usize;
+
+    fn is_connected(&self) -> bool;
+
+    /// Creates a stream if it is missing, and checks that it suits.
+    async fn prepare(&self, stream: &Stream) -> BusResult<()>;
+
+    /// Publishes in order, and answers with each message's sequence.
+    async fn publish(&self, messages: Vec<Message>) -> Vec<Result<u64, Refusal>>;
+
+    /// Adds to the journal, only if its last sequence is `after`.
+    async fn append(&self, after: u64, body: Bytes) -> BusResult<u64>;
+
+    /// Drops the journal below a sequence.
+    async fn trim(&self, before: u64) -> BusResult<()>;
+
+    async fn state(&self, stream: &Stream) -> BusResult<StreamState>;
+
+    async fn get(&self, stream: &Stream, sequence: u64) -> BusResult<Option<Stored>>;
+
+    /// Reads in order. With no filters it reads everything.
+    async fn read(&self, stream: &Stream, start: Start, filters: &[String]) -> BusResult<Box<dyn Feed>>;
+
+    /// Creates the consumer if it is missing, and adds the filters that it lacks.
+    async fn subscribe(&self, subscription: &Subscription) -> BusResult<ConsumerState>;
+
+    async fn unsubscribe(&self, subscription: &Subscription) -> BusResult<()>;
+
+    async fn pull(&self, subscription: &Subscription) -> BusResult<Box<dyn Feed>>;
+
+    async fn acknowledge(&self, receipts: Vec<Subject>, ack: Ack);
+
+    /// Tells the service's other replicas, if they can be reached.
+    async fn tell(&self, note: Bytes);
+
+    /// Asks one of the service's other replicas.
+    async fn ask(&self, question: Bytes) -> BusResult<Reply>;
+
+    /// What the other replicas tell, and what anyone asks, with the address for the answer.
+    async fn listen(&self) -> BusResult<BoxStream<'static, (Bytes, Option<Subject>)>>;
+
+    async fn answer(&self, to: Subject, answer: Bytes);
+
+    /// Sends what is buffered.
+    async fn flush(&self);
+}
+
+#[async_trait]
+pub(crate) trait Feed: Send {
+    /// The messages that have come. It is empty after a quiet second, or at once if none are asked for or on the way.
+    /// After an error the feed is of no more use.
+    async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<Stored>>;
+
+    /// Whether the last message that it gave was the last one in the stream at the time.
+    fn is_at_end(&self) -> bool;
+}

@@ -1,0 +1,105 @@
+//! Pulls from a consumer.
+//!
+//! The client's own pull stream buffers messages where their ack wait runs unseen, and can stall for half a minute
+//! after a restart. This one asks only when told to, and gives up within two seconds of silence.
+
+use std::time::Duration;
+
+use async_nats::{Client, StatusCode, Subject, Subscriber};
+use async_trait::async_trait;
+use futures_util::{FutureExt, StreamExt};
+use pavane_protocol::Timestamp;
+
+use super::{BusResult, Feed, Message, Stored};
+use crate::Error;
+
+const BATCH: usize = 512;
+const BATCH_BYTES: usize = 4 << 20;
+const EXPIRY: Duration = Duration::from_secs(1);
+
+pub(super) struct Pull {
+    client: Client,
+    subject: Subject,
+    inbox: Subject,
+    messages: Subscriber,
+    /// Asked for and not yet come.
+    expected: usize,
+    /// For a reader in order: how many messages it has had.
+    count: Option<u64>,
+    pending: u64,
+}
+
+pub(super) fn failed(error: impl std::fmt::Display) -> Error {
+    Error::Broker(error.to_string())
+}
+
+impl Pull {
+    /// `pending` is given for a reader that must miss nothing.
+    pub async fn open(client: &Client, subject: String, pending: Option<u64>) -> BusResult<Box<dyn Feed>> {
+        let inbox = Subject::from(client.new_inbox());
+        let messages = client.subscribe(inbox.clone()).await.map_err(failed)?;
+        let (client, subject, count, pending) = (client.clone(), subject.into(), pending.map(|_| 0), pending.unwrap_or(0));
+        Ok(Box::new(Self { client, subject, inbox, messages, expected: 0, count, pending }))
+    }
+
+    fn take(&mut self, message: async_nats::Message, batch: &mut Vec<Stored>) -> BusResult<()> {
+        let async_nats::Message { subject, reply, payload, headers, status, description, .. } = message;
+        // A stored message may carry a status line of its own, but the server's notices have nothing to reply to.
+        let Some([deliveries, sequence, count, nanos, pending]) = reply.as_deref().and_then(numbers) else {
+            let unserved = headers.as_ref().and_then(|headers| headers.get("Nats-Pending-Messages"));
+            let description = description.unwrap_or_default();
+            let is_spent = status == Some(StatusCode::TIMEOUT) || description.contains("MaxBytes") || description.contains("Completed");
+            if !is_spent {
+                return Err(failed(format_args!("the consumer is gone or moving ({} {description})", status.unwrap_or_default())));
+            }
+            let unserved = unserved.and_then(|count| count.as_str().parse().ok());
+            self.expected = self.expected.saturating_sub(unserved.unwrap_or(self.expected));
+            return Ok(());
+        };
+        if self.count.as_mut().is_some_and(|seen| std::mem::replace(seen, count) + 1 != count) {
+            return Err(failed("a reader missed a message"));
+        }
+        self.expected = self.expected.saturating_sub(1);
+        self.pending = pending;
+        let message = Message { subject, headers: headers.unwrap_or_default(), body: payload };
+        let time = Timestamp::from_micros((nanos / 1000) as i64);
+        batch.push(Stored { sequence, time, message, deliveries, receipt: reply });
+        Ok(())
+    }
+}
+
+/// The numbers in an acknowledgement's subject, which has two more words before them in its longer form.
+fn numbers(reply: &str) -> Option<[u64; 5]> {
+    let before = if reply.bytes().filter(|&byte| byte == b'.').count() == 8 { 4 } else { 6 };
+    let mut words = reply.split('.').skip(before).map(|word| word.parse().ok());
+    Some([words.next()??, words.next()??, words.next()??, words.next()??, words.next()??])
+}
+
+#[async_trait]
+impl Feed for Pull {
+    async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<Stored>> {
+        if ask_for_more && self.expected <= BATCH / 2 {
+            let bytes = BATCH_BYTES.max(2 * self.client.max_payload());
+            let request = format!(r#"{{"batch":{BATCH},"max_bytes":{bytes},"expires":{}}}"#, EXPIRY.as_nanos());
+            let sent = self.client.publish_with_reply(self.subject.clone(), self.inbox.clone(), request.into());
+            sent.await.map_err(failed)?;
+            self.expected += BATCH;
+        }
+        let mut batch = Vec::new();
+        while self.expected > 0 && batch.is_empty() {
+            let first = tokio::time::timeout(2 * EXPIRY, self.messages.next()).await.ok().flatten();
+            self.take(first.ok_or_else(|| failed("the consumer does not answer"))?, &mut batch)?;
+            while let Some(Some(message)) = tokio::task::unconstrained(self.messages.next()).now_or_never() {
+                self.take(message, &mut batch)?;
+            }
+        }
+        if batch.is_empty() && ask_for_more {
+            self.pending = 0;
+        }
+        Ok(batch)
+    }
+
+    fn is_at_end(&self) -> bool {
+        self.pending == 0
+    }
+}

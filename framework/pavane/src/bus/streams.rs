@@ -1,0 +1,94 @@
+//! The configuration of Pavane's streams and consumers.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Start, subject_matches};
+use crate::Config;
+
+/// A killed replica's events go to another after this long. A live one keeps saying that it is working.
+pub(super) const ACK_WAIT: Duration = Duration::from_secs(8);
+const DEDUPE_WINDOW: Duration = Duration::from_secs(120);
+
+fn nanos(duration: Duration) -> i64 {
+    duration.as_nanos().try_into().unwrap_or(i64::MAX)
+}
+
+pub(super) fn events(config: &Config, name: &str) -> Value {
+    json!({
+        "name": name,
+        "subjects": [format!("{}.event.>", config.namespace)],
+        "storage": "file",
+        "max_age": nanos(config.stream_retention),
+        "duplicate_window": nanos(DEDUPE_WINDOW.min(config.stream_retention)),
+    })
+}
+
+/// A journal has no limits: the service trims it after each snapshot.
+pub(super) fn journal(name: &str, subject: &str) -> Value {
+    json!({ "name": name, "subjects": [subject], "storage": "file" })
+}
+
+pub(super) fn consumer(start: Start, filters: impl IntoIterator<Item: AsRef<str>>, more: Value) -> Value {
+    let mut config = match start {
+        Start::Sequence(0 | 1) => json!({ "deliver_policy": "all" }),
+        Start::Sequence(sequence) => json!({ "deliver_policy": "by_start_sequence", "opt_start_seq": sequence }),
+        Start::Time(time) => json!({ "deliver_policy": "by_start_time", "opt_start_time": time }),
+        Start::New => json!({ "deliver_policy": "new" }),
+    };
+    config["filter_subjects"] = filters.into_iter().map(|filter| Value::from(filter.as_ref())).collect();
+    more.as_object().into_iter().flatten().for_each(|(key, value)| config[key] = value.clone());
+    config
+}
+
+pub(super) fn durable(name: &str) -> Value {
+    json!({ "durable_name": name, "ack_policy": "explicit", "ack_wait": nanos(ACK_WAIT), "max_ack_pending": 20_000 })
+}
+
+pub(super) fn reader(name: &str) -> Value {
+    let threshold = nanos(Duration::from_secs(20));
+    json!({ "name": name, "ack_policy": "none", "mem_storage": true, "num_replicas": 1, "inactive_threshold": threshold })
+}
+
+/// The filters of both sets, less those that another one covers, since NATS refuses such a pair.
+pub(super) fn union(existing: &BTreeSet<String>, wanted: &BTreeSet<String>) -> BTreeSet<String> {
+    let all = existing | wanted;
+    let covers = |wide: &str, narrow: &str| subject_matches(wide, narrow) && (wide.ends_with('>') || !narrow.ends_with('>'));
+    all.iter().filter(|filter| !all.iter().any(|other| other != *filter && covers(other, filter))).cloned().collect()
+}
+
+/// The settings of an existing stream that decide whether it suits.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Existing {
+    subjects: Vec<String>,
+    retention: String,
+    storage: String,
+    max_age: u64,
+    max_msgs: i64,
+    max_bytes: i64,
+    max_msgs_per_subject: i64,
+    discard: String,
+    pub max_msg_size: i64,
+    pub num_replicas: usize,
+}
+
+impl Existing {
+    /// What is wrong with it, for a stream that must hold `subject` for `at_least`, or for good.
+    pub fn problem(&self, subject: &str, at_least: Option<Duration>) -> Option<String> {
+        let drops_old = self.discard != "new" && (self.max_msgs > 0 || self.max_bytes > 0);
+        let expires = self.max_age > 0 && at_least.is_none_or(|needed| Duration::from_nanos(self.max_age) < needed);
+        let problems = [
+            (!self.subjects.iter().any(|own| own == subject), format!("must have the subject {subject}")),
+            (self.retention != "limits", "must have `limits` retention".into()),
+            (self.storage != "file", "must have `file` storage".into()),
+            (self.max_msgs_per_subject > 0, "must have no limit for each subject".into()),
+            (at_least.is_none() && (expires || drops_old), "must not drop messages by age, count or size".into()),
+            (expires, "must keep events at least as long as PAVANE_OUTBOX_RETENTION".into()),
+        ];
+        problems.into_iter().find_map(|(found, problem)| found.then_some(problem))
+    }
+}

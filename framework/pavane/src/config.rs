@@ -1,0 +1,238 @@
+//! A service's settings, and the environment variables that set them.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pavane_protocol::check_token;
+
+use crate::Error;
+
+const HOUR: Duration = Duration::from_secs(3600);
+/// Variables that Pavane's other programs read.
+const READ_ELSEWHERE: [&str; 5] = ["PAVANE_TRACKER", "PAVANE_JAEGER", "PAVANE_GATEWAY", "PAVANE_CACHE", "PAVANE_TEST"];
+
+/// How to reach NATS. Its `Debug` shows no credentials.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Nats {
+    /// `NATS_URL`: one or more servers, with commas. A user and password may be part of it.
+    pub url: String,
+    /// `NATS_CREDS`: a credentials file.
+    pub credentials_file: Option<PathBuf>,
+    /// `NATS_NKEY`: a file that holds an nkey seed.
+    pub nkey_file: Option<PathBuf>,
+    /// `NATS_TOKEN`.
+    pub token: Option<String>,
+    /// `NATS_USER`.
+    pub user: Option<String>,
+    /// `NATS_PASSWORD`.
+    pub password: Option<String>,
+    /// `NATS_CA`: the certificate that the server's is signed by. Setting it requires TLS.
+    pub ca_file: Option<PathBuf>,
+    /// `NATS_CERT`: this client's certificate.
+    pub certificate_file: Option<PathBuf>,
+    /// `NATS_KEY`: the key of that certificate.
+    pub key_file: Option<PathBuf>,
+    /// `NATS_DOMAIN`: the JetStream domain.
+    pub domain: Option<String>,
+}
+
+/// A service's settings. Each field names the variable that [`Config::from_env`] reads it from.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// How to reach NATS.
+    pub nats: Nats,
+    /// `PAVANE_NAMESPACE`: the first word of every subject. Systems in different namespaces do not see each other.
+    pub namespace: String,
+    /// `PAVANE_DATA`: each service keeps its SQLite store in a folder of its name here.
+    pub data: PathBuf,
+    /// `DATABASE_URL`: a `postgres://` or `sqlite:` URL to use instead.
+    pub database_url: Option<String>,
+    /// `PAVANE_SCHEMA`: the PostgreSQL schema of Pavane's tables. The service's name if unset.
+    pub schema: Option<String>,
+    /// `PAVANE_CREATE_STREAMS`: if off, streams are only checked, and must already exist.
+    pub create_streams: bool,
+    /// `PAVANE_STREAM_REPLICAS`: of streams that Pavane creates. If unset, 3 on a cluster and otherwise 1.
+    pub stream_replicas: Option<usize>,
+    /// `PAVANE_STREAM_RETENTION`: how long an event stream that Pavane creates keeps events.
+    pub stream_retention: Duration,
+    /// `PAVANE_OUTBOX_RETENTION`: how long the store keeps published events, to put them back if NATS loses them.
+    pub outbox_retention: Duration,
+    /// `PAVANE_HORIZON`: how long handled events and ended sagas are remembered. Older events are parked.
+    pub horizon: Duration,
+    /// `PAVANE_OVERDUE_AFTER`: how long a saga may stay unsettled after its verdict or deadline without an alarm.
+    pub overdue_after: Duration,
+    /// `PAVANE_JOURNAL`: if off, a lost or outdated store is still noticed, but cannot be rebuilt.
+    pub journal: bool,
+    /// `PAVANE_DRAIN`: how long a shutdown waits for work in flight.
+    pub drain: Duration,
+    /// `PAVANE_RESUME`: the code, from a refusal to start, by which a person accepts the loss that it describes.
+    pub resume: Option<String>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let (credentials_file, nkey_file, token, user, password, ca_file, certificate_file, key_file, domain) =
+            Default::default();
+        let url = "nats://127.0.0.1:4222".into();
+        Self {
+            nats: Nats { url, credentials_file, nkey_file, token, user, password, ca_file, certificate_file, key_file, domain },
+            namespace: "pavane".into(),
+            data: "data".into(),
+            database_url: None,
+            schema: None,
+            create_streams: true,
+            stream_replicas: None,
+            stream_retention: 7 * 24 * HOUR,
+            outbox_retention: 24 * HOUR,
+            horizon: 8 * 24 * HOUR,
+            overdue_after: Duration::from_secs(60),
+            journal: true,
+            drain: Duration::from_secs(20),
+            resume: None,
+        }
+    }
+}
+
+impl Config {
+    /// The defaults, changed by the environment. A `PAVANE_` variable that means nothing is refused, as a likely typo.
+    pub fn from_env() -> Result<Self, Error> {
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        Self::from_variables(std::env::vars_os().map(|(name, value)| (text(name), text(value))))
+    }
+
+    pub(crate) fn from_variables(variables: impl IntoIterator<Item = (String, String)>) -> Result<Self, Error> {
+        let mut config = Self::default();
+        for (name, value) in variables.into_iter().filter(|(_, value)| !value.trim().is_empty()) {
+            config.set(&name, value.trim()).map_err(|problem| Error::Config(format!("{name} {problem}")))?;
+        }
+        Ok(config)
+    }
+
+    fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
+        let duration = || {
+            if value.split(|char: char| !char.is_alphabetic()).any(|unit| unit == "M") {
+                return Err(format!("is {value:?}, where M may be minutes or months: write `min` or `months`"));
+            }
+            let parsed = humantime::parse_duration(&value.to_lowercase());
+            parsed.map_err(|_| format!("is {value:?}, and must be a length of time such as 30s or 7days"))
+        };
+        let switch = || match value.to_lowercase().as_str() {
+            "on" | "true" | "yes" | "1" => Ok(true),
+            "off" | "false" | "no" | "0" => Ok(false),
+            _ => Err(format!("is {value:?}, and must be `on` or `off`")),
+        };
+        let nats = &mut self.nats;
+        match name {
+            "NATS_URL" => nats.url = value.into(),
+            "NATS_CREDS" => nats.credentials_file = Some(value.into()),
+            "NATS_NKEY" => nats.nkey_file = Some(value.into()),
+            "NATS_TOKEN" => nats.token = Some(value.into()),
+            "NATS_USER" => nats.user = Some(value.into()),
+            "NATS_PASSWORD" => nats.password = Some(value.into()),
+            "NATS_CA" => nats.ca_file = Some(value.into()),
+            "NATS_CERT" => nats.certificate_file = Some(value.into()),
+            "NATS_KEY" => nats.key_file = Some(value.into()),
+            "NATS_DOMAIN" => nats.domain = Some(value.into()),
+            "DATABASE_URL" => self.database_url = Some(value.into()),
+            "PAVANE_NAMESPACE" => self.namespace = value.into(),
+            "PAVANE_DATA" => self.data = value.into(),
+            "PAVANE_SCHEMA" => self.schema = Some(value.into()),
+            "PAVANE_CREATE_STREAMS" => self.create_streams = switch()?,
+            "PAVANE_STREAM_REPLICAS" => {
+                self.stream_replicas = Some(value.parse().map_err(|_| format!("is {value:?}, and must be 1 to 5"))?);
+            }
+            "PAVANE_STREAM_RETENTION" => self.stream_retention = duration()?,
+            "PAVANE_OUTBOX_RETENTION" => self.outbox_retention = duration()?,
+            "PAVANE_HORIZON" => self.horizon = duration()?,
+            "PAVANE_OVERDUE_AFTER" => self.overdue_after = duration()?,
+            "PAVANE_JOURNAL" => self.journal = switch()?,
+            "PAVANE_DRAIN" => self.drain = duration()?,
+            "PAVANE_RESUME" => self.resume = Some(value.into()),
+            _ if READ_ELSEWHERE.iter().any(|prefix| name.starts_with(prefix)) => {}
+            // Kubernetes sets such variables for each of its own services whose name starts with "pavane".
+            _ if name.contains("_PORT") || name.contains("_SERVICE_") => {}
+            _ if name.starts_with("PAVANE_") => return Err("is not a setting of Pavane".into()),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let refuse = |problem: String| Err(Error::Config(problem));
+        let nats = &self.nats;
+        for (name, token) in [("PAVANE_NAMESPACE", Some(&self.namespace)), ("NATS_DOMAIN", nats.domain.as_ref())] {
+            token.map_or(Ok(()), |token| check_token(token)).or_else(|error| refuse(format!("{name}: {error}")))?;
+        }
+        let problems = [
+            (self.stream_replicas.is_some_and(|count| !(1..=5).contains(&count)), "PAVANE_STREAM_REPLICAS must be 1 to 5"),
+            (self.outbox_retention < Duration::from_secs(1), "PAVANE_OUTBOX_RETENTION must be at least 1s"),
+            (
+                self.horizon <= self.outbox_retention,
+                "PAVANE_HORIZON must be longer than PAVANE_OUTBOX_RETENTION, or events that are put back would be too old to judge",
+            ),
+            (
+                self.stream_retention < self.outbox_retention,
+                "PAVANE_STREAM_RETENTION must be at least PAVANE_OUTBOX_RETENTION, or expired events would be put back",
+            ),
+            (nats.user.is_some() != nats.password.is_some(), "NATS_USER and NATS_PASSWORD go together"),
+            (nats.certificate_file.is_some() != nats.key_file.is_some(), "NATS_CERT and NATS_KEY go together"),
+        ];
+        problems.into_iter().find(|&(found, _)| found).map_or(Ok(()), |(_, problem)| refuse(problem.into()))
+    }
+}
+
+impl std::fmt::Debug for Nats {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Nats").field("servers", &self.servers()).finish_non_exhaustive()
+    }
+}
+
+impl Nats {
+    /// The servers' addresses, without any credentials that the URL holds.
+    pub fn servers(&self) -> String {
+        let hosts = self.url.split(',').filter_map(|url| url.trim().parse::<async_nats::ServerAddr>().ok());
+        Vec::from_iter(hosts.map(|server| format!("{}:{}", server.host(), server.port()))).join(",")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(name: &str, value: &str) -> Result<Config, Error> {
+        Config::from_variables([(name.into(), value.into())]).and_then(|config| config.check().map(|()| config))
+    }
+
+    #[test]
+    fn a_wrong_setting_is_refused_by_name() {
+        let wrong = [
+            ("PAVANE_HORIZON", "soon"),
+            ("PAVANE_HORIZON", "1h"),
+            ("PAVANE_DRAIN", "5M"),
+            ("PAVANE_JORNAL", "off"),
+            ("PAVANE_JOURNAL", "maybe"),
+            ("PAVANE_NAMESPACE", "a.b"),
+            ("PAVANE_STREAM_REPLICAS", "7"),
+            ("PAVANE_STREAM_RETENTION", "1h"),
+            ("NATS_USER", "orders"),
+        ];
+        for (name, value) in wrong {
+            let error = read(name, value).err().unwrap_or_else(|| panic!("{name}={value} was accepted"));
+            assert!(error.to_string().contains(name), "{error}");
+        }
+    }
+
+    #[test]
+    fn case_and_spacing_do_not_matter() {
+        assert!(!read("PAVANE_JOURNAL", " Off\r\n").unwrap().journal);
+        assert_eq!(read("PAVANE_DRAIN", "5 S").unwrap().drain, Duration::from_secs(5));
+    }
+
+    #[test]
+    fn debug_output_holds_no_credentials() {
+        let config = read("NATS_URL", "nats://orders:hunter2@localhost:4333").unwrap();
+        assert_eq!(format!("{:?}", config.nats), r#"Nats { servers: "localhost:4333", .. }"#);
+    }
+}

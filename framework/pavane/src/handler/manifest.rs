@@ -1,0 +1,56 @@
+//! What a build handles, as it tells the tracker and `pavane check`.
+
+use std::collections::BTreeMap;
+
+use pavane_protocol::{EventShape, HandlerInfo, HandlerKind, Json, Manifest, Name};
+
+use super::registry::{Handler, Registry, topic};
+use super::spec::Serves;
+use crate::event::EventInfo;
+
+#[derive(Default)]
+struct Shapes(BTreeMap<Name, EventShape>);
+
+impl Shapes {
+    fn note(&mut self, event: &EventInfo) -> &mut EventShape {
+        self.0.entry(topic(event)).or_insert_with(|| {
+            let schema = (event.schema)().and_then(|schema| Json::of(&schema).ok());
+            EventShape { name: topic(event), version: event.version, schema, emitted_by: Vec::new() }
+        })
+    }
+}
+
+impl Registry {
+    pub(crate) fn manifest(&self) -> Manifest {
+        let (mut shapes, mut plans) = (Shapes::default(), BTreeMap::new());
+        let handlers = self.handlers.values().filter(|handler| !crate::plain::is_built_in(&handler.name));
+        let handlers = handlers.map(|handler| {
+            let (kind, events) = describe(handler);
+            if let Serves::Step { saga, .. } | Serves::Guest(saga, _) = handler.spec.serves {
+                plans.insert(saga.kind.into(), saga.plan());
+            }
+            if let Serves::Step { saga, index, .. } = handler.spec.serves {
+                let step = saga.step(index);
+                shapes.note(&step.output).emitted_by.push((handler.name.clone(), false));
+                step.rejection.inspect(|event| shapes.note(event).emitted_by.push((handler.name.clone(), true)));
+            }
+            let events = events.iter().map(|event| shapes.note(event).name.clone()).collect();
+            HandlerInfo { name: handler.name.clone(), kind, events }
+        });
+        let handlers = handlers.collect();
+        Manifest { handlers, plans: plans.into_iter().collect(), events: shapes.0.into_values().collect() }
+    }
+}
+
+/// What a handler is, and the events that it cannot do without.
+fn describe(handler: &Handler) -> (HandlerKind, Vec<EventInfo>) {
+    match handler.spec.serves {
+        Serves::Step { saga, index, .. } => {
+            (HandlerKind::Step { saga: saga.kind.into(), step: handler.step.clone() }, saga.step(index).triggers.into())
+        }
+        Serves::Guest(saga, event) => (HandlerKind::Guest(saga.kind.into()), vec![event]),
+        Serves::Event(event) if handler.view.is_some() => (HandlerKind::View, vec![event]),
+        Serves::Event(event) => (HandlerKind::Reaction, vec![event]),
+        Serves::Timer(event) => (HandlerKind::Timer, vec![event]),
+    }
+}

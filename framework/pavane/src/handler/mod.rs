@@ -1,0 +1,13 @@
+//! What users' handlers see and return, and the registry that holds them with their types erased.
+
+pub mod call;
+pub mod context;
+pub mod entities;
+#[doc(hidden)]
+pub mod glue;
+pub mod manifest;
+pub mod outcome;
+#[doc(hidden)]
+pub mod registry;
+#[doc(hidden)]
+pub mod spec;

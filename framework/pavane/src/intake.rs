@@ -1,0 +1,118 @@
+//! Takes events from a durable consumer into turns, and acknowledges each once it is committed.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use async_nats::Subject;
+use pavane_protocol::EventId;
+use tokio::sync::Notify;
+
+use crate::bus::{Ack, Message, Start, Stored, Stream, Subscription};
+use crate::key::Key;
+use crate::shared::{Flaw, Shared, Ticket};
+use crate::turn::input::{Act, Held, Input, Manner};
+use crate::{Error, plain};
+
+/// No more is asked for while this much is unacknowledged. A message counts as at least `LEAST_BYTES`.
+const HELD_BYTES: usize = 16 << 20;
+const LEAST_BYTES: usize = 8 << 10;
+/// Well within the consumer's ack wait.
+const STILL_WORKING: Duration = Duration::from_secs(2);
+/// One redelivery is any crash's doing. A second may be this event's.
+const SUSPECT_DELIVERIES: u64 = 3;
+
+/// Turns a message into an input, or passes over it.
+pub(crate) type Translate = Arc<dyn Fn(&Shared, &Stored, Manner) -> Option<Input> + Send + Sync>;
+
+/// Only a new service's consumer starts at the beginning. One that is made again starts at the end, and the auditor
+/// reads what lies between, from where the store says that it had got to.
+pub(crate) fn subscription(shared: &Shared, is_new: bool) -> Subscription {
+    let filters = shared.registry.filters(&shared.name);
+    let filters = filters.iter().map(|name| Message::subject_of(&shared.config.namespace, name)).collect();
+    let start = if is_new { Start::Sequence(1) } else { Start::New };
+    Subscription { stream: Stream::Events, name: shared.name.to_string(), filters, start }
+}
+
+pub(crate) fn translate(_: &Shared, stored: &Stored, manner: Manner) -> Option<Input> {
+    Some(stored.message.event(stored.time).map_or_else(|error| unreadable(stored, error), |event| Input::event(event, manner)))
+}
+
+pub(crate) fn unreadable(stored: &Stored, error: String) -> Input {
+    let id = EventId::derived(&stored.message.subject, format!("{}@{}", stored.sequence, stored.time).as_bytes());
+    let error = format!("message {} on {} cannot be read: {error}", stored.sequence, stored.message.subject);
+    Input::Task(Key::inbox(id, plain::HELD), Act::Hold(Held::unreadable(&stored.message, stored.time), error))
+}
+
+#[derive(Default)]
+struct Room {
+    held: AtomicUsize,
+    freed: Notify,
+}
+
+pub(crate) async fn run(shared: Arc<Shared>, subscription: Subscription, translate: Translate) {
+    let room = Arc::new(Room::default());
+    shared.supervise("consumer", || pump(&shared, &subscription, &translate, &room)).await;
+}
+
+async fn pump(shared: &Arc<Shared>, subscription: &Subscription, translate: &Translate, room: &Arc<Room>) -> Result<(), Error> {
+    if shared.stopping.is_cancelled() {
+        return Ok(());
+    }
+    shared.bus.subscribe(subscription).await?;
+    let mut feed = shared.bus.pull(subscription).await?;
+    loop {
+        let is_stopping = shared.stopping.is_cancelled();
+        let has_room = !is_stopping && room.held.load(Ordering::Relaxed) < HELD_BYTES;
+        let batch = feed.next(has_room).await.inspect_err(|_| shared.wake.auditor.notify_one())?;
+        match (batch.is_empty(), has_room) {
+            (true, _) if is_stopping => return Ok(()),
+            (true, false) => room.freed.notified().await,
+            (true, true) => {}
+            (false, _) => {
+                let bytes = batch.iter().map(|stored| stored.message.body.len().max(LEAST_BYTES)).sum();
+                room.held.fetch_add(bytes, Ordering::Relaxed);
+                shared.metrics.consumed(batch.len());
+                let mut held = Vec::with_capacity(batch.len());
+                for stored in batch {
+                    if shared.has(Flaw::AckBeforeCommit) {
+                        shared.bus.acknowledge(stored.receipt.iter().cloned().collect(), Ack::Done).await;
+                    }
+                    let manner = if stored.deliveries >= SUSPECT_DELIVERIES { Manner::Suspect } else { Manner::Usual };
+                    let ticket = match translate(shared, &stored, manner) {
+                        Some(input) => Some(shared.enqueue(input).await),
+                        None => None,
+                    };
+                    held.extend(stored.receipt.map(|receipt| (ticket, receipt)));
+                }
+                let (owner, room) = (shared.clone(), room.clone());
+                shared.spawn_work(async move {
+                    acknowledge(&owner, held).await;
+                    room.held.fetch_sub(bytes, Ordering::Relaxed);
+                    room.freed.notify_one();
+                });
+            }
+        }
+    }
+}
+
+async fn acknowledge(shared: &Shared, held: Vec<(Option<Ticket>, Subject)>) {
+    /// Outlasts a database's restart. After that the broker's redelivery takes over.
+    const TRIES: usize = 4;
+    let (tickets, receipts): (Vec<_>, Vec<_>) = held.into_iter().unzip();
+    let applied = futures_util::future::join_all(tickets.into_iter().map(|ticket| async move {
+        match ticket {
+            Some(ticket) => shared.redeem(ticket, TRIES).await.is_ok(),
+            None => true,
+        }
+    }));
+    let mut applied = std::pin::pin!(applied);
+    let applied = loop {
+        match tokio::time::timeout(STILL_WORKING, &mut applied).await {
+            Ok(applied) => break applied,
+            Err(_) => shared.bus.acknowledge(receipts.clone(), Ack::Working).await,
+        }
+    };
+    let done = receipts.into_iter().zip(applied).filter_map(|(receipt, applied)| applied.then_some(receipt));
+    shared.bus.acknowledge(done.collect(), Ack::Done).await;
+}

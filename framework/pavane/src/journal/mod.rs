@@ -1,0 +1,155 @@
+//! The journal: a copy of the log in a stream of the service's own, from which a lost store is rebuilt.
+//!
+//! Each append names the sequence that it expects to follow, so the writer learns at once if the journal has lost
+//! something, or if someone else has written to it.
+
+mod compare;
+pub mod frame;
+mod restore;
+mod survey;
+
+use pavane_protocol::{Name, Timestamp, Version};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+pub(crate) use self::compare::open;
+use self::frame::Entry;
+use crate::bus::Stream;
+use crate::key::Key;
+use crate::shared::Shared;
+use crate::store::{LogRow, Mark, Session};
+use crate::{Error, record};
+
+const SNAPSHOT_RECORDS: usize = 2048;
+
+/// Which store this is, and how far its journal has got.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    /// `<namespace>.<service>`.
+    owner: Name,
+    store: Uuid,
+    /// The stores that this one replaced.
+    ancestors: Vec<Uuid>,
+    /// How many frames have been written, through any losses. A gap in this count is a loss.
+    pub count: u64,
+    /// The stream sequence of the last frame.
+    sequence: u64,
+    /// The highest row in those frames.
+    last_row: Version,
+    /// Where and when the newest whole snapshot began. `None` while there is none to recover from.
+    snapshot: Option<(u64, Timestamp)>,
+    /// Whether rows go into the journal whole.
+    is_whole: bool,
+    /// Whether the user's own tables have ever changed along with this store.
+    has_sql: bool,
+}
+
+impl Identity {
+    pub fn key() -> Key {
+        Key::local("identity")
+    }
+}
+
+pub(crate) struct Journal {
+    pub identity: Identity,
+    pub epoch: Option<i64>,
+    /// Marks to go with the next rows.
+    sent: Vec<Mark>,
+    snapshot: Option<Snapshot>,
+    /// Whether anything was added since the last snapshot.
+    has_grown: bool,
+}
+
+/// A snapshot is read while turns go on. It counts only once every row that it may reflect is journalled too.
+struct Snapshot {
+    began: (u64, Timestamp),
+    stage: Stage,
+}
+
+enum Stage {
+    Scanning(Key),
+    /// Waits for the rows up to this one.
+    Closing(Option<Version>),
+}
+
+impl Journal {
+    async fn append(&mut self, shared: &Shared, entry: &Entry) -> Result<(), Error> {
+        let identity = &mut self.identity;
+        for frame in frame::split(identity.store, identity.count, entry, shared.bus.max_payload()) {
+            identity.sequence = shared.bus.append(identity.sequence, frame).await?;
+            identity.count += 1;
+        }
+        Ok(())
+    }
+
+    pub async fn add_rows(&mut self, shared: &Shared, rows: Vec<LogRow>, has_sql: bool) -> Result<(), Error> {
+        self.identity.has_sql |= has_sql;
+        self.has_grown = true;
+        self.identity.last_row = rows.iter().map(|row| row.id).fold(self.identity.last_row, Version::max);
+        let sent = std::mem::take(&mut self.sent);
+        let entry = if self.identity.is_whole { Entry::Rows { sent, rows } } else { Entry::Ids(rows.iter().map(|row| row.id).collect()) };
+        self.append(shared, &entry).await
+    }
+
+    pub fn note_sent(&mut self, marks: &[Mark]) {
+        self.sent.extend(marks);
+    }
+
+    /// Fails if the journal is not as it was left. Otherwise it starts a snapshot, when one is due.
+    pub async fn check(&mut self, shared: &Shared) -> Result<(), Error> {
+        let state = shared.bus.state(&Stream::Journal).await?;
+        let lost_snapshot = self.identity.snapshot.is_some_and(|(start, _)| start < state.first || state.holes() > 0);
+        if state.last != self.identity.sequence || lost_snapshot {
+            return Err(Error::Broker("the journal is not as it was left".into()));
+        }
+        let now = shared.standing.lock().store_time;
+        let is_due = self.identity.snapshot.is_some_and(|(_, at)| now.since(at) >= shared.config.outbox_retention);
+        if is_due && self.has_grown && self.snapshot.is_none() {
+            self.begin_snapshot(shared).await?;
+        }
+        Ok(())
+    }
+
+    async fn begin_snapshot(&mut self, shared: &Shared) -> Result<(), Error> {
+        self.append(shared, &Entry::Begin).await?;
+        // A store that is not outdated must never meet a snapshot that began after its own position.
+        shared.save_position(self).await?;
+        let began = (self.identity.sequence, shared.standing.lock().store_time);
+        let stage = if self.identity.is_whole { Stage::Scanning(Key::default()) } else { Stage::Closing(None) };
+        (self.snapshot, self.has_grown) = (Some(Snapshot { began, stage }), false);
+        Ok(())
+    }
+
+    /// Takes one step of the snapshot under way, and tells whether more remain. `lowest` is the first row of the
+    /// batch that was just relayed.
+    pub async fn continue_snapshot(&mut self, shared: &Shared, session: &mut dyn Session, lowest: Option<Version>) -> Result<bool, Error> {
+        let Some(Snapshot { began, stage }) = self.snapshot.take() else { return Ok(false) };
+        let stage = match stage {
+            Stage::Scanning(from) => {
+                let mut records = session.scan(&from, &Key::default().prefix_end(), SNAPSHOT_RECORDS).await?;
+                let stage = match records.last() {
+                    Some(last) => Stage::Scanning(last.key.successor()),
+                    None => Stage::Closing(session.unsent_range().await?.map(|(_, highest)| highest)),
+                };
+                records.retain(|record| record.key.is_journalled());
+                if !records.is_empty() {
+                    self.append(shared, &Entry::Records(record::pack(&records))).await?;
+                }
+                stage
+            }
+            Stage::Closing(Some(last)) if lowest.is_some_and(|lowest| lowest <= last) => Stage::Closing(Some(last)),
+            Stage::Closing(_) => {
+                let Identity { is_whole, has_sql, .. } = self.identity;
+                self.append(shared, &Entry::End { is_whole, has_sql }).await?;
+                // The stretch since the snapshot before stays, so that a backup from then can catch up row by row.
+                let (keep_from, _) = self.identity.snapshot.unwrap_or(began);
+                shared.bus.trim(keep_from).await?;
+                self.identity.snapshot = Some(began);
+                shared.save_position(self).await?;
+                return Ok(false);
+            }
+        };
+        self.snapshot = Some(Snapshot { began, stage });
+        Ok(true)
+    }
+}

@@ -1,0 +1,182 @@
+//! Brings an empty or outdated store up to the end of its journal.
+//!
+//! The store's position is saved only afterwards, so a recovery that is cut short is simply done again.
+
+use std::collections::BTreeSet;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use pavane_protocol::Version;
+
+use super::frame::{Entry, Item, Reader};
+use super::survey::{Survey, describe};
+use crate::handler::spec::Answer;
+use crate::key::Key;
+use crate::record::{self, Redo, Row};
+use crate::shared::Shared;
+use crate::store::{Changes, LogRow, Mark, Record};
+use crate::turn::answer_hash;
+use crate::turn::records::Records;
+use crate::{Context, Error, Failure, relay};
+
+const BATCH_RECORDS: usize = 8192;
+const BATCH_BYTES: usize = 8 << 20;
+/// A row comes again only within a few batches of the first time.
+const REMEMBERED_ROWS: usize = 100_000;
+
+/// Stops the service, unless a person has accepted the loss.
+fn refuse(shared: &Shared, problem: &str, code: &str) -> Result<(), Error> {
+    let service = &shared.name;
+    if shared.config.resume.as_deref() == Some(code) {
+        tracing::error!(%service, "resuming as told, although {problem}");
+        return Ok(());
+    }
+    let program = std::env::args().next().unwrap_or_default();
+    Err(Error::Recovery(format!(
+        "the store of `{service}` is behind the stream, and {problem}. Put back a newer backup, or mend the data by \
+         hand and resume with: PAVANE_RESUME={code} {program} (and its usual arguments)"
+    )))
+}
+
+fn problem(survey: &Survey) -> Option<String> {
+    match survey.snapshot {
+        _ if survey.is_forked => Some("has unpublished commits that another copy of it has overtaken".into()),
+        None if !survey.is_contiguous => Some("its journal is switched off or has a gap, so it cannot catch up".into()),
+        Some((_, true)) if !survey.is_contiguous => {
+            Some("the journal no longer goes back far enough to redo the changes to your own tables".into())
+        }
+        _ if survey.lost_count > 0 => Some(format!(
+            "{} changes to your own tables are not `replayable`: {}{}",
+            survey.lost_count,
+            survey.lost.join(", "),
+            if survey.lost_count > survey.lost.len() { " and more" } else { "" }
+        )),
+        _ => None,
+    }
+}
+
+/// `stretch` is the first sequence past the store's position, that position's count, and the last sequence.
+/// Returns whether the journal could account for everything.
+pub(super) async fn restore(shared: &Shared, survey: &Survey, stretch: (u64, u64, u64), code: &str) -> Result<bool, Error> {
+    let problem = problem(survey);
+    problem.iter().try_for_each(|problem| refuse(shared, problem, code))?;
+    let snapshot = survey.snapshot.filter(|_| !survey.is_contiguous).map(|(start, _)| start);
+    let (from, after, last) = (snapshot.unwrap_or(stretch.0), snapshot.is_none().then_some(stretch.1), stretch.2);
+    tracing::warn!(service = %shared.name, "the store is behind the stream, and is catching up from {} journal messages", last + 1 - from);
+    if snapshot.is_some() {
+        wipe(shared).await?;
+    }
+
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}% {eta}").unwrap_or_else(|_| ProgressStyle::default_bar());
+    let progress = ProgressBar::new(last + 1 - from).with_style(style).with_message(format!("{} is catching up", shared.name));
+    let mut batch = Batch { shared, code, is_wiped: snapshot.is_some(), records: Vec::new(), rows: Vec::new(), marks: Vec::new(), bytes: 0, count: 0 };
+    let (mut recent, mut unpublished) = (BTreeSet::new(), BTreeSet::new());
+    let (mut reader, mut in_snapshot) = (Reader::open(shared, from, after, last).await?, snapshot.is_some());
+    while let Some(item) = reader.next().await? {
+        match item {
+            Item::Entry(_, Entry::Records(records)) if in_snapshot => {
+                batch.bytes += records.len();
+                batch.records.extend(record::unpack::<Vec<Record>>("a snapshot", &records)?);
+            }
+            Item::Entry(_, Entry::End { .. }) => in_snapshot = false,
+            Item::Entry(_, Entry::Rows { sent, rows }) => {
+                sent.iter().for_each(|(id, _)| _ = unpublished.remove(id));
+                batch.marks.extend(sent);
+                for row in rows.into_iter().filter(|row| recent.insert(row.id)) {
+                    unpublished.insert(row.id);
+                    batch.bytes += 4 * row.body.len();
+                    batch.rows.push(row);
+                }
+                while recent.len() > REMEMBERED_ROWS {
+                    recent.pop_first();
+                }
+            }
+            _ => {}
+        }
+        if batch.bytes >= BATCH_BYTES || batch.records.len() >= BATCH_RECORDS {
+            batch.apply().await?;
+            progress.set_position(reader.at + 1 - from);
+        }
+    }
+    batch.apply().await?;
+    progress.finish_and_clear();
+    // Left to the relay they would be journalled again, out of their order.
+    relay::republish(shared, &Vec::from_iter(unpublished), |_| true).await?;
+    tracing::warn!(service = %shared.name, records = batch.count, "the store has caught up");
+    Ok(problem.is_none())
+}
+
+/// Makes way for a snapshot, which does not say what was deleted before it.
+async fn wipe(shared: &Shared) -> Result<(), Error> {
+    let (mut session, mut from) = (shared.store.session().await?, Key::default());
+    loop {
+        let found = session.scan(&from, &Key::default().prefix_end(), BATCH_RECORDS).await?;
+        // The snapshot reflects the unsent rows too, since they are older than it.
+        let marks = Vec::from_iter(session.unsent(&[], BATCH_RECORDS).await?.iter().map(|row| (row.id, 1)));
+        match found.last() {
+            Some(last) => from = last.key.successor(),
+            None if marks.is_empty() => return Ok(()),
+            None => {}
+        }
+        let deletes = found.into_iter().map(|record| record.key).filter(Key::is_journalled).collect();
+        Records::new(session.begin().await?).commit(None, Changes { deletes, marks, ..Changes::default() }).await?;
+    }
+}
+
+struct Batch<'a> {
+    shared: &'a Shared,
+    code: &'a str,
+    /// If so, a row that the log already holds must be applied all the same.
+    is_wiped: bool,
+    records: Vec<Record>,
+    rows: Vec<LogRow>,
+    marks: Vec<Mark>,
+    bytes: usize,
+    count: usize,
+}
+
+impl Batch<'_> {
+    async fn apply(&mut self) -> Result<(), Error> {
+        let mut session = self.shared.store.session().await?;
+        let mut log = std::mem::take(&mut self.rows);
+        let known = session.known(&Vec::from_iter(log.iter().map(|row| row.id))).await?;
+        let is_known = |row: &LogRow| known.binary_search(&row.id).is_ok();
+        let (mut writes, mut deletes, mut redos) = (std::mem::take(&mut self.records), Vec::new(), Vec::new());
+        for row in log.iter().filter(|row| self.is_wiped || !is_known(row)) {
+            let unpacked: Row = record::unpack(row.id, &row.body)?;
+            writes.extend(unpacked.writes);
+            deletes.extend(unpacked.deletes);
+            redos.extend(unpacked.redo.into_iter().filter(|_| !is_known(row)));
+        }
+        log.retain(|row| !is_known(row));
+        (self.count, self.bytes) = (self.count + writes.len() + deletes.len(), 0);
+
+        // Within a batch the highest version wins, whatever the order.
+        let mut records = Records::new(session.begin().await?);
+        records.load(writes.iter().map(|write| &write.key).chain(deletes.iter().map(|(key, _)| key)).cloned().collect()).await?;
+        writes.into_iter().for_each(|Record { key, version, due, value }| records.restore(&key, version, due, Some(value)));
+        deletes.into_iter().for_each(|(key, version): (Key, Version)| records.restore(&key, version, None, None));
+        for redo in redos {
+            let description = describe(&redo.call);
+            if let Err(failure) = self.redo(&mut records, redo).await? {
+                refuse(self.shared, &format!("{description} could not be redone: {failure}"), self.code)?;
+            }
+        }
+        records.commit(None, Changes { rows: log, marks: std::mem::take(&mut self.marks), ..Changes::default() }).await?;
+        Ok(())
+    }
+
+    /// Runs a `replayable` handler for its SQL alone. All else that it did is in the row.
+    async fn redo(&self, records: &mut Records<'_>, Redo { call, replay }: Redo) -> Result<Result<(), Failure>, Error> {
+        let handler = self.shared.registry.handlers.get(&call.handler);
+        let Some((method, replay)) = handler.and_then(|handler| handler.spec.method(call.phase)).zip(replay) else { return Ok(Ok(())) };
+        let prepared = match method.prepare(&call, &replay.payloads) {
+            Ok(prepared) => prepared,
+            Err(failure) => return Ok(Err(failure)),
+        };
+        let mut cx = Context { loaded: replay.entities.into_iter().collect(), ..Context::new(call) };
+        let same = |answer: Answer| (answer_hash(&answer) == replay.answer).then_some(()).ok_or(Failure::fatal("it now has another outcome"));
+        let result = prepared.run(&mut cx, records.tx.lend().await?).await.and_then(same);
+        let kept = records.tx.take_back(result.is_ok()).await?;
+        Ok(result.and(kept.then_some(()).ok_or(Failure::fatal("a statement failed"))))
+    }
+}

@@ -1,0 +1,182 @@
+//! The roster of a service's replicas, and the lease by which one of them leads.
+//!
+//! The leader runs the relay, the scheduler, the auditor and the views. The lease only saves duplicate work: two
+//! leaders at once would do no harm. Its times come from the store's clock.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use pavane_protocol::{Name, Timestamp};
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use crate::key::Key;
+use crate::peers::Note;
+use crate::shared::Shared;
+use crate::store::StoreResult;
+use crate::{audit, record, relay, scheduler, view};
+
+const BEAT: Duration = Duration::from_millis(1500);
+/// With one beat to notice, a dead leader is replaced within 8 s.
+pub(crate) const LEASE: Duration = Duration::from_secs(6);
+/// Two deaths this close together look like a crash loop.
+const CRASH_LOOP: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Roster {
+    pub replicas: Vec<Member>,
+    pub leader: Option<Name>,
+    /// The epoch in which the store was found to match the stream.
+    pub verified: Option<i64>,
+    watermark: Timestamp,
+    /// When the last two replicas were found to have gone without leaving.
+    deaths: [Timestamp; 2],
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Member {
+    pub id: Name,
+    pub build: u64,
+    pub started: Timestamp,
+    until: Timestamp,
+}
+
+/// What a replica does to the roster besides renewing its own place.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Beat {
+    /// Only enrols.
+    Enrol,
+    /// A running replica vouches for the store.
+    Enrolled,
+    /// No running replica vouches for the store, so it must be compared. If `alone`, none is running at all.
+    Doubt { alone: bool },
+    Usual,
+    /// The store matches the stream in this epoch, or with `None` does not.
+    Verify(Option<i64>),
+    Leave,
+}
+
+impl Roster {
+    pub fn key() -> Key {
+        Key::local("roster")
+    }
+
+    fn beat(&mut self, shared: &Shared, beat: Beat, now: Timestamp) {
+        let (me, before) = (&shared.replica, self.replicas.len());
+        let alone = beat == Beat::Doubt { alone: true };
+        self.replicas.retain(|member| member.id == *me || (member.until > now && !alone));
+        if self.replicas.len() < before {
+            self.deaths = [self.deaths[1], now];
+        }
+        let started = self.replicas.iter().find(|member| member.id == *me).map_or(now, |member| member.started);
+        self.replicas.retain(|member| member.id != *me);
+        if beat != Beat::Leave {
+            self.replicas.push(Member { id: me.clone(), build: shared.build, started, until: now + LEASE });
+        }
+        self.watermark = self.watermark.max(now - shared.config.horizon);
+        match beat {
+            Beat::Doubt { .. } => self.verified = None,
+            Beat::Verify(epoch) => self.verified = epoch,
+            _ => {}
+        }
+        // The lease goes to the build that was rolled out last, since only it knows all the work that is waiting.
+        let newest = self.replicas.iter().max_by_key(|member| (member.started, &member.id)).map(|member| member.build);
+        let leader = self.replicas.iter().find(|member| Some(&member.id) == self.leader.as_ref());
+        if leader.is_none_or(|leader| Some(leader.build) != newest) && beat != Beat::Enrol {
+            let may_lead = beat != Beat::Leave && newest == Some(shared.build);
+            if may_lead || leader.is_none() {
+                self.leader = may_lead.then(|| me.clone());
+            }
+        }
+    }
+}
+
+/// Renews this replica's place, and takes note of the roster.
+pub(crate) async fn beat(shared: &Shared, beat: Beat) -> StoreResult<()> {
+    // One at a time, or an older answer could overwrite a newer one.
+    let _turn = shared.beating.lock().await;
+    let asked = Instant::now();
+    let key = Roster::key();
+    let result = shared.edit(&key, |roster: &mut Roster, now, epoch| {
+        roster.beat(shared, beat, now);
+        (roster.clone(), now, epoch)
+    });
+    let result = result.await;
+    shared.standing.lock().last_beat = Some((Instant::now(), result.as_ref().err().cloned().map(Into::into)));
+    let (roster, now, epoch) = result?;
+    if beat == Beat::Enrol {
+        return Ok(());
+    }
+    {
+        let mut standing = shared.standing.lock();
+        standing.leads_until = (roster.leader.as_ref() == Some(&shared.replica)).then_some(asked + LEASE);
+        standing.has_peers = roster.replicas.len() > 1;
+        standing.is_mixed = roster.replicas.iter().any(|member| member.build != shared.build);
+        (standing.watermark, standing.store_time) = (roster.watermark, now);
+        let [earlier, later] = roster.deaths;
+        standing.crashing = if now.since(earlier) < CRASH_LOOP { later } else { Timestamp::default() };
+    }
+    shared.set_verified(roster.verified.filter(|&verified| Some(verified) == epoch));
+    if beat != Beat::Usual {
+        shared.bus.tell(record::encode(&Note::RosterChanged)).await;
+    }
+    Ok(())
+}
+
+pub(crate) async fn run(shared: Arc<Shared>) {
+    // Dropping the sender ends the term.
+    let mut term: Option<oneshot::Sender<()>> = None;
+    loop {
+        let leads = shared.standing.lock().leads_until.is_some();
+        term = term.filter(|term| leads && !term.is_closed());
+        if leads && term.is_none() {
+            let (sender, ended) = oneshot::channel();
+            term = Some(sender);
+            shared.spawn(lead(shared.clone(), ended));
+        }
+        let _ = tokio::time::timeout(BEAT, shared.wake.lease.notified()).await;
+        if shared.is_drained() {
+            return;
+        } else if let Err(error) = beat(&shared, Beat::Usual).await {
+            tracing::warn!(service = %shared.name, %error, "the lease could not be renewed");
+        }
+    }
+}
+
+async fn lead(shared: Arc<Shared>, ended: oneshot::Receiver<()>) {
+    tracing::debug!(service = %shared.name, replica = %shared.replica, "leading");
+    let lapse = async {
+        let still_leads = || {
+            let mut standing = shared.standing.lock();
+            standing.leads_until = standing.leads_until.filter(|&until| until > Instant::now());
+            standing.leads_until
+        };
+        while let Some(until) = still_leads() {
+            tokio::time::sleep_until(until).await;
+        }
+    };
+    let duties = async {
+        loop {
+            shared.until(|standing| standing.verified.is_some() && standing.is_declared).await;
+            let (audited, first_audit) = oneshot::channel();
+            let views = async {
+                // The auditor may have to take them back first.
+                let _ = first_audit.await;
+                join_all(shared.registry.views.iter().map(|(name, view)| view::run(&shared, name, view))).await
+            };
+            let duties = async { tokio::join!(biased; scheduler::run(&shared), audit::run(&shared, audited), views) };
+            tokio::select! { biased;
+                () = shared.until_verified(false) => {}
+                _ = duties => return,
+            }
+        }
+    };
+    tokio::select! { biased;
+        _ = ended => {}
+        () = lapse => {}
+        () = relay::run(&shared) => {}
+        () = duties => {}
+    }
+}

@@ -1,0 +1,163 @@
+//! Choreographed sagas over NATS JetStream, with no saga server.
+//!
+//! Services react to each other's events. Each commits its state and the events that it emits in one transaction, so a
+//! saga either completes or is undone, once, whatever crashes.
+//!
+//! ```no_run
+//! use pavane::prelude::*;
+//!
+//! #[derive(Event, Serialize, Deserialize)]
+//! #[event("transfers.requested")]
+//! pub struct Transfer { from: String, to: String, cents: u64 }
+//!
+//! #[derive(Event, Serialize, Deserialize)]
+//! #[event("transfers.debited")]
+//! pub struct Debited { to: String, cents: u64 }
+//!
+//! #[derive(Debug, Event, Serialize, Deserialize)]
+//! #[event("transfers.refused")]
+//! pub struct TooPoor;
+//!
+//! #[derive(Default, Entity, Serialize, Deserialize)]
+//! #[entity("account")]
+//! struct Account { cents: u64 }
+//!
+//! saga! {
+//!     pub Payment(deadline = "30s") {
+//!         Debit: Transfer => Debited | TooPoor;
+//!     }
+//! }
+//!
+//! struct Bank;
+//!
+//! #[pavane::handlers]
+//! impl Bank {
+//!     #[step(Payment::Debit, compensate = refund)]
+//!     fn debit(&self, it: &Transfer, #[key(&it.from)] from: &mut One<Account>) -> Outcome<Debited, TooPoor> {
+//!         let Some(left) = from.or_default().cents.checked_sub(it.cents) else { return reject(TooPoor) };
+//!         from.set(Account { cents: left });
+//!         Ok(Debited { to: it.to.clone(), cents: it.cents })
+//!     }
+//!
+//!     fn refund(&self, it: &Transfer, #[key(&it.from)] from: &mut One<Account>) {
+//!         from.or_default().cents += it.cents;
+//!     }
+//! }
+//!
+//! # async fn run() -> Result<()> {
+//! let bank = Service::from_env("bank")?.handle(Bank).spawn().await?;
+//! let transfer = Transfer { from: "ann".into(), to: "bo".into(), cents: 500 };
+//! let verdict = bank.start::<Payment>("t-1", &transfer).await?.settled().await?;
+//! # Ok(()) }
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | declare events, entities and flows | [`derive@Event`], [`derive@Entity`], [`saga!`] |
+//! | write steps, reactions and views | [`handlers`], [`macro@view`], [`Context`] |
+//! | run a service, and start sagas | [`Service`], [`ServiceBuilder`], [`Config`] |
+
+#![warn(missing_docs)]
+
+// The macros name this crate, also in its own tests.
+extern crate self as pavane;
+
+mod audit;
+mod bus;
+mod config;
+mod declare;
+mod error;
+mod event;
+mod foreign;
+mod handler;
+mod intake;
+mod journal;
+mod key;
+mod lease;
+mod metrics;
+mod operator;
+mod outside;
+mod peers;
+mod plain;
+mod record;
+mod relay;
+mod saga;
+mod scheduler;
+mod service;
+mod shared;
+mod store;
+#[cfg(feature = "telemetry")]
+mod telemetry;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod trace;
+mod turn;
+mod view;
+mod watch;
+
+pub use bus::connect::install_tls_provider;
+pub use config::{Config, Nats};
+pub use error::Error;
+pub use event::{Entity, Event, Upcast};
+pub use foreign::{Foreign, Identity, ReadFrom};
+pub use handler::call::{Call, Token};
+pub use handler::context::Context;
+pub use handler::entities::{Many, One, partner};
+pub use handler::outcome::{Child, Deferred, Failure, Outcome, Result, Stop, fatal, reject, skip, wait};
+pub use handler::registry::Handlers;
+#[doc = include_str!("macros/entity.md")]
+pub use pavane_macros::Entity;
+#[doc = include_str!("macros/event.md")]
+pub use pavane_macros::Event;
+#[doc = include_str!("macros/handlers.md")]
+pub use pavane_macros::handlers;
+#[doc = include_str!("macros/saga.md")]
+pub use pavane_macros::saga;
+#[doc = include_str!("macros/view.md")]
+pub use pavane_macros::view;
+pub use pavane_protocol::{Cancellation, EventId, Finish, Version};
+pub use peers::Vitals;
+pub use saga::{Abort, Aborted, Committed, Never, Saga, Settled, Status, Step, Verdict};
+pub use service::{Health, Parked, Pending, Pool, SagaHandle, Service, ServiceBuilder, Updated, Versioned, ViewReader, shutdown_signal};
+pub use sqlx;
+pub use store::Sql;
+#[cfg(feature = "postgres")]
+pub use store::postgres::migration_sql;
+#[cfg(feature = "telemetry")]
+pub use telemetry::{Prometheus, Telemetry};
+pub use tokio_util::sync::CancellationToken;
+pub use trace::continue_trace;
+
+/// What a service's code needs.
+pub mod prelude {
+    pub use serde::{Deserialize, Serialize};
+
+    pub use crate::{
+        Abort, Aborted, Call, Child, Committed, Context, Deferred, Entity, Event, Many, One, Outcome, Result, Saga, Service,
+        Settled, Verdict, fatal, reject, saga, skip, wait,
+    };
+}
+
+/// What tools such as the tracker and the `pavane` command are built on.
+pub mod tools {
+    pub use pavane_protocol as protocol;
+
+    pub use crate::operator::{Operator, RawMessage, StreamExtent, StreamReader};
+    pub use crate::view::{Fold, Recorded};
+}
+
+use view::Fold;
+
+/// For generated code alone. It can change in any release.
+#[doc(hidden)]
+pub mod __private {
+    pub use pavane_protocol::Payload;
+    pub use serde_json::Value;
+
+    pub use crate::event::EventInfo;
+    pub use crate::handler::glue::*;
+    pub use crate::handler::registry::Registry;
+    pub use crate::handler::spec::{Answer, Database, Method, Mode, Policy, Prepared, Serves, Spec};
+    pub use crate::saga::{SagaInfo, StepInfo};
+    pub use crate::store::FromSql;
+}

@@ -1,0 +1,105 @@
+//! A service's metrics, through OpenTelemetry's global meter. `docs/observability.md` lists them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use opentelemetry::metrics::{Counter, Histogram, Meter};
+use opentelemetry::{KeyValue, Value};
+use pavane_protocol::Name;
+
+use crate::peers;
+use crate::shared::Shared;
+
+const SECONDS: [f64; 14] = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0, 3600.0];
+const GAUGE_PERIOD: Duration = Duration::from_secs(5);
+
+/// Something to count once its turn is committed.
+pub(crate) enum Measure {
+    Started(&'static str),
+    Ended { kind: Name, committed: bool, took: Duration },
+    Ran { handler: Name, failed: bool, took: Duration },
+}
+
+pub(crate) struct Metrics {
+    meter: Meter,
+    service: KeyValue,
+    started: Counter<u64>,
+    sagas: Histogram<f64>,
+    attempts: Histogram<f64>,
+    consumed: Counter<u64>,
+    sent: Counter<u64>,
+    repaired: Counter<u64>,
+}
+
+fn text(text: &str) -> Value {
+    Arc::<str>::from(text).into()
+}
+
+impl Metrics {
+    pub fn new(service: &str) -> Self {
+        let meter = opentelemetry::global::meter("pavane");
+        let counter = |name: &'static str, about: &'static str| meter.u64_counter(name).with_description(about).build();
+        let seconds = |name: &'static str, about: &'static str| {
+            meter.f64_histogram(name).with_unit("s").with_description(about).with_boundaries(SECONDS.into()).build()
+        };
+        Self {
+            service: KeyValue::new("service", text(service)),
+            started: counter("pavane.sagas.started", "Sagas started"),
+            sagas: seconds("pavane.saga.duration", "Time from a saga's start until it is settled"),
+            attempts: seconds("messaging.process.duration", "Time of one attempt of a handler"),
+            consumed: counter("messaging.client.consumed.messages", "Events taken from the stream"),
+            sent: counter("messaging.client.sent.messages", "Events published"),
+            repaired: counter("pavane.events.repaired", "Events published again after the broker lost them"),
+            meter,
+        }
+    }
+
+    pub fn record(&self, measures: impl IntoIterator<Item = Measure>) {
+        let service = || self.service.clone();
+        for measure in measures {
+            match measure {
+                Measure::Started(kind) => self.started.add(1, &[service(), KeyValue::new("kind", kind)]),
+                Measure::Ended { kind, committed, took } => {
+                    let verdict = KeyValue::new("verdict", if committed { "committed" } else { "aborted" });
+                    self.sagas.record(took.as_secs_f64(), &[service(), KeyValue::new("kind", text(&kind)), verdict]);
+                }
+                Measure::Ran { handler, failed, took } => {
+                    let outcome = KeyValue::new("outcome", if failed { "failed" } else { "ok" });
+                    self.attempts.record(took.as_secs_f64(), &[service(), KeyValue::new("handler", text(&handler)), outcome]);
+                }
+            }
+        }
+    }
+
+    pub fn consumed(&self, count: usize) {
+        self.consumed.add(count as u64, std::slice::from_ref(&self.service));
+    }
+
+    pub fn sent(&self, count: usize) {
+        self.sent.add(count as u64, std::slice::from_ref(&self.service));
+    }
+
+    pub fn repaired(&self, count: usize) {
+        self.repaired.add(count as u64, std::slice::from_ref(&self.service));
+    }
+}
+
+pub(crate) async fn keep_gauges(shared: Arc<Shared>) {
+    let Metrics { meter, service, .. } = &shared.metrics;
+    let gauge = |name: &'static str, unit: &'static str, about: &'static str| meter.f64_gauge(name).with_unit(unit).with_description(about).build();
+    let gauges = [
+        gauge("pavane.parked", "", "Work that waits for a person"),
+        gauge("pavane.saga.oldest_age", "s", "How long the oldest unsettled saga has been open"),
+        gauge("pavane.outbox.age", "s", "How long the oldest unpublished commit has waited"),
+        gauge("pavane.consumer.lag", "", "Events that the service has yet to handle"),
+    ];
+    loop {
+        if let Ok(vitals) = peers::vitals(&shared).await {
+            let values = [Some(vitals.parked as f64), Some(vitals.oldest_saga_age), Some(vitals.outbox_age), vitals.lag.map(|lag| lag as f64)];
+            for (gauge, value) in gauges.iter().zip(values) {
+                value.into_iter().for_each(|value| gauge.record(value, std::slice::from_ref(service)));
+            }
+        }
+        tokio::time::sleep(GAUGE_PERIOD).await;
+    }
+}

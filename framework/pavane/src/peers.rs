@@ -1,0 +1,128 @@
+//! What a service's replicas tell each other, and what they answer when asked how they are.
+//!
+//! All of it travels over core NATS and may be lost, so each note only hastens what a poll would find.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use pavane_protocol::{Name, Timestamp, Version};
+use serde::{Deserialize, Serialize};
+
+use crate::bus::Reply;
+use crate::key::{Key, Tag};
+use crate::lease::{self, Beat, Roster};
+use crate::shared::Shared;
+use crate::watch::Decided;
+use crate::{Error, intake, record};
+
+/// Counting stops here, to keep a look at the vitals cheap.
+const MOST_PARKED_COUNTED: usize = 10_000;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Note {
+    /// For the leader: there is a row to publish, and perhaps a record that is due at this time.
+    Committed { due: Option<Timestamp> },
+    /// From the leader: these rows are in the journal, and with them these verdicts.
+    Journalled(Vec<Version>, Vec<(Key, Decided)>),
+    RosterChanged,
+}
+
+/// How a service is doing, as one of its replicas reports it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Vitals {
+    /// Its live replicas.
+    pub replicas: Vec<Name>,
+    /// The one that holds the lease.
+    pub leader: Option<Name>,
+    /// Whether its store has been found to match the stream.
+    pub ready: bool,
+    /// Events that it has yet to handle. `None` if NATS did not say.
+    pub lag: Option<u64>,
+    /// How long its oldest unpublished commit has waited, in seconds.
+    pub outbox_age: f64,
+    /// How long its oldest unsettled saga has been open, in seconds. Under 10 s it reads as 0.
+    pub oldest_saga_age: f64,
+    /// How much work is parked, up to 10,000.
+    pub parked: usize,
+}
+
+pub(crate) async fn vitals(shared: &Shared) -> Result<Vitals, Error> {
+    let roster: Roster = shared.read(&Roster::key()).await?.unwrap_or_default();
+    let mut session = shared.store.session().await?;
+    let (now, _) = session.due(0).await?;
+    let unsent = session.unsent_range().await?.map(|(oldest, _)| Timestamp::from_micros(oldest.0.cast_signed()));
+    let (open, parked) = (Key::all(Tag::Open), Key::all(Tag::Parked));
+    let oldest = session.scan(&open, &open.prefix_end(), 1).await?.pop();
+    let oldest = oldest.map(|open| record::decode(&open.key, &open.value)).transpose()?;
+    let parked = session.scan(&parked, &parked.prefix_end(), MOST_PARKED_COUNTED).await?.len();
+    drop(session);
+    let can_ask = !shared.passive && shared.bus.is_connected() && shared.standing.lock().is_declared;
+    let consumer = if can_ask { shared.bus.subscribe(&intake::subscription(shared, false)).await.ok() } else { None };
+    let age = |time: Option<Timestamp>| time.map_or(0.0, |time| now.since(time).as_secs_f64());
+    Ok(Vitals {
+        replicas: roster.replicas.into_iter().map(|member| member.id).collect(),
+        leader: roster.leader,
+        ready: shared.standing.lock().verified.is_some(),
+        lag: consumer.map(|consumer| consumer.backlog),
+        outbox_age: age(unsent),
+        oldest_saga_age: age(oldest),
+        parked,
+    })
+}
+
+pub(crate) async fn listen(shared: Arc<Shared>, mut messages: BoxStream<'static, (Bytes, Option<async_nats::Subject>)>) {
+    let answering = Arc::new(tokio::sync::Semaphore::new(4));
+    while let Some((message, asker)) = messages.next().await {
+        if let Some(asker) = asker {
+            // Questions past the limit go unanswered, so that they cannot crowd out the service's work.
+            let Ok(permit) = answering.clone().try_acquire_owned() else { continue };
+            let answerer = shared.clone();
+            shared.spawn(async move {
+                let vitals = vitals(&answerer).await.map_err(|_| "its store cannot be reached");
+                answerer.bus.answer(asker, serde_json::to_vec(&vitals).unwrap_or_default().into()).await;
+                drop(permit);
+            });
+            continue;
+        }
+        match record::decode("a note", &message) {
+            Ok(Note::Committed { due }) => {
+                shared.wake.relay.notify_one();
+                if due.is_some_and(|due| shared.standing.lock().next_due.is_none_or(|next| due < next)) {
+                    shared.wake.scheduler.notify_one();
+                }
+            }
+            Ok(Note::Journalled(rows, sagas)) => shared.watchers.announce(&rows, sagas),
+            Ok(Note::RosterChanged) => shared.wake.lease.notify_one(),
+            Err(_) => {}
+        }
+    }
+}
+
+pub(crate) fn read_vitals(answer: &[u8]) -> Result<Vitals, Error> {
+    let vitals: Result<Vitals, String> = serde_json::from_slice(answer).map_err(|error| Error::Broker(error.to_string()))?;
+    vitals.map_err(|problem| Error::Store(format!("a running replica says that {problem}")))
+}
+
+/// Joins the roster. A replica that is running finds this one there only if the two share a store.
+pub(crate) async fn introduce(shared: &Shared) -> Result<(), Error> {
+    lease::beat(shared, Beat::Enrol).await?;
+    let beat = match shared.bus.ask(Bytes::new()).await? {
+        Reply::Nobody => Beat::Doubt { alone: true },
+        Reply::Silence => Beat::Doubt { alone: false },
+        Reply::Answer(answer) => match read_vitals(&answer)? {
+            vitals if vitals.replicas.contains(&shared.replica) && vitals.ready => Beat::Enrolled,
+            vitals if vitals.replicas.contains(&shared.replica) || shared.passive => Beat::Doubt { alone: false },
+            _ => {
+                return Err(Error::Recovery(format!(
+                    "`{}` is already running on another store, and a service has one: give this replica the same \
+                     database, or stop the others to replace theirs",
+                    shared.name
+                )));
+            }
+        },
+    };
+    Ok(lease::beat(shared, beat).await?)
+}

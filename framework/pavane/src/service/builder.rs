@@ -1,0 +1,264 @@
+//! Puts a service together, and starts it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use pavane_protocol::{Manifest, Name, check_token};
+use sqlx::Executor;
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::{Pool, Service, life, shutdown_signal};
+use crate::bus::Bus;
+use crate::bus::jetstream::JetStream;
+use crate::handler::registry::{Folds, Registry};
+use crate::handler::spec::Mode;
+use crate::key::Key;
+use crate::metrics::{self, Metrics};
+use crate::outside::{self, Gate};
+use crate::shared::{Flaw, RETRY, Shared};
+use crate::store::{Store, StoreError};
+use crate::turn::driver;
+use crate::turn::records::Records;
+use crate::{Config, Error, Fold, Foreign, Handlers, Sql, declare, intake, lease, peers, plain, record};
+
+/// Callers wait once this many inputs do.
+const QUEUE: usize = 8192;
+/// How long a start waits for a NATS server or a database that is not up yet.
+const START_PATIENCE: Duration = Duration::from_secs(60);
+
+/// A service that has yet to start.
+#[must_use = "a service does nothing until it is run or spawned"]
+pub struct ServiceBuilder {
+    pub(crate) name: Name,
+    pub(crate) config: Config,
+    pub(crate) registry: Registry,
+    pub(crate) pool: Option<Pool>,
+    foreign: Vec<Foreign>,
+    set_up: Vec<&'static str>,
+    passive: bool,
+    shutdown: Option<CancellationToken>,
+}
+
+/// What a replica runs on.
+pub(crate) struct Ground {
+    pub store: Arc<dyn Store>,
+    pub bus: Arc<dyn Bus>,
+    pub seed: u64,
+    pub flaw: Option<Flaw>,
+}
+
+impl Service {
+    /// A service with these settings. Its name must be the same in every replica, and stay the same.
+    pub fn builder(name: &str, config: Config) -> ServiceBuilder {
+        let (registry, pool, foreign, set_up, passive, shutdown) = Default::default();
+        ServiceBuilder { name: name.into(), config, registry, pool, foreign, set_up, passive, shutdown }
+    }
+
+    /// A service with the settings of [`Config::from_env`].
+    pub fn from_env(name: &str) -> Result<ServiceBuilder, Error> {
+        Ok(Self::builder(name, Config::from_env()?))
+    }
+}
+
+/// Tries again while a server is not up yet.
+async fn patiently<T, F: Future<Output = Result<T, Error>>>(service: &str, mut attempt: impl FnMut() -> F) -> Result<T, Error> {
+    let (began, mut is_reported) = (Instant::now(), false);
+    loop {
+        match attempt().await {
+            Err(error) if error.is_transient() && began.elapsed() < START_PATIENCE => {
+                if !std::mem::replace(&mut is_reported, true) {
+                    tracing::warn!(service, "waiting to start: {error}");
+                }
+                tokio::time::sleep(RETRY).await;
+            }
+            result => return result,
+        }
+    }
+}
+
+impl ServiceBuilder {
+    /// Adds the handlers or the view of an `impl` block.
+    pub fn handle(self, handlers: impl Handlers) -> Self {
+        self.handle_shared(Arc::new(handlers))
+    }
+
+    /// As [`Self::handle`], for a value that other code holds too.
+    pub fn handle_shared(mut self, handlers: Arc<impl Handlers>) -> Self {
+        handlers.register(&mut self.registry);
+        self
+    }
+
+    /// Adds a view that takes every event, in batches.
+    pub fn fold(mut self, name: &str, fold: impl Fold) -> Self {
+        self.registry.insert_view(name, 1, Folds::Batches(Box::new(fold)));
+        self
+    }
+
+    /// Reads events from someone else's stream too.
+    pub fn consume(mut self, foreign: Foreign) -> Self {
+        self.foreign.push(foreign);
+        self
+    }
+
+    /// Keeps the store in the user's own database, so that SQL handlers and callers' transactions can commit with it.
+    pub fn pool(self, pool: impl Into<Pool>) -> Self {
+        Self { pool: Some(pool.into()), ..self }
+    }
+
+    /// Runs SQL at each start, before any handler and one replica at a time. It is for `CREATE TABLE IF NOT EXISTS`.
+    pub fn set_up(mut self, sql: &'static str) -> Self {
+        self.set_up.push(sql);
+        self
+    }
+
+    /// Declares that the service only has views. It then publishes nothing and keeps no journal, and any number of
+    /// stores can run under its name.
+    pub fn passive(self) -> Self {
+        Self { passive: true, ..self }
+    }
+
+    /// Drains and stops the service once this token is cancelled.
+    pub fn shutdown(self, token: CancellationToken) -> Self {
+        Self { shutdown: Some(token), ..self }
+    }
+
+    /// What the service handles. It needs no server.
+    pub fn manifest(&self) -> Manifest {
+        self.registry.manifest()
+    }
+
+    /// Runs the service until SIGTERM or Ctrl-C, or the token of [`Self::shutdown`], and then drains it.
+    pub async fn run(mut self) -> Result<(), Error> {
+        self.shutdown.get_or_insert_with(shutdown_signal);
+        match self.spawn().await {
+            Err(Error::Stopped) => Ok(()),
+            service => service?.stopped().await,
+        }
+    }
+
+    /// Starts the service in the background, and returns once it is ready. An outdated store has caught up by then.
+    pub async fn spawn(mut self) -> Result<Service, Error> {
+        check_token(&self.name).map_err(|error| Error::Config(format!("the service's name {error}")))?;
+        self.config.check()?;
+        let pool = self.pool.take().map_or_else(|| Pool::for_service(&self.name, &self.config), Ok)?;
+        let connect = async {
+            let bus = Arc::new(patiently(&self.name, || JetStream::connect(&self.config, &self.name)).await?);
+            let store = patiently(&self.name, || pool.open(&self.name, &self.config)).await?;
+            Ok::<_, Error>(Ground { store, bus, seed: uuid::Uuid::now_v7().as_u64_pair().1, flaw: None })
+        };
+        let ground = self.shutdown.clone().unwrap_or_default().run_until_cancelled(connect).await.ok_or(Error::Stopped)??;
+        self.pool = Some(pool);
+        let (service, starting) = self.assemble(ground)?;
+        starting.await.map(|()| service)
+    }
+
+    /// Returns the service, and the future that starts it. If that is dropped or fails, the service is killed.
+    pub(crate) fn assemble(mut self, ground: Ground) -> Result<(Service, impl Future<Output = Result<(), Error>> + Send), Error> {
+        let Ground { store, bus, seed, flaw } = ground;
+        self.registry.check(store.database())?;
+        self.foreign.iter().try_for_each(|foreign| foreign.check(&self.registry))?;
+        if self.passive && self.registry.handlers.values().any(|handler| handler.view.is_none()) {
+            return Err(Error::Config("a passive service can only have views".into()));
+        }
+        let build = xxhash_rust::xxh3::xxh3_64(&record::encode(&self.registry.manifest()));
+        plain::register(&mut self.registry, bus.clone());
+        let outside = self.registry.handlers.values().filter(|handler| handler.spec.methods().any(|method| method.mode == Mode::Outside));
+        let gates = outside.map(|handler| (handler.name.clone(), Gate::new(handler.spec.policy.concurrency))).collect();
+        let (mut random, (requests, queue)) = (fastrand::Rng::with_seed(seed), mpsc::channel(QUEUE));
+        let (standing, beating, wake, marks, watchers, killed, tasks, in_flight) = Default::default();
+        let shared = Arc::new(Shared {
+            replica: format!("{}-{:08x}", self.name, random.u32(..)).into(),
+            metrics: Metrics::new(&self.name),
+            stopping: self.shutdown.unwrap_or_default().child_token(),
+            name: self.name,
+            config: self.config,
+            registry: self.registry,
+            foreign: self.foreign,
+            passive: self.passive,
+            random: random.into(),
+            build,
+            store,
+            bus,
+            requests,
+            standing,
+            beating,
+            wake,
+            marks,
+            watchers,
+            gates,
+            flaw,
+            killed,
+            tasks,
+            in_flight,
+        });
+        let service = Service { shared: shared.clone(), pool: self.pool };
+        let starting = async move {
+            let guard = shared.killed.clone().drop_guard();
+            driver::spawn(&shared, queue);
+            match shared.stopping.run_until_cancelled(start(&shared, &self.set_up)).await {
+                Some(Ok(())) => Ok(drop(guard.disarm())),
+                Some(Err(error)) => Err(error),
+                None => Err(shared.standing.lock().failure.clone().unwrap_or(Error::Stopped)),
+            }
+        };
+        Ok((service, starting))
+    }
+}
+
+async fn start(shared: &Arc<Shared>, set_up: &[&'static str]) -> Result<(), Error> {
+    let name = &shared.name;
+    for sql in set_up {
+        patiently(name, || run_set_up(shared, sql)).await?;
+    }
+    shared.spawn(peers::listen(shared.clone(), shared.bus.listen().await?));
+    patiently(name, || peers::introduce(shared)).await?;
+    shared.spawn(lease::run(shared.clone()));
+    shared.until_verified(true).await;
+    if !shared.passive {
+        let is_new = patiently(name, || declare::declare(shared, true)).await?;
+        let subscription = intake::subscription(shared, is_new);
+        patiently(name, || shared.bus.subscribe(&subscription)).await?;
+        shared.spawn_work(intake::run(shared.clone(), intake::subscription(shared, false), Arc::new(intake::translate)));
+        for foreign in &shared.foreign {
+            shared.spawn_work(intake::run(shared.clone(), foreign.subscription(shared), foreign.clone().translator()));
+        }
+        shared.gates.keys().for_each(|handler| shared.spawn(outside::admit(shared.clone(), handler.clone())));
+        shared.spawn(declare::repeat(shared.clone()));
+        shared.spawn(metrics::keep_gauges(shared.clone()));
+        shared.spawn(watch_commits(shared.clone()));
+    }
+    shared.standing.lock().is_declared = true;
+    shared.wake.verified.notify_waiters();
+    shared.spawn(life::drain_when_told(shared.clone()));
+    tracing::info!(service = %name, replica = %shared.replica, "ready");
+    Ok(())
+}
+
+async fn run_set_up(shared: &Shared, sql: &'static str) -> Result<(), Error> {
+    let key = Key::local("set-up");
+    let mut session = shared.store.session().await?;
+    let mut records = Records::new(session.begin().await?);
+    // Writing the record first makes replicas take turns.
+    records.load(vec![key.clone()]).await?;
+    records.put(&key, &records.now.clone(), None);
+    records.write(None, Default::default()).await?;
+    let result = match records.tx.lend().await? {
+        Some(Sql::Sqlite(connection)) => connection.execute(sql).await.map(drop),
+        #[cfg(feature = "postgres")]
+        Some(Sql::Postgres(connection)) => connection.execute(sql).await.map(drop),
+        None => Ok(()),
+    };
+    result.map_err(|error| match (error.as_database_error().is_some(), StoreError::from(error)) {
+        (true, error) if !matches!(error, StoreError::Conflict(_)) => Error::Config(format!("the set-up SQL failed: {error}")),
+        (_, error) => error.into(),
+    })?;
+    Ok(records.tx.commit().await?)
+}
+
+/// Publishes at once what callers commit in their own transactions.
+async fn watch_commits(shared: Arc<Shared>) {
+    let wake = || [&shared.wake.relay, &shared.wake.scheduler].into_iter().for_each(tokio::sync::Notify::notify_one);
+    shared.supervise("listener", || async { Err(shared.store.watch_commits(&wake).await.into()) }).await;
+}

@@ -1,0 +1,44 @@
+//! A running service, as the code around its handlers sees it.
+
+mod builder;
+mod entities;
+mod life;
+mod pending;
+mod pool;
+mod sagas;
+
+use std::sync::Arc;
+
+pub use builder::ServiceBuilder;
+pub use entities::{Updated, Versioned, ViewReader};
+pub use life::{Health, Parked, shutdown_signal};
+pub use pending::Pending;
+pub use pool::Pool;
+pub use sagas::SagaHandle;
+
+use crate::shared::Shared;
+
+/// A handle on a running replica of a service. Cloning is cheap, and dropping it stops nothing.
+#[derive(Clone)]
+pub struct Service {
+    pub(crate) shared: Arc<Shared>,
+    pool: Option<Pool>,
+}
+
+impl Service {
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.shared.name
+    }
+
+    /// The connection pool of its store, for the user's own tables. A store in memory has none.
+    pub fn pool(&self) -> Option<&Pool> {
+        self.pool.as_ref()
+    }
+}
+
+impl std::fmt::Debug for Service {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Service").field("name", &self.shared.name).field("replica", &self.shared.replica).finish()
+    }
+}

@@ -1,0 +1,73 @@
+//! Finds a service's database, and opens its store there.
+
+use std::sync::Arc;
+
+use sqlx::sqlite::SqliteConnectOptions;
+
+use crate::store::sqlite::{self, SqliteStore};
+use crate::store::Store;
+use crate::{Config, Error};
+
+/// A pool of connections to a service's database.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Pool {
+    /// SQLite.
+    Sqlite(sqlx::SqlitePool),
+    /// PostgreSQL.
+    #[cfg(feature = "postgres")]
+    Postgres(sqlx::PgPool),
+}
+
+impl From<sqlx::SqlitePool> for Pool {
+    fn from(pool: sqlx::SqlitePool) -> Self {
+        Self::Sqlite(pool)
+    }
+}
+
+#[cfg(feature = "postgres")]
+impl From<sqlx::PgPool> for Pool {
+    fn from(pool: sqlx::PgPool) -> Self {
+        Self::Postgres(pool)
+    }
+}
+
+impl Pool {
+    /// The pool that a service of this name makes for itself. It connects when first used.
+    pub fn for_service(service: &str, config: &Config) -> Result<Self, Error> {
+        // The URL may hold a password, so no message quotes it.
+        let garbled = |_| Error::Config("DATABASE_URL cannot be read as a database's URL".into());
+        let url = config.database_url.as_deref().unwrap_or_default();
+        match url.split(':').next().unwrap_or_default().to_lowercase().as_str() {
+            "" => {
+                let folder = config.data.join(service);
+                let unusable = |error| Error::Config(format!("PAVANE_DATA: {} cannot be made: {error}", folder.display()));
+                std::fs::create_dir_all(&folder).map_err(unusable)?;
+                Ok(Self::Sqlite(sqlite::pool(SqliteConnectOptions::new().filename(folder.join("store.db")))))
+            }
+            "sqlite" if url.contains("memory") && (url.contains(":memory:") || url.contains("mode=memory")) => {
+                Err(Error::Config("DATABASE_URL names a database in memory, which a restart would lose".into()))
+            }
+            "sqlite" => Ok(Self::Sqlite(sqlite::pool(url.parse().map_err(garbled)?))),
+            #[cfg(feature = "postgres")]
+            "postgres" | "postgresql" => {
+                let schema = config.schema.as_deref().unwrap_or(service);
+                crate::store::postgres::pool(url.parse().map_err(garbled)?, schema).map(Self::Postgres)
+            }
+            #[cfg(not(feature = "postgres"))]
+            "postgres" | "postgresql" => Err(Error::Config("DATABASE_URL is for PostgreSQL: turn on pavane's `postgres` feature".into())),
+            _ => Err(Error::Config("DATABASE_URL must start with postgres:// or sqlite:".into())),
+        }
+    }
+
+    #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
+    pub(crate) async fn open(&self, service: &str, config: &Config) -> Result<Arc<dyn Store>, Error> {
+        Ok(match self.clone() {
+            Self::Sqlite(pool) => Arc::new(SqliteStore::open(pool).await?),
+            #[cfg(feature = "postgres")]
+            Self::Postgres(pool) => {
+                Arc::new(crate::store::postgres::PostgresStore::open(pool, config.schema.as_deref().unwrap_or(service)).await?)
+            }
+        })
+    }
+}

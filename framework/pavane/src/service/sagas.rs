@@ -1,0 +1,142 @@
+//! Starting, awaiting, cancelling and finishing sagas.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use pavane_protocol::{Cancellation, Cause, Finish, RunId, check_id};
+
+use super::pending::unexpected;
+use super::{Pending, Service};
+use crate::handler::outcome::cut_short;
+use crate::key::Key;
+use crate::record::SagaRecord;
+use crate::saga::SagaInfo;
+use crate::turn::input::{Act, Cancel, Finishing, Reply, Start};
+use crate::watch::Watch;
+use crate::{Error, Saga, Status, Step, Token, Verdict, trace};
+
+/// One run of a saga. Dropping it changes nothing.
+pub struct SagaHandle<S> {
+    pub(crate) watch: Watch,
+    pub(crate) run: RunId,
+    pub(crate) is_new: bool,
+    saga: PhantomData<S>,
+}
+
+impl<S> std::fmt::Debug for SagaHandle<S> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("SagaHandle").field("run", &self.run).field("is_new", &self.is_new).finish()
+    }
+}
+
+impl<S: Saga> SagaHandle<S> {
+    /// Waits for the verdict. Once this returns, no loss of the store can change it.
+    pub async fn verdict(&self) -> Result<Verdict<S>, Error> {
+        Ok(Verdict::of(&self.watch.until(self.run, false, self.is_new).await?))
+    }
+
+    /// Waits until every step has completed or been compensated.
+    pub async fn settled(&self) -> Result<Verdict<S>, Error> {
+        Ok(Verdict::of(&self.watch.until(self.run, true, self.is_new).await?))
+    }
+
+    /// Whether this call started the saga, and did not find it.
+    pub fn is_new(&self) -> bool {
+        self.is_new
+    }
+
+    /// The token by which its waiting steps are finished.
+    pub fn token(&self) -> Token {
+        self.run
+    }
+}
+
+impl<S> Pending<'_, SagaHandle<S>> {
+    fn with(mut self, change: impl FnOnce(&mut Start)) -> Self {
+        if let Ok((_, Act::Start(start))) = &mut self.task {
+            change(start);
+        }
+        self
+    }
+
+    /// Gives this saga a deadline of its own, in place of the one in `saga!`.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        self.with(|start| start.deadline = Some(deadline))
+    }
+
+    /// If a saga with this id was aborted and is settled, starts a new run in its place.
+    pub fn again(self) -> Self {
+        self.with(|start| start.again = true)
+    }
+}
+
+impl Service {
+    /// Starts a saga whose first step this service serves. It needs only the store, so it works while NATS is down.
+    ///
+    /// The same id with the same request is the same saga, and with another request an [`Error::Conflict`]. An id is
+    /// remembered until its saga has been settled for [`Config::horizon`](crate::Config::horizon).
+    pub fn start<S: Saga>(&self, id: &str, request: &S::Request) -> Pending<'_, SagaHandle<S>> {
+        self.start_as(S::KIND, id, Start::new::<S>(id, request))
+    }
+
+    pub(crate) fn start_as<S: 'static + Send>(&self, kind: &str, id: &str, start: Result<Start, Error>) -> Pending<'_, SagaHandle<S>> {
+        let task = start.and_then(|start| {
+            self.shared.check_owns(start.saga)?;
+            match (start.request.body.0.len(), self.shared.bus.max_payload()) {
+                (bytes, limit) if bytes > limit => Err(Error::TooLarge { name: start.request.name, bytes, limit }),
+                _ => Ok((start.key(), Act::Start(Start { trace: trace::current(), ..start }))),
+            }
+        });
+        let watch = Watch::new(&self.shared, Key::owner(kind, id));
+        Pending::new(self, task, move |reply| match reply {
+            Reply::Started { run, is_new } => Ok(SagaHandle { watch, run, is_new, saga: PhantomData }),
+            reply => Err(unexpected(reply)),
+        })
+    }
+
+    /// Finds a saga that this service owns, to wait for it.
+    pub async fn saga<S: Saga>(&self, id: &str) -> Result<Option<SagaHandle<S>>, Error> {
+        Ok(self.find(S::INFO, id).await?.map(|(handle, _)| handle))
+    }
+
+    pub(crate) async fn find<S>(&self, saga: &SagaInfo, id: &str) -> Result<Option<(SagaHandle<S>, SagaRecord)>, Error> {
+        self.shared.check_owns(saga)?;
+        check_id(id)?;
+        let key = Key::owner(saga.kind, id);
+        let (watch, record) = (Watch::new(&self.shared, key.clone()), self.shared.read::<SagaRecord>(&key).await?);
+        Ok(record.map(|record| (SagaHandle { watch, run: record.saga.run, is_new: false, saga: PhantomData }, record)))
+    }
+
+    /// Where a saga that this service owns stands, unless it is unknown or forgotten.
+    pub async fn status<S: Saga>(&self, id: &str) -> Result<Option<Status<S>>, Error> {
+        Ok(self.find::<S>(S::INFO, id).await?.map(|(_, SagaRecord { owner, .. })| match owner.decision().map(Verdict::of) {
+            None => Status::Running,
+            Some(verdict) if owner.has_ended() => Status::Settled(verdict),
+            Some(verdict) => Status::Decided(verdict),
+        }))
+    }
+
+    /// Asks for a saga that this service owns to be aborted. If it has not started, it never will.
+    pub fn cancel<S: Saga>(&self, id: &str, why: &str) -> Pending<'_, Cancellation> {
+        self.cancel_as(S::INFO, id, why)
+    }
+
+    pub(crate) fn cancel_as(&self, saga: &'static SagaInfo, id: &str, why: &str) -> Pending<'_, Cancellation> {
+        let cause = Cause::Requested { by: self.shared.name.to_string(), why: cut_short(why.into()) };
+        let checked = self.shared.check_owns(saga).and_then(|()| Ok(check_id(id)?));
+        let task = checked.map(|()| (Key::owner(saga.kind, id), Act::Cancel(Cancel { saga, id: id.into(), cause })));
+        Pending::new(self, task, |reply| if let Reply::Cancelled(answer) = reply { Ok(answer) } else { Err(unexpected(reply)) })
+    }
+
+    /// Gives one of this service's waiting steps its result. It works from any replica, and before the wait commits.
+    ///
+    /// The token comes from [`Call::token`](crate::Call::token) in the step.
+    pub fn finish<T: Step>(&self, _step: T, token: Token, result: Result<T::Output, T::Rejection>) -> Pending<'_, Finish> {
+        self.finish_as(Finishing::new::<T>(token, &result))
+    }
+
+    pub(crate) fn finish_as(&self, finishing: Result<Finishing, Error>) -> Pending<'_, Finish> {
+        let task = finishing.and_then(|finishing| self.shared.check_waits(&finishing.handler).map(|()| (finishing.key(), Act::Finish(finishing))));
+        Pending::new(self, task, |reply| if let Reply::Finished(answer) = reply { Ok(answer) } else { Err(unexpected(reply)) })
+    }
+}

@@ -1,0 +1,303 @@
+//! What the tasks of one running replica share.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use pavane_protocol::{Name, Timestamp};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::bus::Bus;
+use crate::foreign::Foreign;
+use crate::handler::registry::Registry;
+use crate::handler::spec::Serves;
+use crate::key::Key;
+use crate::metrics::Metrics;
+use crate::outside::Gate;
+use crate::peers::Note;
+use crate::record::{self, Row};
+use crate::relay::Marks;
+use crate::saga::SagaInfo;
+use crate::store::{Changes, Store, StoreResult};
+use crate::turn::Sequel;
+use crate::turn::driver::Request;
+use crate::turn::input::{Input, Reply};
+use crate::turn::records::Records;
+use crate::watch::Watchers;
+use crate::{Config, Error};
+
+/// The pause before a task that failed tries again.
+pub(crate) const RETRY: Duration = Duration::from_millis(250);
+
+/// A safeguard taken out on purpose, to show that the simulator notices. Only the simulator can set one.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flaw {
+    NoInbox,
+    NoFence,
+    AckBeforeCommit,
+    BegunCleared,
+    NoAuditor,
+}
+
+pub(crate) struct Shared {
+    pub name: Name,
+    pub replica: Name,
+    /// A hash of the manifest.
+    pub build: u64,
+    pub config: Config,
+    pub registry: Registry,
+    pub foreign: Vec<Foreign>,
+    /// It only has views, and so publishes nothing and keeps no journal.
+    pub passive: bool,
+    pub store: Arc<dyn Store>,
+    pub bus: Arc<dyn Bus>,
+    pub requests: mpsc::Sender<Request>,
+    pub standing: Mutex<Standing>,
+    pub beating: tokio::sync::Mutex<()>,
+    pub wake: Wakes,
+    pub marks: Marks,
+    pub watchers: Watchers,
+    pub gates: BTreeMap<Name, Gate>,
+    pub metrics: Metrics,
+    /// The only source of ids and jitter, so that a seed fixes a simulated run.
+    pub random: Mutex<fastrand::Rng>,
+    pub flaw: Option<Flaw>,
+    /// No new work is taken once this is cancelled.
+    pub stopping: CancellationToken,
+    /// Every task ends at once when this is.
+    pub killed: CancellationToken,
+    pub tasks: TaskTracker,
+    /// The tasks that a shutdown waits for.
+    pub in_flight: TaskTracker,
+}
+
+/// What this replica knows of its place.
+#[derive(Default)]
+pub(crate) struct Standing {
+    /// The store's epoch when it was last found to match the stream. Turns run only in that epoch.
+    pub verified: Option<i64>,
+    pub leads_until: Option<Instant>,
+    pub has_peers: bool,
+    /// Some live replica runs another build.
+    pub is_mixed: bool,
+    pub watermark: Timestamp,
+    /// Replicas have been dying, the last one at this time.
+    pub crashing: Timestamp,
+    /// When each handler was first seen.
+    pub since: BTreeMap<Name, Timestamp>,
+    /// When the scheduler will next look.
+    pub next_due: Option<Timestamp>,
+    /// When the store was last asked, and what went wrong.
+    pub last_beat: Option<(Instant, Option<Error>)>,
+    /// The store's time then.
+    pub store_time: Timestamp,
+    /// The handlers are recorded and the consumer exists, so the leader's duties can begin.
+    pub is_declared: bool,
+    pub is_drained: bool,
+    pub failure: Option<Error>,
+}
+
+#[derive(Default)]
+pub(crate) struct Wakes {
+    pub lease: Notify,
+    pub relay: Notify,
+    pub scheduler: Notify,
+    pub auditor: Notify,
+    /// Tells all who wait that `Standing::verified` may have changed.
+    pub verified: Notify,
+    /// Tells all who wait that a view has moved on.
+    pub folded: Notify,
+}
+
+/// An input on its way into a turn.
+pub(crate) struct Ticket(oneshot::Receiver<Result<Reply, Box<(Input, Error)>>>);
+
+impl Shared {
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let killed = self.killed.clone();
+        self.tasks.spawn(async move { _ = killed.run_until_cancelled_owned(task).await });
+    }
+
+    /// Spawns a task that a shutdown waits for.
+    pub fn spawn_work(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.spawn(self.in_flight.track_future(task));
+    }
+
+    /// Stops the service for good, because of something that only a person can put right.
+    pub fn fail(&self, error: Error) {
+        tracing::error!(service = %self.name, "{error}");
+        self.standing.lock().failure.get_or_insert(error);
+        self.stopping.cancel();
+        self.killed.cancel();
+    }
+
+    /// Runs a task again whenever it fails in a way that may pass.
+    pub async fn supervise<F: Future<Output = Result<(), Error>>>(&self, task: &str, mut run: impl FnMut() -> F) {
+        let mut reported: Option<Instant> = None;
+        loop {
+            match run().await {
+                Ok(()) => return,
+                Err(error) if !error.is_transient() => return self.fail(error),
+                Err(error) if reported.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) => {
+                    tracing::warn!(service = %self.name, "the {task} will try again: {error}");
+                    reported = Some(Instant::now());
+                }
+                Err(_) => {}
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    pub async fn enqueue(&self, input: Input) -> Ticket {
+        let (reply, ticket) = oneshot::channel();
+        // If the service has stopped, the ticket says so.
+        let _ = self.requests.send(Request { input, reply }).await;
+        Ticket(ticket)
+    }
+
+    pub async fn submit(&self, input: Input) -> Result<Reply, Error> {
+        match self.enqueue(input).await.0.await {
+            Ok(Ok(Reply::Refused(error))) => Err(error),
+            Ok(result) => result.map_err(|unapplied| unapplied.1),
+            Err(_) => Err(Error::Stopped),
+        }
+    }
+
+    /// Waits for an input to be applied, and hands it in again while the store fails, up to `tries` times.
+    pub async fn redeem(&self, mut ticket: Ticket, tries: usize) -> Result<Reply, Error> {
+        let mut tried = 1;
+        loop {
+            match ticket.0.await.map_err(|_| Error::Stopped)? {
+                Ok(reply) => return Ok(reply),
+                Err(unapplied) if tried >= tries => return Err(unapplied.1),
+                Err(unapplied) => {
+                    tokio::time::sleep(RETRY).await;
+                    (ticket, tried) = (self.enqueue(unapplied.0).await, tried + 1);
+                }
+            }
+        }
+    }
+
+    /// Applies all of the inputs, in as few turns as can be.
+    pub async fn submit_all(&self, inputs: Vec<Input>) -> Result<(), Error> {
+        let (mut tickets, mut result) = (Vec::with_capacity(inputs.len()), Ok(()));
+        for input in inputs {
+            tickets.push(self.enqueue(input).await);
+        }
+        for ticket in tickets {
+            result = result.and(self.redeem(ticket, 1).await.map(drop));
+        }
+        result
+    }
+
+    /// Does what a committed turn calls for.
+    pub async fn follow_up(self: &Arc<Self>, sequel: Sequel) {
+        let row = sequel.written.row.map(|row| row.id);
+        let (leads, is_sooner) = {
+            let standing = self.standing.lock();
+            let is_sooner = sequel.written.earliest_due.is_some_and(|due| standing.next_due.is_none_or(|next| due < next));
+            (standing.leads_until.is_some(), is_sooner)
+        };
+        if leads && is_sooner {
+            self.wake.scheduler.notify_one();
+        }
+        if leads && row.is_some() {
+            self.wake.relay.notify_one();
+        } else if row.is_some() {
+            self.bus.tell(record::encode(&Note::Committed { due: sequel.written.earliest_due })).await;
+        }
+        sequel.launches.into_iter().for_each(|launch| self.spawn_work(launch.run(self.clone(), row)));
+        sequel.queued.into_iter().for_each(|(handler, key)| self.gates[&handler].queue(key));
+        self.metrics.record(sequel.measures);
+    }
+
+    /// Changes one record in a transaction of its own, which runs whether or not the store is verified.
+    /// `change` gets the store's time and epoch.
+    pub async fn edit<T: Default + Serialize + DeserializeOwned + Send, R: Send>(
+        &self,
+        key: &Key,
+        change: impl FnOnce(&mut T, Timestamp, Option<i64>) -> R + Send,
+    ) -> StoreResult<R> {
+        let mut session = self.store.session().await?;
+        let mut records = Records::new(session.begin().await?);
+        records.load(vec![key.clone()]).await?;
+        let mut value = records.get(key)?.unwrap_or_default();
+        let result = change(&mut value, records.now, records.epoch);
+        records.put(key, &value, None);
+        if records.commit((!self.passive).then(Row::default), Changes::default()).await?.row.is_some() {
+            self.wake.relay.notify_one();
+        }
+        Ok(result)
+    }
+
+    /// Reads one record without locking it.
+    pub async fn read<T: DeserializeOwned>(&self, key: &Key) -> StoreResult<Option<T>> {
+        let found = self.store.session().await?.get(std::slice::from_ref(key)).await?;
+        found.first().map(|found| record::decode(key, &found.value)).transpose()
+    }
+
+    /// Waits until the store is verified, or until it is not.
+    pub async fn until_verified(&self, wanted: bool) {
+        self.until(|standing| standing.verified.is_some() == wanted).await;
+    }
+
+    pub async fn until(&self, holds: impl Fn(&Standing) -> bool) {
+        loop {
+            let changed = self.wake.verified.notified();
+            if holds(&self.standing.lock()) {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    pub fn set_verified(&self, epoch: Option<i64>) {
+        if std::mem::replace(&mut self.standing.lock().verified, epoch) != epoch {
+            self.wake.verified.notify_waiters();
+        }
+    }
+
+    pub fn check_owns(&self, saga: &SagaInfo) -> Result<(), Error> {
+        let stranger = || Error::Config(format!("`{}` does not serve the first step of `{}`, so it does not own it", self.name, saga.kind));
+        self.registry.owned.contains_key(saga.kind).then_some(()).ok_or_else(stranger)
+    }
+
+    pub fn check_waits(&self, handler: &str) -> Result<(), Error> {
+        match self.registry.handlers.get(handler).map(|handler| handler.spec.serves) {
+            Some(Serves::Step { may_wait: true, .. }) => Ok(()),
+            _ => Err(Error::Config(format!("`{}` has no handler for `{handler}` that returns `Deferred`", self.name))),
+        }
+    }
+
+    pub fn since(&self, handler: &str) -> Timestamp {
+        self.standing.lock().since.get(handler).copied().unwrap_or_default()
+    }
+
+    pub fn may_have_crashed_on(&self, due: Timestamp) -> bool {
+        due <= self.standing.lock().crashing
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.standing.lock().is_drained
+    }
+
+    pub fn has(&self, flaw: Flaw) -> bool {
+        cfg!(feature = "testing") && self.flaw == Some(flaw)
+    }
+
+    pub fn random(&self) -> u64 {
+        self.random.lock().u64(..)
+    }
+
+    /// From 0 to 1.
+    pub fn jitter(&self) -> f64 {
+        self.random.lock().f64()
+    }
+}

@@ -1,0 +1,155 @@
+//! A service's store: a table of records, and a log with one row for each turn.
+//!
+//! A back end holds no saga logic. `suite.rs` runs on all of them.
+
+#[cfg(feature = "testing")]
+pub mod memory;
+#[cfg(feature = "postgres")]
+pub mod postgres;
+mod sql;
+pub mod sqlite;
+#[cfg(all(test, feature = "postgres", feature = "testing"))]
+mod suite;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use pavane_protocol::{Timestamp, Version};
+use serde::{Deserialize, Serialize};
+pub use sql::{FromSql, Sql};
+
+use crate::handler::spec::Database;
+use crate::key::Key;
+
+/// A read of many records or rows stops once it holds this much.
+pub(crate) const READ_BYTES: usize = 8 << 20;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub key: Key,
+    pub version: Version,
+    /// When the scheduler hands it to a turn.
+    pub due: Option<Timestamp>,
+    pub value: Bytes,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LogRow {
+    /// Higher than that of any row that this one depends on.
+    pub id: Version,
+    pub body: Bytes,
+}
+
+/// Says that a row's events are all in the stream, at this sequence or below. It is at least 1.
+pub(crate) type Mark = (Version, u64);
+
+pub(crate) struct Loaded {
+    pub records: Vec<Record>,
+    pub now: Timestamp,
+    pub last_row: Version,
+    /// Changes whenever the database may have gone back in time while the service was running.
+    pub epoch: i64,
+}
+
+#[derive(Default)]
+pub(crate) struct Changes {
+    /// Records that were read as absent. It is a conflict if one exists by now.
+    pub inserts: Vec<Record>,
+    pub updates: Vec<Record>,
+    pub deletes: Vec<Key>,
+    /// Keys that were read as absent and stay so. They conflict likewise.
+    pub absent: Vec<Key>,
+    pub rows: Vec<LogRow>,
+    pub marks: Vec<Mark>,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum StoreError {
+    /// Another transaction got in the way. Run the turn again.
+    #[error("{0}")]
+    Conflict(String),
+    /// The database cannot be reached. If a commit says so, it may have succeeded.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The database refused what it was given, or holds something that cannot be read.
+    #[error("{0}")]
+    Data(String),
+}
+
+impl From<StoreError> for crate::Error {
+    fn from(error: StoreError) -> Self {
+        Self::Store(error.to_string())
+    }
+}
+
+pub(crate) type StoreResult<T> = Result<T, StoreError>;
+
+#[async_trait]
+pub(crate) trait Store: Send + Sync {
+    fn database(&self) -> Option<Database>;
+
+    /// How many turns can usefully run at once.
+    fn lanes(&self) -> usize {
+        1
+    }
+
+    async fn session(&self) -> StoreResult<Box<dyn Session>>;
+
+    /// Begins a turn inside a caller's transaction. Committing it leaves the last word to the caller.
+    async fn join<'c>(&self, sql: Sql<'c>) -> StoreResult<Box<dyn Tx + 'c>>;
+
+    /// Calls `wake` whenever a transaction that a turn joined may have committed, until the connection fails.
+    async fn watch_commits(&self, wake: &(dyn Fn() + Sync)) -> StoreError;
+}
+
+/// One connection.
+#[async_trait]
+pub(crate) trait Session: Send {
+    async fn begin<'s>(&'s mut self) -> StoreResult<Box<dyn Tx + 's>>;
+
+    /// The records that exist among these, without locking them.
+    async fn get(&mut self, keys: &[Key]) -> StoreResult<Vec<Record>>;
+
+    /// The first records from `from` up to but not including `until`.
+    async fn scan(&mut self, from: &Key, until: &Key, limit: usize) -> StoreResult<Vec<Record>>;
+
+    /// The time, and the records that are due first.
+    async fn due(&mut self, limit: usize) -> StoreResult<(Timestamp, Vec<(Key, Timestamp)>)>;
+
+    /// The first rows that are not marked, other than `skip`.
+    async fn unsent(&mut self, skip: &[Version], limit: usize) -> StoreResult<Vec<LogRow>>;
+
+    /// The lowest and highest id of the rows that are not marked.
+    async fn unsent_range(&mut self) -> StoreResult<Option<(Version, Version)>>;
+
+    /// The ids of the rows that are marked with a sequence above this, in order.
+    async fn sent_after(&mut self, sequence: u64) -> StoreResult<Vec<Version>>;
+
+    /// The first rows that exist among these ids, which are in order.
+    async fn rows(&mut self, ids: &[Version]) -> StoreResult<Vec<LogRow>>;
+
+    /// Those of these ids that have a row.
+    async fn known(&mut self, ids: &[Version]) -> StoreResult<Vec<Version>>;
+
+    /// Deletes up to `limit` rows below `before` that are marked at `sequence` or below. The newest row stays.
+    async fn prune(&mut self, before: Version, sequence: u64, limit: usize) -> StoreResult<u64>;
+
+    /// Waits out any transaction that holds this row, and tells whether it was committed.
+    async fn was_committed(&mut self, row: &LogRow) -> StoreResult<bool>;
+}
+
+/// A transaction. Dropping it rolls it back.
+#[async_trait]
+pub(crate) trait Tx: Send {
+    /// Reads and locks these keys, which are in order.
+    async fn load(&mut self, keys: &[Key]) -> StoreResult<Loaded>;
+
+    async fn write(&mut self, changes: Changes) -> StoreResult<()>;
+
+    /// Lends the connection to a user's handler, under a savepoint.
+    async fn lend(&mut self) -> StoreResult<Option<Sql<'_>>>;
+
+    /// Ends the savepoint, and keeps or drops the handler's work. `false` means that it could not be kept.
+    async fn take_back(&mut self, keep: bool) -> StoreResult<bool>;
+
+    async fn commit(self: Box<Self>) -> StoreResult<()>;
+}

@@ -1,0 +1,264 @@
+//! What the two SQL back ends share.
+
+use pavane_protocol::{Timestamp, Version};
+use sqlx::{AssertSqlSafe, SqlSafeStr, SqlStr, SqliteConnection};
+
+use super::{LogRow, Record, StoreError};
+use crate::handler::outcome::with_causes;
+use crate::key::Key;
+use crate::{Error, Failure, Result};
+
+/// The `sent` column holds this plus the row's mark, or this alone while the row is unsent. With the number's width
+/// fixed, SQLite marks a row in place instead of writing its body again.
+pub(super) const UNSENT: i64 = 1 << 62;
+
+/// A connection to the service's database, inside a transaction. A handler that takes one runs on either database.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Sql<'c> {
+    /// The store is on SQLite.
+    Sqlite(&'c mut SqliteConnection),
+    /// The store is on PostgreSQL.
+    #[cfg(feature = "postgres")]
+    Postgres(&'c mut sqlx::PgConnection),
+}
+
+impl Sql<'_> {
+    /// Lends the connection on.
+    pub fn reborrow(&mut self) -> Sql<'_> {
+        match self {
+            Self::Sqlite(connection) => Sql::Sqlite(connection),
+            #[cfg(feature = "postgres")]
+            Self::Postgres(connection) => Sql::Postgres(connection),
+        }
+    }
+}
+
+#[doc(hidden)]
+pub trait FromSql<'c>: Sized {
+    fn from_sql(sql: Sql<'c>) -> Option<Self>;
+
+    fn take(sql: Option<Sql<'c>>) -> Result<Self> {
+        sql.and_then(Self::from_sql).ok_or_else(|| Failure::fatal("the store is not on the handler's database"))
+    }
+}
+
+impl<'c> FromSql<'c> for Sql<'c> {
+    fn from_sql(sql: Sql<'c>) -> Option<Self> {
+        Some(sql)
+    }
+}
+
+macro_rules! conversions {
+    ($variant:ident, $database:ty, $connection:ty) => {
+        impl<'c> FromSql<'c> for &'c mut $connection {
+            #[allow(irrefutable_let_patterns)]
+            fn from_sql(sql: Sql<'c>) -> Option<Self> {
+                if let Sql::$variant(connection) = sql { Some(connection) } else { None }
+            }
+        }
+
+        impl<'c> From<&'c mut sqlx::Transaction<'_, $database>> for Sql<'c> {
+            fn from(transaction: &'c mut sqlx::Transaction<'_, $database>) -> Self {
+                Self::$variant(transaction)
+            }
+        }
+    };
+}
+
+conversions!(Sqlite, sqlx::Sqlite, SqliteConnection);
+#[cfg(feature = "postgres")]
+conversions!(Postgres, sqlx::Postgres, sqlx::PgConnection);
+
+impl From<sqlx::Error> for StoreError {
+    fn from(error: sqlx::Error) -> Self {
+        let text = with_causes(&error);
+        let Some(refusal) = error.as_database_error() else {
+            let garbled = matches!(error, sqlx::Error::ColumnDecode { .. } | sqlx::Error::Encode(_));
+            return if garbled { Self::Data(text) } else { Self::Unavailable(text) };
+        };
+        let code = refusal.code().unwrap_or_default();
+        // A user's deferred constraint is no conflict: running the turn again would only meet it again.
+        let ours = refusal.table().unwrap_or(refusal.message()).contains("pavane_");
+        match (code.len(), code.get(..2).unwrap_or_default(), code.parse().map(|code: u32| code & 0xff)) {
+            _ if refusal.is_unique_violation() && ours => Self::Conflict(text),
+            // PostgreSQL: serialization failures and deadlocks, and a lock timeout.
+            (5, "40", _) | (5, "55", _) => Self::Conflict(text),
+            // PostgreSQL: data, constraints, a failed transaction, program limits and triggers.
+            (5, "22" | "23" | "54" | "P0", _) => Self::Data(text),
+            (5, ..) if code == "25P02" => Self::Data(text),
+            // SQLite: busy and locked; then too big, constraints and mismatches.
+            (..5, _, Ok(5 | 6)) => Self::Conflict(text),
+            (..5, _, Ok(18..=20)) => Self::Data(text),
+            _ => Self::Unavailable(text),
+        }
+    }
+}
+
+pub(super) fn statement(text: String) -> SqlStr {
+    AssertSqlSafe(std::sync::Arc::<str>::from(text)).into_sql_str()
+}
+
+pub(super) fn check_format(found: usize, known: usize) -> Result<(), Error> {
+    let newer = format!("the store has format {found}, and this release of Pavane knows up to {known}: upgrade it");
+    if found > known { Err(Error::Config(newer)) } else { Ok(()) }
+}
+
+pub(super) type RecordColumns = (Vec<u8>, i64, Option<i64>, Vec<u8>);
+
+pub(super) fn record((key, id, due, value): RecordColumns) -> Record {
+    Record { key: Key(key.into()), version: version(id), due: due.map(Timestamp::from_micros), value: value.into() }
+}
+
+pub(super) fn log_row((id, body): (i64, Vec<u8>)) -> LogRow {
+    LogRow { id: version(id), body: body.into() }
+}
+
+pub(super) fn version(column: i64) -> Version {
+    Version(column.unsigned_abs())
+}
+
+pub(super) fn column(version: Version) -> i64 {
+    version.0.cast_signed()
+}
+
+/// A JSON list, which both databases can take apart.
+pub(super) fn list(ids: &[Version]) -> String {
+    serde_json::to_string(ids).unwrap_or_default()
+}
+
+/// The statements that read the same on both databases.
+pub(super) struct Reads {
+    pub scan: SqlStr,
+    pub due: SqlStr,
+    pub unsent: SqlStr,
+    pub unsent_range: SqlStr,
+    pub sent_after: SqlStr,
+    pub rows: SqlStr,
+    pub known: SqlStr,
+    pub prune: SqlStr,
+    pub probe: SqlStr,
+}
+
+impl Reads {
+    /// `prefix` goes before the tables' names. `in_list` tests membership of the JSON list `$1`.
+    pub fn new(prefix: &str, in_list: &str) -> Self {
+        let (record, log) = (format!("{prefix}pavane_record"), format!("{prefix}pavane_log"));
+        let unsent = format!("FROM {log} WHERE sent = {UNSENT}");
+        Self {
+            scan: statement(format!(
+                "SELECT key, version, due, value FROM {record} WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3"
+            )),
+            due: statement(format!("SELECT key, due FROM {record} WHERE due IS NOT NULL ORDER BY due LIMIT $1")),
+            // Ordering by `sent` too keeps the planner from walking the whole log in id order.
+            unsent: statement(format!("SELECT id, body {unsent} AND NOT (id {in_list}) ORDER BY sent, id LIMIT $2")),
+            unsent_range: statement(format!("SELECT min(id + 0), max(id + 0) {unsent}")),
+            sent_after: statement(format!("SELECT id FROM {log} WHERE sent > $1")),
+            rows: statement(format!("SELECT id, body FROM {log} WHERE id {in_list} ORDER BY id")),
+            known: statement(format!("SELECT id FROM {log} WHERE id {in_list} ORDER BY id")),
+            prune: statement(format!(
+                "DELETE FROM {log} WHERE id IN (SELECT id FROM {log} WHERE id < $1 AND id < (SELECT max(id) FROM {log}) \
+                 AND sent + 0 > {UNSENT} AND sent + 0 <= $2 ORDER BY id LIMIT $3)"
+            )),
+            probe: statement(format!("INSERT INTO {log} VALUES ($1, {UNSENT}, $2) ON CONFLICT DO NOTHING")),
+        }
+    }
+}
+
+/// Implements `Session` for a type with the fields `connection` and `store.reads`, and the methods `open`, `select`
+/// and `now`. The two drivers share no trait that this could be written against.
+macro_rules! session {
+    ($session:ty) => {
+        #[async_trait]
+        impl Session for $session {
+            async fn begin<'s>(&'s mut self) -> StoreResult<Box<dyn Tx + 's>> {
+                Ok(Box::new(self.open().await?))
+            }
+
+            async fn get(&mut self, keys: &[Key]) -> StoreResult<Vec<Record>> {
+                self.select(keys).await
+            }
+
+            async fn scan(&mut self, from: &Key, until: &Key, limit: usize) -> StoreResult<Vec<Record>> {
+                let query = sqlx::query_as(self.store.reads.scan.clone()).bind(&from.0[..]).bind(&until.0[..]);
+                let records = query.bind(limit as i64).fetch(&mut *self.connection).map_ok(sql::record);
+                sql::up_to_read_bytes(records, |record| record.value.len()).await
+            }
+
+            async fn due(&mut self, limit: usize) -> StoreResult<(Timestamp, Vec<(Key, Timestamp)>)> {
+                let query = sqlx::query_as(self.store.reads.due.clone()).bind(limit as i64);
+                let due = |(key, due): (Vec<u8>, i64)| (Key(key.into()), Timestamp::from_micros(due));
+                let due = query.fetch(&mut *self.connection).map_ok(due).try_collect().await?;
+                Ok((self.now().await?, due))
+            }
+
+            async fn unsent(&mut self, skip: &[Version], limit: usize) -> StoreResult<Vec<LogRow>> {
+                let query = sqlx::query_as(self.store.reads.unsent.clone()).bind(sql::list(skip)).bind(limit as i64);
+                sql::up_to_read_bytes(query.fetch(&mut *self.connection).map_ok(sql::log_row), |row| row.body.len()).await
+            }
+
+            async fn unsent_range(&mut self) -> StoreResult<Option<(Version, Version)>> {
+                let query = sqlx::query_as(self.store.reads.unsent_range.clone());
+                let (low, high): (Option<i64>, Option<i64>) = query.fetch_one(&mut *self.connection).await?;
+                Ok(low.map(sql::version).zip(high.map(sql::version)))
+            }
+
+            async fn sent_after(&mut self, sequence: u64) -> StoreResult<Vec<Version>> {
+                let query = sqlx::query_scalar(self.store.reads.sent_after.clone()).bind(UNSENT + sequence as i64);
+                let mut ids: Vec<_> = query.fetch(&mut *self.connection).map_ok(sql::version).try_collect().await?;
+                ids.sort_unstable();
+                Ok(ids)
+            }
+
+            async fn rows(&mut self, ids: &[Version]) -> StoreResult<Vec<LogRow>> {
+                let query = sqlx::query_as(self.store.reads.rows.clone()).bind(sql::list(ids));
+                sql::up_to_read_bytes(query.fetch(&mut *self.connection).map_ok(sql::log_row), |row| row.body.len()).await
+            }
+
+            async fn known(&mut self, ids: &[Version]) -> StoreResult<Vec<Version>> {
+                let query = sqlx::query_scalar(self.store.reads.known.clone()).bind(sql::list(ids));
+                Ok(query.fetch(&mut *self.connection).map_ok(sql::version).try_collect().await?)
+            }
+
+            async fn prune(&mut self, before: Version, sequence: u64, limit: usize) -> StoreResult<u64> {
+                let query = sqlx::query(self.store.reads.prune.clone()).bind(sql::column(before));
+                let query = query.bind(UNSENT + sequence as i64).bind(limit as i64);
+                let mut turn = self.open().await?;
+                let deleted = query.execute(&mut *turn.transaction).await?.rows_affected();
+                turn.transaction.commit().await?;
+                Ok(deleted)
+            }
+
+            async fn was_committed(&mut self, row: &LogRow) -> StoreResult<bool> {
+                // The insert waits for whoever holds the id, and is never kept.
+                let probe = sqlx::query(self.store.reads.probe.clone()).bind(sql::column(row.id)).bind(Vec::<u8>::new());
+                {
+                    let mut turn = self.open().await?;
+                    probe.execute(&mut *turn.transaction).await?;
+                    turn.transaction.rollback().await?;
+                }
+                Ok(self.rows(&[row.id]).await?.first() == Some(row))
+            }
+        }
+    };
+}
+
+pub(super) use session;
+
+pub(super) async fn up_to_read_bytes<T>(
+    items: impl futures_util::Stream<Item = sqlx::Result<T>>,
+    size: impl Fn(&T) -> usize,
+) -> Result<Vec<T>, StoreError> {
+    let (mut items, mut kept, mut bytes) = (std::pin::pin!(items), Vec::new(), 0);
+    while bytes < super::READ_BYTES
+        && let Some(item) = futures_util::TryStreamExt::try_next(&mut items).await?
+    {
+        bytes += size(&item);
+        kept.push(item);
+    }
+    Ok(kept)
+}
+
+pub(super) const SAVEPOINT: &str = "SAVEPOINT pavane_handler";
+pub(super) const RELEASE: &str = "RELEASE pavane_handler";
+pub(super) const ROLLBACK: &str = "ROLLBACK TO pavane_handler; RELEASE pavane_handler";

@@ -1,0 +1,151 @@
+//! The loop that gathers waiting inputs into turns, commits them, and passes on what follows.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Mutex, mpsc, oneshot};
+use tokio::time::Instant;
+
+use super::input::{Act, Input, Reply};
+use super::{Sequel, Turn};
+use crate::Error;
+use crate::shared::Shared;
+use crate::store::{LogRow, Session, StoreError, StoreResult};
+
+/// A turn takes whatever piled up during the last one, up to these.
+const TURN_INPUTS: usize = 512;
+const TURN_BYTES: usize = 4 << 20;
+/// How long inputs wait for a database that cannot be reached, before their senders are told.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// An idle lane gives its connection back.
+const IDLE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Request {
+    pub input: Input,
+    /// An input that was not applied comes back with the error.
+    pub reply: oneshot::Sender<Result<Reply, Box<(Input, Error)>>>,
+}
+
+pub(crate) fn spawn(shared: &Arc<Shared>, requests: mpsc::Receiver<Request>) {
+    let requests = Arc::new(Mutex::new(requests));
+    // Users' statements lock rows in any order and take any time, so where turns can overlap each gets its own.
+    let lanes = if shared.registry.runs_sql() { shared.store.lanes() } else { 1 };
+    for _ in 0..lanes {
+        let lane = Lane { shared: shared.clone(), session: None };
+        shared.spawn(lane.run(requests.clone(), if lanes == 1 { TURN_INPUTS } else { 1 }));
+    }
+}
+
+struct Lane {
+    shared: Arc<Shared>,
+    session: Option<Box<dyn Session>>,
+}
+
+impl Lane {
+    async fn run(mut self, requests: Arc<Mutex<mpsc::Receiver<Request>>>, limit: usize) {
+        loop {
+            let mut waiting = Vec::new();
+            let receive = async { requests.lock().await.recv_many(&mut waiting, limit).await };
+            let received = if self.session.is_some() { tokio::time::timeout(IDLE, receive).await.ok() } else { Some(receive.await) };
+            match received {
+                Some(0) => return,
+                Some(_) => {}
+                None => self.session = None,
+            }
+            let (mut turn, mut bytes) = (Vec::new(), 0);
+            for request in waiting {
+                if matches!(request.input, Input::Task(_, Act::Alone(_))) {
+                    self.serve(vec![request]).await;
+                    continue;
+                }
+                bytes += request.input.bytes();
+                turn.push(request);
+                if bytes > TURN_BYTES {
+                    bytes = 0;
+                    self.serve(std::mem::take(&mut turn)).await;
+                }
+            }
+            self.serve(turn).await;
+        }
+    }
+
+    /// Commits the requests, in halves if one of them keeps the rest from it.
+    async fn serve(&mut self, requests: Vec<Request>) {
+        let mut parts = vec![requests];
+        while let Some(mut part) = parts.pop().filter(|part| !part.is_empty()) {
+            match self.persist(&Vec::from_iter(part.iter().map(|request| &request.input))).await {
+                Ok(mut sequel) => {
+                    let replies = std::mem::take(&mut sequel.replies);
+                    self.shared.follow_up(sequel).await;
+                    part.into_iter().zip(replies).for_each(|(request, reply)| _ = request.reply.send(Ok(reply)));
+                }
+                Err(StoreError::Conflict(_) | StoreError::Data(_)) if part.len() > 1 => {
+                    let second = part.split_off(part.len() / 2);
+                    parts.extend([second, part]);
+                }
+                Err(error) => {
+                    tracing::warn!(service = %self.shared.name, inputs = part.len(), %error, "a turn failed");
+                    part.into_iter().for_each(|request| _ = request.reply.send(Err(Box::new((request.input, error.clone().into())))));
+                }
+            }
+        }
+    }
+
+    /// Runs the turn until it commits, or until it is clear that it will not.
+    async fn persist(&mut self, inputs: &[&Input]) -> StoreResult<Sequel> {
+        let (began, mut blame) = (Instant::now(), None);
+        let mut pause = Duration::from_millis(1);
+        loop {
+            let error = match self.attempt(inputs, blame.clone()).await {
+                Ok(sequel) => return Ok(sequel),
+                Err(error) => error,
+            };
+            let waited = began.elapsed();
+            match &error {
+                StoreError::Conflict(_) if waited < Duration::from_secs(1) => {}
+                StoreError::Unavailable(_) if waited < PATIENCE && !self.shared.is_drained() => self.session = None,
+                // A SQL handler that makes its transaction fail must use up attempts, or it would come back for ever.
+                StoreError::Data(why) if inputs.len() == 1 && blame.is_none() => {
+                    (blame, self.session) = (Some(why.clone()), None);
+                }
+                StoreError::Conflict(_) => return Err(error),
+                _ => {
+                    self.session = None;
+                    return Err(error);
+                }
+            }
+            tokio::time::sleep(pause.mul_f64(self.shared.jitter())).await;
+            pause = (pause * 2).min(Duration::from_millis(200));
+        }
+    }
+
+    async fn attempt(&mut self, inputs: &[&Input], blame: Option<String>) -> StoreResult<Sequel> {
+        let session = match &mut self.session {
+            Some(session) => session,
+            none => none.insert(self.shared.store.session().await?),
+        };
+        let mut turn = Turn::new(&self.shared, session.begin().await?);
+        turn.blame = blame;
+        turn.apply(inputs).await?;
+        let (tx, sequel) = turn.write().await?;
+        match (tx.commit().await, &sequel.written.row) {
+            (Err(error @ StoreError::Unavailable(_)), Some(row)) => {
+                self.session = None;
+                if self.was_committed(row).await { Ok(sequel) } else { Err(error) }
+            }
+            (result, _) => result.map(|()| sequel),
+        }
+    }
+
+    /// The answer to a commit was lost. Not every input can safely be applied twice, so find out, however long it takes.
+    async fn was_committed(&mut self, row: &LogRow) -> bool {
+        loop {
+            if let Ok(mut session) = self.shared.store.session().await
+                && let Ok(committed) = session.was_committed(row).await
+            {
+                return committed;
+            }
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! What a turn can be given, and what it answers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use pavane_protocol::{
+    Cancellation, Cause, Decision, Envelope, EventId, Finish, Json, Name, Order, Payload, RunId, Signal, Timestamp, Trace,
+    Version, check_id,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::event::{encode, encode_sorted};
+use crate::handler::call::Origin;
+use crate::handler::context::Effects;
+use crate::handler::registry::Handler;
+use crate::handler::spec::Answer;
+use crate::key::Key;
+use crate::saga::SagaInfo;
+use crate::{Context, Error, Result, Saga, Step};
+
+pub(crate) enum Input {
+    Event(Arrival),
+    Task(Key, Act),
+}
+
+#[derive(Clone)]
+pub(crate) struct Arrival {
+    pub event: Arc<Envelope>,
+    pub manner: Manner,
+    /// For a replay: the one handler that is offered the event, however recently it was added.
+    pub only: Option<Name>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Manner {
+    Usual,
+    /// It keeps coming back, so it may be what kills the process.
+    Suspect,
+    /// From a second reading of history, where an event that is too old to judge is passed over.
+    History,
+    /// Made here just now, or vouched for by a person.
+    Trusted,
+}
+
+impl Input {
+    pub fn event(event: Envelope, manner: Manner) -> Self {
+        Self::Event(Arrival { event: Arc::new(event), manner, only: None })
+    }
+
+    /// Roughly what it adds to a turn.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Event(arrival) => arrival.event.payload.body.0.len(),
+            Self::Task(_, Act::Start(start)) => start.request.body.0.len(),
+            Self::Task(..) => 0,
+        }
+    }
+}
+
+/// One thing to do to one record.
+#[derive(Clone)]
+pub(crate) enum Act {
+    /// The record may be due.
+    Due,
+    Start(Start),
+    Cancel(Cancel),
+    /// For an owner.
+    Report(Arc<Envelope>, Signal),
+    /// For a child's owner: whether its parent committed.
+    Inherit(bool, Origin),
+    /// For a step or guest.
+    Hear(Arc<Handler>, Arrival, Signal),
+    /// For a guest or reaction: its event.
+    Invite(Arc<Handler>, Arrival),
+    /// For a step: its child has succeeded, with these events.
+    ChildReady(Vec<Payload>, Origin),
+    /// For a step: its child has a verdict, and perhaps is settled.
+    ChildDecided { decision: Decision, ended: bool, origin: Origin },
+    Finish(Finishing),
+    /// Sets or cancels a timer.
+    Timer(Option<(Name, Duration, Payload, Origin)>),
+    /// The owner has forgotten the record's saga.
+    Forget,
+    /// There is room for a queued job.
+    Wake,
+    /// Runs a claimed job in this turn, which is its own.
+    Alone(u64),
+    Renew(u64),
+    /// An outside call is over.
+    Return(u64, Box<Result<(Answer, Effects, Trace)>>),
+    Update(Update),
+    Order(Arc<Envelope>, Order),
+    /// Parks what cannot be handled at all.
+    Hold(Held, String),
+}
+
+/// What is parked without any handler having run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Held {
+    Unreadable { subject: String, headers: Vec<(String, String)>, body: Bytes, time: Timestamp },
+    TooOld(Box<Envelope>),
+    /// The server refused this event of ours.
+    Unsendable(Box<Envelope>),
+}
+
+#[derive(Clone)]
+pub(crate) struct Start {
+    pub saga: &'static SagaInfo,
+    pub id: Name,
+    pub request: Payload,
+    pub deadline: Option<Duration>,
+    /// Whether an aborted and settled saga of this id makes way.
+    pub again: bool,
+    pub cause: Option<EventId>,
+    pub trace: Trace,
+    /// For a child: the record of its parent's step, and whether it may not abort itself.
+    pub parent: Option<(Key, bool)>,
+}
+
+impl Start {
+    pub fn new<S: Saga>(id: &str, request: &S::Request) -> Result<Self, Error> {
+        check_id(id)?;
+        Ok(Self::of(S::INFO, id.into(), encode_sorted(request)?))
+    }
+
+    pub fn of(saga: &'static SagaInfo, id: Name, request: Payload) -> Self {
+        let (again, cause, trace, parent) = Default::default();
+        Self { saga, id, request, deadline: saga.deadline, again, cause, trace, parent }
+    }
+
+    pub fn key(&self) -> Key {
+        Key::owner(self.saga.kind, &self.id)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Cancel {
+    pub saga: &'static SagaInfo,
+    pub id: Name,
+    pub cause: Cause,
+}
+
+#[derive(Clone)]
+pub(crate) struct Finishing {
+    pub handler: Name,
+    pub run: RunId,
+    pub succeeded: bool,
+    pub event: Payload,
+}
+
+impl Finishing {
+    pub fn new<T: Step>(run: RunId, result: &Result<T::Output, T::Rejection>) -> Result<Self, Error> {
+        let event = result.as_ref().map_or_else(encode, encode)?;
+        Ok(Self { handler: T::Saga::INFO.handler_name(T::INDEX), run, succeeded: result.is_ok(), event })
+    }
+
+    pub fn key(&self) -> Key {
+        Key::step(self.run, &self.handler)
+    }
+}
+
+/// Code outside a handler that changes an entity, or only emits.
+#[derive(Clone)]
+pub(crate) struct Update {
+    /// Whether the task's key is an entity to load.
+    pub has_entity: bool,
+    /// Where the answer is kept, so that a repeat of the request gets it again.
+    pub answer: Option<Key>,
+    /// The version that the caller read, which is `None` if they saw no entity.
+    pub expected: Option<Option<Version>>,
+    pub trace: Trace,
+    pub run: Run,
+}
+
+pub(crate) type Run = Arc<dyn Fn(&mut Context) -> Result<Json> + Send + Sync>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Updated {
+    pub answer: Json,
+    pub version: Option<Version>,
+    pub events: Vec<EventId>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) enum Reply {
+    #[default]
+    Done,
+    Started { run: RunId, is_new: bool },
+    Cancelled(Cancellation),
+    Finished(Finish),
+    /// Whether the claim is still the caller's.
+    Renewed(bool),
+    /// And whether it is the answer to an earlier request.
+    Updated(Updated, bool),
+    Refused(Error),
+}

@@ -1,0 +1,359 @@
+//! Runs the methods that work calls for, and deals with what comes of them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use pavane_protocol::{Cause, Ending, EventId, Notice, Phase, Role, Signal, StepIndex, Trouble};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use super::Turn;
+use super::input::{Act, Reply, Start};
+use super::work::parked_key;
+use crate::handler::context::Effects;
+use crate::handler::outcome::{Severity, cut_short};
+use crate::handler::registry::Handler;
+use crate::handler::spec::{Answer, Mode, Policy, Prepared};
+use crate::key::{Key, Tag};
+use crate::metrics::Measure;
+use crate::outside::{Launch, OutsideCall};
+use crate::record::{Claim, Job, JobState, Redo, Replay, Work};
+use crate::shared::Flaw;
+use crate::store::StoreResult;
+use crate::{Call, Context, Error, Failure, Result, trace};
+
+/// How long a claim lasts unless it is renewed, and so how long a dead replica's calls wait.
+pub(crate) const CLAIM: Duration = Duration::from_secs(8);
+/// A call is announced once it has run for this long.
+const LONG_CALL: Duration = Duration::from_secs(5);
+pub(super) const CANNOT_REJECT: &str = "the step rejected, but it is the pivot and has begun, or lies past the pivot: resolve it by hand";
+
+struct Ready {
+    key: Key,
+    work: Work,
+    handler: Arc<Handler>,
+    mode: Mode,
+    call: Call,
+    prepared: Prepared,
+    permit: Option<OwnedSemaphorePermit>,
+}
+
+pub(crate) fn answer_hash(answer: &Answer) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(&crate::record::encode(&(answer.keeps_effects(), answer.payload().map(|event| &event.name))))
+        ^ answer.payload().and_then(|event| event.body.parse::<serde_json::Value>().ok()).map_or(0, |mut body| {
+            body.sort_all_objects();
+            xxhash_rust::xxh3::xxh3_64(body.to_string().as_bytes())
+        })
+}
+
+impl Turn<'_> {
+    pub(super) async fn run_jobs(&mut self) -> StoreResult<()> {
+        let mut touched = std::mem::take(&mut self.touched);
+        // A timer that is due has fired, before anything in the same turn can cancel it.
+        touched.sort_by_key(|(key, _)| !key.is(Tag::Timer));
+        let suspects = std::collections::BTreeSet::from_iter(touched.iter().filter(|(_, suspect)| *suspect).map(|(key, _)| key));
+        let (mut seen, mut jobs) = (std::collections::BTreeSet::new(), Vec::new());
+        for (key, _) in touched.iter().filter(|(key, _)| seen.insert(key)) {
+            if let Some((work, phase)) = self.advance(key)? {
+                jobs.extend(self.prepare(key, work, phase, suspects.contains(key)));
+            }
+        }
+        if !jobs.is_empty() {
+            self.load(jobs.iter().flat_map(|job| job.prepared.keys.iter().cloned()).collect()).await?;
+        }
+        for job in jobs {
+            self.run(job).await?;
+        }
+        Ok(())
+    }
+
+    /// Makes the job ready to run in this wave, or arranges for it to run later.
+    fn prepare(&mut self, key: &Key, mut work: Work, phase: Phase, suspect: bool) -> Option<Ready> {
+        let (handler, _) = self.part(&work)?;
+        let method = handler.spec.method(phase)?;
+        let is_trusted = work.job.as_ref().map_or(!suspect, |job| job.state == JobState::Ready { trusted: true });
+        let mut permit = None;
+        let put_off = match method.mode {
+            Mode::Outside if self.detached => Some(JobState::Later(self.now())),
+            Mode::Outside => {
+                let gate = &self.shared.gates[&handler.name];
+                permit = gate.enter(work.job.is_some());
+                permit.is_none().then(|| {
+                    self.sequel.queued.push((handler.name.clone(), key.clone()));
+                    JobState::Queued(self.now() + CLAIM + gate.backlog())
+                })
+            }
+            _ if is_trusted || self.detached => None,
+            _ => Some(JobState::Claimed(self.claim(key, None))),
+        };
+        if let Some(state) = put_off {
+            if work.job.is_none() {
+                self.show_start(&work, phase);
+            }
+            work.set(phase, state);
+            self.save(key, &work);
+            return None;
+        }
+        let call = self.call(&work, phase);
+        match method.prepare(&call, &work.payloads) {
+            Ok(prepared) => Some(Ready { key: key.clone(), work, mode: method.mode, call, prepared, permit, handler: handler.clone() }),
+            Err(failure) => {
+                self.fail(key, work, phase, failure);
+                None
+            }
+        }
+    }
+
+    pub(super) fn call(&self, work: &Work, phase: Phase) -> Call {
+        Call {
+            handler: work.handler.clone(),
+            phase,
+            origin: work.origin.clone(),
+            attempt: work.job.as_ref().map_or(0, |job| job.attempts) + 1,
+            now: self.now(),
+            identity: work.identity.unwrap_or(EventId(uuid::Uuid::nil())),
+            scope: work.scope.clone(),
+        }
+    }
+
+    fn claim(&mut self, key: &Key, call: Option<OutsideCall>) -> Claim {
+        let token = self.shared.random();
+        self.sequel.launches.push(Launch { key: key.clone(), token, expires: Instant::now() + CLAIM, call });
+        Claim { token, holder: self.shared.replica.clone(), since: self.now(), until: self.now() + CLAIM }
+    }
+
+    /// A saga whose first step does not answer at once would otherwise be in no event, and so unseen.
+    fn show_start(&mut self, work: &Work, phase: Phase) {
+        if phase == Phase::Forward && self.part(work).is_some_and(|(_, role)| role.index() == Some(0)) {
+            self.say(&work.origin, Signal::Waiting { step: 0, child: None }, None);
+        }
+    }
+
+    async fn run(&mut self, Ready { key, mut work, handler, mode, call, prepared, permit }: Ready) -> StoreResult<()> {
+        let phase = call.phase;
+        let mut cx = self.context(call, &prepared.keys);
+        if let Some(permit) = permit {
+            if work.job.is_none() {
+                self.show_start(&work, phase);
+            }
+            let call = OutsideCall { prepared, cx, timeout: handler.spec.policy.timeout, _permit: permit };
+            work.set(phase, JobState::Claimed(self.claim(&key, Some(call))));
+            work.step.depart();
+            self.save(&key, &work);
+            return Ok(());
+        }
+        let result = self.execute(&handler, mode, prepared, &mut cx, &work.payloads).await?;
+        self.record(&key, work, cx, result)
+    }
+
+    pub(super) fn context(&mut self, call: Call, keys: &[Key]) -> Context {
+        Context { loaded: keys.iter().map(|key| (key.clone(), self.records.raw(key))).collect(), ..Context::new(call) }
+    }
+
+    /// Runs a plain or SQL method. If it answers, its effects have been checked and are ready to be kept.
+    pub(super) async fn execute(
+        &mut self,
+        handler: &Handler,
+        mode: Mode,
+        prepared: Prepared,
+        cx: &mut Context,
+        payloads: &[pavane_protocol::Payload],
+    ) -> StoreResult<Result<Answer>> {
+        let (span, began) = (trace::enter(&self.shared.name, &mut cx.call), std::time::Instant::now());
+        let result = match (mode, &self.blame) {
+            (Mode::Sql(_), Some(blame)) => Err(Failure::retry(blame)),
+            (Mode::Sql(_), None) => {
+                let policy = &handler.spec.policy;
+                let entities = Vec::from_iter(cx.loaded.clone());
+                let sql = self.records.tx.lend().await?;
+                let result = prepared.run_within(policy.timeout, cx, sql).instrument(span.clone()).await;
+                let result = self.vet(cx, result).await?;
+                if let Some(conflict) = result.as_ref().err().and_then(Failure::as_conflict) {
+                    return Err(conflict);
+                }
+                let keep = result.as_ref().is_ok_and(Answer::keeps_effects);
+                let kept = self.records.tx.take_back(keep).await?;
+                if let (true, Ok(answer), None) = (kept, &result, &handler.view) {
+                    let replay = || Replay { payloads: payloads.into(), entities, answer: answer_hash(answer) };
+                    self.redo.push(Redo { call: cx.call.clone(), replay: policy.replayable.then(replay) });
+                }
+                if keep && !kept { Err(Failure::retry("the handler went on after a statement of its own had failed")) } else { result }
+            }
+            _ => {
+                let result = prepared.run(cx, None).instrument(span.clone()).await;
+                self.vet(cx, result).await?
+            }
+        };
+        trace::leave(&span, result.as_ref().err());
+        self.sequel.measures.push(Measure::Ran { handler: handler.name.clone(), failed: result.is_err(), took: began.elapsed() });
+        Ok(result)
+    }
+
+    pub(super) async fn call_returned(&mut self, key: &Key, token: u64, result: Result<(Answer, Effects, pavane_protocol::Trace)>) -> StoreResult<()> {
+        let claimed = |work: &Work| work.claim().is_some_and(|claim| claim.token == token);
+        let Some(work) = self.records.get(key)?.filter(claimed) else { return Ok(()) };
+        let mut cx = Context::new(self.call(&work, work.job.as_ref().map_or(Phase::Forward, |job| job.phase)));
+        let result = result.map(|(answer, effects, trace)| {
+            (cx.effects, cx.call.origin.trace) = (effects, trace);
+            answer
+        });
+        let result = self.vet(&mut cx, result).await?;
+        self.record(key, work, cx, result)
+    }
+
+    pub(super) fn renew(&mut self, key: &Key, token: u64) -> StoreResult<bool> {
+        let Some(mut work) = self.records.get::<Work>(key)? else { return Ok(false) };
+        let Some(Job { state: JobState::Claimed(claim), .. }) = &mut work.job else { return Ok(false) };
+        if claim.token != token {
+            return Ok(false);
+        }
+        let last_renewal = std::mem::replace(&mut claim.until, self.now() + CLAIM) - CLAIM;
+        if (last_renewal..self.now()).contains(&(claim.since + LONG_CALL)) {
+            let notice = Notice::Claimed { handler: work.handler.clone(), holder: claim.holder.clone(), since: claim.since };
+            self.notify(&work.origin, &notice);
+        }
+        self.save(key, &work);
+        Ok(true)
+    }
+
+    /// Frees a queued job, or with a token the job that it claims.
+    pub(super) fn wake(&mut self, key: &Key, token: Option<u64>) -> StoreResult<()> {
+        let Some(mut work) = self.records.get::<Work>(key)? else { return Ok(()) };
+        let phase = match (&work.job, token) {
+            (Some(Job { phase, state: JobState::Queued(_), .. }), None) => *phase,
+            (Some(Job { phase, state: JobState::Claimed(claim), .. }), Some(token)) if claim.token == token => *phase,
+            _ => return Ok(()),
+        };
+        work.set(phase, JobState::Ready { trusted: true });
+        self.touch(key, &work, false);
+        Ok(())
+    }
+
+    fn record(&mut self, key: &Key, mut work: Work, cx: Context, result: Result<Answer>) -> StoreResult<()> {
+        let (phase, Some((handler, role))) = (cx.call.phase, self.part(&work)) else { return Ok(()) };
+        let answer = match result {
+            Ok(Answer::Rejected(_)) if !work.step.may_reject(&role) => Err(Failure::fatal(CANNOT_REJECT)),
+            result => result,
+        };
+        let starter = self.starting.remove(key);
+        let answer = match (answer, starter) {
+            (Ok(answer), _) => answer,
+            // The caller is still there to be told, so the saga is not started at all.
+            (Err(Failure { error: Some(error), .. }), Some((asker, saga))) if matches!(*error, Error::TooLarge { .. }) => {
+                self.refuse_start(asker, &saga, key, *error);
+                return Ok(());
+            }
+            (Err(failure), _) => {
+                self.fail(key, work, phase, failure);
+                return Ok(());
+            }
+        };
+        work.origin.trace = cx.call.origin.trace;
+        let emitter = if answer.keeps_effects() { self.keep(&work.origin, cx.effects).0 } else { None };
+        self.drop_job(key, &mut work);
+        let (ending, event) = match answer {
+            _ if matches!(phase, Phase::Complete | Phase::Compensate) => {
+                work.step.closed();
+                self.touch(key, &work, false);
+                return Ok(());
+            }
+            Answer::Done => (Ending::Succeeded, None),
+            Answer::Succeeded(event) => (Ending::Succeeded, Some(event)),
+            Answer::Skipped(event) => (Ending::Skipped, Some(event)),
+            Answer::Rejected(event) => (Ending::Rejected(Cause::Rejected(event.clone())), Some(event)),
+            Answer::Waits => (Ending::Waits, None),
+            Answer::Spawns(child, request) => {
+                self.spawn_child(key, &mut work, &handler, &role, child, request);
+                (Ending::Spawned, None)
+            }
+        };
+        self.conclude(&mut work, &handler, &role, ending, event.map(|event| (event, emitter)));
+        self.touch(key, &work, false);
+        Ok(())
+    }
+
+    fn refuse_start(&mut self, asker: usize, saga: &Key, first_step: &Key, error: Error) {
+        self.records.delete(saga);
+        self.records.delete(first_step);
+        // Anyone else who started the same saga in this turn was given the same run.
+        let refused = std::mem::replace(&mut self.sequel.replies[asker], Reply::Refused(error.clone()));
+        for reply in &mut self.sequel.replies {
+            if matches!((&*reply, &refused), (Reply::Started { run, .. }, Reply::Started { run: same, .. }) if run == same) {
+                *reply = Reply::Refused(error.clone());
+            }
+        }
+    }
+
+    fn spawn_child(
+        &mut self,
+        key: &Key,
+        work: &mut Work,
+        handler: &Handler,
+        role: &Role,
+        child: &'static crate::saga::SagaInfo,
+        request: pavane_protocol::Payload,
+    ) {
+        let id = work.origin.saga.as_ref().map(|saga| saga.run.child_id(&handler.step)).unwrap_or_default();
+        let (trace, parent) = (work.origin.trace.clone(), Some((key.clone(), role.must_succeed())));
+        let start = Start { cause: work.origin.event, trace, parent, ..Start::of(child, id.into(), request) };
+        work.child = Some(start.key());
+        self.task(start.key(), Act::Start(start));
+    }
+
+    pub(super) fn fail(&mut self, key: &Key, mut work: Work, phase: Phase, failure: Failure) {
+        let part = self.part(&work);
+        let was_outside = work.step.is_in_flight();
+        if self.shared.has(Flaw::BegunCleared) {
+            work.step.unbegin();
+        }
+        work.step.lose();
+        work.set(phase, JobState::Ready { trusted: false });
+        let attempts = work.job.as_mut().map_or(0, |job| {
+            (job.attempts, job.error) = (job.attempts.saturating_add(1), failure.message.clone());
+            job.attempts
+        });
+        let saga = work.origin.saga.as_ref().map(|saga| saga.id.as_str());
+        tracing::warn!(service = %self.shared.name, handler = %work.handler, %phase, saga, attempts, error = ?failure.message, "an attempt failed");
+
+        let policy = part.as_ref().map_or(&Policy::PUT_OFF, |(handler, _)| handler.spec.policy_for(&failure));
+        let role = part.as_ref().map(|&(_, role)| role);
+        let is_forward = matches!(phase, Phase::Forward | Phase::Then);
+        // Past the pivot there is no way back, so the step is tried for as long as it takes.
+        let is_spent = attempts >= policy.attempts && !(is_forward && role.is_some_and(|role| role.must_succeed()));
+        let step = role.and_then(|role| role.index());
+        if role.is_some_and(|role| work.step.next(&role) != Some(pavane_protocol::Next::Run(phase))) {
+            // An abort or a `finish` has overtaken the attempt.
+        } else if let Some((handler, role)) = part.as_ref().filter(|_| policy.at_most_once && was_outside && is_forward) {
+            let cause = Cause::Failed { step: handler.step.clone(), error: failure.message };
+            self.conclude(&mut work, handler, role, Ending::Rejected(cause), None);
+        } else if failure.severity == Severity::Fatal || is_spent {
+            self.park(key, &mut work, phase, step, failure.message);
+            return self.save(key, &work);
+        } else {
+            work.set(phase, JobState::Later(self.now() + policy.pause(attempts, self.shared.jitter())));
+            if attempts <= Policy::DEFAULT.attempts || attempts.is_power_of_two() {
+                self.notify(&work.origin, &Notice::Failed(trouble(key, &work, phase, step)));
+            }
+            return self.save(key, &work);
+        }
+        self.touch(key, &work, false);
+    }
+
+    pub(super) fn park(&mut self, key: &Key, work: &mut Work, phase: Phase, step: Option<StepIndex>, error: String) {
+        let attempts = work.job.as_ref().map_or(0, |job| job.attempts);
+        work.job = Some(Job { phase, attempts, error: cut_short(error), state: JobState::Ready { trusted: false } });
+        let trouble = trouble(key, work, phase, step);
+        let saga = work.origin.saga.as_ref().map(|saga| saga.id.as_str());
+        tracing::error!(service = %self.shared.name, handler = %work.handler, %phase, saga, error = ?trouble.error, "work is parked");
+        let parked = self.notify(&work.origin, &Notice::Parked(trouble));
+        work.set(phase, JobState::Parked(parked));
+        self.records.mint(parked_key(parked));
+        self.records.put(&parked_key(parked), key, None);
+    }
+}
+
+fn trouble(key: &Key, work: &Work, phase: Phase, step: Option<StepIndex>) -> Trouble {
+    let (attempts, error) = work.job.as_ref().map(|job| (job.attempts, job.error.clone())).unwrap_or_default();
+    Trouble { job: hex::encode(&key.0), handler: work.handler.clone(), step, phase, attempts, error }
+}

@@ -1,0 +1,186 @@
+//! A turn: inputs are applied in order to records in memory, and all that changed is committed at once.
+//!
+//! It works in waves. Each wave loads the records that its tasks name, applies the tasks, and then runs the jobs that
+//! those records call for. What that leads to within this service makes the next wave.
+
+pub mod driver;
+mod effects;
+mod emit;
+pub mod input;
+mod job;
+mod operator;
+mod owner;
+pub mod records;
+mod route;
+mod update;
+mod view;
+mod work;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use pavane_protocol::{Envelope, EventId, Name, RunId, Timestamp};
+
+use self::input::{Act, Input, Reply};
+pub(crate) use self::job::{CLAIM, answer_hash};
+pub(crate) use self::operator::Replays;
+use self::records::{Records, Written};
+use crate::key::{Key, Tag};
+use crate::outside::Launch;
+use crate::record::{Redo, Row};
+use crate::shared::Shared;
+use crate::store::{Changes, StoreError, StoreResult, Tx};
+
+struct Task {
+    key: Key,
+    act: Act,
+    /// Which input waits for the answer.
+    asker: Option<usize>,
+}
+
+pub(crate) struct Turn<'t> {
+    shared: &'t Arc<Shared>,
+    pub records: Records<'t>,
+    /// Set where nothing can be launched after the commit: in a caller's transaction, and during a shutdown.
+    pub detached: bool,
+    /// Set when the same turn was refused by the database. Its SQL handlers then fail with this, without running.
+    pub blame: Option<String>,
+    /// Events from before this may have been forgotten.
+    watermark: Timestamp,
+    tasks: Vec<Task>,
+    /// Work that may have something to do, and whether a suspect event touched it.
+    touched: Vec<(Key, bool)>,
+    /// The first steps of sagas that callers started in this turn, with the caller and the saga's record.
+    starting: BTreeMap<Key, (usize, Key)>,
+    events: Vec<Envelope>,
+    /// First steps' settlements, which need no publishing if their sagas end in this turn.
+    held_back: Vec<Envelope>,
+    ended: BTreeSet<RunId>,
+    forgotten: BTreeMap<Name, Vec<RunId>>,
+    pub redo: Vec<Redo>,
+    pub sequel: Sequel,
+}
+
+/// What follows from a turn once it is committed.
+#[derive(Default)]
+pub(crate) struct Sequel {
+    pub replies: Vec<Reply>,
+    pub launches: Vec<Launch>,
+    pub queued: Vec<(Name, Key)>,
+    pub measures: Vec<crate::metrics::Measure>,
+    pub written: Written,
+}
+
+impl<'t> Turn<'t> {
+    pub fn new(shared: &'t Arc<Shared>, tx: Box<dyn Tx + 't>) -> Self {
+        let (blame, watermark, tasks, touched, starting, events) = Default::default();
+        let (held_back, ended, forgotten, redo, sequel) = Default::default();
+        let (records, detached) = (Records::new(tx), shared.stopping.is_cancelled());
+        Self { shared, records, detached, blame, watermark, tasks, touched, starting, events, held_back, ended, forgotten, redo, sequel }
+    }
+
+    pub async fn apply(&mut self, inputs: &[&Input]) -> StoreResult<()> {
+        self.sequel.replies.resize(inputs.len(), Reply::Done);
+        for (at, input) in inputs.iter().enumerate() {
+            match input {
+                Input::Event(arrival) => self.route(arrival),
+                Input::Task(key, act) => self.tasks.push(Task { key: key.clone(), act: act.clone(), asker: Some(at) }),
+            }
+        }
+        self.settle().await
+    }
+
+    /// Loads records, provided that the store has been compared with the stream since it could last have gone back.
+    pub async fn load(&mut self, keys: Vec<Key>) -> StoreResult<()> {
+        let is_first = self.records.epoch.is_none();
+        self.records.load(keys).await?;
+        if is_first {
+            let standing = self.shared.standing.lock();
+            self.watermark = standing.watermark.max(self.now() - self.shared.config.horizon);
+            if standing.verified != self.records.epoch {
+                self.shared.wake.lease.notify_one();
+                return Err(StoreError::Unavailable("it is being compared with the stream".into()));
+            }
+        }
+        Ok(())
+    }
+
+    async fn settle(&mut self) -> StoreResult<()> {
+        while !(self.tasks.is_empty() && self.touched.is_empty()) {
+            let tasks = std::mem::take(&mut self.tasks);
+            let keys = tasks.iter().flat_map(|task| [Some(&task.key), task.act.second_key()]).flatten();
+            self.load(keys.filter(|key| !key.0.is_empty()).cloned().collect()).await?;
+            for Task { key, act, asker } in tasks {
+                let reply = self.act(&key, act, asker).await?;
+                asker.into_iter().zip([reply]).for_each(|(asker, reply)| self.sequel.replies[asker] = reply);
+            }
+            self.run_jobs().await?;
+        }
+        Ok(())
+    }
+
+    async fn act(&mut self, key: &Key, act: Act, asker: Option<usize>) -> StoreResult<Reply> {
+        match act {
+            Act::Start(start) => return self.start(key, start, asker),
+            Act::Cancel(cancel) => return self.cancel(key, cancel).map(Reply::Cancelled),
+            Act::Finish(finishing) => return self.finish(key, finishing),
+            Act::Renew(token) => return self.renew(key, token).map(Reply::Renewed),
+            Act::Update(update) => return self.update(key, update).await,
+            Act::Due if !self.records.is_due(key) => {}
+            Act::Due if key.is(Tag::Owner) => self.saga_is_due(key)?,
+            Act::Due if key.is(Tag::Retired) => self.retired_is_due(key)?,
+            Act::Due if key.is(Tag::Step) || key.is(Tag::Inbox) || key.is(Tag::Timer) => self.work_is_due(key)?,
+            Act::Due => self.records.delete(key),
+            Act::Report(event, signal) => self.report(key, &event, &signal)?,
+            Act::Inherit(commit, origin) => self.inherit(key, commit, origin)?,
+            Act::Hear(handler, arrival, signal) => self.hear(key, &handler, &arrival, Some(&signal))?,
+            Act::Invite(handler, arrival) => self.hear(key, &handler, &arrival, None)?,
+            Act::ChildReady(outputs, origin) => self.child_ready(key, outputs, origin)?,
+            Act::ChildDecided { decision, ended, origin } => self.child_decided(key, decision, ended, origin)?,
+            Act::Timer(set) => self.set_timer(key, set)?,
+            Act::Forget => self.forget(key)?,
+            Act::Wake => self.wake(key, None)?,
+            Act::Alone(token) => self.wake(key, Some(token))?,
+            Act::Return(token, result) => self.call_returned(key, token, *result).await?,
+            Act::Order(event, order) => self.obey(key, &event, order).await?,
+            Act::Hold(held, error) => self.hold(key, &held, error),
+        }
+        Ok(Reply::Done)
+    }
+
+    /// Sends everything to the store. What is left is to commit the transaction.
+    pub async fn write(mut self) -> StoreResult<(Box<dyn Tx + 't>, Sequel)> {
+        self.emit_leftovers();
+        let row = Row { events: self.events, redo: self.redo, ..Row::default() };
+        self.sequel.written = self.records.write((!self.shared.passive).then_some(row), Changes::default()).await?;
+        Ok((self.records.tx, self.sequel))
+    }
+
+    /// The saga of the first event that the turn emits.
+    pub fn first_saga(&self) -> Option<pavane_protocol::SagaRef> {
+        self.events.iter().find_map(|event| event.saga.clone())
+    }
+
+    fn task(&mut self, key: Key, act: Act) {
+        self.tasks.push(Task { key, act, asker: None });
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.records.now
+    }
+
+    fn mint_id(&mut self) -> EventId {
+        EventId(self.records.next_version().uuid(self.shared.random()))
+    }
+
+    /// When a record of something that happened at `time` can go.
+    fn expiry(&self, time: Timestamp) -> Timestamp {
+        time + self.shared.config.horizon
+    }
+}
+
+impl Act {
+    fn second_key(&self) -> Option<&Key> {
+        if let Self::Update(update) = self { update.answer.as_ref() } else { None }
+    }
+}

@@ -1,0 +1,193 @@
+//! Drives the owner's state machine.
+
+use std::time::Duration;
+
+use pavane_protocol::{Cancellation, Decision, Envelope, EventId, Json, Name, Owner, OwnerSays, Payload, RunId, SagaRef, Signal};
+
+use super::Turn;
+use super::input::{Act, Cancel, Reply, Start};
+use crate::Error;
+use crate::handler::call::Origin;
+use crate::key::{Key, Tag};
+use crate::metrics::Measure;
+use crate::record::{SagaRecord, Work};
+use crate::saga::handler_name;
+use crate::store::StoreResult;
+
+/// A saga that is open for this long gets a record by which the oldest can be found. Most never do.
+const LISTED_AFTER: Duration = Duration::from_secs(10);
+
+impl Turn<'_> {
+    pub(super) fn start(&mut self, key: &Key, start: Start, asker: Option<usize>) -> StoreResult<Reply> {
+        let request = xxhash_rust::xxh3::xxh3_128(&start.request.body.0);
+        let earlier: Option<SagaRecord> = self.records.get(key)?;
+        if let Some(SagaRecord { saga, owner, request: first, ended, .. }) = &earlier {
+            let refuse = |problem| Ok(Reply::Refused(Error::Conflict(format!("the {} {:?} {problem}", saga.kind, saga.id))));
+            match (start.again && matches!(owner.decision(), Some(Decision::Abort(_))), ended) {
+                (true, &Some(ended)) => {
+                    let retired = Key::of_run(Tag::Retired, saga.run);
+                    self.records.mint(retired.clone());
+                    self.records.put(&retired, &(&saga.kind, saga.run), Some(self.expiry(ended)));
+                }
+                (true, None) => return refuse("is still being compensated"),
+                _ if first.is_some_and(|first| first != request) => return refuse("was started with another request"),
+                _ => return Ok(Reply::Started { run: saga.run, is_new: false }),
+            }
+        }
+        let mut record = self.new_saga(&start);
+        record.request = Some(request);
+        let saga = record.saga.clone();
+        let (run, handler) = (saga.run, handler_name(&saga.kind, &saga.plan.step(0).name));
+        let first = Key::step(run, &handler);
+        let origin = Origin { event: start.cause, saga: Some(saga), trace: start.trace, ..Origin::default() };
+        let (identity, payloads, latest) = (Some(EventId(run.0)), vec![start.request], self.now());
+        let mut work = Work { handler, identity, origin, payloads, latest, ..Work::default() };
+        work.step.invite();
+        self.records.mint(first.clone());
+        self.touch(&first, &work, false);
+        self.save_saga(key, &record);
+        if let Some(asker) = asker.filter(|_| earlier.is_none()) {
+            self.starting.insert(first, (asker, key.clone()));
+        }
+        self.sequel.measures.push(Measure::Started(start.saga.kind));
+        Ok(Reply::Started { run, is_new: true })
+    }
+
+    fn new_saga(&mut self, start: &Start) -> SagaRecord {
+        let (parent, is_firm) = start.parent.clone().unzip();
+        let plan = if is_firm == Some(true) { start.saga.plan().made_firm() } else { start.saga.plan() };
+        let (now, patience) = (self.now(), self.shared.config.overdue_after);
+        let deadline = start.deadline.filter(|_| !plan.is_firm()).map(|limit| now + limit);
+        SagaRecord {
+            owner: Owner::new(&plan, parent.is_some(), deadline, patience, now),
+            saga: SagaRef { kind: start.saga.kind.into(), id: start.id.clone(), run: RunId(self.mint_id().0), plan, deadline },
+            request: None,
+            parent,
+            outputs: Vec::new(),
+            trace: start.trace.clone(),
+            started: now,
+            ended: None,
+            listed: false,
+        }
+    }
+
+    pub(super) fn cancel(&mut self, key: &Key, Cancel { saga, id, cause }: Cancel) -> StoreResult<Cancellation> {
+        let (mut says, now) = (Vec::new(), self.now());
+        let (record, answer) = match self.records.get::<SagaRecord>(key)? {
+            Some(mut record) => {
+                let answer = record.owner.cancel(&record.saga.plan, cause, now, &mut says);
+                (record, answer)
+            }
+            // The cancel has overtaken its request, which will find the saga over.
+            None => {
+                let mut record = self.new_saga(&Start::of(saga, id, Payload::new("", Json::default())));
+                record.owner.forestall(&record.saga.plan, cause, now, &mut says);
+                (record, Cancellation::Aborted)
+            }
+        };
+        self.pass_on(key, record, says, None);
+        Ok(answer)
+    }
+
+    pub(super) fn report(&mut self, key: &Key, event: &Envelope, signal: &Signal) -> StoreResult<()> {
+        let is_its_run = |record: &SagaRecord| event.saga.as_ref().is_some_and(|saga| saga.run == record.saga.run && saga.plan == record.saga.plan);
+        let Some(mut record) = self.records.get(key)?.filter(is_its_run) else { return Ok(()) };
+        if record.parent.is_some()
+            && record.owner.decision().is_none()
+            && matches!(signal, &Signal::Succeeded { step, .. } if record.saga.plan.last_steps().contains(step))
+            && !record.outputs.contains(&event.payload)
+        {
+            record.outputs.push(event.payload.clone());
+        }
+        let mut says = Vec::new();
+        record.owner.hear(&record.saga.plan, signal, self.now(), &mut says);
+        self.pass_on(key, record, says, Some(Origin::of(event)));
+        Ok(())
+    }
+
+    pub(super) fn inherit(&mut self, key: &Key, commit: bool, origin: Origin) -> StoreResult<()> {
+        let Some(mut record) = self.records.get::<SagaRecord>(key)? else { return Ok(()) };
+        let mut says = Vec::new();
+        record.owner.inherit(&record.saga.plan, commit, self.now(), &mut says);
+        self.pass_on(key, record, says, Some(origin));
+        Ok(())
+    }
+
+    pub(super) fn saga_is_due(&mut self, key: &Key) -> StoreResult<()> {
+        let Some(mut record) = self.records.get::<SagaRecord>(key)? else { return Ok(()) };
+        match record.ended {
+            Some(ended) if self.expiry(ended) <= self.now() => {
+                self.records.delete(key);
+                self.forget_run(record.saga.kind, record.saga.run);
+                return Ok(());
+            }
+            None if !record.listed && record.started + LISTED_AFTER <= self.now() => {
+                record.listed = true;
+                let open = Key::of_run(Tag::Open, record.saga.run);
+                self.records.mint(open.clone());
+                self.records.put(&open, &record.started, None);
+            }
+            _ => {}
+        }
+        let mut says = Vec::new();
+        record.owner.tick(&record.saga.plan, self.now(), &mut says);
+        self.pass_on(key, record, says, None);
+        Ok(())
+    }
+
+    pub(super) fn retired_is_due(&mut self, key: &Key) -> StoreResult<()> {
+        if let Some((kind, run)) = self.records.get(key)? {
+            self.forget_run(kind, run);
+        }
+        self.records.delete(key);
+        Ok(())
+    }
+
+    /// The steps keep their records until they hear this, however long the saga took.
+    fn forget_run(&mut self, kind: Name, run: RunId) {
+        self.route_forgotten(&kind, &[run]);
+        self.forgotten.entry(kind).or_default().push(run);
+    }
+
+    fn pass_on(&mut self, key: &Key, mut record: SagaRecord, says: Vec<OwnerSays>, cause: Option<Origin>) {
+        let (event, trace) = cause.map_or_else(|| (None, record.trace.clone()), |cause| (cause.event, cause.trace));
+        let mut origin = Origin { event, saga: Some(record.saga.clone()), trace, ..Origin::default() };
+        for said in says {
+            let signal = match (said, &record.parent) {
+                (OwnerSays::Signal(signal), _) => signal,
+                (OwnerSays::Ready, parent) => {
+                    let ready = Act::ChildReady(std::mem::take(&mut record.outputs), origin.clone());
+                    parent.clone().into_iter().zip([ready]).for_each(|(parent, ready)| self.task(parent, ready));
+                    continue;
+                }
+            };
+            origin.event = Some(self.say(&origin, signal.clone(), None));
+            let (Signal::Decided { decision, .. } | Signal::Ended(decision)) = signal.clone() else { continue };
+            let ended = matches!(signal, Signal::Ended(_));
+            if ended {
+                self.end(&mut record, &decision);
+            }
+            if let Some(parent) = &record.parent {
+                self.task(parent.clone(), Act::ChildDecided { decision, ended, origin: origin.clone() });
+            }
+        }
+        self.save_saga(key, &record);
+    }
+
+    fn end(&mut self, record: &mut SagaRecord, decision: &Decision) {
+        record.ended = Some(self.now());
+        record.trace = Default::default();
+        self.ended.insert(record.saga.run);
+        if record.listed {
+            self.task(Key::of_run(Tag::Open, record.saga.run), Act::Forget);
+        }
+        let (kind, committed) = (record.saga.kind.clone(), *decision == Decision::Commit);
+        self.sequel.measures.push(Measure::Ended { kind, committed, took: self.now().since(record.started) });
+    }
+
+    fn save_saga(&mut self, key: &Key, record: &SagaRecord) {
+        let listing = (!record.listed).then_some(record.started + LISTED_AFTER);
+        let due = record.ended.map(|ended| self.expiry(ended)).or(record.owner.due().into_iter().chain(listing).min());
+        self.records.put(key, record, due);
+    }
+}

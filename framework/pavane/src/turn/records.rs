@@ -1,0 +1,164 @@
+//! A transaction's working copy of the records: each is loaded once, changed in memory, and written once.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use pavane_protocol::{Timestamp, Version};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::key::Key;
+use crate::record::{self, Row};
+use crate::store::{Changes, LogRow, Record, StoreError, StoreResult, Tx};
+
+#[derive(Default)]
+struct Slot {
+    existed: bool,
+    /// Nobody else can know the key, so it needs no guarding.
+    minted: bool,
+    changed: bool,
+    version: Version,
+    due: Option<Timestamp>,
+    value: Option<Bytes>,
+}
+
+pub(crate) struct Records<'t> {
+    pub tx: Box<dyn Tx + 't>,
+    slots: BTreeMap<Key, Slot>,
+    /// The store's clock at the first load.
+    pub now: Timestamp,
+    pub epoch: Option<i64>,
+    /// At least as high as every version that this transaction has seen.
+    version: Version,
+}
+
+/// What a transaction is about to commit.
+#[derive(Default)]
+pub(crate) struct Written {
+    pub row: Option<LogRow>,
+    pub earliest_due: Option<Timestamp>,
+}
+
+impl<'t> Records<'t> {
+    pub fn new(tx: Box<dyn Tx + 't>) -> Self {
+        Self { tx, slots: BTreeMap::new(), now: Timestamp::default(), epoch: None, version: Version::default() }
+    }
+
+    /// Loads and locks those of the keys that are not loaded yet.
+    pub async fn load(&mut self, mut keys: Vec<Key>) -> StoreResult<()> {
+        keys.retain(|key| !self.slots.contains_key(key));
+        if keys.is_empty() && self.epoch.is_some() {
+            return Ok(());
+        }
+        keys.sort_unstable();
+        keys.dedup();
+        let loaded = self.tx.load(&keys).await?;
+        if self.epoch.replace(loaded.epoch).is_none() {
+            self.now = loaded.now;
+        }
+        self.version = self.version.max(loaded.last_row).max(Version::at(loaded.now));
+        for Record { key, version, due, value } in loaded.records {
+            self.version = self.version.max(version);
+            self.slots.insert(key, Slot { existed: true, version, due, value: Some(value), ..Slot::default() });
+        }
+        keys.into_iter().for_each(|key| _ = self.slots.entry(key).or_default());
+        Ok(())
+    }
+
+    /// Declares a key that holds a freshly minted id, and so needs no loading.
+    pub fn mint(&mut self, key: Key) {
+        self.slots.entry(key).or_insert(Slot { minted: true, ..Slot::default() });
+    }
+
+    pub fn next_version(&mut self) -> Version {
+        self.version.0 += 1;
+        self.version
+    }
+
+    fn slot(&mut self, key: &Key) -> &mut Slot {
+        self.slots.get_mut(key).expect("a record is loaded before it is used")
+    }
+
+    pub fn raw(&mut self, key: &Key) -> Option<(Version, Bytes)> {
+        let slot = self.slot(key);
+        Some((slot.version, slot.value.clone()?))
+    }
+
+    pub fn exists(&mut self, key: &Key) -> bool {
+        self.slot(key).value.is_some()
+    }
+
+    pub fn is_due(&mut self, key: &Key) -> bool {
+        let now = self.now;
+        self.slot(key).due.is_some_and(|due| due <= now)
+    }
+
+    /// An empty record, such as an inbox mark, reads as `None` too.
+    pub fn get<T: DeserializeOwned>(&mut self, key: &Key) -> StoreResult<Option<T>> {
+        let value = self.slot(key).value.as_ref().filter(|value| !value.is_empty());
+        value.map(|value| record::decode(key, value)).transpose()
+    }
+
+    /// Sets or deletes a record, and returns its version. Writing what is already there changes nothing.
+    pub fn set(&mut self, key: &Key, value: Option<Bytes>, due: Option<Timestamp>) -> Version {
+        let next = Version(self.version.0 + 1);
+        let slot = self.slot(key);
+        if slot.value == value && slot.due == due {
+            return slot.version;
+        }
+        (slot.changed, slot.version, slot.value, slot.due) = (true, next, value, due);
+        self.version = next;
+        next
+    }
+
+    pub fn put(&mut self, key: &Key, value: &impl Serialize, due: Option<Timestamp>) {
+        self.set(key, Some(record::encode(value)), due);
+    }
+
+    pub fn delete(&mut self, key: &Key) {
+        self.set(key, None, None);
+    }
+
+    /// Takes over a write from the journal, unless the record is newer.
+    pub fn restore(&mut self, key: &Key, version: Version, due: Option<Timestamp>, value: Option<Bytes>) {
+        self.version = self.version.max(version);
+        let slot = self.slot(key);
+        if slot.version < version {
+            (slot.changed, slot.version, slot.value, slot.due) = (true, version, value, due);
+        }
+    }
+
+    /// Sends the changed records to the store, with `changes` besides. Given a `row`, it logs them in it.
+    pub async fn write(&mut self, mut row: Option<Row>, mut changes: Changes) -> StoreResult<Written> {
+        let mut written = Written::default();
+        for (key, slot) in std::mem::take(&mut self.slots) {
+            let row = row.as_mut().filter(|_| key.is_journalled());
+            match slot.value {
+                Some(value) if slot.changed => {
+                    written.earliest_due = written.earliest_due.into_iter().chain(slot.due).min();
+                    let record = Record { key, version: slot.version, due: slot.due, value };
+                    row.into_iter().for_each(|row| row.writes.push(record.clone()));
+                    if slot.existed { &mut changes.updates } else { &mut changes.inserts }.push(record);
+                }
+                None if slot.existed => {
+                    row.into_iter().for_each(|row| row.deletes.push((key.clone(), slot.version)));
+                    changes.deletes.push(key);
+                }
+                None if !slot.minted => changes.absent.push(key),
+                _ => {}
+            }
+        }
+        let is_empty = |row: &Row| row.writes.is_empty() && row.deletes.is_empty() && row.events.is_empty() && row.redo.is_empty();
+        written.row = row.filter(|row| !is_empty(row)).map(|row| LogRow { id: self.next_version(), body: record::pack(&row) });
+        changes.rows.extend(written.row.clone());
+        self.tx.write(changes).await?;
+        Ok(written)
+    }
+
+    /// Writes and commits, for work that can simply be done again if the commit's answer is lost.
+    pub async fn commit(mut self, row: Option<Row>, changes: Changes) -> Result<Written, StoreError> {
+        let written = self.write(row, changes).await?;
+        self.tx.commit().await?;
+        Ok(written)
+    }
+}

@@ -1,0 +1,112 @@
+//! Finds the records that an event concerns.
+
+use std::sync::Arc;
+
+use pavane_protocol::{Envelope, Json, Order, RunId, Signal, Step, Topic};
+
+use super::Turn;
+use super::input::{Act, Arrival, Held, Manner};
+use crate::bus::Message;
+use crate::handler::registry::{Handler, topic_of};
+use crate::handler::spec::Serves;
+use crate::key::Key;
+use crate::plain;
+use crate::saga::Announcement;
+use crate::shared::Flaw;
+
+impl Turn<'_> {
+    pub(super) fn route(&mut self, arrival: &Arrival) {
+        let event = &arrival.event;
+        let routed = match event.topic() {
+            Topic::Order(service) if service == self.shared.name && arrival.only.is_none() => {
+                let act = |order: Order| Act::Order(event.clone(), order);
+                event.payload.body.parse().map(|order| self.task(Key::inbox(event.id, plain::ORDER), act(order))).map_err(|error| error.to_string())
+            }
+            Topic::Saga { kind, word: Topic::FORGOTTEN } => {
+                event.payload.body.parse().map(|runs: Vec<RunId>| self.route_forgotten(kind, &runs)).map_err(|error| error.to_string())
+            }
+            _ => event.signal().map(|signal| self.route_event(arrival, signal)).map_err(|error| error.to_string()),
+        };
+        if let Err(error) = routed {
+            let message = Message::of(&self.shared.config.namespace, event);
+            self.task(Key::inbox(event.id, plain::HELD), Act::Hold(Held::unreadable(&message, event.time), error));
+        }
+    }
+
+    pub(super) fn route_forgotten(&mut self, kind: &str, runs: &[RunId]) {
+        for handler in self.shared.registry.participants.get(kind).into_iter().flatten() {
+            runs.iter().for_each(|&run| self.task(Key::step(run, &handler.name), Act::Forget));
+        }
+    }
+
+    fn route_event(&mut self, arrival: &Arrival, signal: Option<Signal>) {
+        let (registry, event) = (&self.shared.registry, &arrival.event);
+        if let Some(saga) = &event.saga {
+            for handler in registry.participants.get(saga.kind.as_str()).into_iter().flatten() {
+                if matches!(handler.spec.serves, Serves::Guest(_, wanted) if wanted.name == event.payload.name) {
+                    self.invite(Key::step(saga.run, &handler.name), handler, arrival);
+                }
+            }
+        }
+        if !registry.reactions.is_empty() {
+            for handler in registry.reactions.get(&topic_of(&event.payload.name)).into_iter().flatten() {
+                let event = announcement(event, signal.as_ref()).map_or_else(|| event.clone(), Arc::new);
+                self.invite(Key::inbox(event.id, &handler.name), handler, &Arrival { event, ..arrival.clone() });
+            }
+        }
+        if let Some(signal) = signal {
+            self.route_signal(arrival, signal);
+        }
+    }
+
+    fn invite(&mut self, key: Key, handler: &Arc<Handler>, arrival: &Arrival) {
+        // A handler that is added to a running service starts with the events from then on.
+        let is_new = || self.shared.since(&handler.name) <= arrival.event.time;
+        if arrival.only.as_ref().map_or_else(is_new, |only| *only == handler.name) {
+            self.task(key, Act::Invite(handler.clone(), arrival.clone()));
+        }
+    }
+
+    /// Routes by the plan that the event carries, so a saga keeps its plan through any deploy.
+    pub(super) fn route_signal(&mut self, arrival: &Arrival, signal: Signal) {
+        let (registry, Some(saga)) = (&self.shared.registry, &arrival.event.saga) else { return };
+        for handler in registry.participants.get(saga.kind.as_str()).into_iter().flatten() {
+            let Some(role) = handler.role(Some(saga)) else { continue };
+            let mut probe = Step::default();
+            probe.hear(&role, &signal);
+            let is_excused = matches!((&signal, role.index()), (Signal::Decided { settled, .. }, Some(at)) if settled.contains(at));
+            if probe != Step::default() && !is_excused && arrival.only.as_ref().is_none_or(|only| *only == handler.name) {
+                self.task(Key::step(saga.run, &handler.name), Act::Hear(handler.clone(), arrival.clone(), signal.clone()));
+            }
+        }
+        let for_owner = match signal {
+            Signal::Succeeded { step, .. } => saga.plan.watched_by_owner().contains(step),
+            Signal::Rejected { .. } | Signal::Cancel(_) | Signal::Completed(_) | Signal::Compensated(_) => true,
+            _ => false,
+        };
+        if for_owner && registry.owned.contains_key(saga.kind.as_str()) {
+            self.task(Key::owner(&saga.kind, &saga.id), Act::Report(arrival.event.clone(), signal));
+        }
+    }
+
+    /// Whether the store may have forgotten having handled the event.
+    pub(super) fn is_too_old(&self, arrival: &Arrival) -> bool {
+        arrival.manner != Manner::Trusted && arrival.event.time < self.watermark && !self.shared.has(Flaw::NoInbox)
+    }
+}
+
+/// A verdict, in the form in which `Committed`, `Aborted` and `Settled` read it.
+pub(super) fn announcement(event: &Envelope, signal: Option<&Signal>) -> Option<Envelope> {
+    let signal = signal?;
+    let (Signal::Decided { decision, .. } | Signal::Ended(decision)) = signal else { return None };
+    let body = Json::of(&Announcement { id: event.saga.as_ref()?.id.to_string(), decision: decision.clone() }).ok()?;
+    Some(Envelope { payload: pavane_protocol::Payload::new(signal.word(), body), ..event.clone() })
+}
+
+impl Held {
+    pub fn unreadable(message: &Message, time: pavane_protocol::Timestamp) -> Self {
+        let mut headers = Vec::from_iter(message.pairs().map(|(name, value)| (name.to_owned(), value.to_owned())));
+        headers.sort();
+        Self::Unreadable { subject: message.subject.to_string(), headers, body: message.body.clone(), time }
+    }
+}

@@ -1,0 +1,105 @@
+//! Folds a stretch of the stream into one generation of a view.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use pavane_protocol::{Envelope, EventId, Name, Payload, Phase};
+
+use super::Turn;
+use super::route::announcement;
+use crate::handler::call::Origin;
+use crate::handler::outcome::Severity;
+use crate::handler::registry::{Folds, Handler, View, topic_of};
+use crate::key::Key;
+use crate::record::Work;
+use crate::store::StoreResult;
+use crate::view::{Recorded, Stall};
+use crate::Failure;
+
+impl Turn<'_> {
+    /// On a stall the turn must be dropped. `given_up` names the events whose failures are to be parked instead.
+    pub async fn fold(&mut self, view: &View, generation: u32, events: &[Recorded], given_up: &[EventId]) -> StoreResult<Option<Stall>> {
+        match &view.folds {
+            Folds::Handlers { by_event, .. } => self.fold_each(view, by_event, generation, events, given_up).await,
+            Folds::Batches(fold) => {
+                let none = || Failure::fatal("this store has no SQL");
+                let result = match self.records.tx.lend().await? {
+                    Some(sql) => fold.fold(events, sql).await,
+                    None => Err(none()),
+                };
+                if result.is_ok() && !self.records.tx.take_back(true).await? {
+                    return Ok(Some(Stall { event: None, failure: Failure::retry("a statement failed") }));
+                }
+                Ok(result.err().map(|failure| Stall { event: None, failure }))
+            }
+        }
+    }
+
+    async fn fold_each(
+        &mut self,
+        view: &View,
+        by_event: &BTreeMap<Name, Vec<Arc<Handler>>>,
+        generation: u32,
+        events: &[Recorded],
+        given_up: &[EventId],
+    ) -> StoreResult<Option<Stall>> {
+        let mut jobs = Vec::new();
+        for event in self.unseen(view, generation, events).await? {
+            let payload = announcement(event, event.signal().ok().flatten().as_ref()).map_or_else(|| event.payload.clone(), |event| event.payload);
+            for handler in by_event.get(&topic_of(&event.payload.name)).into_iter().flatten() {
+                let work = work(handler, (view.stored_name.clone(), generation), event, payload.clone());
+                let call = self.call(&work, Phase::Forward);
+                let prepared = handler.spec.forward.prepare(&call, &work.payloads);
+                jobs.push((event.id, handler, work, call, prepared));
+            }
+        }
+        let keys = jobs.iter().filter_map(|(.., prepared)| prepared.as_ref().ok()).flat_map(|prepared| prepared.keys.clone());
+        self.load(keys.collect()).await?;
+        for (event, handler, mut work, call, prepared) in jobs {
+            let failure = match prepared {
+                Ok(prepared) => {
+                    let mut cx = self.context(call, &prepared.keys);
+                    let result = self.execute(handler, handler.spec.forward.mode, prepared, &mut cx, &[]).await?;
+                    result.map(|_| self.keep(&work.origin, cx.effects)).err()
+                }
+                Err(failure) => Some(failure),
+            };
+            let Some(failure) = failure else { continue };
+            if failure.severity != Severity::Fatal && !given_up.contains(&event) {
+                return Ok(Some(Stall { event: Some((event, handler.spec.policy_for(&failure).attempts)), failure }));
+            }
+            let key = Key::inbox(event, &format!("{}#{generation}", handler.name));
+            self.load(vec![key.clone()]).await?;
+            work.latest = self.now();
+            self.park(&key, &mut work, Phase::Forward, None, failure.message);
+            self.save(&key, &work);
+        }
+        Ok(None)
+    }
+
+    /// Marks the events as seen, and returns those that were not. The stream can hold an event twice.
+    async fn unseen<'e>(&mut self, view: &View, generation: u32, events: &'e [Recorded]) -> StoreResult<Vec<&'e Envelope>> {
+        let keys = Vec::from_iter(events.iter().map(|each| Key::view_marks(&view.stored_name, generation, each.event.id)));
+        self.load(keys.clone()).await?;
+        let (mut marks, mut unseen) = (BTreeMap::<Key, std::collections::BTreeSet<EventId>>::new(), Vec::new());
+        for (key, Recorded { event, .. }) in keys.into_iter().zip(events) {
+            if !marks.contains_key(&key) {
+                marks.insert(key.clone(), self.records.get(&key)?.unwrap_or_default());
+            }
+            if marks.entry(key).or_default().insert(event.id) {
+                unseen.push(event);
+            }
+        }
+        if !unseen.is_empty() {
+            marks.iter().for_each(|(key, seen)| self.records.put(key, seen, Some(self.expiry(self.now()))));
+        }
+        Ok(unseen)
+    }
+}
+
+fn work(handler: &Handler, scope: (Name, u32), event: &Envelope, payload: Payload) -> Work {
+    let (handler, identity, origin) = (handler.name.clone(), Some(event.id), Origin::of(event));
+    let mut work = Work { handler, identity, scope: Some(scope), origin, payloads: vec![payload], forgettable: true, ..Work::default() };
+    work.step.invite();
+    work
+}

@@ -1,0 +1,272 @@
+//! Feeds the state machine of a step, guest, reaction or timer, and does the part of its bidding that runs no handler.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use pavane_protocol::{Cause, Decision, Emitter, Ending, EventId, Finish, Name, Next, Notice, Payload, Phase, Role, Signal};
+
+use super::Turn;
+use super::input::{Act, Arrival, Finishing, Held, Manner, Reply};
+use crate::handler::call::Origin;
+use crate::handler::registry::Handler;
+use crate::key::{Key, Tag};
+use crate::record::{Job, JobState, Work};
+use crate::shared::Flaw;
+use crate::store::StoreResult;
+use crate::{Failure, plain};
+
+impl Turn<'_> {
+    /// Takes in a signal, or with none the event of a guest or reaction.
+    pub(super) fn hear(&mut self, key: &Key, handler: &Handler, arrival: &Arrival, signal: Option<&Signal>) -> StoreResult<()> {
+        let event = &arrival.event;
+        let Some(role) = handler.role(event.saga.as_ref()) else { return Ok(()) };
+        let forgets = self.shared.has(Flaw::NoInbox) && !matches!(signal, Some(Signal::Decided { .. } | Signal::Compensated(_)));
+        let mut work = match self.records.get::<Work>(key)?.filter(|_| !forgets) {
+            Some(work) => work,
+            None if self.records.exists(key) && !forgets => return Ok(()),
+            None if self.is_too_old(arrival) => {
+                if arrival.manner != Manner::History {
+                    let error = format!("the event is from {}, too old to tell whether it has been handled", event.time);
+                    self.task(Key::inbox(event.id, plain::HELD), Act::Hold(Held::TooOld(Box::new((**event).clone())), error));
+                }
+                return Ok(());
+            }
+            None => Work { handler: handler.name.clone(), forgettable: key.is(Tag::Inbox), ..Work::default() },
+        };
+        let before = work.step.clone();
+        match signal {
+            Some(signal) => work.step.hear(&role, signal),
+            None => work.step.invite(),
+        }
+        if work.step == before {
+            return Ok(());
+        }
+        if signal.is_none_or(|signal| matches!(signal, Signal::Succeeded { .. })) && work.step.is_open() {
+            work.payloads.push(event.payload.clone());
+        }
+        if key.is(Tag::Step) {
+            // A `finish` that came first made the record, and could not know that the saga exists.
+            work.forgettable &= work.origin.saga.is_some();
+        }
+        let run = event.saga.as_ref().filter(|_| key.is(Tag::Step)).map(|saga| EventId(saga.run.0));
+        work.identity = Some(run.unwrap_or(event.id));
+        // A guest's bare `#[key]` must mean the same in each of its phases.
+        let to = work.origin.to.take().or(event.to.clone());
+        work.origin = Origin { to, ..Origin::of(event) };
+        work.latest = work.latest.max(event.time).max(self.now());
+        self.touch(key, &work, arrival.manner == Manner::Suspect);
+        if self.shared.has(Flaw::NoFence) && work.step.is_fenced() && before == Default::default() {
+            self.advance(key)?;
+            self.records.delete(key);
+        }
+        Ok(())
+    }
+
+    pub(super) fn finish(&mut self, key: &Key, finishing: Finishing) -> StoreResult<Reply> {
+        let Finishing { handler, succeeded, event, .. } = finishing;
+        let unknown = Work { handler, forgettable: true, latest: self.now(), ..Work::default() };
+        let mut work = self.records.get(key)?.unwrap_or(unknown);
+        let envelope = self.envelope(&work.origin, event);
+        if let Err(error) = self.check_size(&envelope) {
+            return Ok(Reply::Refused(error));
+        }
+        let answer = work.step.finish();
+        if answer == Finish::Accepted {
+            work.answer = Some((succeeded, envelope.payload));
+            self.touch(key, &work, false);
+        }
+        Ok(Reply::Finished(answer))
+    }
+
+    pub(super) fn child_ready(&mut self, key: &Key, outputs: Vec<Payload>, origin: Origin) -> StoreResult<()> {
+        let Some(mut work) = self.records.get::<Work>(key)? else { return Ok(()) };
+        work.step.child_ready();
+        work.payloads.extend(outputs);
+        work.origin.trace = origin.trace;
+        self.touch(key, &work, false);
+        Ok(())
+    }
+
+    pub(super) fn child_decided(&mut self, key: &Key, decision: Decision, ended: bool, origin: Origin) -> StoreResult<()> {
+        let Some(mut work) = self.records.get::<Work>(key)? else { return Ok(()) };
+        work.origin.trace = origin.trace;
+        if let Decision::Abort(cause) = decision
+            && work.step.is_open()
+            && let Some((handler, role)) = self.part(&work)
+        {
+            self.conclude(&mut work, &handler, &role, Ending::Rejected(cause), None);
+        }
+        if ended {
+            work.step.child_ended();
+        }
+        self.touch(key, &work, false);
+        Ok(())
+    }
+
+    pub(super) fn set_timer(&mut self, key: &Key, set: Option<(Name, Duration, Payload, Origin)>) -> StoreResult<()> {
+        if let Some(mut replaced) = self.records.get::<Work>(key)? {
+            self.drop_job(key, &mut replaced);
+        }
+        let Some((handler, delay, event, origin)) = set else {
+            self.records.delete(key);
+            return Ok(());
+        };
+        let identity = Some(self.mint_id());
+        let mut work = Work { handler, identity, origin, payloads: vec![event], forgettable: true, ..Work::default() };
+        work.step.invite();
+        work.set(Phase::Forward, JobState::Later(self.now() + delay));
+        self.save(key, &work);
+        Ok(())
+    }
+
+    pub(super) fn forget(&mut self, key: &Key) -> StoreResult<()> {
+        if !key.is(Tag::Step) {
+            self.records.delete(key);
+        } else if let Some(work) = self.records.get::<Work>(key)? {
+            self.save(key, &Work { forgettable: true, ..work });
+        }
+        Ok(())
+    }
+
+    pub(super) fn work_is_due(&mut self, key: &Key) -> StoreResult<()> {
+        let Some(mut work) = self.records.get::<Work>(key)? else {
+            self.records.delete(key);
+            return Ok(());
+        };
+        match work.job.clone() {
+            Some(Job { phase, state: JobState::Claimed(claim), .. }) => {
+                let lost = Failure::retry(format_args!("the attempt on replica {} was never heard of again", claim.holder));
+                self.fail(key, work, phase, lost);
+            }
+            Some(Job { phase, attempts, state: JobState::Later(due) | JobState::Queued(due), .. }) => {
+                // Work that fell due before this process started may be what ended the last one.
+                let trusted = attempts == 0 && !self.shared.may_have_crashed_on(due);
+                work.set(phase, JobState::Ready { trusted });
+                self.touch(key, &work, false);
+            }
+            _ => self.save(key, &work),
+        }
+        Ok(())
+    }
+
+    /// Stores the work, and has it looked at in this wave.
+    pub(super) fn touch(&mut self, key: &Key, work: &Work, suspect: bool) {
+        self.save(key, work);
+        self.touched.push((key.clone(), suspect));
+    }
+
+    pub(super) fn save(&mut self, key: &Key, work: &Work) {
+        let due = match work.job.as_ref().map(|job| &job.state) {
+            Some(JobState::Later(due) | JobState::Queued(due)) => Some(*due),
+            Some(JobState::Claimed(claim)) => Some(claim.until),
+            Some(JobState::Ready { .. } | JobState::Parked(_)) => None,
+            None => work.forgettable.then(|| self.expiry(work.latest)),
+        };
+        match (&work.job, work.step.is_open()) {
+            (None, false) if key.is(Tag::Timer) => self.records.delete(key),
+            (None, _) if key.is(Tag::Step) && due.is_some_and(|due| due <= self.now()) => self.records.delete(key),
+            (None, false) if key.is(Tag::Inbox) => _ = self.records.set(key, Some(Bytes::new()), due.max(Some(self.expiry(self.now())))),
+            _ => self.records.put(key, work, due),
+        }
+    }
+
+    /// The work's handler and its role, if this build has the one and the work knows the other.
+    pub(super) fn part(&self, work: &Work) -> Option<(std::sync::Arc<Handler>, Role)> {
+        let handler = self.shared.registry.handlers.get(&work.handler)?;
+        Some((handler.clone(), handler.role(work.origin.saga.as_ref())?))
+    }
+
+    /// Follows the state machine until it is at rest, or calls for a method that is free to run.
+    pub(super) fn advance(&mut self, key: &Key) -> StoreResult<Option<(Work, Phase)>> {
+        let Some(mut work) = self.records.get::<Work>(key)? else { return Ok(None) };
+        let is_ready = |work: &Work| work.job.as_ref().is_none_or(|job| matches!(job.state, JobState::Ready { .. }));
+        let Some((handler, role)) = self.part(&work) else {
+            if !self.shared.registry.handlers.contains_key(&work.handler) && is_ready(&work) {
+                let phase = work.job.as_ref().map_or(Phase::Forward, |job| job.phase);
+                let unknown = Failure::newer(format_args!("this build has no handler `{}`", work.handler));
+                self.fail(key, work, phase, unknown);
+            }
+            return Ok(None);
+        };
+        let (before, had_job) = (work.step.clone(), work.job.is_some());
+        let wanted = loop {
+            match work.step.next(&role) {
+                None => break None,
+                Some(Next::Run(phase)) => break Some(phase),
+                Some(Next::Reject(cause)) => self.conclude(&mut work, &handler, &role, Ending::Rejected(cause), None),
+                Some(Next::Finish) => match work.answer.clone() {
+                    Some((true, event)) => self.conclude(&mut work, &handler, &role, Ending::Succeeded, Some((event, None))),
+                    Some((false, event)) if work.step.may_reject(&role) => {
+                        let ending = Ending::Rejected(Cause::Rejected(event.clone()));
+                        self.conclude(&mut work, &handler, &role, ending, Some((event, None)));
+                    }
+                    _ => {
+                        if !matches!(work.job, Some(Job { state: JobState::Parked(_), .. })) {
+                            self.park(key, &mut work, Phase::Forward, role.index(), super::job::CANNOT_REJECT.into());
+                        }
+                        self.save(key, &work);
+                        return Ok(None);
+                    }
+                },
+                Some(Next::TellChild(commit)) => {
+                    work.step.told_child();
+                    work.child.clone().into_iter().for_each(|child| self.task(child, Act::Inherit(commit, work.origin.clone())));
+                }
+                Some(Next::Announce(signal)) => {
+                    work.step.announced();
+                    self.say(&work.origin, signal, None);
+                    work.payloads.clear();
+                    work.origin.trace = Default::default();
+                }
+            }
+        };
+        if work.job.as_ref().is_some_and(|job| Some(job.phase) != wanted) && !work.step.is_in_flight() {
+            self.drop_job(key, &mut work);
+        }
+        if work.step != before || had_job != work.job.is_some() {
+            self.save(key, &work);
+        }
+        Ok(wanted.filter(|_| is_ready(&work)).map(|phase| (work, phase)))
+    }
+
+    /// Ends the forward phase, and tells the others. `event` is the user's event that says so.
+    pub(super) fn conclude(
+        &mut self,
+        work: &mut Work,
+        handler: &Handler,
+        role: &Role,
+        ending: Ending,
+        event: Option<(Payload, Option<Emitter>)>,
+    ) {
+        if ending == Ending::Succeeded {
+            work.payloads.extend(event.as_ref().map(|(event, _)| event.clone()));
+        }
+        let mut signal = work.step.end(role, ending);
+        if !work.step.is_open() {
+            let closing = || handler.spec.complete.iter().chain(&handler.spec.compensate);
+            work.payloads.retain(|event| closing().any(|method| method.reads.contains(&event.name.as_str())));
+            work.answer = None;
+        }
+        if let (Some(Signal::Waiting { child, .. }), Some(saga), Some(info)) = (&mut signal, &work.origin.saga, handler.child()) {
+            *child = Some((info.kind.into(), saga.run.child_id(&handler.step)));
+        }
+        if let Some(signal) = signal {
+            work.origin.event = Some(self.say(&work.origin, signal, event));
+        }
+    }
+
+    /// Forgets the job, and says so if a person was asked to look at it.
+    pub(super) fn drop_job(&mut self, key: &Key, work: &mut Work) {
+        work.latest = work.latest.max(self.now());
+        if let Some(Job { state: JobState::Parked(parked), .. }) = work.job.take() {
+            self.notify(&Origin { event: Some(parked), ..work.origin.clone() }, &Notice::Unparked(parked));
+            self.task(parked_key(parked), Act::Forget);
+            tracing::info!(service = %self.shared.name, ?key, "parked work is released");
+        }
+    }
+}
+
+/// The record that lists parked work. It holds the work's key.
+pub(super) fn parked_key(parked: EventId) -> Key {
+    Key::new(Tag::Parked, &[parked.0.as_bytes()])
+}

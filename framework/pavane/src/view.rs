@@ -1,0 +1,253 @@
+//! Keeps views up with the stream, and rebuilds them beside the old generation.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use pavane_protocol::{Envelope, EventId, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::bus::{Message, Start, Stored, Stream};
+use crate::handler::call::Origin;
+use crate::handler::registry::{Folds, View};
+use crate::handler::spec::Policy;
+use crate::key::Key;
+use crate::record::Row;
+use crate::shared::Shared;
+use crate::store::Changes;
+use crate::turn::Turn;
+use crate::turn::records::Records;
+use crate::{Call, Context, Error, Failure, Result, Sql};
+
+/// Readers that looked up the old generation just before the swap have this long to finish with it.
+const RETIRED_FOR: Duration = Duration::from_secs(5);
+/// Batches are joined up to this many events while a view is behind, since each commit has a fixed cost.
+const CATCH_UP_EVENTS: usize = 4096;
+const CATCH_UP_BYTES: usize = 8 << 20;
+const CLEARED_AT_ONCE: usize = 4096;
+
+/// An event, with its place in the stream.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Recorded {
+    /// Its sequence. After the broker has lost data, a sequence may be used again.
+    pub sequence: u64,
+    /// The event.
+    pub event: Envelope,
+}
+
+/// A view that takes every event of the namespace in batches, for tools such as the tracker.
+///
+/// Unlike a [`#[view]`](crate::view), it may be given an event again, and must make that harmless.
+pub trait Fold: Send + Sync + 'static {
+    /// Folds events, in stream order. The view's position commits in the same transaction.
+    fn fold<'a>(&'a self, events: &'a [Recorded], sql: Sql<'a>) -> BoxFuture<'a, Result<()>>;
+}
+
+/// A failure that holds a view up.
+pub(crate) struct Stall {
+    /// The event at fault, and how many attempts it gets before it is parked.
+    pub event: Option<(EventId, u32)>,
+    pub failure: Failure,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Generation {
+    pub number: u32,
+    version: u32,
+    position: u64,
+    /// The broker's time of the latest event that it has read.
+    seen_to: Timestamp,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ViewState {
+    pub live: Option<Generation>,
+    pub building: Option<Generation>,
+    retired: Vec<u32>,
+    generations: u32,
+}
+
+impl ViewState {
+    pub fn rebuild(&mut self, version: u32) {
+        self.generations += 1;
+        let fresh = Generation { number: self.generations, version, position: 0, seen_to: Timestamp::default() };
+        let slot = if self.live.is_some() { &mut self.building } else { &mut self.live };
+        self.retired.extend(slot.replace(fresh).map(|abandoned| abandoned.number));
+    }
+
+    pub fn rewind(&mut self, sequence: u64) {
+        self.live.iter_mut().chain(&mut self.building).for_each(|each| each.position = each.position.min(sequence));
+    }
+
+    fn numbers(&self) -> [Option<u32>; 2] {
+        [self.live, self.building].map(|each| each.map(|each| each.number))
+    }
+
+    fn find(&mut self, number: u32) -> Option<&mut Generation> {
+        self.live.iter_mut().chain(&mut self.building).find(|each| each.number == number)
+    }
+}
+
+pub(crate) async fn run(shared: &Arc<Shared>, name: &str, view: &View) {
+    let keep = || async {
+        loop {
+            let state = open(shared, name, view).await?;
+            let numbers = state.numbers();
+            let follow = |generation: Option<Generation>| async move {
+                match generation {
+                    Some(at) => Follower { shared, name, view, numbers, at }.run().await,
+                    None => std::future::pending().await,
+                }
+            };
+            // An older generation that is being replaced stays as it is, since this build may not fit its shape.
+            let live = state.live.filter(|live| live.version == view.version || (live.version < view.version && state.building.is_none()));
+            tokio::select! { biased;
+                result = follow(live) => result?,
+                result = follow(state.building.filter(|building| building.version == view.version)) => result?,
+                result = clear(shared, view, state.retired.first().copied()) => result?,
+            }
+        }
+    };
+    shared.supervise("view", keep).await;
+}
+
+async fn open(shared: &Shared, name: &str, view: &View) -> Result<ViewState, Error> {
+    let is_whole = shared.bus.state(&Stream::Events).await?.first <= 1;
+    let key = Key::view_state(&view.stored_name);
+    let state = shared.edit(&key, |state: &mut ViewState, _, _| {
+        match state.building.or(state.live) {
+            Some(newest) if newest.version >= view.version => {}
+            Some(_) if !is_whole => tracing::error!(
+                service = %shared.name,
+                "the view `{name}` has a new version, but is not rebuilt: the stream has lost its oldest events to \
+                 retention, and the result would lack them. To rebuild it anyway: pavane replay {} {name} --rebuild --force",
+                shared.name
+            ),
+            _ => state.rebuild(view.version),
+        }
+        state.clone()
+    });
+    Ok(state.await?)
+}
+
+struct Follower<'a> {
+    shared: &'a Arc<Shared>,
+    name: &'a str,
+    view: &'a View,
+    numbers: [Option<u32>; 2],
+    at: Generation,
+}
+
+impl Follower<'_> {
+    /// Returns when the view's state has changed under it.
+    async fn run(mut self) -> Result<(), Error> {
+        let shared = self.shared;
+        let filters = match &self.view.folds {
+            Folds::Handlers { by_event, .. } => by_event.keys().map(|name| Message::subject_of(&shared.config.namespace, name)).collect(),
+            Folds::Batches(_) => Vec::new(),
+        };
+        let mut feed = shared.bus.read(&Stream::Events, Start::Sequence(self.at.position + 1), &filters).await?;
+        loop {
+            let mut batch = feed.next(true).await?;
+            let is_small = |batch: &[Stored]| batch.len() < CATCH_UP_EVENTS && batch.iter().map(|each| each.message.body.len()).sum::<usize>() < CATCH_UP_BYTES;
+            while !feed.is_at_end() && is_small(&batch) {
+                batch.extend(feed.next(true).await?);
+            }
+            let is_building = self.numbers[1] == Some(self.at.number);
+            let stands = if batch.is_empty() && !is_building {
+                let state = shared.read::<ViewState>(&Key::view_state(&self.view.stored_name)).await?;
+                state.is_some_and(|mut state| self.stands(&mut state))
+            } else {
+                self.fold(&batch, is_building && feed.is_at_end()).await?
+            };
+            if !stands {
+                return Ok(());
+            }
+        }
+    }
+
+    fn stands(&self, state: &mut ViewState) -> bool {
+        state.numbers() == self.numbers && state.find(self.at.number).is_some_and(|found| *found == self.at)
+    }
+
+    /// Commits the batch, however many attempts that takes, and tells whether to go on.
+    async fn fold(&mut self, batch: &[Stored], may_swap: bool) -> Result<bool, Error> {
+        let (shared, name) = (self.shared, self.name);
+        // After a rewind, an event whose mark may have expired has been seen before.
+        let forgotten = self.at.seen_to.min(shared.standing.lock().watermark);
+        let mut events = Vec::with_capacity(batch.len());
+        for stored in batch.iter().filter(|stored| stored.time >= forgotten) {
+            match stored.message.event(stored.time) {
+                Ok(event) => events.push(Recorded { sequence: stored.sequence, event }),
+                Err(error) if shared.passive => tracing::warn!(service = %shared.name, "message {} is passed over: {error}", stored.sequence),
+                Err(error) => _ = shared.submit(crate::intake::unreadable(stored, error)).await?,
+            }
+        }
+        let (mut given_up, mut attempts) = (Vec::new(), (None, 0));
+        loop {
+            let Stall { event, failure } = match self.attempt(batch.last(), &events, &given_up, may_swap).await? {
+                Ok(stands) => return Ok(stands),
+                Err(stall) => stall,
+            };
+            attempts = (event, if attempts.0 == event { attempts.1 + 1 } else { 1 });
+            tracing::warn!(service = %shared.name, view = name, attempts = attempts.1, error = ?failure.message, "a view is held up");
+            match event {
+                Some((event, limit)) if attempts.1 >= limit => given_up.push(event),
+                _ => tokio::time::sleep(Policy::DEFAULT.pause(attempts.1, shared.jitter()).min(Duration::from_secs(5))).await,
+            }
+        }
+    }
+
+    async fn attempt(&mut self, last: Option<&Stored>, events: &[Recorded], given_up: &[EventId], may_swap: bool) -> Result<Result<bool, Stall>, Error> {
+        let (key, mut session) = (Key::view_state(&self.view.stored_name), self.shared.store.session().await?);
+        let mut turn = Turn::new(self.shared, session.begin().await?);
+        turn.load(vec![key.clone()]).await?;
+        let mut state: ViewState = turn.records.get(&key)?.unwrap_or_default();
+        if !self.stands(&mut state) {
+            return Ok(Ok(false));
+        } else if let Some(stall) = turn.fold(self.view, self.at.number, events, given_up).await? {
+            return Ok(Err(stall));
+        }
+        let at = last.map_or(self.at, |last| Generation { position: last.sequence, seen_to: self.at.seen_to.max(last.time), ..self.at });
+        state.find(at.number).into_iter().for_each(|found| *found = at);
+        // Readers must never see the view go back.
+        let swaps = may_swap && (last.is_none() || state.live.is_none_or(|live| live.position <= at.position));
+        if swaps {
+            state.retired.extend(std::mem::replace(&mut state.live, state.building.take()).map(|old| old.number));
+        }
+        turn.records.put(&key, &state, None);
+        let (tx, sequel) = turn.write().await?;
+        tx.commit().await?;
+        self.at = at;
+        self.shared.follow_up(sequel).await;
+        self.shared.wake.folded.notify_waiters();
+        Ok(Ok(!swaps))
+    }
+}
+
+/// Deletes a generation that has been replaced.
+async fn clear(shared: &Shared, view: &View, generation: Option<u32>) -> Result<(), Error> {
+    let Some(generation) = generation else { return std::future::pending().await };
+    tokio::time::sleep(RETIRED_FOR).await;
+    let (prefix, mut session) = (Key::in_view(&view.stored_name, generation, &[]), shared.store.session().await?);
+    loop {
+        let keys = Vec::from_iter(session.scan(&prefix, &prefix.prefix_end(), CLEARED_AT_ONCE).await?.into_iter().map(|found| found.key));
+        let mut records = Records::new(session.begin().await?);
+        records.load(keys.clone()).await?;
+        keys.iter().for_each(|key| records.delete(key));
+        if let (true, Folds::Handlers { clear: Some(clear), .. }) = (keys.is_empty(), &view.folds) {
+            let call = Call::direct(Origin::default(), records.now, EventId(uuid::Uuid::nil()));
+            let mut cx = Context::new(Call { scope: Some((view.stored_name.clone(), generation)), ..call });
+            let failed = |failure: Failure| Error::Store(failure.message);
+            clear.prepare(&cx, &[]).map_err(failed)?.run(&mut cx, records.tx.lend().await?).await.map_err(failed)?;
+        }
+        records.commit((!shared.passive).then(Row::default), Changes::default()).await?;
+        shared.wake.relay.notify_one();
+        if keys.is_empty() {
+            drop(session);
+            let forget = |state: &mut ViewState, _, _| state.retired.retain(|&retired| retired != generation);
+            return Ok(shared.edit(&Key::view_state(&view.stored_name), forget).await?);
+        }
+    }
+}

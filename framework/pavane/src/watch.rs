@@ -1,0 +1,174 @@
+//! Lets callers wait for verdicts, and outside calls for their claims, to reach the journal.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use pavane_protocol::{Decision, RunId, Version};
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use crate::Error;
+use crate::key::Key;
+use crate::record::SagaRecord;
+use crate::shared::Shared;
+
+/// Covers the moment between a commit and its launch, in which the relay may already have journalled the row.
+const REMEMBERED_ROWS: usize = 4096;
+/// After this, a waiter suspects that a note was lost, and asks the store.
+const FIRST_POLL: Duration = Duration::from_secs(1);
+const LAST_POLL: Duration = Duration::from_secs(8);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Decided {
+    pub run: RunId,
+    pub decision: Decision,
+    pub ended: bool,
+}
+
+impl Decided {
+    pub fn of(record: &SagaRecord) -> Option<Self> {
+        Some(Self { run: record.saga.run, decision: record.owner.decision()?.clone(), ended: record.owner.has_ended() })
+    }
+}
+
+#[derive(Default)]
+struct Slot {
+    heard: Mutex<Vec<Decided>>,
+    changed: Notify,
+}
+
+#[derive(Default)]
+pub(crate) struct Watchers {
+    /// With the number of watches on each.
+    sagas: Mutex<BTreeMap<Key, (usize, Arc<Slot>)>>,
+    rows: Mutex<BTreeSet<Version>>,
+    journalled: Notify,
+}
+
+impl Watchers {
+    pub fn is_watched(&self, saga: &Key) -> bool {
+        self.sagas.lock().contains_key(saga)
+    }
+
+    pub fn announce(&self, rows: &[Version], sagas: Vec<(Key, Decided)>) {
+        {
+            let mut known = self.rows.lock();
+            while known.len() > REMEMBERED_ROWS {
+                known.pop_first();
+            }
+            known.extend(rows);
+        }
+        self.journalled.notify_waiters();
+        let watched = self.sagas.lock();
+        for (key, decided) in sagas {
+            if let Some((_, slot)) = watched.get(&key) {
+                slot.heard.lock().push(decided);
+                slot.changed.notify_waiters();
+            }
+        }
+    }
+}
+
+/// An interest in one saga id, from before its start so that no verdict is missed.
+pub(crate) struct Watch {
+    pub shared: Arc<Shared>,
+    key: Key,
+    slot: Arc<Slot>,
+}
+
+impl Watch {
+    pub fn new(shared: &Arc<Shared>, key: Key) -> Self {
+        let mut watched = shared.watchers.sagas.lock();
+        let (count, slot) = watched.entry(key.clone()).or_default();
+        *count += 1;
+        Self { shared: shared.clone(), slot: slot.clone(), key }
+    }
+
+    /// Waits for the run's verdict, or its end. A saga that was not started just now may have either already.
+    pub async fn until(&self, run: RunId, ended: bool, is_new: bool) -> Result<Decision, Error> {
+        let wanted = |decided: &Decided| decided.run == run && (decided.ended || !ended);
+        let heard = async {
+            loop {
+                let changed = self.slot.changed.notified();
+                if let Some(decided) = self.slot.heard.lock().iter().find(|decided| wanted(decided)) {
+                    return decided.decision.clone();
+                }
+                changed.await;
+            }
+        };
+        // Boxed, so that the many waiters who never poll stay small.
+        let polled = async {
+            let mut pause = if is_new { FIRST_POLL } else { Duration::ZERO };
+            loop {
+                sleep(pause).await;
+                pause = (pause * 2).clamp(FIRST_POLL, LAST_POLL);
+                match Box::pin(self.shared.read::<SagaRecord>(&self.key)).await {
+                    Ok(Some(record)) if record.saga.run == run => {
+                        if let Some(decided) = Decided::of(&record).filter(wanted) {
+                            Box::pin(self.shared.published()).await;
+                            return Ok(decided.decision);
+                        }
+                    }
+                    Ok(_) => return Err(Error::NotFound("the saga was rolled back, forgotten or started again".into())),
+                    Err(_) => {}
+                }
+            }
+        };
+        tokio::select! { biased;
+            decision = heard => Ok(decision),
+            () = self.shared.killed.cancelled() => Err(Error::Stopped),
+            result = polled => result,
+        }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let mut watched = self.shared.watchers.sagas.lock();
+        if let Some((count, _)) = watched.get_mut(&self.key) {
+            *count -= 1;
+            if *count == 0 {
+                watched.remove(&self.key);
+            }
+        }
+    }
+}
+
+impl Shared {
+    /// Waits until a row that this replica committed is in the journal.
+    pub async fn journalled(&self, row: Option<Version>) {
+        let Some(row) = row else { return };
+        let announced = async {
+            loop {
+                let more = self.watchers.journalled.notified();
+                if self.watchers.rows.lock().contains(&row) {
+                    return;
+                }
+                more.await;
+            }
+        };
+        let mut announced = std::pin::pin!(announced);
+        if timeout(FIRST_POLL, &mut announced).await.is_err() {
+            tokio::select! { biased;
+                () = announced => {}
+                () = Box::pin(self.published()) => {}
+            }
+        }
+    }
+
+    /// Waits until all that has been committed so far is journalled and published.
+    pub async fn published(&self) {
+        let (mut newest, mut pause) = (None, Duration::from_millis(10));
+        loop {
+            match async { self.store.session().await?.unsent_range().await }.await {
+                Ok(None) => return,
+                Ok(Some((lowest, highest))) if lowest > *newest.get_or_insert(highest) => return,
+                _ => sleep(pause).await,
+            }
+            pause = (pause * 2).min(FIRST_POLL);
+        }
+    }
+}

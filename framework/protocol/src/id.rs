@@ -1,0 +1,122 @@
+//! Ids and names, and the rules that they follow.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::Timestamp;
+
+/// The name of a service, event, entity type, saga kind, step or handler.
+pub type Name = compact_str::CompactString;
+
+/// The longest saga id or entity key.
+pub const MAX_ID_BYTES: usize = 256;
+/// Keeps every subject, stream name and consumer name far below the server's limits.
+const MAX_TOKEN_BYTES: usize = 48;
+const MAX_NAME_BYTES: usize = 128;
+
+macro_rules! uuid_id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(pub Uuid);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = uuid::Error;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                text.trim().parse().map(Self)
+            }
+        }
+    };
+}
+
+uuid_id! {
+    /// Identifies one event, however often it is published or delivered.
+    EventId
+}
+
+uuid_id! {
+    /// Identifies one run of a saga. A saga that is started again after an abort gets a new one.
+    RunId
+}
+
+impl EventId {
+    /// A stable id for something that is named by other means than a UUID.
+    pub fn derived(source: &str, id: &[u8]) -> Self {
+        Self(Uuid::new_v5(&Uuid::new_v5(&Uuid::NAMESPACE_URL, source.as_bytes()), id))
+    }
+}
+
+/// The version of a stored record. Within one store, it rises with each write and never repeats.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Version(pub u64);
+
+impl Version {
+    /// Versions count the store's microseconds, so that they go on rising after a restore from a backup.
+    pub fn at(time: Timestamp) -> Self {
+        Self(time.micros().unsigned_abs())
+    }
+
+    /// A UUIDv7 that sorts by this version.
+    pub fn uuid(self, random: u64) -> Uuid {
+        let mut tail = [0; 10];
+        tail[..2].copy_from_slice(&((self.0 % 1000) as u16).to_be_bytes());
+        tail[2..].copy_from_slice(&random.to_be_bytes());
+        uuid::Builder::from_unix_timestamp_millis(self.0 / 1000, &tail).into_uuid()
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Why an id or a name was refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum IdError {
+    /// An id or key is empty or too long.
+    #[error("an id must be 1 to {MAX_ID_BYTES} bytes long, and this one is {0}")]
+    Length(usize),
+    /// A single-word name has a character that a subject cannot hold.
+    #[error("{0:?} must be 1 to {MAX_TOKEN_BYTES} ASCII letters, digits, `_` or `-`")]
+    Token(String),
+    /// An event's name is not a dotted list of words.
+    #[error("{0:?} must be words of ASCII letters, digits, `_` or `-`, joined by dots, in {MAX_NAME_BYTES} bytes")]
+    Name(String),
+    /// An event's name lies among Pavane's own.
+    #[error("{0:?} has `pavane` as its second word, which is kept for Pavane's own events")]
+    Reserved(String),
+}
+
+/// Checks a saga id or an entity key.
+pub fn check_id(id: &str) -> Result<(), IdError> {
+    if (1..=MAX_ID_BYTES).contains(&id.len()) { Ok(()) } else { Err(IdError::Length(id.len())) }
+}
+
+/// Checks a name that becomes one word of a subject.
+pub fn check_token(token: &str) -> Result<(), IdError> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-';
+    let fits = (1..=MAX_TOKEN_BYTES).contains(&token.len()) && token.bytes().all(allowed);
+    if fits { Ok(()) } else { Err(IdError::Token(token.into())) }
+}
+
+/// Checks the wire name of a user's event.
+pub fn check_event_name(name: &str) -> Result<(), IdError> {
+    if name.len() > MAX_NAME_BYTES || name.split('.').any(|token| check_token(token).is_err()) {
+        Err(IdError::Name(name.into()))
+    } else if crate::Topic::of(name).is_own() {
+        Err(IdError::Reserved(name.into()))
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,32 @@
+//! Pavane's wire format and saga state machines.
+//!
+//! Nothing here does I/O or reads a clock: the machines are told the time, and answer with what to do.
+//! Services use the `pavane` crate, which drives them.
+
+#![warn(missing_docs)]
+
+mod envelope;
+mod id;
+mod json;
+mod notice;
+mod owner;
+mod plan;
+mod signal;
+mod step;
+mod step_set;
+mod time;
+mod track;
+mod wire;
+
+pub use envelope::{Emitter, Envelope, Payload, SagaRef, Trace};
+pub use id::{EventId, IdError, MAX_ID_BYTES, Name, RunId, Version, check_event_name, check_id, check_token};
+pub use json::Json;
+pub use notice::{Action, EventShape, HandlerInfo, HandlerKind, Manifest, Notice, Order, Resolution, Target, Trouble};
+pub use owner::{Cancellation, Owner, OwnerSays};
+pub use plan::{MAX_STEPS, Plan, PlanError, PlanStep};
+pub use signal::{Cause, Decision, Mark, Signal, Topic};
+pub use step::{Conduct, Ending, Finish, Next, Phase, Role, Step};
+pub use step_set::{StepIndex, StepSet};
+pub use time::Timestamp;
+pub use track::{Status, StepState, Track, causal_order};
+pub use wire::{WireError, decode_attribute, encode_attribute};

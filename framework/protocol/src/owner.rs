@@ -1,0 +1,207 @@
+//! The owner's state machine: the only source of a saga's verdict.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Cause, Decision, Plan, Signal, StepIndex, StepSet, Timestamp};
+
+/// What the owner has to pass on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum OwnerSays {
+    /// To be published.
+    Signal(Signal),
+    /// For the parent's step: every step of this child has succeeded.
+    Ready,
+}
+
+/// What became of a request to abort.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cancellation {
+    /// The saga is aborted, by this request or before it.
+    Aborted,
+    /// The pivot has been asked. The saga aborts unless the pivot has already begun.
+    Pending,
+    /// The saga is committed, or past its point of no return.
+    TooLate,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+enum Stage {
+    Running,
+    /// The pivot has been asked to reject.
+    Halting,
+    /// A child that has reported success, and may no longer abort itself.
+    Ready,
+    Decided(Decision),
+    Ended(Decision),
+}
+
+/// One saga, as its owner knows it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Owner {
+    stage: Stage,
+    is_child: bool,
+    succeeded: StepSet,
+    completing: StepSet,
+    settled: StepSet,
+    /// The saga's deadline, and those of the steps that are under way.
+    deadlines: Vec<(Option<StepIndex>, Timestamp)>,
+    /// How long a saga may stay unsettled after its verdict or deadline.
+    patience: Duration,
+    overdue_at: Option<Timestamp>,
+}
+
+impl Owner {
+    /// A saga that starts now.
+    pub fn new(plan: &Plan, is_child: bool, deadline: Option<Timestamp>, patience: Duration, now: Timestamp) -> Self {
+        let first = plan.step(0).deadline.map(|limit| (Some(0), now + limit));
+        let deadlines = deadline.map(|at| (None, at)).into_iter().chain(first).filter(|_| !plan.is_firm()).collect();
+        let [succeeded, completing, settled] = [StepSet::EMPTY; 3];
+        Self { stage: Stage::Running, is_child, succeeded, completing, settled, deadlines, patience, overdue_at: None }
+    }
+
+    /// The verdict, once there is one.
+    pub fn decision(&self) -> Option<&Decision> {
+        match &self.stage {
+            Stage::Decided(decision) | Stage::Ended(decision) => Some(decision),
+            _ => None,
+        }
+    }
+
+    /// Whether every step is settled.
+    pub fn has_ended(&self) -> bool {
+        matches!(self.stage, Stage::Ended(_))
+    }
+
+    /// When [`Self::tick`] next has work.
+    pub fn due(&self) -> Option<Timestamp> {
+        self.deadlines.iter().map(|&(_, at)| at).chain(self.overdue_at).min()
+    }
+
+    /// Takes in a signal of this run.
+    pub fn hear(&mut self, plan: &Plan, signal: &Signal, now: Timestamp, says: &mut Vec<OwnerSays>) {
+        match *signal {
+            Signal::Succeeded { step, completing, .. } if self.is_open() => {
+                self.completing |= completing & plan.all();
+                self.advance(plan, step, now, says);
+            }
+            Signal::Rejected { step, begun, ref cause } if self.is_open() => {
+                let itself = if begun { StepSet::EMPTY } else { StepSet::of(step) };
+                self.decide(plan, Decision::Abort(cause.clone()), plan.descendants(step) | itself, now, says);
+            }
+            Signal::Cancel(ref cause) => _ = self.cancel(plan, cause.clone(), now, says),
+            Signal::Completed(step) | Signal::Compensated(step) if matches!(self.stage, Stage::Decided(_)) => {
+                self.settled |= StepSet::of(step);
+                self.end_if_settled(plan, says);
+            }
+            _ => {}
+        }
+    }
+
+    /// Asks for an abort.
+    pub fn cancel(&mut self, plan: &Plan, cause: Cause, now: Timestamp, says: &mut Vec<OwnerSays>) -> Cancellation {
+        if matches!(self.decision(), Some(Decision::Abort(_))) {
+            return Cancellation::Aborted;
+        } else if !self.is_open() || plan.is_firm() {
+            return Cancellation::TooLate;
+        }
+        match plan.pivot() {
+            None => {
+                self.decide(plan, Decision::Abort(cause), StepSet::EMPTY, now, says);
+                Cancellation::Aborted
+            }
+            Some(pivot) if self.succeeded.contains(pivot) => Cancellation::TooLate,
+            Some(_) => {
+                if self.stage == Stage::Running {
+                    self.stage = Stage::Halting;
+                    self.overdue_at.get_or_insert(now + self.patience);
+                    says.push(OwnerSays::Signal(Signal::Halt(cause)));
+                }
+                Cancellation::Pending
+            }
+        }
+    }
+
+    /// Aborts a saga whose request has not come, so that no step has anything to do.
+    pub fn forestall(&mut self, plan: &Plan, cause: Cause, now: Timestamp, says: &mut Vec<OwnerSays>) {
+        self.decide(plan, Decision::Abort(cause), plan.all(), now, says);
+    }
+
+    /// Gives a child its parent's verdict.
+    pub fn inherit(&mut self, plan: &Plan, commit: bool, now: Timestamp, says: &mut Vec<OwnerSays>) {
+        match (&self.stage, commit) {
+            (Stage::Ready, true) => self.commit(plan, now, says),
+            (Stage::Running | Stage::Ready, false) => {
+                self.decide(plan, Decision::Abort(Cause::Parent), StepSet::EMPTY, now, says);
+            }
+            _ => {}
+        }
+    }
+
+    /// Acts on whatever is due.
+    pub fn tick(&mut self, plan: &Plan, now: Timestamp, says: &mut Vec<OwnerSays>) {
+        if let Some(&(step, _)) = self.deadlines.iter().filter(|&&(_, at)| at <= now).min_by_key(|&&(_, at)| at) {
+            self.deadlines.clear();
+            self.overdue_at.get_or_insert(now + self.patience);
+            self.cancel(plan, Cause::Deadline(step.map(|step| plan.step(step).name.clone())), now, says);
+        }
+        if self.overdue_at.take_if(|at| *at <= now).is_some() {
+            let done = if self.decision().is_some() { self.settled } else { self.succeeded };
+            says.push(OwnerSays::Signal(Signal::Overdue(plan.all() - done)));
+        }
+    }
+
+    fn is_open(&self) -> bool {
+        matches!(self.stage, Stage::Running | Stage::Halting)
+    }
+
+    fn advance(&mut self, plan: &Plan, step: StepIndex, now: Timestamp, says: &mut Vec<OwnerSays>) {
+        let before = self.succeeded;
+        self.succeeded |= StepSet::of(step) | plan.ancestors(step);
+        let succeeded = self.succeeded;
+        self.deadlines.retain(|&(step, _)| step.is_none_or(|step| !succeeded.contains(step)));
+        for step in (plan.all() - succeeded).iter().filter(|_| !plan.is_firm()) {
+            let planned = plan.step(step);
+            if let Some(limit) = planned.deadline
+                && succeeded.covers(planned.parents)
+                && !before.covers(planned.parents)
+            {
+                self.deadlines.push((Some(step), now + limit));
+            }
+        }
+        match (succeeded == plan.all(), self.is_child) {
+            (false, _) => {}
+            (true, false) => self.commit(plan, now, says),
+            (true, true) => {
+                self.stage = Stage::Ready;
+                self.deadlines.clear();
+                says.push(OwnerSays::Ready);
+            }
+        }
+    }
+
+    fn commit(&mut self, plan: &Plan, now: Timestamp, says: &mut Vec<OwnerSays>) {
+        self.decide(plan, Decision::Commit, plan.all() - self.completing, now, says);
+    }
+
+    fn decide(&mut self, plan: &Plan, decision: Decision, settled: StepSet, now: Timestamp, says: &mut Vec<OwnerSays>) {
+        says.push(OwnerSays::Signal(Signal::Decided { decision: decision.clone(), settled }));
+        self.stage = Stage::Decided(decision);
+        self.settled = settled;
+        self.deadlines.clear();
+        self.overdue_at = Some(now + self.patience);
+        self.end_if_settled(plan, says);
+    }
+
+    fn end_if_settled(&mut self, plan: &Plan, says: &mut Vec<OwnerSays>) {
+        if let Stage::Decided(decision) = &self.stage
+            && self.settled.covers(plan.all())
+        {
+            says.push(OwnerSays::Signal(Signal::Ended(decision.clone())));
+            self.stage = Stage::Ended(decision.clone());
+            self.overdue_at = None;
+        }
+    }
+}

@@ -1,0 +1,343 @@
+//! A participant's state machine, for one step or guest of one saga.
+//!
+//! Signals only add to what a [`Step`] knows, and [`Step::next`] derives the work from that. So their order and number
+//! do not matter.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Cause, Decision, Plan, Signal, StepIndex, StepSet};
+
+/// Which of a handler's methods.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    /// The step or reaction itself.
+    Forward,
+    /// Makes the step's event, once its child saga has succeeded.
+    Then,
+    /// After a commit.
+    Complete,
+    /// After an abort.
+    Compensate,
+}
+
+impl std::fmt::Display for Phase {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Forward => "forward",
+            Self::Then => "then",
+            Self::Complete => "complete",
+            Self::Compensate => "compensate",
+        })
+    }
+}
+
+/// What a handler does about a verdict.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Conduct {
+    /// It has a compensation.
+    pub compensates: bool,
+    /// It compensates without waiting for the steps below it.
+    pub early: bool,
+    /// It has work to do after a commit.
+    pub completes: bool,
+}
+
+/// A handler's place in one plan.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Role {
+    /// `None` for a guest.
+    index: Option<StepIndex>,
+    parents: StepSet,
+    children: StepSet,
+    pivot: bool,
+    may_reject: bool,
+    conduct: Conduct,
+}
+
+impl Role {
+    /// A step of the plan.
+    pub fn step(plan: &Plan, index: StepIndex, conduct: Conduct) -> Self {
+        let (parents, pivot) = (plan.step(index).parents, plan.step(index).pivot);
+        let (children, may_reject) = (plan.children(index), plan.may_reject(index));
+        Self { index: Some(index), parents, children, pivot, may_reject, conduct }
+    }
+
+    /// A guest, which nobody waits for.
+    pub fn guest(conduct: Conduct) -> Self {
+        let none = StepSet::EMPTY;
+        Self { index: None, parents: none, children: none, pivot: false, may_reject: false, conduct }
+    }
+
+    /// The step's position, unless this is a guest.
+    pub fn index(&self) -> Option<StepIndex> {
+        self.index
+    }
+
+    /// Whether the step lies past the point of no return, where only success will do.
+    pub fn must_succeed(&self) -> bool {
+        self.index.is_some() && !self.may_reject
+    }
+}
+
+/// How the forward phase ended.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Ending {
+    /// It did its work.
+    Succeeded,
+    /// It had nothing to do.
+    Skipped,
+    /// It will never succeed.
+    Rejected(Cause),
+    /// Someone else will finish it.
+    Waits,
+    /// It started a child saga.
+    Spawned,
+}
+
+/// What became of a `finish`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Finish {
+    /// This is the step's result.
+    Accepted,
+    /// The step already has a result, which stands.
+    Duplicate,
+    /// The saga was aborted first.
+    TooLate,
+}
+
+/// What a step has to do now.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Next {
+    /// Run this method.
+    Run(Phase),
+    /// End the forward phase with the result that `finish` brought.
+    Finish,
+    /// End the forward phase with this rejection, without running anything.
+    Reject(Cause),
+    /// Pass the verdict to the child saga: `true` for a commit. Then call [`Step::told_child`].
+    TellChild(bool),
+    /// Publish this. Then call [`Step::announced`].
+    Announce(Signal),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+enum Forward {
+    #[default]
+    Idle,
+    Waiting,
+    ChildReady,
+    Succeeded,
+    Skipped,
+    Rejected,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+enum Child {
+    Running,
+    Told,
+    Ended,
+}
+
+/// What one step or guest knows of one saga.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Step {
+    invited: bool,
+    arrived: StepSet,
+    completing: StepSet,
+    forward: Forward,
+    /// An attempt is running outside the turn.
+    in_flight: bool,
+    /// An earlier attempt, a wait or a child may have had an effect. Nothing clears this.
+    begun: bool,
+    answered: bool,
+    halt: Option<Cause>,
+    child: Option<Child>,
+    /// `Some(false)` is the fence.
+    committed: Option<bool>,
+    settled: StepSet,
+    /// The compensation or completion has run.
+    closed: bool,
+    announced: bool,
+}
+
+impl Step {
+    /// The request of a first step, or the event of a guest, has come.
+    pub fn invite(&mut self) {
+        self.invited = true;
+    }
+
+    /// Takes in a signal of this run.
+    pub fn hear(&mut self, role: &Role, signal: &Signal) {
+        match signal {
+            &Signal::Succeeded { step, completing, .. } if role.parents.contains(step) => {
+                self.arrived |= StepSet::of(step);
+                self.completing |= completing;
+            }
+            Signal::Halt(cause) if role.pivot && self.halt.is_none() => self.halt = Some(cause.clone()),
+            Signal::Decided { decision, settled } if self.committed.is_none() => {
+                self.committed = Some(*decision == Decision::Commit);
+                self.settled |= *settled;
+            }
+            &Signal::Compensated(step) if role.children.contains(step) => self.settled |= StepSet::of(step),
+            _ => {}
+        }
+    }
+
+    /// The work that is called for. Asking changes nothing, so a failed attempt is simply asked for again.
+    pub fn next(&self, role: &Role) -> Option<Next> {
+        if self.in_flight || self.announced || role.index.is_some_and(|index| self.settled.contains(index)) {
+            return None;
+        } else if self.answered && self.begun && self.is_open() {
+            return Some(Next::Finish);
+        }
+        match (self.committed, self.forward) {
+            (Some(false), _) => self.undo(role),
+            (_, Forward::Idle) => match &self.halt {
+                Some(cause) if !self.begun => Some(Next::Reject(cause.clone())),
+                _ if role.parents.is_empty() => self.invited.then_some(Next::Run(Phase::Forward)),
+                _ => self.arrived.covers(role.parents).then_some(Next::Run(Phase::Forward)),
+            },
+            (_, Forward::ChildReady) => Some(Next::Run(Phase::Then)),
+            (Some(true), Forward::Succeeded) => {
+                self.close(role.conduct.completes, Phase::Complete).unwrap_or(announce(role, Signal::Completed))
+            }
+            _ => None,
+        }
+    }
+
+    fn undo(&self, role: &Role) -> Option<Next> {
+        let has_run = self.begun || self.forward == Forward::Succeeded;
+        let below_settled = self.settled.covers(role.children);
+        if !has_run && self.forward != Forward::Skipped {
+            return announce(role, Signal::Compensated);
+        } else if !below_settled && !role.conduct.early {
+            return None;
+        }
+        let settle = announce(role, Signal::Compensated).filter(|_| below_settled);
+        self.close(has_run && role.conduct.compensates, Phase::Compensate).unwrap_or(settle)
+    }
+
+    /// What it takes to carry out the verdict, or `None` once that is done.
+    fn close(&self, has_method: bool, phase: Phase) -> Option<Option<Next>> {
+        match self.child {
+            Some(Child::Running) => Some(Some(Next::TellChild(phase == Phase::Complete))),
+            Some(Child::Told) => Some(None),
+            _ => (has_method && !self.closed).then_some(Some(Next::Run(phase))),
+        }
+    }
+
+    /// An attempt leaves the turn. This is the begun mark, and must be committed before the call.
+    pub fn depart(&mut self) {
+        self.in_flight = true;
+    }
+
+    /// The attempt in flight failed, timed out or was lost. It may have had an effect.
+    pub fn lose(&mut self) {
+        self.begun |= self.in_flight && self.forward == Forward::Idle;
+        self.in_flight = false;
+    }
+
+    /// Whether an attempt is running outside the turn.
+    pub fn is_in_flight(&self) -> bool {
+        self.in_flight
+    }
+
+    /// Breaks the protocol by clearing the begun mark, to show that the checkers notice.
+    #[doc(hidden)]
+    pub fn unbegin(&mut self) {
+        self.in_flight = false;
+    }
+
+    /// Whether a rejection may end the step. One that may not is parked.
+    pub fn may_reject(&self, role: &Role) -> bool {
+        self.committed == Some(false) || (role.may_reject && !(role.pivot && self.begun))
+    }
+
+    /// Ends the forward phase, and returns what to tell the others. A fenced step or a guest tells them nothing.
+    pub fn end(&mut self, role: &Role, ending: Ending) -> Option<Signal> {
+        self.in_flight = false;
+        self.forward = match ending {
+            // An earlier attempt may have done what this one found no need for.
+            Ending::Skipped if !self.begun => Forward::Skipped,
+            Ending::Succeeded | Ending::Skipped => Forward::Succeeded,
+            Ending::Rejected(_) => Forward::Rejected,
+            Ending::Waits | Ending::Spawned => Forward::Waiting,
+        };
+        self.begun |= self.forward == Forward::Waiting;
+        if ending == Ending::Spawned {
+            self.child = Some(Child::Running);
+        }
+        let step = role.index.filter(|_| self.committed != Some(false))?;
+        Some(match ending {
+            Ending::Rejected(cause) => Signal::Rejected { step, begun: self.begun, cause },
+            Ending::Waits | Ending::Spawned => Signal::Waiting { step, child: None },
+            Ending::Succeeded | Ending::Skipped => {
+                let skipped = self.forward == Forward::Skipped;
+                let completes = !skipped && (role.conduct.completes || self.child.is_some());
+                let own = if completes { StepSet::of(step) } else { StepSet::EMPTY };
+                Signal::Succeeded { step, skipped, completing: self.completing | own }
+            }
+        })
+    }
+
+    /// The compensation or completion has run.
+    pub fn closed(&mut self) {
+        self.in_flight = false;
+        self.closed = true;
+    }
+
+    /// See [`Next::Announce`].
+    pub fn announced(&mut self) {
+        self.announced = true;
+    }
+
+    /// A result has come from outside. If it is accepted, keep it for [`Next::Finish`].
+    pub fn finish(&mut self) -> Finish {
+        if self.answered || !self.is_open() {
+            Finish::Duplicate
+        } else if self.committed == Some(false) {
+            Finish::TooLate
+        } else {
+            self.answered = true;
+            Finish::Accepted
+        }
+    }
+
+    /// Whether the forward phase has no result yet.
+    pub fn is_open(&self) -> bool {
+        matches!(self.forward, Forward::Idle | Forward::Waiting | Forward::ChildReady)
+    }
+
+    /// Whether the step waits for a `finish`.
+    pub fn awaits_finish(&self) -> bool {
+        self.forward == Forward::Waiting && self.child.is_none() && self.committed.is_none()
+    }
+
+    /// Whether the saga is known to be aborted.
+    pub fn is_fenced(&self) -> bool {
+        self.committed == Some(false)
+    }
+
+    /// See [`Next::TellChild`].
+    pub fn told_child(&mut self) {
+        self.child = Some(Child::Told);
+    }
+
+    /// Every step of the child has succeeded.
+    pub fn child_ready(&mut self) {
+        if self.forward == Forward::Waiting {
+            self.forward = Forward::ChildReady;
+        }
+    }
+
+    /// The child is settled.
+    pub fn child_ended(&mut self) {
+        self.child = Some(Child::Ended);
+    }
+}
+
+fn announce(role: &Role, signal: fn(StepIndex) -> Signal) -> Option<Next> {
+    role.index.map(signal).map(Next::Announce)
+}

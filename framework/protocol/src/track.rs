@@ -1,0 +1,274 @@
+//! The tracker's fold: one saga's picture, from its events alone.
+//!
+//! Every field only grows, by union or minimum, so any order of the events gives the same picture, with duplicates
+//! or without.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Decision, Envelope, EventId, Name, Notice, SagaRef, Signal, StepIndex, StepSet, Timestamp, Topic};
+
+macro_rules! words {
+    ($(#[$doc:meta])* $name:ident { $($(#[$each:meta])* $variant:ident = $word:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        pub enum $name {
+            $($(#[$each])* #[serde(rename = $word)] $variant,)*
+        }
+
+        impl $name {
+            /// Every value.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// As the API spells it.
+            pub fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word,)*
+                }
+            }
+        }
+    };
+}
+
+words! {
+    /// Where a saga stands.
+    Status {
+        /// It has no verdict.
+        Running = "running",
+        /// It is committed, and not yet settled.
+        Completing = "completing",
+        /// It is aborted, and not yet settled.
+        Compensating = "compensating",
+        /// It is committed and settled.
+        Completed = "completed",
+        /// It is aborted and settled.
+        Compensated = "compensated",
+        /// A step is parked, or the saga is overdue.
+        NeedsAttention = "needs_attention",
+    }
+}
+
+words! {
+    /// Where a step stands.
+    StepState {
+        /// Its triggers have not all come.
+        Pending = "pending",
+        /// It is triggered, and has no result.
+        Running = "running",
+        /// It waits for a call, a `finish` or a child.
+        Waiting = "waiting",
+        /// It did its work, and there is no verdict.
+        Succeeded = "succeeded",
+        /// It had nothing to do.
+        Skipped = "skipped",
+        /// It rejected.
+        Rejected = "rejected",
+        /// It has yet to do its part of the commit.
+        Completing = "completing",
+        /// It is committed and settled.
+        Completed = "completed",
+        /// It has yet to do its part of the abort.
+        Compensating = "compensating",
+        /// It ran, and was undone.
+        Compensated = "compensated",
+        /// The abort came before it had a result.
+        Cancelled = "cancelled",
+        /// It waits for a person.
+        Parked = "parked",
+    }
+}
+
+/// One run of a saga, as its events tell it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Track {
+    /// Which saga.
+    pub saga: SagaRef,
+    /// The time of its first event.
+    pub started: Timestamp,
+    /// The verdict.
+    pub decision: Option<Decision>,
+    /// When every step was settled.
+    pub ended: Option<Timestamp>,
+    /// The service that was heard for each step.
+    pub services: BTreeMap<StepIndex, Name>,
+    trace: Option<(Timestamp, Name)>,
+    succeeded: StepSet,
+    skipped: StepSet,
+    rejected: StepSet,
+    waiting: StepSet,
+    settled: StepSet,
+    overdue: bool,
+    parked: BTreeMap<EventId, StepIndex>,
+    unparked: BTreeSet<EventId>,
+}
+
+impl Track {
+    /// A run of which nothing is known.
+    pub fn new(saga: SagaRef) -> Self {
+        let [succeeded, skipped, rejected, waiting, settled] = [StepSet::EMPTY; 5];
+        let (services, parked, unparked) = Default::default();
+        let (started, decision, ended, trace, overdue) = (Timestamp::MAX, None, None, None, false);
+        Self {
+            saga,
+            started,
+            decision,
+            ended,
+            services,
+            trace,
+            succeeded,
+            skipped,
+            rejected,
+            waiting,
+            settled,
+            overdue,
+            parked,
+            unparked,
+        }
+    }
+
+    /// Takes in an event of this run.
+    pub fn fold(&mut self, event: &Envelope) {
+        if event.saga.as_ref().is_none_or(|saga| saga.plan != self.saga.plan) {
+            return;
+        }
+        self.started = self.started.min(event.time);
+        if let Some(id) = event.trace.id() {
+            keep_least(&mut self.trace, (event.time, id.into()));
+        }
+        if let Ok(Some(signal)) = event.signal() {
+            // Any service may ask for an abort. The other signals without a step are the owner's.
+            if !matches!(signal, Signal::Cancel(_)) {
+                self.served(signal.step().unwrap_or(0), &event.source);
+            }
+            self.hear(signal, event.time);
+        } else if let (Topic::Notice(_), Ok(notice)) = (event.topic(), event.payload.body.parse()) {
+            match notice {
+                Notice::Parked(trouble) => {
+                    if let Some(step) = trouble.step.filter(|&step| self.saga.plan.all().contains(step)) {
+                        self.served(step, &event.source);
+                        self.parked.insert(event.id, step);
+                    }
+                }
+                Notice::Unparked(parked) => _ = self.unparked.insert(parked),
+                _ => {}
+            }
+        }
+    }
+
+    fn served(&mut self, step: StepIndex, source: &Name) {
+        let known = self.services.entry(step).or_insert_with(|| source.clone());
+        if source < known {
+            known.clone_from(source);
+        }
+    }
+
+    fn hear(&mut self, signal: Signal, time: Timestamp) {
+        let plan = &self.saga.plan;
+        match signal {
+            Signal::Succeeded { step, skipped, .. } => {
+                self.succeeded |= StepSet::of(step) | plan.ancestors(step);
+                self.skipped |= if skipped { StepSet::of(step) } else { StepSet::EMPTY };
+            }
+            Signal::Rejected { step, .. } => self.rejected |= StepSet::of(step),
+            Signal::Waiting { step, .. } => self.waiting |= StepSet::of(step),
+            Signal::Decided { decision, settled } => {
+                self.decision = Some(decision);
+                self.settled |= settled & plan.all();
+            }
+            Signal::Completed(step) | Signal::Compensated(step) => self.settled |= StepSet::of(step),
+            Signal::Overdue(_) => self.overdue = true,
+            Signal::Ended(decision) => {
+                self.decision = Some(decision);
+                self.settled = plan.all();
+                keep_least(&mut self.ended, time);
+            }
+            Signal::Cancel(_) | Signal::Halt(_) => {}
+        }
+    }
+
+    /// The id of the saga's trace.
+    pub fn trace_id(&self) -> Option<&str> {
+        self.trace.as_ref().map(|(_, id)| id.as_str())
+    }
+
+    fn parked(&self) -> StepSet {
+        let open = self.parked.iter().filter(|(id, _)| !self.unparked.contains(id));
+        open.map(|(_, &step)| step).collect::<StepSet>() - self.settled
+    }
+
+    /// Where the saga stands.
+    pub fn status(&self) -> Status {
+        match (&self.decision, self.ended) {
+            (Some(Decision::Commit), Some(_)) => Status::Completed,
+            (Some(Decision::Abort(_)), Some(_)) => Status::Compensated,
+            _ if self.overdue || !self.parked().is_empty() => Status::NeedsAttention,
+            (Some(Decision::Commit), None) => Status::Completing,
+            (Some(Decision::Abort(_)), None) => Status::Compensating,
+            (None, _) => Status::Running,
+        }
+    }
+
+    /// The steps that have to act before anything else can.
+    pub fn waiting_for(&self) -> StepSet {
+        let plan = &self.saga.plan;
+        let unsettled = plan.all() - self.settled;
+        let ready = |step: &StepIndex| match self.decision {
+            None => self.succeeded.covers(plan.step(*step).parents) && !self.succeeded.contains(*step),
+            Some(Decision::Commit) => true,
+            Some(Decision::Abort(_)) => !self.succeeded.contains(*step) || self.settled.covers(plan.children(*step)),
+        };
+        match (&self.decision, unsettled.iter().filter(ready).collect::<StepSet>()) {
+            // With every step done or one rejected, it is the owner's move.
+            (None, ready) if ready.is_empty() || !self.rejected.is_empty() => StepSet::of(0),
+            (_, ready) => ready,
+        }
+    }
+
+    /// Where a step stands.
+    pub fn state(&self, step: StepIndex) -> StepState {
+        let has = |set: StepSet| set.contains(step);
+        let ran = has(self.succeeded | self.waiting);
+        match &self.decision {
+            _ if has(self.parked()) => StepState::Parked,
+            _ if has(self.skipped) => StepState::Skipped,
+            _ if has(self.rejected) => StepState::Rejected,
+            Some(Decision::Commit) if has(self.settled) => StepState::Completed,
+            Some(Decision::Commit) => StepState::Completing,
+            Some(Decision::Abort(_)) if !has(self.settled) => StepState::Compensating,
+            Some(Decision::Abort(_)) if ran => StepState::Compensated,
+            Some(Decision::Abort(_)) => StepState::Cancelled,
+            None if has(self.succeeded) => StepState::Succeeded,
+            None if has(self.waiting) => StepState::Waiting,
+            None if self.succeeded.covers(self.saga.plan.step(step).parents) => StepState::Running,
+            None => StepState::Pending,
+        }
+    }
+}
+
+fn keep_least<T: Ord>(least: &mut Option<T>, value: T) {
+    if least.as_ref().is_none_or(|least| value < *least) {
+        *least = Some(value);
+    }
+}
+
+/// Drops duplicates, and puts each event after its cause, and otherwise by time.
+pub fn causal_order(events: Vec<Envelope>) -> Vec<Envelope> {
+    let mut events = BTreeMap::from_iter(events.into_iter().map(|event| (event.id, event)));
+    let mut effects = BTreeMap::<EventId, Vec<_>>::new();
+    let mut ready = BTreeSet::new();
+    for event in events.values() {
+        match event.cause.filter(|cause| events.contains_key(cause)) {
+            Some(cause) => effects.entry(cause).or_default().push((event.time, event.id)),
+            None => _ = ready.insert((event.time, event.id)),
+        }
+    }
+    let mut ordered = Vec::with_capacity(events.len());
+    while let Some((_, id)) = ready.pop_first() {
+        ordered.extend(events.remove(&id));
+        ready.extend(effects.remove(&id).unwrap_or_default());
+    }
+    // Only events that name each other as causes are left.
+    ordered.extend(events.into_values());
+    ordered
+}
