@@ -9,9 +9,11 @@ mod jaeger;
 mod nats;
 mod postgres;
 mod process;
+mod servers;
 
 pub use install::{NATS_VERSION, NatsInstaller, cache};
 pub use jaeger::Jaeger;
 pub use nats::Nats;
 pub use postgres::Postgres;
 pub use process::{Process, free_port};
+pub use servers::Servers;

@@ -66,6 +66,7 @@ mod audit;
 mod bus;
 mod config;
 mod declare;
+mod describe;
 mod error;
 mod event;
 mod foreign;
@@ -94,9 +95,12 @@ mod trace;
 mod turn;
 mod view;
 mod watch;
+#[cfg(feature = "axum")]
+pub mod web;
 
 pub use bus::connect::install_tls_provider;
 pub use config::{Config, Nats};
+pub use describe::{asyncapi, manifests};
 pub use error::Error;
 pub use event::{Entity, Event, Upcast};
 pub use foreign::{Foreign, Identity, ReadFrom};
@@ -115,7 +119,7 @@ pub use pavane_macros::handlers;
 pub use pavane_macros::saga;
 #[doc = include_str!("macros/view.md")]
 pub use pavane_macros::view;
-pub use pavane_protocol::{Cancellation, EventId, Finish, Version};
+pub use pavane_protocol::{Cancellation, EventId, Finish, MAX_ID_BYTES, Version};
 pub use peers::Vitals;
 pub use saga::{Abort, Aborted, Committed, Never, Saga, Settled, Status, Step, Verdict};
 pub use service::{Health, Parked, Pending, Pool, SagaHandle, Service, ServiceBuilder, Updated, Versioned, ViewReader, shutdown_signal};

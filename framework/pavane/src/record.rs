@@ -53,6 +53,8 @@ pub(crate) struct Work {
     pub answer: Option<(bool, Payload)>,
     /// The record of its child saga.
     pub child: Option<Key>,
+    /// Why the saga was aborted, until the compensation has run.
+    pub abort: Option<pavane_protocol::Cause>,
     pub job: Option<Job>,
     /// The time of the latest event that it has heard. The record outlives that by the horizon.
     pub latest: Timestamp,

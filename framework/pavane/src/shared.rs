@@ -46,6 +46,20 @@ pub enum Flaw {
     NoAuditor,
 }
 
+#[cfg(feature = "testing")]
+pub(crate) use crate::testing::probe::Probe;
+
+/// Only a test can have one.
+#[cfg(not(feature = "testing"))]
+pub(crate) enum Probe {}
+
+#[cfg(not(feature = "testing"))]
+impl Probe {
+    pub fn wrap(&self, _: crate::handler::spec::Mode, _: crate::handler::spec::Prepared) -> crate::handler::spec::Prepared {
+        match *self {}
+    }
+}
+
 pub(crate) struct Shared {
     pub name: Name,
     pub replica: Name,
@@ -69,6 +83,7 @@ pub(crate) struct Shared {
     /// The only source of ids and jitter, so that a seed fixes a simulated run.
     pub random: Mutex<fastrand::Rng>,
     pub flaw: Option<Flaw>,
+    pub probe: Option<Arc<Probe>>,
     /// No new work is taken once this is cancelled.
     pub stopping: CancellationToken,
     /// Every task ends at once when this is.

@@ -55,7 +55,7 @@ pub(crate) struct Stall {
 pub(crate) struct Generation {
     pub number: u32,
     version: u32,
-    position: u64,
+    pub position: u64,
     /// The broker's time of the latest event that it has read.
     seen_to: Timestamp,
 }
@@ -86,6 +86,16 @@ impl ViewState {
 
     fn find(&mut self, number: u32) -> Option<&mut Generation> {
         self.live.iter_mut().chain(&mut self.building).find(|each| each.number == number)
+    }
+}
+
+impl View {
+    /// The subjects that it reads. With none, it reads them all.
+    pub fn filters(&self, namespace: &str) -> Vec<String> {
+        match &self.folds {
+            Folds::Handlers { by_event, .. } => by_event.keys().map(|name| Message::subject_of(namespace, name)).collect(),
+            Folds::Batches(_) => Vec::new(),
+        }
     }
 }
 
@@ -143,10 +153,7 @@ impl Follower<'_> {
     /// Returns when the view's state has changed under it.
     async fn run(mut self) -> Result<(), Error> {
         let shared = self.shared;
-        let filters = match &self.view.folds {
-            Folds::Handlers { by_event, .. } => by_event.keys().map(|name| Message::subject_of(&shared.config.namespace, name)).collect(),
-            Folds::Batches(_) => Vec::new(),
-        };
+        let filters = self.view.filters(&shared.config.namespace);
         let mut feed = shared.bus.read(&Stream::Events, Start::Sequence(self.at.position + 1), &filters).await?;
         loop {
             let mut batch = feed.next(true).await?;

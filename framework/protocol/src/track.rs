@@ -92,6 +92,8 @@ pub struct Track {
     pub ended: Option<Timestamp>,
     /// The service that was heard for each step.
     pub services: BTreeMap<StepIndex, Name>,
+    /// When each step succeeded or rejected.
+    pub answered: BTreeMap<StepIndex, Timestamp>,
     trace: Option<(Timestamp, Name)>,
     succeeded: StepSet,
     skipped: StepSet,
@@ -107,7 +109,7 @@ impl Track {
     /// A run of which nothing is known.
     pub fn new(saga: SagaRef) -> Self {
         let [succeeded, skipped, rejected, waiting, settled] = [StepSet::EMPTY; 5];
-        let (services, parked, unparked) = Default::default();
+        let (services, answered, parked, unparked) = Default::default();
         let (started, decision, ended, trace, overdue) = (Timestamp::MAX, None, None, None, false);
         Self {
             saga,
@@ -115,6 +117,7 @@ impl Track {
             decision,
             ended,
             services,
+            answered,
             trace,
             succeeded,
             skipped,
@@ -165,6 +168,9 @@ impl Track {
 
     fn hear(&mut self, signal: Signal, time: Timestamp) {
         let plan = &self.saga.plan;
+        if let Signal::Succeeded { step, .. } | Signal::Rejected { step, .. } = signal {
+            self.answered.entry(step).and_modify(|known| *known = time.min(*known)).or_insert(time);
+        }
         match signal {
             Signal::Succeeded { step, skipped, .. } => {
                 self.succeeded |= StepSet::of(step) | plan.ancestors(step);
@@ -185,6 +191,12 @@ impl Track {
             }
             Signal::Cancel(_) | Signal::Halt(_) => {}
         }
+    }
+
+    /// When the last of a step's triggers was emitted, if all have been.
+    pub fn triggered(&self, step: StepIndex) -> Option<Timestamp> {
+        let mut parents = self.saga.plan.step(step).parents.iter();
+        parents.try_fold(self.started, |latest, parent| Some(latest.max(*self.answered.get(&parent)?)))
     }
 
     /// The id of the saga's trace.

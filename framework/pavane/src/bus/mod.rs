@@ -16,6 +16,8 @@ use bytes::Bytes;
 use futures_util::stream::BoxStream;
 pub(crate) use message::{Message, subject_matches};
 use pavane_protocol::{Name, Timestamp};
+#[cfg(feature = "testing")]
+pub(crate) use streams::{ACK_WAIT, union};
 
 use crate::Error;
 

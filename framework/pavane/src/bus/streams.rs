@@ -10,7 +10,7 @@ use super::{Start, subject_matches};
 use crate::Config;
 
 /// A killed replica's events go to another after this long. A live one keeps saying that it is working.
-pub(super) const ACK_WAIT: Duration = Duration::from_secs(8);
+pub(crate) const ACK_WAIT: Duration = Duration::from_secs(8);
 const DEDUPE_WINDOW: Duration = Duration::from_secs(120);
 
 fn nanos(duration: Duration) -> i64 {
@@ -54,7 +54,7 @@ pub(super) fn reader(name: &str) -> Value {
 }
 
 /// The filters of both sets, less those that another one covers, since NATS refuses such a pair.
-pub(super) fn union(existing: &BTreeSet<String>, wanted: &BTreeSet<String>) -> BTreeSet<String> {
+pub(crate) fn union(existing: &BTreeSet<String>, wanted: &BTreeSet<String>) -> BTreeSet<String> {
     let all = existing | wanted;
     let covers = |wide: &str, narrow: &str| subject_matches(wide, narrow) && (wide.ends_with('>') || !narrow.ends_with('>'));
     all.iter().filter(|filter| !all.iter().any(|other| other != *filter && covers(other, filter))).cloned().collect()

@@ -2,11 +2,11 @@
 
 use std::time::SystemTime;
 
-use pavane_protocol::{Emitter, EventId, Name, Phase, RunId, SagaRef, Timestamp, Trace, Version};
+use pavane_protocol::{Cause, Emitter, EventId, Name, Phase, RunId, SagaRef, Timestamp, Trace, Version};
 use serde::{Deserialize, Serialize};
 
 use crate::key::{Key, Scope};
-use crate::{Failure, Result};
+use crate::{Abort, Failure, Result, Saga};
 
 /// Names one run of a saga to [`Service::finish`](crate::Service::finish). It converts to and from text.
 pub type Token = RunId;
@@ -39,12 +39,13 @@ pub struct Call {
     /// Stands for the work across attempts, replicas and restores.
     pub(crate) identity: EventId,
     pub(crate) scope: Scope,
+    pub(crate) abort: Option<Cause>,
 }
 
 impl Call {
     /// For code that no event led to.
     pub(crate) fn direct(origin: Origin, now: Timestamp, identity: EventId) -> Self {
-        Self { handler: Name::default(), phase: Phase::Forward, origin, attempt: 1, now, identity, scope: None }
+        Self { handler: Name::default(), phase: Phase::Forward, origin, attempt: 1, now, identity, scope: None, abort: None }
     }
 
     /// The business id of the saga that the event belongs to. Empty if it belongs to none.
@@ -74,6 +75,11 @@ impl Call {
     /// The key and version of the entity whose change the event reports. Later changes have higher versions.
     pub fn emitter(&self) -> Option<(&str, Version)> {
         self.origin.emitter.as_ref().map(|emitter| (emitter.key.as_str(), emitter.version))
+    }
+
+    /// In a compensation: why the saga was aborted.
+    pub fn aborted_by<S: Saga>(&self) -> Option<Abort<S>> {
+        self.abort.as_ref().map(Abort::of)
     }
 
     /// Which attempt this is, from 1.

@@ -71,6 +71,9 @@ pub(crate) enum Severity {
     Newer,
     /// A statement lost a deadlock or waited too long for a lock. The turn is run again, and no attempt is counted.
     Conflict,
+    /// A test has delayed the work, and no attempt is counted.
+    #[cfg_attr(not(feature = "testing"), allow(dead_code))]
+    Until(pavane_protocol::Timestamp),
 }
 
 impl Failure {
@@ -90,6 +93,11 @@ impl Failure {
 
     pub(crate) fn newer(reason: impl fmt::Display) -> Self {
         Self::new(Severity::Newer, reason)
+    }
+
+    #[cfg(feature = "testing")]
+    pub(crate) fn until(time: pavane_protocol::Timestamp, reason: &str) -> Self {
+        Self::new(Severity::Until(time), reason)
     }
 
     pub(crate) fn panicked(panic: Box<dyn std::any::Any + Send>) -> Self {

@@ -17,7 +17,7 @@ use crate::handler::spec::Mode;
 use crate::key::Key;
 use crate::metrics::{self, Metrics};
 use crate::outside::{self, Gate};
-use crate::shared::{Flaw, RETRY, Shared};
+use crate::shared::{Flaw, Probe, RETRY, Shared};
 use crate::store::{Store, StoreError};
 use crate::turn::driver;
 use crate::turn::records::Records;
@@ -46,7 +46,9 @@ pub(crate) struct Ground {
     pub store: Arc<dyn Store>,
     pub bus: Arc<dyn Bus>,
     pub seed: u64,
+    pub killed: CancellationToken,
     pub flaw: Option<Flaw>,
+    pub probe: Option<Arc<Probe>>,
 }
 
 impl Service {
@@ -146,7 +148,7 @@ impl ServiceBuilder {
         let connect = async {
             let bus = Arc::new(patiently(&self.name, || JetStream::connect(&self.config, &self.name)).await?);
             let store = patiently(&self.name, || pool.open(&self.name, &self.config)).await?;
-            Ok::<_, Error>(Ground { store, bus, seed: uuid::Uuid::now_v7().as_u64_pair().1, flaw: None })
+            Ok::<_, Error>(Ground { store, bus, seed: uuid::Uuid::now_v7().as_u64_pair().1, killed: CancellationToken::new(), flaw: None, probe: None })
         };
         let ground = self.shutdown.clone().unwrap_or_default().run_until_cancelled(connect).await.ok_or(Error::Stopped)??;
         self.pool = Some(pool);
@@ -156,7 +158,7 @@ impl ServiceBuilder {
 
     /// Returns the service, and the future that starts it. If that is dropped or fails, the service is killed.
     pub(crate) fn assemble(mut self, ground: Ground) -> Result<(Service, impl Future<Output = Result<(), Error>> + Send), Error> {
-        let Ground { store, bus, seed, flaw } = ground;
+        let Ground { store, bus, seed, killed, flaw, probe } = ground;
         self.registry.check(store.database())?;
         self.foreign.iter().try_for_each(|foreign| foreign.check(&self.registry))?;
         if self.passive && self.registry.handlers.values().any(|handler| handler.view.is_none()) {
@@ -167,7 +169,7 @@ impl ServiceBuilder {
         let outside = self.registry.handlers.values().filter(|handler| handler.spec.methods().any(|method| method.mode == Mode::Outside));
         let gates = outside.map(|handler| (handler.name.clone(), Gate::new(handler.spec.policy.concurrency))).collect();
         let (mut random, (requests, queue)) = (fastrand::Rng::with_seed(seed), mpsc::channel(QUEUE));
-        let (standing, beating, wake, marks, watchers, killed, tasks, in_flight) = Default::default();
+        let (standing, beating, wake, marks, watchers, tasks, in_flight) = Default::default();
         let shared = Arc::new(Shared {
             replica: format!("{}-{:08x}", self.name, random.u32(..)).into(),
             metrics: Metrics::new(&self.name),
@@ -189,6 +191,7 @@ impl ServiceBuilder {
             watchers,
             gates,
             flaw,
+            probe,
             killed,
             tasks,
             in_flight,

@@ -90,7 +90,7 @@ impl Service {
                 entity.close(cx)?;
                 Ok(Json::of(&answer)?)
             });
-            (stored, Act::Update(Update { has_entity: true, answer: None, expected: None, trace: trace::current(), run }))
+            (stored, Act::Update(Update { key: Some(key.into()), answer: None, expected: None, trace: trace::current(), run }))
         });
         Pending::new(self, task, |reply| match reply {
             Reply::Updated(updated, is_repeat) => {
@@ -118,7 +118,7 @@ impl Service {
                 cx.effects.events.push((to.clone(), event.clone()));
                 Ok(Json::default())
             });
-            (Key::default(), Act::Update(Update { has_entity: false, answer: None, expected: None, trace: trace::current(), run }))
+            (Key::default(), Act::Update(Update { key: None, answer: None, expected: None, trace: trace::current(), run }))
         });
         Pending::new(self, task, |reply| match &reply {
             Reply::Updated(updated, _) => updated.events.first().copied().ok_or_else(|| unexpected(reply.clone())),

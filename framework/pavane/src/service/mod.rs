@@ -9,6 +9,8 @@ mod sagas;
 
 use std::sync::Arc;
 
+#[cfg(feature = "testing")]
+pub(crate) use builder::Ground;
 pub use builder::ServiceBuilder;
 pub use entities::{Updated, Versioned, ViewReader};
 pub use life::{Health, Parked, shutdown_signal};

@@ -11,6 +11,8 @@ pub mod sqlite;
 #[cfg(all(test, feature = "postgres", feature = "testing"))]
 mod suite;
 
+use std::sync::atomic::{AtomicI64, Ordering};
+
 use async_trait::async_trait;
 use bytes::Bytes;
 use pavane_protocol::{Timestamp, Version};
@@ -83,9 +85,31 @@ impl From<StoreError> for crate::Error {
 
 pub(crate) type StoreResult<T> = Result<T, StoreError>;
 
+/// How far a test has moved a clock on.
+#[derive(Default)]
+pub(crate) struct Shift(AtomicI64);
+
+impl Shift {
+    pub fn apply(&self, time: Timestamp) -> Timestamp {
+        Timestamp::from_micros(time.micros().saturating_add(self.micros()))
+    }
+
+    pub fn micros(&self) -> i64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    #[cfg(feature = "testing")]
+    pub fn add(&self, micros: i64) {
+        self.0.fetch_add(micros, Ordering::Relaxed);
+    }
+}
+
 #[async_trait]
 pub(crate) trait Store: Send + Sync {
     fn database(&self) -> Option<Database>;
+
+    #[cfg(feature = "testing")]
+    fn shift(&self) -> &Shift;
 
     /// How many turns can usefully run at once.
     fn lanes(&self) -> usize {

@@ -11,7 +11,7 @@ use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions};
 use sqlx::{Connection, Executor, PgConnection, PgPool, Postgres, SqlStr, Transaction};
 
 use super::sql::{self, Reads, UNSENT, session, statement};
-use super::{Changes, Loaded, LogRow, Record, Session, Store, StoreError, StoreResult, Tx};
+use super::{Changes, Loaded, LogRow, Record, Session, Shift, Store, StoreError, StoreResult, Tx};
 use crate::handler::spec::Database;
 use crate::key::Key;
 use crate::{Error, Sql};
@@ -37,6 +37,7 @@ struct Inner {
     /// A restore into a running server makes this table anew, which changes the epoch.
     format_table: String,
     reads: Reads,
+    shift: Shift,
     begin: SqlStr,
     select: SqlStr,
     load: SqlStr,
@@ -144,6 +145,7 @@ impl PostgresStore {
             now: statement(format!("SELECT {NOW}")),
             channel: format!("pavane_{:x}", xxhash_rust::xxh3::xxh3_64(name.as_bytes())),
             format_table: format!("{schema}.pavane_format"),
+            shift: Shift::default(),
             pool,
         })))
     }
@@ -158,6 +160,11 @@ impl Store for PostgresStore {
     /// Up to half of the pool.
     fn lanes(&self) -> usize {
         ((self.0.pool.options().get_max_connections() as usize - 1) / 2).clamp(1, 8)
+    }
+
+    #[cfg(feature = "testing")]
+    fn shift(&self) -> &Shift {
+        &self.0.shift
     }
 
     async fn session(&self) -> StoreResult<Box<dyn Session>> {
@@ -209,7 +216,8 @@ impl PostgresSession {
     }
 
     async fn now(&mut self) -> StoreResult<Timestamp> {
-        Ok(Timestamp::from_micros(sqlx::query_scalar(self.store.now.clone()).fetch_one(&mut *self.connection).await?))
+        let now = sqlx::query_scalar(self.store.now.clone()).fetch_one(&mut *self.connection).await?;
+        Ok(self.store.shift.apply(Timestamp::from_micros(now)))
     }
 }
 
@@ -232,7 +240,7 @@ impl Tx for PostgresTx<'_> {
         let columns = keys.into_iter().flatten().zip(versions.into_iter().flatten());
         let columns = columns.zip(dues.into_iter().flatten().zip(values.into_iter().flatten()));
         let records = columns.map(|((key, version), (due, value))| sql::record((key, version, due, value))).collect();
-        Ok(Loaded { records, now: Timestamp::from_micros(now), last_row: sql::version(last_row), epoch })
+        Ok(Loaded { records, now: self.store.shift.apply(Timestamp::from_micros(now)), last_row: sql::version(last_row), epoch })
     }
 
     async fn write(&mut self, changes: Changes) -> StoreResult<()> {

@@ -13,7 +13,7 @@ use sqlx::{Connection, Executor, SqlStr, Sqlite, SqliteConnection, SqlitePool, T
 use tokio::sync::{Mutex, MutexGuard, Notify};
 
 use super::sql::{self, Reads, UNSENT, session, statement};
-use super::{Changes, Loaded, LogRow, Record, Session, Store, StoreError, StoreResult, Tx};
+use super::{Changes, Loaded, LogRow, Record, Session, Shift, Store, StoreError, StoreResult, Tx};
 use crate::handler::spec::Database;
 use crate::key::Key;
 use crate::{Error, Sql};
@@ -34,6 +34,7 @@ pub(crate) struct SqliteStore(Arc<Inner>);
 struct Inner {
     pool: SqlitePool,
     reads: Reads,
+    shift: Shift,
     /// SQLite's own waiting is by sleeps, and unfair. This queues the writers of one process.
     writer: Mutex<()>,
     joined: Notify,
@@ -75,8 +76,8 @@ impl SqliteStore {
         if synchronous.is_ok_and(|level: i64| level < 2) {
             return Err(Error::Config("the SQLite pool must have `synchronous` at FULL, or a commit can be lost".into()));
         }
-        let (reads, (writer, joined, lists)) = (Reads::new("", "IN (SELECT value FROM json_each($1))"), Default::default());
-        Ok(Self(Arc::new(Inner { pool, reads, writer, joined, lists })))
+        let (reads, (shift, writer, joined, lists)) = (Reads::new("", "IN (SELECT value FROM json_each($1))"), Default::default());
+        Ok(Self(Arc::new(Inner { pool, reads, shift, writer, joined, lists })))
     }
 }
 
@@ -132,6 +133,11 @@ impl Store for SqliteStore {
         Some(Database::Sqlite)
     }
 
+    #[cfg(feature = "testing")]
+    fn shift(&self) -> &Shift {
+        &self.0.shift
+    }
+
     async fn session(&self) -> StoreResult<Box<dyn Session>> {
         Ok(Box::new(SqliteSession { store: self.0.clone(), connection: self.0.pool.acquire().await? }))
     }
@@ -176,7 +182,7 @@ impl SqliteSession {
     }
 
     async fn now(&mut self) -> StoreResult<Timestamp> {
-        Ok(SystemTime::now().into())
+        Ok(self.store.shift.apply(SystemTime::now().into()))
     }
 }
 
@@ -200,7 +206,7 @@ impl Tx for SqliteTx<'_> {
             }
         };
         let records = self.store.select(&mut self.transaction, keys).await?;
-        Ok(Loaded { records, now: SystemTime::now().into(), last_row, epoch: 0 })
+        Ok(Loaded { records, now: self.store.shift.apply(SystemTime::now().into()), last_row, epoch: 0 })
     }
 
     async fn write(&mut self, mut changes: Changes) -> StoreResult<()> {

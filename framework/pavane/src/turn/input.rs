@@ -163,8 +163,8 @@ impl Finishing {
 /// Code outside a handler that changes an entity, or only emits.
 #[derive(Clone)]
 pub(crate) struct Update {
-    /// Whether the task's key is an entity to load.
-    pub has_entity: bool,
+    /// The user's key of the entity that the task names, if it names one.
+    pub key: Option<Name>,
     /// Where the answer is kept, so that a repeat of the request gets it again.
     pub answer: Option<Key>,
     /// The version that the caller read, which is `None` if they saw no entity.

@@ -96,7 +96,8 @@ impl Turn<'_> {
             return None;
         }
         let call = self.call(&work, phase);
-        match method.prepare(&call, &work.payloads) {
+        let probed = |prepared| self.shared.probe.iter().fold(prepared, |prepared, probe| probe.wrap(method.mode, prepared));
+        match method.prepare(&call, &work.payloads).map(probed) {
             Ok(prepared) => Some(Ready { key: key.clone(), work, mode: method.mode, call, prepared, permit, handler: handler.clone() }),
             Err(failure) => {
                 self.fail(key, work, phase, failure);
@@ -114,6 +115,7 @@ impl Turn<'_> {
             now: self.now(),
             identity: work.identity.unwrap_or(EventId(uuid::Uuid::nil())),
             scope: work.scope.clone(),
+            abort: work.abort.clone(),
         }
     }
 
@@ -302,6 +304,10 @@ impl Turn<'_> {
     }
 
     pub(super) fn fail(&mut self, key: &Key, mut work: Work, phase: Phase, failure: Failure) {
+        if let Severity::Until(later) = failure.severity {
+            work.set(phase, JobState::Later(later));
+            return self.save(key, &work);
+        }
         let part = self.part(&work);
         let was_outside = work.step.is_in_flight();
         if self.shared.has(Flaw::BegunCleared) {

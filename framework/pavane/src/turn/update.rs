@@ -23,8 +23,8 @@ impl Turn<'_> {
             }
         }
         let origin = Origin { trace: update.trace, ..Origin::default() };
-        let call = Call::direct(origin.clone(), self.now(), self.mint_id());
-        let entity = update.has_entity.then(|| key.clone());
+        let call = Call::direct(Origin { to: update.key.clone(), ..origin.clone() }, self.now(), self.mint_id());
+        let entity = update.key.as_ref().map(|_| key.clone());
         let mut cx = self.context(call, entity.as_slice());
         let ran = catch_unwind(AssertUnwindSafe(|| (update.run)(&mut cx)));
         let ran = ran.unwrap_or_else(|panic| Err(Failure::panicked(panic)));

@@ -44,6 +44,9 @@ impl Turn<'_> {
         if signal.is_none_or(|signal| matches!(signal, Signal::Succeeded { .. })) && work.step.is_open() {
             work.payloads.push(event.payload.clone());
         }
+        if let Some(Signal::Decided { decision: Decision::Abort(cause), .. }) = signal {
+            work.abort = handler.spec.compensate.is_some().then(|| cause.clone());
+        }
         if key.is(Tag::Step) {
             // A `finish` that came first made the record, and could not know that the saga exists.
             work.forgettable &= work.origin.saga.is_some();
@@ -216,6 +219,7 @@ impl Turn<'_> {
                     work.step.announced();
                     self.say(&work.origin, signal, None);
                     work.payloads.clear();
+                    work.abort = None;
                     work.origin.trace = Default::default();
                 }
             }

@@ -1,0 +1,216 @@
+//! One replica's connection to the broker in memory.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_nats::Subject;
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use pavane_protocol::Name;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::{Ack, Bus, BusResult, ConsumerState, Feed, Message, Refusal, Reply, Start, Stored, Stream, StreamState, Subscription};
+use crate::Error;
+use crate::testing::broker::{Broker, Listener, State};
+use crate::testing::world::{Mishap, Site};
+
+#[derive(Clone)]
+pub(crate) struct MemoryBus {
+    pub broker: Arc<Broker>,
+    pub site: Arc<Site>,
+    pub service: Name,
+}
+
+impl MemoryBus {
+    fn name(&self, stream: &Stream) -> Name {
+        match stream {
+            Stream::Events => Broker::EVENTS.into(),
+            Stream::Journal => Name::from("journal-") + &self.service,
+            Stream::Foreign(name) => name.clone(),
+        }
+    }
+
+    /// A request, on whose way there and back the replica may crash or the answer be lost.
+    async fn request<T>(&self, serve: impl FnOnce(&mut State) -> BusResult<T>) -> BusResult<T> {
+        self.site.pass().await;
+        let answer = serve(&mut self.broker.state.lock())?;
+        self.site.pass().await;
+        if self.site.world.strikes(Mishap::AnswerLost) { Err(Error::Broker("the answer was lost".into())) } else { Ok(answer) }
+    }
+
+    fn peers<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Listener> {
+        state.listeners.iter().filter(|other| other.service == self.service && !Arc::ptr_eq(&other.site, &self.site) && !other.site.killed.is_cancelled())
+    }
+}
+
+#[async_trait]
+impl Bus for MemoryBus {
+    fn max_payload(&self) -> usize {
+        1 << 20
+    }
+
+    fn is_connected(&self) -> bool {
+        true
+    }
+
+    async fn prepare(&self, stream: &Stream) -> BusResult<()> {
+        self.request(|state| Ok(_ = state.streams.entry(self.name(stream)).or_default())).await
+    }
+
+    async fn publish(&self, messages: Vec<Message>) -> Vec<Result<u64, Refusal>> {
+        let mut results = Vec::with_capacity(messages.len());
+        for message in messages {
+            let result = self.request(|_| Ok(())).await.map(|()| self.broker.publish(message, true));
+            let lost = self.site.world.strikes(Mishap::AnswerLost).then(|| Error::Broker("the answer was lost".into()));
+            results.push(lost.map_or(result, Err).map_err(|error| Refusal::Other(error.to_string())));
+        }
+        self.site.pass().await;
+        results
+    }
+
+    async fn append(&self, after: u64, body: Bytes) -> BusResult<u64> {
+        self.request(|state| match state.stream(&self.name(&Stream::Journal))? {
+            journal if journal.last == after => Ok(journal.push(self.broker.now(), Message::plain(String::new(), "", body))),
+            _ => Err(Error::Broker("wrong last sequence".into())),
+        })
+        .await
+    }
+
+    async fn trim(&self, before: u64) -> BusResult<()> {
+        self.request(|state| Ok(state.stream(&self.name(&Stream::Journal))?.messages.retain(|&sequence, _| sequence >= before))).await
+    }
+
+    async fn state(&self, stream: &Stream) -> BusResult<StreamState> {
+        self.request(|state| {
+            let epoch = Some(state.life.to_string());
+            Ok(StreamState { epoch, ..state.stream(&self.name(stream))?.state() })
+        })
+        .await
+    }
+
+    async fn get(&self, stream: &Stream, sequence: u64) -> BusResult<Option<Stored>> {
+        self.request(|state| Ok(state.stream(&self.name(stream))?.messages.get(&sequence).cloned())).await
+    }
+
+    async fn read(&self, stream: &Stream, start: Start, filters: &[String]) -> BusResult<Box<dyn Feed>> {
+        let (stream, filters) = (self.name(stream), Vec::from(filters));
+        self.request(|state| {
+            let (life, log) = (state.life, state.stream(&stream)?);
+            let after = log.before(start);
+            let is_at_end = log.matching(after, &filters).next().is_none();
+            Ok(Box::new(MemoryFeed { bus: self.clone(), stream, life, is_at_end, from: Source::InOrder { after, filters } }) as Box<dyn Feed>)
+        })
+        .await
+    }
+
+    async fn subscribe(&self, subscription: &Subscription) -> BusResult<ConsumerState> {
+        let stream = self.name(&subscription.stream);
+        self.request(|state| Ok(state.streams.entry(stream).or_default().subscribe(subscription, self.broker.now()))).await
+    }
+
+    async fn unsubscribe(&self, subscription: &Subscription) -> BusResult<()> {
+        self.request(|state| Ok(_ = state.stream(&self.name(&subscription.stream))?.consumers.remove(&subscription.name))).await
+    }
+
+    async fn pull(&self, subscription: &Subscription) -> BusResult<Box<dyn Feed>> {
+        let (stream, life) = (self.name(&subscription.stream), self.broker.state.lock().life);
+        Ok(Box::new(MemoryFeed { bus: self.clone(), stream, life, is_at_end: false, from: Source::Durable(subscription.name.clone()) }))
+    }
+
+    async fn acknowledge(&self, receipts: Vec<Subject>, ack: Ack) {
+        self.site.pass().await;
+        // Like a real ack, it names only a sequence, which after a loss may be another message's.
+        receipts.iter().filter(|_| !self.site.world.strikes(Mishap::AnswerLost)).for_each(|receipt| self.broker.acknowledge(receipt, ack));
+    }
+
+    async fn tell(&self, note: Bytes) {
+        if !self.site.killed.is_cancelled() && !self.site.world.strikes(Mishap::AnswerLost) {
+            self.peers(&self.broker.state.lock()).for_each(|peer| _ = peer.inbox.send((note.clone(), None)));
+        }
+    }
+
+    async fn ask(&self, question: Bytes) -> BusResult<Reply> {
+        let (sender, answer) = oneshot::channel();
+        {
+            let mut state = self.broker.state.lock();
+            let address = Subject::from(state.askers.len().to_string());
+            if self.peers(&state).filter(|peer| peer.inbox.send((question.clone(), Some(address.clone()))).is_ok()).count() == 0 {
+                return Ok(Reply::Nobody);
+            }
+            state.askers.push(Some(sender));
+        }
+        Ok(timeout(Duration::from_secs(2), answer).await.ok().and_then(Result::ok).map_or(Reply::Silence, Reply::Answer))
+    }
+
+    async fn listen(&self) -> BusResult<BoxStream<'static, (Bytes, Option<Subject>)>> {
+        let (inbox, mut messages) = mpsc::unbounded_channel();
+        let listeners = &mut self.broker.state.lock().listeners;
+        listeners.retain(|listener| !listener.site.killed.is_cancelled());
+        listeners.push(Listener { service: self.service.clone(), site: self.site.clone(), inbox });
+        Ok(futures_util::stream::poll_fn(move |cx| messages.poll_recv(cx)).boxed())
+    }
+
+    async fn answer(&self, to: Subject, answer: Bytes) {
+        let asker = to.parse::<usize>().ok().and_then(|at| self.broker.state.lock().askers.get_mut(at)?.take());
+        asker.into_iter().zip([answer]).for_each(|(asker, answer)| _ = asker.send(answer));
+    }
+
+    async fn flush(&self) {}
+}
+
+enum Source {
+    Durable(String),
+    InOrder { after: u64, filters: Vec<String> },
+}
+
+struct MemoryFeed {
+    bus: MemoryBus,
+    stream: Name,
+    /// A restart of the broker ends it.
+    life: u64,
+    from: Source,
+    is_at_end: bool,
+}
+
+impl MemoryFeed {
+    fn take(&mut self) -> BusResult<Vec<Stored>> {
+        let mut state = self.bus.broker.state.lock();
+        if state.life != self.life {
+            return Err(Error::Broker("the broker restarted".into()));
+        }
+        let log = state.stream(&self.stream)?;
+        match &mut self.from {
+            Source::Durable(consumer) => log.deliver(&self.stream, consumer, &self.bus.site.world),
+            Source::InOrder { after, filters } => {
+                let batch = Vec::from_iter(log.matching(*after, filters).take(256).cloned());
+                self.is_at_end = batch.len() < 256;
+                *after = if self.is_at_end { log.last.max(*after) } else { batch.last().map_or(*after, |last| last.sequence) };
+                Ok(batch)
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Feed for MemoryFeed {
+    async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<Stored>> {
+        let (broker, expiry) = (self.bus.broker.clone(), Instant::now() + Duration::from_secs(1));
+        while ask_for_more && Instant::now() < expiry {
+            let published = broker.published.notified();
+            let batch = self.take()?;
+            if !batch.is_empty() {
+                self.bus.site.pass().await;
+                return Ok(batch);
+            }
+            let _ = timeout_at(expiry, published).await;
+        }
+        Ok(Vec::new())
+    }
+
+    fn is_at_end(&self) -> bool {
+        self.is_at_end
+    }
+}

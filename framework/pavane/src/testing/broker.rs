@@ -1,0 +1,188 @@
+//! JetStream in memory, with its ways of going wrong.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_nats::Subject;
+use bytes::Bytes;
+use parking_lot::Mutex;
+use pavane_protocol::{Envelope, Name, Timestamp};
+use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::time::Instant;
+
+use super::world::{Mishap, Site, World};
+use crate::Error;
+use crate::bus::{ACK_WAIT, Ack, BusResult, ConsumerState, Message, Start, Stored, StreamState, Subscription, subject_matches};
+use crate::store::Shift;
+
+pub(crate) struct Broker {
+    pub world: Arc<World>,
+    pub shift: Shift,
+    pub state: Mutex<State>,
+    pub published: Notify,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub streams: BTreeMap<Name, Log>,
+    /// Rises with each restart.
+    pub life: u64,
+    pub listeners: Vec<Listener>,
+    pub askers: Vec<Option<oneshot::Sender<Bytes>>>,
+    /// Every event that was ever stored, lost or not, once and in order.
+    pub history: Vec<Envelope>,
+    seen: std::collections::BTreeSet<pavane_protocol::EventId>,
+}
+
+pub(crate) struct Listener {
+    pub service: Name,
+    pub site: Arc<Site>,
+    pub inbox: mpsc::UnboundedSender<(Bytes, Option<Subject>)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Log {
+    pub messages: BTreeMap<u64, Stored>,
+    pub last: u64,
+    ids: BTreeMap<String, u64>,
+    pub consumers: BTreeMap<String, Consumer>,
+}
+
+pub(crate) struct Consumer {
+    filters: Vec<String>,
+    created: Timestamp,
+    delivered: u64,
+    /// When each is delivered again, and how often it has been.
+    pending: BTreeMap<u64, (Instant, u64)>,
+}
+
+impl State {
+    pub fn stream(&mut self, name: &str) -> BusResult<&mut Log> {
+        self.streams.get_mut(name).ok_or_else(|| Error::Broker(format!("there is no stream {name}")))
+    }
+}
+
+impl Log {
+    pub fn push(&mut self, time: Timestamp, message: Message) -> u64 {
+        // As on a real server, a sequence that is used again has another time.
+        let time = time.max(self.messages.last_key_value().map_or(time, |(_, last)| last.time + Duration::from_micros(1)));
+        self.last += 1;
+        self.messages.insert(self.last, Stored { sequence: self.last, time, message, deliveries: 1, receipt: None });
+        self.last
+    }
+
+    pub fn state(&self) -> StreamState {
+        let (first, first_time) = self.messages.first_key_value().map_or((self.last + u64::from(self.last > 0), Timestamp::default()), |(at, first)| (*at, first.time));
+        let last_time = self.messages.last_key_value().map(|(_, last)| last.time).unwrap_or_default();
+        StreamState { first, first_time, last: self.last, last_time, messages: self.messages.len() as u64, epoch: None }
+    }
+
+    /// The sequence just before a start.
+    pub fn before(&self, start: Start) -> u64 {
+        match start {
+            Start::Sequence(sequence) => sequence.saturating_sub(1),
+            Start::Time(time) => self.messages.values().rfind(|stored| stored.time < time).map_or(0, |stored| stored.sequence),
+            Start::New => self.last,
+        }
+    }
+
+    pub fn matching<'a>(&'a self, after: u64, filters: &'a [String]) -> impl Iterator<Item = &'a Stored> {
+        let matches = |stored: &&Stored| filters.is_empty() || filters.iter().any(|filter| subject_matches(filter, &stored.message.subject));
+        self.messages.range(after + 1..).map(|(_, stored)| stored).filter(matches)
+    }
+
+    pub fn subscribe(&mut self, subscription: &Subscription, now: Timestamp) -> ConsumerState {
+        let new = Consumer { filters: Vec::new(), created: now, delivered: self.before(subscription.start), pending: BTreeMap::new() };
+        let filters = &mut self.consumers.entry(subscription.name.clone()).or_insert(new).filters;
+        *filters = crate::bus::union(&filters.iter().cloned().collect(), &subscription.filters).into_iter().collect();
+        self.progress(&self.consumers[&subscription.name])
+    }
+
+    fn progress(&self, consumer: &Consumer) -> ConsumerState {
+        let Consumer { filters, created, delivered, pending } = consumer;
+        let acknowledged = pending.first_key_value().map_or(*delivered, |(sequence, _)| sequence - 1);
+        ConsumerState { created: *created, delivered: *delivered, acknowledged, backlog: (pending.len() + self.matching(*delivered, filters).count()) as u64 }
+    }
+
+    pub fn deliver(&mut self, stream: &str, name: &str, world: &World) -> BusResult<Vec<Stored>> {
+        let mut consumer = self.consumers.remove(name).ok_or_else(|| Error::Broker("the consumer is gone".into()))?;
+        let now = Instant::now();
+        for stored in self.matching(consumer.delivered, &consumer.filters).take(256) {
+            let delay = if world.strikes(Mishap::Reorder) { world.up_to(Duration::from_secs(3)) } else { Duration::ZERO };
+            consumer.pending.insert(stored.sequence, (now + delay, 0));
+            consumer.delivered = stored.sequence;
+        }
+        consumer.pending.retain(|sequence, _| self.messages.contains_key(sequence));
+        let mut batch = Vec::new();
+        for (sequence, (due, deliveries)) in consumer.pending.iter_mut().filter(|(_, (due, _))| *due <= now) {
+            (*due, *deliveries) = (now + ACK_WAIT, *deliveries + 1);
+            let receipt = Some(format!("{stream} {name} {sequence}").into());
+            let stored = Stored { deliveries: *deliveries, receipt, ..self.messages[sequence].clone() };
+            batch.extend(world.strikes(Mishap::Duplicate).then(|| stored.clone()));
+            batch.push(stored);
+        }
+        self.consumers.insert(name.into(), consumer);
+        Ok(batch)
+    }
+}
+
+impl Broker {
+    pub const EVENTS: &str = "events";
+    pub const NAMESPACE: &str = "pavane";
+
+    pub fn new(world: Arc<World>) -> Arc<Self> {
+        Arc::new(Self { world, shift: Shift::default(), state: Mutex::default(), published: Notify::new() })
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.shift.apply(self.world.elapsed())
+    }
+
+    /// A subject outside the namespace goes to the stream that is named after its first word.
+    pub fn publish(&self, message: Message, dedupe: bool) -> u64 {
+        let (state, now) = (&mut *self.state.lock(), self.now());
+        let first_word = message.subject.split('.').next().unwrap_or_default();
+        let log = state.streams.entry(if first_word == Self::NAMESPACE { Self::EVENTS } else { first_word }.into()).or_default();
+        let id = message.headers.get(async_nats::header::NATS_MESSAGE_ID).map(ToString::to_string).unwrap_or_default();
+        // Outside the dedupe window a copy is stored again.
+        if let Some(&first) = log.ids.get(&id).filter(|_| dedupe && !self.world.strikes(Mishap::Duplicate)) {
+            return first;
+        }
+        state.history.extend(message.event(now).ok().filter(|event| state.seen.insert(event.id)));
+        let sequence = log.push(now, message);
+        log.ids.insert(id, sequence);
+        self.published.notify_waiters();
+        sequence
+    }
+
+    pub fn acknowledge(&self, receipt: &str, ack: Ack) {
+        let (mut state, mut words) = (self.state.lock(), receipt.split(' '));
+        let consumer = words.next().and_then(|stream| state.streams.get_mut(stream)?.consumers.get_mut(words.next()?));
+        match (consumer.zip(words.next().and_then(|sequence| sequence.parse().ok())), ack) {
+            (Some((consumer, sequence)), Ack::Done) => _ = consumer.pending.remove(&sequence),
+            (Some((consumer, sequence)), Ack::Working) => _ = consumer.pending.entry(sequence).and_modify(|(due, _)| *due = Instant::now() + ACK_WAIT),
+            (None, _) => {}
+        }
+    }
+
+    /// Restarts, and loses the tail of each stream or now and then everything. Consumers keep their places, and so skip.
+    pub fn lose_data(&self) {
+        let mut state = self.state.lock();
+        state.life += 1;
+        if self.world.below(5) == 0 {
+            state.streams.clear();
+        }
+        for log in state.streams.values_mut() {
+            log.last -= self.world.below(log.last.min(60) + 1);
+            log.messages.split_off(&(log.last + 1));
+            log.ids.retain(|_, sequence| *sequence <= log.last);
+        }
+        self.published.notify_waiters();
+    }
+
+    /// Whether every consumer has acknowledged all that there is for it.
+    pub fn is_idle(&self) -> bool {
+        self.state.lock().streams.values().all(|log| log.consumers.values().all(|consumer| log.progress(consumer).backlog == 0))
+    }
+}

@@ -1,0 +1,19 @@
+//! Tests of sagas that need no server: a [`Harness`] in virtual time, and a seeded [`Simulation`] of faults.
+//!
+//! Both run your real handlers on the real runtime. `docs/testing.md` walks through them.
+
+pub(crate) mod broker;
+mod cluster;
+mod harness;
+pub(crate) mod probe;
+mod promises;
+mod simulation;
+mod timeline;
+pub(crate) mod world;
+
+pub use harness::Harness;
+pub use pavane_protocol::{Action, Phase, Resolution, Target};
+pub use probe::Fault;
+pub use simulation::{Report, Simulation};
+
+pub use crate::shared::Flaw;

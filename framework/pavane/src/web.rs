@@ -1,0 +1,114 @@
+//! Helpers for `axum` routes in front of a service: JSON errors, trace context and probes.
+
+use axum::body::Bytes;
+use axum::extract::{FromRequest, MatchedPath, Request};
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::serve::ListenerExt;
+use axum::{Json, Router};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tokio::net::TcpListener;
+use tracing::Instrument;
+
+use crate::{CancellationToken, Error, Health, Service};
+
+/// Requests that still wait this long into a shutdown are cut off. Their sagas go on.
+const LAST_REQUESTS: std::time::Duration = std::time::Duration::from_secs(2);
+
+/// An answer of the form `{"error": "..."}`.
+pub fn refusal(status: StatusCode, error: impl std::fmt::Display) -> Response {
+    (status, Json(json!({ "error": error.to_string() }))).into_response()
+}
+
+/// Each error gets the status that fits it, and a body that names its cause.
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let status = match self {
+            Self::Invalid(_) => StatusCode::BAD_REQUEST,
+            Self::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::Conflict(_) => StatusCode::CONFLICT,
+            Self::Stale { .. } => StatusCode::PRECONDITION_FAILED,
+            Self::Blind => StatusCode::PRECONDITION_REQUIRED,
+            Self::NotFound(_) => StatusCode::NOT_FOUND,
+            _ if self.is_transient() => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        if status.is_server_error() {
+            // The cause may name hosts and tables, which are no business of the caller's.
+            tracing::warn!(error = %self, "a request failed");
+            return refusal(status, if self.is_transient() { "try again later" } else { "the request failed: see the service's log" });
+        }
+        refusal(status, self)
+    }
+}
+
+/// A JSON request body. Unlike axum's `Json`, it needs no content type, and may start with a byte-order mark.
+#[derive(Clone, Copy, Debug)]
+pub struct Body<T>(pub T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
+    type Rejection = Response;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Response> {
+        let bytes = Bytes::from_request(request, state).await.map_err(IntoResponse::into_response)?;
+        let json = Json::from_bytes(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes));
+        json.map(|Json(body)| Self(body)).map_err(IntoResponse::into_response)
+    }
+}
+
+/// Gives every route a span that continues the caller's trace, so that each saga joins the trace of its request.
+pub fn traced(routes: Router) -> Router {
+    routes.route_layer(middleware::from_fn(async |request: Request, next: Next| {
+        let (method, route) = (request.method(), request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str));
+        let span = tracing::info_span!("request", otel.name = format!("{method} {route}"), otel.kind = "server");
+        crate::continue_trace(&span, |name| request.headers().get(name)?.to_str().ok());
+        next.run(request).instrument(span).await
+    }))
+}
+
+/// Turns the plain-text refusals of axum's own extractors and routing into `{"error": "..."}`.
+pub fn json_errors(routes: Router) -> Router {
+    routes.layer(middleware::map_response(async |response: Response| {
+        let kind = response.headers().get(header::CONTENT_TYPE);
+        if !response.status().is_client_error() || kind.is_some_and(|kind| !kind.as_bytes().starts_with(b"text/plain")) {
+            return response;
+        }
+        let (mut head, body) = response.into_parts();
+        let text = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
+        let error = if text.is_empty() { head.status.to_string() } else { String::from_utf8_lossy(&text).into_owned() };
+        head.headers.remove(header::CONTENT_LENGTH);
+        head.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        Response::from_parts(head, json!({ "error": error }).to_string().into())
+    }))
+}
+
+/// `GET /healthz`, which is 200 while every service is ready, and `GET /livez`, which is while each is live.
+pub fn probes(services: Vec<Service>) -> Router {
+    let probe = |passes: fn(&Health) -> bool| {
+        let services = services.clone();
+        get(async move || {
+            let health = std::collections::BTreeMap::from_iter(services.iter().map(|service| (service.name(), service.health())));
+            let status = if health.values().all(passes) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+            (status, Json(health)).into_response()
+        })
+    };
+    Router::new().route("/healthz", probe(|health| health.ready)).route("/livez", probe(|health| health.live))
+}
+
+/// Listens on an address, such as `127.0.0.1:8080`.
+pub async fn listen(address: &str) -> Result<TcpListener, Error> {
+    TcpListener::bind(address.trim()).await.map_err(|error| Error::Config(format!("cannot listen on {address}: {error}")))
+}
+
+/// Serves routes until the token is cancelled, and then gives the requests in flight a moment to finish.
+pub async fn serve(listener: TcpListener, routes: Router, shutdown: CancellationToken) {
+    let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
+    let serving = axum::serve(listener, routes).with_graceful_shutdown(shutdown.clone().cancelled_owned());
+    tokio::select! { biased;
+        _ = serving => {}
+        () = async { shutdown.cancelled().await; tokio::time::sleep(LAST_REQUESTS).await } => {}
+    }
+}

@@ -1,0 +1,141 @@
+//! The tracker's tables, and one way to run a statement on either database.
+
+use pavane::sqlx::{self, AssertSqlSafe, Row as _};
+use pavane::{Error, Pool, Sql};
+
+macro_rules! tables {
+    ($bytes:literal, $clustered:literal) => {
+        concat!(
+            // `run` is a UUIDv7, so its order is that of the sagas' starts.
+            "CREATE TABLE IF NOT EXISTS tracker_run (run ", $bytes, " PRIMARY KEY, kind text NOT NULL, status text NOT NULL,
+               ended bigint NOT NULL, waiting ", $bytes, " NOT NULL, terms ", $bytes, " NOT NULL, track ", $bytes, " NOT NULL)", $clustered, ";
+             CREATE INDEX IF NOT EXISTS tracker_run_status ON tracker_run (kind, status, run);
+             CREATE TABLE IF NOT EXISTS tracker_events (run ", $bytes, ", event ", $bytes, ", events ", $bytes, " NOT NULL, PRIMARY KEY (run, event));
+             CREATE TABLE IF NOT EXISTS tracker_term (term ", $bytes, ", run ", $bytes, ", PRIMARY KEY (term, run))", $clustered, ";
+             CREATE TABLE IF NOT EXISTS tracker_tally (minute bigint, kind text, name text, count bigint NOT NULL,
+               micros bigint NOT NULL, PRIMARY KEY (minute, kind, name))", $clustered, ";
+             CREATE TABLE IF NOT EXISTS tracker_parked (id ", $bytes, " PRIMARY KEY, is_open bigint NOT NULL, item ", $bytes, " NOT NULL);
+             CREATE INDEX IF NOT EXISTS tracker_parked_open ON tracker_parked (is_open, id);
+             CREATE TABLE IF NOT EXISTS tracker_service (name ", $bytes, " PRIMARY KEY, time bigint NOT NULL, manifest ", $bytes, " NOT NULL)"
+        )
+    };
+}
+
+/// They hold nothing that the stream did not, so a new shape gets new tables and is filled again.
+pub fn tables(pool: &Pool) -> &'static str {
+    if matches!(pool, Pool::Sqlite(_)) { tables!("blob", " WITHOUT ROWID") } else { tables!("bytea", "") }
+}
+
+/// Users' text is always `Bytes`, since PostgreSQL's text cannot hold a NUL.
+#[derive(Clone, Debug)]
+pub enum Cell {
+    Number(i64),
+    Text(String),
+    Bytes(Vec<u8>),
+}
+
+impl From<i64> for Cell {
+    fn from(number: i64) -> Self {
+        Self::Number(number)
+    }
+}
+
+impl From<&str> for Cell {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<Vec<u8>> for Cell {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::Bytes(bytes)
+    }
+}
+
+impl From<uuid::Uuid> for Cell {
+    fn from(id: uuid::Uuid) -> Self {
+        Self::Bytes(id.as_bytes().into())
+    }
+}
+
+pub enum Row {
+    Sqlite(sqlx::sqlite::SqliteRow),
+    Postgres(sqlx::postgres::PgRow),
+}
+
+impl Row {
+    pub fn get<'r, T>(&'r self, column: usize) -> Result<T, Error>
+    where
+        T: sqlx::Decode<'r, sqlx::Sqlite> + sqlx::Type<sqlx::Sqlite> + sqlx::Decode<'r, sqlx::Postgres> + sqlx::Type<sqlx::Postgres>,
+    {
+        match self {
+            Self::Sqlite(row) => row.try_get(column),
+            Self::Postgres(row) => row.try_get(column),
+        }
+        .map_err(failed)
+    }
+
+    pub fn decode<T: serde::de::DeserializeOwned>(&self, column: usize) -> Result<T, Error> {
+        postcard::from_bytes(self.get(column)?).map_err(failed)
+    }
+}
+
+pub fn encode(value: &impl serde::Serialize) -> Cell {
+    postcard::to_stdvec(value).unwrap_or_default().into()
+}
+
+pub fn failed(error: impl std::fmt::Display) -> Error {
+    Error::Store(error.to_string())
+}
+
+/// A connection or a pool.
+pub enum Db<'a> {
+    Within(Sql<'a>),
+    Pool(&'a Pool),
+}
+
+/// The most rows in one statement.
+const CHUNK: usize = 128;
+
+impl Db<'_> {
+    /// Runs a statement with `?` for each parameter. `has(column)` in it asks whether a column holds the next one.
+    pub async fn run(&mut self, statement: &str, cells: Vec<Cell>) -> Result<Vec<Row>, Error> {
+        macro_rules! fetch {
+            ($text:expr, $executor:expr, $row:path) => {{
+                let query = cells.into_iter().fold(sqlx::query(AssertSqlSafe($text)), |query, cell| match cell {
+                    Cell::Number(number) => query.bind(number),
+                    Cell::Text(text) => query.bind(text),
+                    Cell::Bytes(bytes) => query.bind(bytes),
+                });
+                Ok(query.fetch_all($executor).await.map_err(failed)?.into_iter().map($row).collect())
+            }};
+        }
+        let dialect = |has: fn(&str) -> String| {
+            ["terms", "waiting"].iter().fold(statement.to_owned(), |text, column| text.replace(&format!("has({column})"), &has(column)))
+        };
+        let sqlite = || dialect(|column| format!("instr({column}, ?) > 0"));
+        let postgres = || {
+            let text = dialect(|column| format!("position(? IN {column}) > 0"));
+            String::from_iter(text.split('?').enumerate().map(|(at, part)| if at == 0 { part.into() } else { format!("${at}{part}") }))
+        };
+        match self {
+            Self::Within(Sql::Sqlite(connection)) => fetch!(sqlite(), &mut **connection, Row::Sqlite),
+            Self::Within(Sql::Postgres(connection)) => fetch!(postgres(), &mut **connection, Row::Postgres),
+            Self::Pool(Pool::Sqlite(pool)) => fetch!(sqlite(), pool, Row::Sqlite),
+            Self::Pool(Pool::Postgres(pool)) => fetch!(postgres(), pool, Row::Postgres),
+            _ => Err(failed("the tracker runs on SQLite or PostgreSQL")),
+        }
+    }
+
+    /// Runs a statement for many rows at once. `..` in it stands for their list.
+    pub async fn each<const N: usize>(&mut self, statement: &str, rows: Vec<[Cell; N]>) -> Result<Vec<Row>, Error> {
+        let (row, mut rows, mut found) = (format!("({})", ["?"; N].join(",")), rows.into_iter(), Vec::new());
+        while rows.len() > 0 {
+            // Powers of two keep the number of prepared statements small.
+            let count = 1 << rows.len().min(CHUNK).ilog2();
+            let statement = statement.replace("..", &vec![row.as_str(); count].join(","));
+            found.extend(self.run(&statement, rows.by_ref().take(count).flatten().collect()).await?);
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,90 @@
+//! A passive view of every saga in a namespace, with an HTTP API and live pages.
+//!
+//! The tracker decides nothing. Sagas settle while it is down, and if its store is deleted it rebuilds the same picture
+//! from the stream. An action on its pages only publishes an order, which the service concerned carries out.
+
+#![warn(missing_docs)]
+
+mod api;
+mod db;
+mod fold;
+mod graph;
+mod guard;
+mod mask;
+mod model;
+mod pages;
+mod picture;
+mod query;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+pub use graph::{dot, mermaid};
+pub use guard::Guard;
+pub use model::*;
+use pavane::tools::Operator;
+use pavane::{CancellationToken, Config, Error, Pool, Service};
+use tokio::net::TcpListener;
+use tokio::sync::Notify;
+
+/// The tracker's own settings.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Options {
+    /// Every request but the probes must carry this. It is required on any address but loopback.
+    pub token: Option<String>,
+    /// Where Jaeger's pages are, for the link from a saga to its trace.
+    pub jaeger_url: Option<String>,
+    /// How long a settled saga is kept.
+    pub retention: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { token: None, jaeger_url: None, retention: Duration::from_secs(30 * 24 * 3600) }
+    }
+}
+
+/// A running tracker.
+pub struct Tracker {
+    service: Service,
+    listener: TcpListener,
+    routes: Router,
+}
+
+/// What the routes share.
+struct App {
+    pool: Pool,
+    operator: Operator,
+    options: Options,
+    namespace: String,
+    folded: Arc<Notify>,
+    shutdown: CancellationToken,
+}
+
+impl Tracker {
+    /// Starts to fold the stream. It answers on the listener once it is [served](Self::serve).
+    pub async fn start(config: Config, options: Options, listener: TcpListener, shutdown: CancellationToken) -> Result<Self, Error> {
+        let guard = Guard::new(&listener, options.token.as_deref(), "PAVANE_TRACKER_TOKEN")?;
+        let (pool, folded) = (Pool::for_service("tracker", &config)?, Arc::new(Notify::new()));
+        let fold = fold::SagaFold { retention: options.retention, folded: folded.clone() };
+        let service = Service::builder("tracker", config.clone()).passive().pool(pool.clone()).set_up(db::tables(&pool));
+        let service = service.fold("sagas", fold).shutdown(shutdown.clone()).spawn().await?;
+        let operator = Operator::connect("tracker", &config).await?;
+        let app = Arc::new(App { pool, operator, options, namespace: config.namespace, folded, shutdown });
+        let routes = guard.protect(api::routes().merge(pages::routes()).with_state(app));
+        let routes = pavane::web::json_errors(routes.merge(pavane::web::probes(vec![service.clone()])));
+        Ok(Self { service, listener, routes })
+    }
+
+    /// Answers requests until the token is cancelled, or the tracker cannot go on.
+    pub async fn serve(self) -> Result<(), Error> {
+        let stopped = CancellationToken::new();
+        let stop = async {
+            let _stopped = stopped.drop_guard_ref();
+            self.service.stopped().await
+        };
+        tokio::join!(stop, pavane::web::serve(self.listener, self.routes, stopped.clone())).0
+    }
+}
