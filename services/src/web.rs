@@ -5,22 +5,6 @@ use std::time::Duration;
 use pavane::prelude::*;
 use pavane::{Error, MAX_ID_BYTES, SagaHandle};
 
-const MAX_WAIT_SECONDS: f64 = 3600.0;
-
-/// `?wait=SECONDS`
-#[derive(Deserialize)]
-pub struct Wait {
-    #[serde(default)]
-    wait: f64,
-}
-
-impl Wait {
-    pub fn duration(&self) -> Result<Duration, Error> {
-        require((0.0..=MAX_WAIT_SECONDS).contains(&self.wait), "wait must be 0 to 3600 seconds")?;
-        Ok(Duration::from_secs_f64(self.wait))
-    }
-}
-
 /// Waits until the saga is settled, or the time is over.
 pub async fn settled_within<S: Saga>(wait: Duration, saga: Option<SagaHandle<S>>) {
     if let Some(saga) = saga.filter(|_| !wait.is_zero()) {

@@ -69,6 +69,12 @@ impl EventInfo {
         Self { name: E::NAME, version: E::VERSION, fields: E::FIELDS, signal: E::SIGNAL, schema: E::schema, check }
     }
 
+    /// An event whose body may be any JSON.
+    pub fn untyped(name: &'static str) -> Self {
+        let check = |event: &Payload| event.body.parse::<serde::de::IgnoredAny>().map(drop).map_err(unreadable(&event.name));
+        Self { name, version: 1, fields: "", signal: None, schema: || None, check }
+    }
+
     pub fn payload(&self, body: Json) -> Payload {
         Payload { name: self.name.into(), version: self.version, body, fields: self.fields.into() }
     }

@@ -147,6 +147,8 @@ pub mod tools {
     pub use pavane_protocol as protocol;
 
     pub use crate::operator::{Operator, RawMessage, StreamExtent, StreamReader};
+    #[doc(hidden)]
+    pub use crate::service::{Untyped, UntypedStatus};
     pub use crate::view::{Fold, Recorded};
 }
 

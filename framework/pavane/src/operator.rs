@@ -77,6 +77,11 @@ impl RawMessage {
         self.message("pavane")?.event(self.time).map_err(Error::Invalid)
     }
 
+    /// The same message, if it could be published.
+    pub fn checked(self) -> Result<Self, Error> {
+        self.message("pavane").map(|_| self)
+    }
+
     fn message(&self, namespace: &str) -> Result<Message, Error> {
         let wrong = |what: &str| Error::Invalid(format!("{what:?} cannot be part of a message"));
         if self.name.split('.').any(|word| matches!(word, "" | "*" | ">") || word.contains(char::is_whitespace)) {

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::bus::{Message, Refusal, Stream};
 use crate::journal::{self, Identity, Journal};
 use crate::key::{Key, Tag};
-use crate::lease::{self, Beat};
+use crate::lease::{self, Beat, Roster};
 use crate::peers::Note;
 use crate::record::{self, Row, SagaRecord};
 use crate::shared::Shared;
@@ -62,7 +62,11 @@ impl Shared {
         let Pending { marks, identity: Some((identity, epoch)) } = self.marks.pending.lock().clone() else { return Ok(()) };
         let mut session = self.store.session().await?;
         let mut records = Records::new(session.begin().await?);
-        records.load(vec![Identity::key()]).await?;
+        records.load(vec![Identity::key(), Roster::key()]).await?;
+        // A later leader may have audited a loss since these were acknowledged, and not seen them.
+        if records.get::<Roster>(&Roster::key())?.is_none_or(|roster| roster.leader.as_ref() != Some(&self.replica)) {
+            return Err(StoreError::Unavailable("the lease has moved".into()).into());
+        }
         // A newer position, written into a store that has gone back, would hide that it has.
         if records.epoch != epoch {
             return Err(StoreError::Unavailable("the database has restarted".into()).into());
@@ -77,6 +81,8 @@ impl Shared {
 }
 
 pub(crate) async fn run(shared: &Shared) {
+    // What is left from an earlier term is stale for the same reason.
+    *shared.marks.pending.lock() = Pending::default();
     let relay = || async {
         shared.bus.prepare(&Stream::Events).await?;
         if shared.passive {

@@ -59,5 +59,5 @@ async fn orders(State(app): State<Arc<App>>, Json(Orders { by, why, actions }): 
     }
     let orders = Vec::from_iter(actions.into_iter().map(|(service, action)| (service, Order { by: by.clone(), why: why.clone(), action })));
     let answers = app.operator.order(&orders, ANSWER_PATIENCE).await?.into_iter();
-    Ok(Json(answers.map(|answer| answer.map_or(Outcome::Sent, |answer| answer.map_or_else(Outcome::Refused, Outcome::Done))).collect()))
+    Ok(Json(answers.map(Outcome::from).collect()))
 }

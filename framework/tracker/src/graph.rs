@@ -8,7 +8,7 @@ use pavane::tools::protocol::{HandlerKind, Manifest, Name, Plan};
 use crate::picture::server;
 
 /// Each kind's plan, as its owner knows it, or failing that as anyone does.
-pub(crate) fn plans(manifests: &BTreeMap<Name, Manifest>) -> BTreeMap<Name, Plan> {
+pub fn plans(manifests: &BTreeMap<Name, Manifest>) -> BTreeMap<Name, Plan> {
     let mut plans = BTreeMap::new();
     for (service, manifest) in manifests {
         for (kind, plan) in &manifest.plans {

@@ -9,7 +9,6 @@ mod api;
 mod db;
 mod fold;
 mod graph;
-mod guard;
 mod mask;
 mod model;
 mod pages;
@@ -20,10 +19,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-pub use graph::{dot, mermaid};
-pub use guard::Guard;
+pub use graph::{dot, mermaid, plans};
 pub use model::*;
 use pavane::tools::Operator;
+use pavane::web::Guard;
 use pavane::{CancellationToken, Config, Error, Pool, Service};
 use tokio::net::TcpListener;
 use tokio::sync::Notify;
@@ -80,11 +79,6 @@ impl Tracker {
 
     /// Answers requests until the token is cancelled, or the tracker cannot go on.
     pub async fn serve(self) -> Result<(), Error> {
-        let stopped = CancellationToken::new();
-        let stop = async {
-            let _stopped = stopped.drop_guard_ref();
-            self.service.stopped().await
-        };
-        tokio::join!(stop, pavane::web::serve(self.listener, self.routes, stopped.clone())).0
+        pavane::web::serve_with(self.listener, self.routes, &self.service).await
     }
 }

@@ -232,3 +232,9 @@ pub enum Outcome {
     /// The service has not answered yet. It carries the order out when it next runs.
     Sent,
 }
+
+impl From<Option<Result<String, String>>> for Outcome {
+    fn from(answer: Option<Result<String, String>>) -> Self {
+        answer.map_or(Self::Sent, |answer| answer.map_or_else(Self::Refused, Self::Done))
+    }
+}

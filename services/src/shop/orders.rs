@@ -2,18 +2,18 @@
 
 use std::time::Duration;
 
-use axum::extract::{Path, Query, State};
+use axum::extract::{Path, State};
 use axum::routing::{post, put};
 use axum::{Json, Router};
 use pavane::Error;
 use pavane::prelude::*;
-use pavane::web::Body;
+use pavane::web::{Body, Wait};
 use serde_json::{Value, json};
 
 use super::flow::*;
 use crate::launch::Setting;
 pub use crate::web::Status;
-use crate::web::{Wait, found, reason, require, require_id, settled_within};
+use crate::web::{found, reason, require, require_id, settled_within};
 
 const MAX_LINES: usize = 10_000;
 
@@ -65,8 +65,8 @@ pub fn routes(orders: Service, setting: &Setting) -> Router {
 
 type Shop = State<(Service, Duration)>;
 
-async fn place(shop: Shop, Path(id): Path<String>, Query(wait): Query<Wait>, Body(request): Body<PlaceOrder>) -> Result<Json<Value>, Error> {
-    let (State((orders, deadline)), request, wait) = (&shop, checked(request)?, wait.duration()?);
+async fn place(shop: Shop, Path(id): Path<String>, Wait(wait): Wait, Body(request): Body<PlaceOrder>) -> Result<Json<Value>, Error> {
+    let (State((orders, deadline)), request) = (&shop, checked(request)?);
     // An order is kept for good, and so its id stays taken after Pavane has forgotten the saga.
     let saga = match orders.get::<Order>(&id).await? {
         None => Some(orders.start::<Checkout>(&id, &request).deadline(*deadline).await?),

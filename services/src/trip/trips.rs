@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use axum::extract::{Path, Query, State};
+use axum::extract::{Path, State};
 use axum::routing::put;
 use axum::{Json, Router};
 use pavane::Error;
 use pavane::prelude::*;
-use pavane::web::Body;
+use pavane::web::{Body, Wait};
 use serde_json::{Value, json};
 
 use super::flow::*;
 use crate::launch::Setting;
-use crate::web::{Status, Wait, found, reason, require, settled_within};
+use crate::web::{Status, found, reason, require, settled_within};
 
 #[derive(Debug, Entity, Serialize, Deserialize)]
 #[entity("trip")]
@@ -57,8 +57,8 @@ pub fn routes(trips: Service, setting: &Setting) -> Router {
 
 type Agency = State<(Service, Duration)>;
 
-async fn book(agency: Agency, Path(id): Path<String>, Query(wait): Query<Wait>, Body(request): Body<BookTrip>) -> Result<Json<Value>, Error> {
-    let (State((trips, deadline)), wait) = (&agency, wait.duration()?);
+async fn book(agency: Agency, Path(id): Path<String>, Wait(wait): Wait, Body(request): Body<BookTrip>) -> Result<Json<Value>, Error> {
+    let State((trips, deadline)) = &agency;
     require(request.cents().is_some(), "rooms, cars and seats together cost more than an amount can hold")?;
     let saga = match trips.get::<Booking>(&id).await? {
         None => Some(trips.start::<Trip>(&id, &request).deadline(*deadline).await?),

@@ -6,6 +6,7 @@ mod life;
 mod pending;
 mod pool;
 mod sagas;
+mod untyped;
 
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ pub use life::{Health, Parked, shutdown_signal};
 pub use pending::Pending;
 pub use pool::Pool;
 pub use sagas::SagaHandle;
+pub use untyped::{Untyped, UntypedStatus};
 
 use crate::shared::Shared;
 

@@ -78,6 +78,8 @@ pub(crate) enum Act {
     /// For a step: its child has a verdict, and perhaps is settled.
     ChildDecided { decision: Decision, ended: bool, origin: Origin },
     Finish(Finishing),
+    /// For a guest of this name: it has already done its part, outside.
+    Join(Name, pavane_protocol::SagaRef, Payload),
     /// Sets or cancels a timer.
     Timer(Option<(Name, Duration, Payload, Origin)>),
     /// The owner has forgotten the record's saga.
@@ -109,6 +111,8 @@ pub(crate) struct Start {
     pub saga: &'static SagaInfo,
     pub id: Name,
     pub request: Payload,
+    /// Tells a repeat of the request from another one.
+    pub digest: u128,
     pub deadline: Option<Duration>,
     /// Whether an aborted and settled saga of this id makes way.
     pub again: bool,
@@ -126,7 +130,7 @@ impl Start {
 
     pub fn of(saga: &'static SagaInfo, id: Name, request: Payload) -> Self {
         let (again, cause, trace, parent) = Default::default();
-        Self { saga, id, request, deadline: saga.deadline, again, cause, trace, parent }
+        Self { saga, id, digest: xxhash_rust::xxh3::xxh3_128(&request.body.0), request, deadline: saga.deadline, again, cause, trace, parent }
     }
 
     pub fn key(&self) -> Key {

@@ -124,6 +124,7 @@ impl<'t> Turn<'t> {
             Act::Start(start) => return self.start(key, start, asker),
             Act::Cancel(cancel) => return self.cancel(key, cancel).map(Reply::Cancelled),
             Act::Finish(finishing) => return self.finish(key, finishing),
+            Act::Join(handler, saga, event) => return self.join(key, handler, saga, event).map(Reply::Finished),
             Act::Renew(token) => return self.renew(key, token).map(Reply::Renewed),
             Act::Update(update) => return self.update(key, update).await,
             Act::Due if !self.records.is_due(key) => {}

@@ -19,7 +19,7 @@ const LISTED_AFTER: Duration = Duration::from_secs(10);
 
 impl Turn<'_> {
     pub(super) fn start(&mut self, key: &Key, start: Start, asker: Option<usize>) -> StoreResult<Reply> {
-        let request = xxhash_rust::xxh3::xxh3_128(&start.request.body.0);
+        let request = start.digest;
         let earlier: Option<SagaRecord> = self.records.get(key)?;
         if let Some(SagaRecord { saga, owner, request: first, ended, .. }) = &earlier {
             let refuse = |problem| Ok(Reply::Refused(Error::Conflict(format!("the {} {:?} {problem}", saga.kind, saga.id))));

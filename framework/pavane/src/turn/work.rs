@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use pavane_protocol::{Cause, Decision, Emitter, Ending, EventId, Finish, Name, Next, Notice, Payload, Phase, Role, Signal};
+use pavane_protocol::{Cause, Decision, Emitter, Ending, EventId, Finish, Name, Next, Notice, Payload, Phase, Role, SagaRef, Signal};
 
 use super::Turn;
 use super::input::{Act, Arrival, Finishing, Held, Manner, Reply};
@@ -79,6 +79,18 @@ impl Turn<'_> {
             self.touch(key, &work, false);
         }
         Ok(Reply::Finished(answer))
+    }
+
+    pub(super) fn join(&mut self, key: &Key, handler: Name, saga: SagaRef, event: Payload) -> StoreResult<Finish> {
+        let (identity, origin) = (Some(EventId(saga.run.0)), Origin { saga: Some(saga), ..Origin::default() });
+        let new = Work { handler, identity, origin, latest: self.now(), ..Work::default() };
+        let mut work = self.records.get(key)?.unwrap_or(new);
+        let answer = work.step.finish();
+        if let (Finish::Accepted, Some((handler, role))) = (answer, self.part(&work)) {
+            self.conclude(&mut work, &handler, &role, Ending::Succeeded, Some((event, None)));
+            self.touch(key, &work, false);
+        }
+        Ok(answer)
     }
 
     pub(super) fn child_ready(&mut self, key: &Key, outputs: Vec<Payload>, origin: Origin) -> StoreResult<()> {

@@ -1,13 +1,19 @@
 //! Helpers for `axum` routes in front of a service: JSON errors, trace context and probes.
 
+mod guard;
+
+use std::time::Duration;
+
 use axum::body::Bytes;
-use axum::extract::{FromRequest, MatchedPath, Request};
+use axum::extract::{FromRequest, FromRequestParts, MatchedPath, Query, Request};
+use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
+pub use guard::Guard;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::net::TcpListener;
@@ -16,7 +22,8 @@ use tracing::Instrument;
 use crate::{CancellationToken, Error, Health, Service};
 
 /// Requests that still wait this long into a shutdown are cut off. Their sagas go on.
-const LAST_REQUESTS: std::time::Duration = std::time::Duration::from_secs(2);
+const LAST_REQUESTS: Duration = Duration::from_secs(2);
+const MAX_WAIT_SECONDS: f64 = 3600.0;
 
 /// An answer of the form `{"error": "..."}`.
 pub fn refusal(status: StatusCode, error: impl std::fmt::Display) -> Response {
@@ -56,6 +63,24 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
         let bytes = Bytes::from_request(request, state).await.map_err(IntoResponse::into_response)?;
         let json = Json::from_bytes(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes));
         json.map(|Json(body)| Self(body)).map_err(IntoResponse::into_response)
+    }
+}
+
+/// How long a request asks to wait for its saga, from `?wait=SECONDS`. It is zero if not given, and at most an hour.
+#[derive(Clone, Copy, Debug)]
+pub struct Wait(pub Duration);
+
+impl<S: Send + Sync> FromRequestParts<S> for Wait {
+    type Rejection = Error;
+
+    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Error> {
+        #[derive(serde::Deserialize)]
+        struct Seconds {
+            #[serde(default)]
+            wait: f64,
+        }
+        let seconds = Query::<Seconds>::try_from_uri(&request.uri).ok().filter(|it| (0.0..=MAX_WAIT_SECONDS).contains(&it.wait));
+        seconds.map(|it| Self(Duration::from_secs_f64(it.wait))).ok_or_else(|| Error::Invalid("wait must be a number of seconds, from 0 to 3600".into()))
     }
 }
 
@@ -111,4 +136,9 @@ pub async fn serve(listener: TcpListener, routes: Router, shutdown: Cancellation
         _ = serving => {}
         () = async { shutdown.cancelled().await; tokio::time::sleep(LAST_REQUESTS).await } => {}
     }
+}
+
+/// Serves routes for as long as the service runs, and tells why it stopped.
+pub async fn serve_with(listener: TcpListener, routes: Router, service: &Service) -> Result<(), Error> {
+    tokio::join!(service.stopped(), serve(listener, routes, service.shared.killed.clone())).0
 }

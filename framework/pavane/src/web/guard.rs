@@ -8,12 +8,13 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderName, HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use axum_extra::headers::authorization::{Basic, Bearer};
-use axum_extra::headers::{Authorization, HeaderMapExt};
-use pavane::Error;
-use pavane::web::refusal;
+use headers::authorization::{Basic, Bearer};
+use headers::{Authorization, HeaderMapExt};
 use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
+
+use super::refusal;
+use crate::Error;
 
 const LEAST_TOKEN_BYTES: usize = 16;
 const HEADERS: [(HeaderName, &str); 4] = [

@@ -1,0 +1,3 @@
+pub mod flow;
+pub mod seats;
+pub mod wallet;

@@ -1,0 +1,98 @@
+//! Sagas whose plans are known only at run time, for the gateway.
+
+use std::time::Duration;
+
+use pavane_protocol::{Cancellation, Decision, Finish, Json, Payload, RunId, StepIndex};
+use serde_json::Value;
+
+use super::Service;
+use crate::key::Key;
+use crate::record::Work;
+use crate::saga::SagaInfo;
+use crate::turn::input::{Act, Finishing, Input, Reply, Start};
+use crate::{Error, Failure};
+
+#[doc(hidden)]
+pub struct Untyped<'a> {
+    service: &'a Service,
+    saga: &'static SagaInfo,
+}
+
+#[doc(hidden)]
+pub struct UntypedStatus {
+    pub run: RunId,
+    pub decision: Option<Decision>,
+    pub is_settled: bool,
+}
+
+impl<'a> Untyped<'a> {
+    pub fn new(service: &'a Service, saga: &'static SagaInfo) -> Self {
+        Self { service, saga }
+    }
+
+    /// Also tells whether the saga is new.
+    pub async fn start(&self, id: &str, request: Json, wait: Duration) -> Result<(UntypedStatus, bool), Error> {
+        pavane_protocol::check_id(id)?;
+        // The body goes on as it came, but a repeat may differ from it in spacing and the order of keys.
+        let mut sorted: Value = request.parse().map_err(|error| Error::Invalid(error.to_string()))?;
+        sorted.sort_all_objects();
+        let start = Start::of(self.saga, id.into(), self.saga.step(0).triggers[0].payload(request));
+        let start = Start { digest: xxhash_rust::xxh3::xxh3_128(sorted.to_string().as_bytes()), ..start };
+        let handle = self.service.start_as::<()>(self.saga.kind, id, Ok(start)).await?;
+        let settled = tokio::time::timeout(wait, handle.watch.until(handle.run, true, handle.is_new)).await;
+        let status = match settled.ok().and_then(Result::ok) {
+            Some(decision) => UntypedStatus { run: handle.run, decision: Some(decision), is_settled: true },
+            None => self.status(id, Duration::ZERO).await?,
+        };
+        Ok((status, handle.is_new))
+    }
+
+    pub async fn status(&self, id: &str, wait: Duration) -> Result<UntypedStatus, Error> {
+        let find = async || self.service.find::<()>(self.saga, id).await?.ok_or_else(|| self.unknown(id));
+        let (handle, mut record) = find().await?;
+        if !wait.is_zero() && !record.owner.has_ended() {
+            let _ = tokio::time::timeout(wait, handle.watch.until(handle.run, true, false)).await;
+            record = find().await?.1;
+        }
+        Ok(UntypedStatus { run: record.saga.run, decision: record.owner.decision().cloned(), is_settled: record.owner.has_ended() })
+    }
+
+    fn unknown(&self, id: &str) -> Error {
+        Error::NotFound(format!("there is no {} {id:?}", self.saga.kind))
+    }
+
+    pub async fn cancel(&self, id: &str, why: &str) -> Result<Cancellation, Error> {
+        self.service.cancel_as(self.saga, id, why).await
+    }
+
+    pub async fn finish(&self, index: StepIndex, run: RunId, result: Result<Json, Json>) -> Result<Finish, Error> {
+        let (step, handler) = (self.saga.step(index), self.saga.handler_name(index));
+        let info = if result.is_ok() { Some(step.output) } else { step.rejection };
+        let info = info.ok_or_else(|| Error::Invalid(format!("{handler} has no rejection")))?;
+        let (succeeded, Ok(body) | Err(body)) = (result.is_ok(), result);
+        (info.check)(&info.payload(body.clone())).map_err(Failure::into_error)?;
+        // A call is recorded before it is made, so a run that the store does not know was never called.
+        if self.service.shared.read::<Work>(&Key::step(run, &handler)).await?.is_none() {
+            return Err(Error::NotFound(format!("{handler} has not been called in the run {run}")));
+        }
+        self.service.finish_as(Ok(Finishing { handler, run, succeeded, event: info.payload(body) })).await
+    }
+
+    /// Records that a guest has done its part, unless the saga is known to be aborted.
+    pub async fn join(&self, guest: &str, id: &str, run: Option<RunId>, event: Payload) -> Result<Finish, Error> {
+        let shared = &self.service.shared;
+        let mut saga = if shared.check_owns(self.saga).is_ok() { self.service.find::<()>(self.saga, id).await?.map(|(_, record)| record.saga) } else { None };
+        for handler in &shared.registry.participants[self.saga.kind] {
+            if let Some(run) = run.filter(|&run| saga.as_ref().is_none_or(|saga| saga.run != run)) {
+                saga = shared.read::<Work>(&Key::step(run, &handler.name)).await?.and_then(|work| work.origin.saga);
+            }
+        }
+        let saga = saga.filter(|saga| saga.id == id).ok_or_else(|| self.unknown(id))?;
+        let handler = format!("{}:{guest}", self.saga.kind);
+        let (key, act) = (Key::step(saga.run, &handler), Act::Join(handler.into(), saga, event));
+        match shared.submit(Input::Task(key, act)).await? {
+            Reply::Finished(answer) => Ok(answer),
+            reply => Err(super::pending::unexpected(reply)),
+        }
+    }
+}
