@@ -79,6 +79,11 @@ enum Command {
     Export(transfer::Export),
     /// Publish the events of an export
     Import(transfer::Import),
+    /// Create the event stream and the services' journals, for services that may not
+    Streams {
+        #[arg(required = true)]
+        services: Vec<String>,
+    },
     /// Print the SQL that creates or upgrades Pavane's tables on PostgreSQL
     Migrations {
         /// The schema, which is the service's name unless PAVANE_SCHEMA says otherwise
@@ -132,6 +137,7 @@ fn run(Arguments { command, json, nats, tracker }: Arguments) -> Result<()> {
         Command::Replay(replay) => runtime.block_on(replay.run(&config()?, output)),
         Command::Export(export) => runtime.block_on(export.run(&config()?)),
         Command::Import(import) => runtime.block_on(import.run(&config()?, output)),
+        Command::Streams { services } => runtime.block_on(stream::create(&config()?, &services)),
         Command::Migrations { schema, from } => output::print(&pavane::migration_sql(&schema, from)?),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -71,3 +71,11 @@ pub async fn manifests(operator: &Operator) -> Result<Manifests> {
     .await?;
     Ok(latest.into_iter().map(|(service, (_, manifest))| (service, manifest)).collect())
 }
+
+pub async fn create(config: &Config, services: &[String]) -> Result<()> {
+    connect(config).await?.prepare().await?;
+    for service in services {
+        Operator::connect(service, config).await?.prepare_journal().await?;
+    }
+    Ok(())
+}

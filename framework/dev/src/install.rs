@@ -26,7 +26,7 @@ pub fn cache() -> PathBuf {
 }
 
 /// Returns `cache/name`, after `fill` has made it once. Other processes wait meanwhile, and never see half of it.
-pub(crate) fn once(cache: &Path, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+pub fn once(cache: &Path, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     std::fs::create_dir_all(cache).with_context(|| format!("{} cannot be made", cache.display()))?;
     let lock = File::create(cache.join(format!("{name}.lock")))?;
     lock.lock()?;
@@ -40,7 +40,7 @@ pub(crate) fn once(cache: &Path, name: &str, fill: impl FnOnce(&Path) -> Result<
 }
 
 /// Runs an installer under a spinner.
-pub(crate) fn run(what: &str, command: &mut Command) -> Result<()> {
+pub fn run(what: &str, command: &mut Command) -> Result<()> {
     eprintln!("{what} (only this once)");
     let spinner = ProgressBar::new_spinner().with_message(what.to_owned());
     spinner.enable_steady_tick(Duration::from_millis(100));
@@ -49,6 +49,20 @@ pub(crate) fn run(what: &str, command: &mut Command) -> Result<()> {
     let output = output.with_context(|| format!("{what} failed"))?;
     ensure!(output.status.success(), "{what} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(())
+}
+
+/// Installs Debian packages, where this user can. Tells whether it could try.
+pub fn apt_get(packages: &[&str]) -> Result<bool> {
+    if !rustix::process::geteuid().is_root() || which::which("apt-get").is_err() {
+        return Ok(false);
+    }
+    std::fs::create_dir_all(cache())?;
+    let turn = File::create(cache().join("apt.lock"))?;
+    turn.lock()?;
+    run("Updating the package lists", Command::new("apt-get").arg("update"))?;
+    let mut install = Command::new("apt-get");
+    install.args(["install", "-y", "--no-install-recommends"]).args(packages).env("DEBIAN_FRONTEND", "noninteractive");
+    run(&format!("Installing {}", packages.join(", ")), &mut install).map(|()| true)
 }
 
 /// The places that a `nats-server` can come from.

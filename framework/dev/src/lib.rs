@@ -11,7 +11,7 @@ mod postgres;
 mod process;
 mod servers;
 
-pub use install::{NATS_VERSION, NatsInstaller, cache};
+pub use install::{NATS_VERSION, NatsInstaller, apt_get, cache, once, run};
 pub use jaeger::Jaeger;
 pub use nats::Nats;
 pub use postgres::Postgres;

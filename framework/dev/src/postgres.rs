@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::install::{once, run};
+use crate::install::{apt_get, once, run};
 use crate::{Process, cache, free_port};
 
 /// PostgreSQL refuses to run as root, so root runs it as `nobody`.
@@ -36,9 +36,7 @@ fn programs() -> Result<PathBuf> {
         return Ok(folder);
     }
     let folder = once(&cache(), "postgresql", |folder| {
-        if rustix::process::geteuid().is_root() && which::which("apt-get").is_ok() {
-            run("Updating the package lists", Command::new("apt-get").arg("update"))?;
-            run("Installing PostgreSQL", Command::new("apt-get").args(["install", "-y", "postgresql"]).env("DEBIAN_FRONTEND", "noninteractive"))?;
+        if apt_get(&["postgresql"])? {
             return Ok(std::fs::create_dir_all(folder)?);
         }
         let conda = ["micromamba", "mamba", "conda"].into_iter().find_map(|program| which::which(program).ok());

@@ -188,7 +188,7 @@ async fn repair(shared: &Shared, standing: u64, state: &StreamState, now: Timest
         async { Ok(()) }
     })
     .await?;
-    let count = relay::republish(shared, &rows, |event| !seen.contains(&event.id)).await?;
+    let count = relay::republish(shared, &rows, last, |event| !seen.contains(&event.id)).await?;
     if count > 0 {
         tracing::warn!(service = %shared.name, "{count} events were not found in the stream, and were published again");
         shared.metrics.repaired(count);

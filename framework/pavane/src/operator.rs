@@ -136,6 +136,11 @@ impl Operator {
         self.bus.prepare(&Stream::Events).await
     }
 
+    /// Does the same for the journal of the service whose name this connection has.
+    pub async fn prepare_journal(&self) -> Result<(), Error> {
+        self.bus.prepare(&Stream::Journal).await
+    }
+
     /// Reads the events whose names match the filters, or with none every event.
     pub async fn read(&self, from: ReadFrom, filters: &[impl AsRef<str>]) -> Result<StreamReader, Error> {
         let start = match from {

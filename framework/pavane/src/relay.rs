@@ -202,7 +202,8 @@ pub(crate) async fn publish(shared: &Shared, rows: Vec<(Version, Vec<Envelope>)>
 }
 
 /// Publishes, from rows that are already journalled, the events that `is_missing` picks. Returns how many.
-pub(crate) async fn republish(shared: &Shared, mut ids: &[Version], is_missing: impl Fn(&Envelope) -> bool) -> Result<usize, Error> {
+/// The others are in the stream at `found_by` or below.
+pub(crate) async fn republish(shared: &Shared, mut ids: &[Version], found_by: u64, is_missing: impl Fn(&Envelope) -> bool) -> Result<usize, Error> {
     let mut count = 0;
     while !ids.is_empty() {
         let asked = &ids[..ids.len().min(BATCH)];
@@ -212,12 +213,12 @@ pub(crate) async fn republish(shared: &Shared, mut ids: &[Version], is_missing: 
         let mut rows = Vec::new();
         for row in found {
             let mut events = record::unpack::<Row>(row.id, &row.body)?.events;
-            let had_events = !events.is_empty();
             events.retain(&is_missing);
             count += events.len();
-            rows.extend((!had_events || !events.is_empty()).then_some((row.id, events)));
+            rows.push((row.id, events));
         }
-        let marks = publish(shared, rows).await?;
+        // A mark speaks for all of a row's events, also those that were not published again.
+        let marks = Vec::from_iter(publish(shared, rows).await?.into_iter().map(|(id, last)| (id, last.max(found_by))));
         if !marks.is_empty() {
             let mut session = shared.store.session().await?;
             Records::new(session.begin().await?).commit(None, Changes { marks, ..Changes::default() }).await?;

@@ -159,7 +159,9 @@ impl Shared {
         loop {
             match run().await {
                 Ok(()) => return,
-                Err(error) if !error.is_transient() => return self.fail(error),
+                // A stream that is missing or misconfigured after the start is waited for, like a server that is down.
+                Err(error @ Error::Config(_)) if !self.standing.lock().is_declared => return self.fail(error),
+                Err(error @ Error::Recovery(_)) => return self.fail(error),
                 Err(error) if reported.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) => {
                     tracing::warn!(service = %self.name, "the {task} will try again: {error}");
                     reported = Some(Instant::now());

@@ -118,7 +118,7 @@ fn method(method: &Method, checks: TokenStream, convert: TokenStream, step: Toke
             Parameter::Event { name, event, optional } => {
                 let (read, argument) =
                     if *optional { (quote!(optional), quote!(#local.as_ref())) } else { (quote!(required), quote!(&#local)) };
-                decode.extend(quote_spanned!(event.span()=> let #local = __p::#read::<#event>(__payloads)?;));
+                decode.extend(quote!(let #local = __p::#read::<#event>(__payloads)?;));
                 borrow.extend(name.as_ref().map(|name| quote!(let #name = #argument;)));
                 argument
             }

@@ -1,0 +1,129 @@
+//! What every back end must do.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use pavane_protocol::{Timestamp, Version};
+
+use super::memory::MemoryStore;
+use super::{Changes, LogRow, Record, Store, StoreError};
+use crate::key::Key;
+use crate::testing::world::{Site, World};
+use crate::{Config, Pool};
+
+fn key(text: &[u8]) -> Key {
+    Key(text.to_vec().into())
+}
+
+fn record(name: &[u8], version: u64, due: Option<i64>) -> Record {
+    Record { key: key(name), version: Version(version), due: due.map(Timestamp::from_micros), value: [name, b"\0"].concat().into() }
+}
+
+fn row(id: u64) -> LogRow {
+    LogRow { id: Version(id), body: id.to_string().into() }
+}
+
+async fn commit(store: &dyn Store, changes: Changes) -> Result<(), StoreError> {
+    let mut session = store.session().await?;
+    let mut tx = session.begin().await?;
+    tx.write(changes).await?;
+    tx.commit().await
+}
+
+async fn suite(store: Arc<dyn Store>) -> Result<(), StoreError> {
+    let (store, mut session) = (&*store, store.session().await?);
+    // More than one statement's worth, with keys that are not text.
+    let many = Vec::from_iter((0..700u16).map(|at| record(&[&b"k\0"[..], &at.to_be_bytes()].concat(), 1, None)));
+    let keys = Vec::from_iter(many.iter().map(|record| record.key.clone()));
+    let inserts = [many.clone(), vec![record(b"late", 1, Some(20)), record(b"soon", 1, Some(10))]].concat();
+    commit(store, Changes { inserts, rows: vec![row(30), row(10)], ..Changes::default() }).await?;
+    let mut loaded = session.begin().await?.load(&[keys.clone(), vec![key(b"none")]].concat()).await?;
+    loaded.records.sort_by(|a, b| a.key.cmp(&b.key));
+    assert_eq!((&loaded.records, loaded.last_row), (&many, Version(30)));
+    assert_eq!(session.scan(&keys[5], &key(b"l"), 3).await?, many[5..8]);
+    assert_eq!(session.due(5).await?.1, [(key(b"soon"), Timestamp::from_micros(10)), (key(b"late"), Timestamp::from_micros(20))]);
+
+    // A transaction that is dropped leaves nothing.
+    session.begin().await?.write(Changes { deletes: keys.clone(), rows: vec![row(40)], ..Changes::default() }).await?;
+    assert_eq!(session.get(&keys).await?.len(), 700);
+    assert!(!session.was_committed(&row(40)).await? && session.was_committed(&row(30)).await?);
+
+    commit(store, Changes { updates: vec![record(b"soon", 2, None)], deletes: keys.clone(), absent: vec![key(b"none")], ..Changes::default() }).await?;
+    assert_eq!(session.scan(&key(b""), &key(b"z"), 10).await?, [record(b"late", 1, Some(20)), record(b"soon", 2, None)]);
+
+    // A row that commits late, below one that is sent, is found.
+    commit(store, Changes { marks: vec![(Version(30), 7)], ..Changes::default() }).await?;
+    commit(store, Changes { rows: vec![row(20), row(50)], ..Changes::default() }).await?;
+    assert_eq!(session.unsent(&[Version(10)], 10).await?, [row(20), row(50)]);
+    assert_eq!(session.unsent_range().await?, Some((Version(10), Version(50))));
+    assert_eq!((session.sent_after(6).await?, session.sent_after(7).await?), (vec![Version(30)], vec![]));
+
+    // Pruning spares what is unsent, what is not yet audited, and the newest row.
+    commit(store, Changes { marks: vec![(Version(20), 9), (Version(50), 1)], ..Changes::default() }).await?;
+    assert_eq!(session.prune(Version(99), 8, 10).await?, 1);
+    assert_eq!(session.known(&[10, 20, 30, 50].map(Version)).await?, [10, 20, 50].map(Version));
+    Ok(())
+}
+
+async fn open(url: Option<String>, data: &std::path::Path) -> Result<Arc<dyn Store>, crate::Error> {
+    let config = Config { database_url: url, data: data.into(), schema: Some("a \"quoted\" schema".into()), ..Config::default() };
+    Pool::for_service("suite", &config)?.open("suite", &config).await
+}
+
+#[tokio::test]
+async fn in_memory() {
+    let site = Arc::new(Site { world: World::new(0, None), killed: Default::default() });
+    suite(Arc::new(MemoryStore { disk: Arc::default(), site })).await.unwrap();
+}
+
+#[tokio::test]
+async fn on_sqlite() {
+    let folder = tempfile::tempdir().unwrap();
+    suite(open(None, folder.path()).await.unwrap()).await.unwrap();
+
+    let pool = sqlx::SqlitePool::connect(&format!("sqlite:{}/suite/store.db", folder.path().display())).await.unwrap();
+    sqlx::query("INSERT INTO pavane_format VALUES (99)").execute(&pool).await.unwrap();
+    assert!(open(None, folder.path()).await.err().unwrap().to_string().contains("has format 99"));
+}
+
+#[tokio::test]
+async fn on_postgres() {
+    let server = pavane_dev::Postgres::start().unwrap();
+    // Replicas that start together do not race on the migration.
+    let mut stores = futures_util::future::try_join_all((0..6).map(|_| open(Some(server.url()), server.folder()))).await.unwrap();
+    let store = stores.remove(0);
+    suite(store.clone()).await.unwrap();
+
+    // A turn checks the keys that it read as absent.
+    let mut session = store.session().await.unwrap();
+    let mut tx = session.begin().await.unwrap();
+    assert!(tx.load(&[key(b"absent")]).await.unwrap().records.is_empty());
+    commit(&*store, Changes { inserts: vec![record(b"absent", 3, None)], ..Changes::default() }).await.unwrap();
+    assert!(matches!(tx.write(Changes { absent: vec![key(b"absent")], ..Changes::default() }).await, Err(StoreError::Conflict(_))));
+    drop(tx);
+
+    // A begin that is cancelled at any point leaves the connection outside any transaction.
+    for (polls, id) in (0..6).zip(100..) {
+        let mut begin = session.begin();
+        for _ in 0..polls {
+            if (&mut begin).now_or_never().is_some() {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        drop(begin);
+        let mut tx = session.begin().await.unwrap();
+        tx.write(Changes { rows: vec![row(id)], ..Changes::default() }).await.unwrap();
+        tx.commit().await.unwrap();
+        assert_eq!(store.session().await.unwrap().rows(&[Version(id)]).await.unwrap(), [row(id)]);
+    }
+
+    // Exported migrations make tables that a user with no right to any DDL can use.
+    let grants = "CREATE USER app; GRANT USAGE ON SCHEMA suite TO app; GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA suite TO app";
+    server.sql(&(crate::migration_sql("suite", 0).unwrap() + grants)).unwrap();
+    let pool = Pool::from(sqlx::PgPool::connect(&server.url().replace("pavane@", "app@")).await.unwrap());
+    suite(pool.open("suite", &Config::default()).await.unwrap()).await.unwrap();
+    server.sql("INSERT INTO suite.pavane_format VALUES (99)").unwrap();
+    assert!(pool.open("suite", &Config::default()).await.err().unwrap().to_string().contains("has format 99"));
+}

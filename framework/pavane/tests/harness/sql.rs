@@ -1,0 +1,113 @@
+//! SQL handlers and callers' transactions, on both real databases.
+
+use pavane::sqlx::{self, Executor};
+use pavane::{Config, Pool, Sql};
+
+use crate::fixtures::*;
+
+macro_rules! on_either {
+    ($value:expr, $kind:ident, |$it:ident| $body:expr) => {
+        match $value {
+            $kind::Sqlite($it) => $body,
+            $kind::Postgres($it) => $body,
+            _ => unreachable!(),
+        }
+    };
+}
+
+struct Stock;
+
+#[pavane::handlers]
+impl Stock {
+    #[step(Checkout::Reserve, compensate = release, attempts = 2)]
+    async fn reserve(&self, placed: &Placed, call: &Call, sql: Sql<'_>) -> Outcome<Reserved, NoStock> {
+        let insert = "INSERT INTO holds VALUES ($1, $2)";
+        let product = if placed.0 == "deferred" { "unknown" } else { "tea" };
+        on_either!(sql, Sql, |db| sqlx::query(insert).bind(call.saga_id()).bind(product).execute(db).await.map(drop))?;
+        match placed.0.as_str() {
+            "no stock" => reject(NoStock::default()),
+            "fails" => Err("no good")?,
+            _ => Ok(Reserved(placed.0.clone())),
+        }
+    }
+
+    async fn release(&self, call: &Call, sql: Sql<'_>) -> sqlx::Result<()> {
+        on_either!(sql, Sql, |db| sqlx::query("DELETE FROM holds WHERE saga = $1").bind(call.saga_id()).execute(db).await.map(drop))
+    }
+}
+
+const TABLES: &str = "
+    CREATE TABLE IF NOT EXISTS products (name text PRIMARY KEY);
+    INSERT INTO products VALUES ('tea') ON CONFLICT DO NOTHING;
+    CREATE TABLE IF NOT EXISTS holds (saga text PRIMARY KEY, product text REFERENCES products DEFERRABLE INITIALLY DEFERRED);
+    CREATE TABLE IF NOT EXISTS pings (generation integer, text text)";
+
+struct Pings;
+
+#[pavane::view("pings", clear = clear)]
+impl Pings {
+    #[on]
+    async fn add(&self, ping: &Ping, call: &Call, sql: Sql<'_>) -> sqlx::Result<()> {
+        on_either!(sql, Sql, |db| sqlx::query("INSERT INTO pings VALUES ($1, $2)").bind(call.generation() as i32).bind(&ping.0).execute(db).await.map(drop))
+    }
+
+    async fn clear(&self, call: &Call, sql: Sql<'_>) -> sqlx::Result<()> {
+        on_either!(sql, Sql, |db| sqlx::query("DELETE FROM pings WHERE generation = $1").bind(call.generation() as i32).execute(db).await.map(drop))
+    }
+}
+
+async fn texts(pool: &Pool, select: &'static str) -> Vec<String> {
+    on_either!(pool, Pool, |pool| sqlx::query_scalar(select).fetch_all(pool).await.unwrap())
+}
+
+async fn suite(config: Config) -> Result<()> {
+    let (test, pool) = (Harness::with_databases(), Pool::for_service("shop", &config)?);
+    let its_pool = pool.clone();
+    let shop = test.service("shop", move |service| service.pool(its_pool.clone()).set_up(TABLES).handle(Orders(Notes::default())).handle(Stock).handle(Pings)).await;
+    test.service("payments", |service| service.handle(Payments(Notes::default()))).await;
+
+    // Rows are kept by a success, and by nothing else. That includes a constraint that fails only at the commit.
+    for script in ["ok", "no stock", "fails", "deferred", "declined"] {
+        assert_eq!(test.run::<Checkout>(script, &order(script)).await.is_committed(), script == "ok");
+    }
+    test.redeliver_all().await;
+    assert_eq!(texts(&pool, "SELECT saga FROM holds").await, ["ok"]);
+    assert_eq!(notices(&test, "parked").len(), 2);
+
+    // A caller's transaction takes the start and the event with it, either way.
+    for (id, commits) in [("rolled back", false), ("committed", true)] {
+        on_either!(&pool, Pool, |pool| {
+            let mut transaction = pool.begin().await?;
+            shop.start::<Checkout>(id, &order("ok")).within(&mut transaction).await?;
+            shop.emit(&Ping(id.into())).within(&mut transaction).await?;
+            transaction.execute("INSERT INTO products VALUES ('mug')").await?;
+            if commits { transaction.commit().await? } else { transaction.rollback().await? }
+        });
+    }
+    assert!(test.settled::<Checkout>("committed").await.is_committed() && shop.status::<Checkout>("rolled back").await?.is_none());
+    assert_eq!(test.events::<Ping>(), [Ping("committed".into())]);
+
+    // A SQL view is rebuilt beside its old rows, which are then cleared.
+    test.order("shop", Action::Rebuild("pings".into())).await?;
+    assert_eq!(shop.view("pings")?.generation().await?, 2);
+    let cleared = async {
+        while texts(&pool, "SELECT generation || ' ' || text FROM pings").await != ["2 committed"] {
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        }
+    };
+    Ok(tokio::time::timeout(MINUTE, cleared).await?)
+}
+
+#[tokio::test]
+async fn on_sqlite() -> Result<()> {
+    let (folder, mut config) = (tempfile::tempdir()?, Config::default());
+    config.data = folder.path().into();
+    suite(config).await
+}
+
+#[tokio::test]
+async fn on_postgres() -> Result<()> {
+    let (server, mut config) = (pavane_dev::Postgres::start()?, Config::default());
+    config.database_url = Some(server.url());
+    suite(config).await
+}
