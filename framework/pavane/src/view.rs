@@ -56,8 +56,8 @@ pub(crate) struct Generation {
     pub number: u32,
     version: u32,
     pub position: u64,
-    /// The broker's time of the latest event that it has read.
-    seen_to: Timestamp,
+    /// The highest sequence and the latest broker's time that it has read, whatever rewinds came after.
+    seen_to: (u64, Timestamp),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -71,7 +71,7 @@ pub(crate) struct ViewState {
 impl ViewState {
     pub fn rebuild(&mut self, version: u32) {
         self.generations += 1;
-        let fresh = Generation { number: self.generations, version, position: 0, seen_to: Timestamp::default() };
+        let fresh = Generation { number: self.generations, version, position: 0, seen_to: Default::default() };
         let slot = if self.live.is_some() { &mut self.building } else { &mut self.live };
         self.retired.extend(slot.replace(fresh).map(|abandoned| abandoned.number));
     }
@@ -182,9 +182,10 @@ impl Follower<'_> {
     async fn fold(&mut self, batch: &[Stored], may_swap: bool) -> Result<bool, Error> {
         let (shared, name) = (self.shared, self.name);
         // After a rewind, an event whose mark may have expired has been seen before.
-        let forgotten = self.at.seen_to.min(shared.standing.lock().watermark);
+        let ((sequence, time), watermark) = (self.at.seen_to, shared.standing.lock().watermark);
+        let is_forgotten = |stored: &Stored| stored.sequence <= sequence && stored.time <= time && stored.time < watermark;
         let mut events = Vec::with_capacity(batch.len());
-        for stored in batch.iter().filter(|stored| stored.time >= forgotten) {
+        for stored in batch.iter().filter(|stored| !is_forgotten(stored)) {
             match stored.message.event(stored.time) {
                 Ok(event) => events.push(Recorded { sequence: stored.sequence, event }),
                 Err(error) if shared.passive => tracing::warn!(service = %shared.name, "message {} is passed over: {error}", stored.sequence),
@@ -216,7 +217,7 @@ impl Follower<'_> {
         } else if let Some(stall) = turn.fold(self.view, self.at.number, events, given_up).await? {
             return Ok(Err(stall));
         }
-        let at = last.map_or(self.at, |last| Generation { position: last.sequence, seen_to: self.at.seen_to.max(last.time), ..self.at });
+        let at = last.map_or(self.at, |last| Generation { position: last.sequence, seen_to: (self.at.seen_to.0.max(last.sequence), self.at.seen_to.1.max(last.time)), ..self.at });
         state.find(at.number).into_iter().for_each(|found| *found = at);
         // Readers must never see the view go back.
         let swaps = may_swap && (last.is_none() || state.live.is_none_or(|live| live.position <= at.position));

@@ -1,0 +1,157 @@
+//! A load of orders, and a checker that reads the stream and the stores for itself. It does not ask the tracker.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use pavane::sqlx::{self, AssertSqlSafe};
+use pavane::tools::protocol::{Decision, Signal};
+use pavane::{Pool, ReadFrom};
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+
+use crate::system::System;
+use crate::{eventually, http};
+
+const KEYS: usize = 8;
+const PRICE: u64 = 250;
+const PLENTY: u64 = 1 << 40;
+
+/// Orders 6 to 9 of each ten meet a rejection.
+fn order(number: usize) -> (Value, Value) {
+    let (sku, customer) = (format!("sku-{}", number % KEYS), format!("customer-{}", number / 10 % KEYS));
+    let (mut order, reason) = (json!({ "customer": customer, "country": "NZ", "lines": [{ "sku": sku, "quantity": 2 }] }), number % 10);
+    match reason {
+        6 => order["lines"][0]["quantity"] = (2 * PLENTY).into(),
+        7 => order["customer"] = "nobody".into(),
+        8 => order["customer"] = "broke".into(),
+        9 => order["country"] = "AQ".into(),
+        _ => {}
+    }
+    (order, json!(reason.checked_sub(6).map(|at| ["out_of_stock", "unknown_customer", "insufficient_funds", "address_refused"][at])))
+}
+
+pub async fn seed(system: &System) {
+    for key in 0..KEYS {
+        assert_eq!(http::put(&system.url("inventory", &format!("/products/sku-{key}")), json!({ "price_cents": PRICE, "stock": PLENTY })).await.0, 200);
+        assert_eq!(http::put(&system.url("payments", &format!("/accounts/customer-{key}")), json!({ "balance_cents": PLENTY })).await.0, 200);
+    }
+    assert_eq!(http::put(&system.url("payments", "/accounts/broke"), json!({ "balance_cents": 1 })).await.0, 200);
+}
+
+/// Callers that each repeat a request until it is accepted.
+pub struct Load {
+    callers: JoinSet<()>,
+    next: Arc<AtomicUsize>,
+    limit: Arc<AtomicUsize>,
+}
+
+impl Load {
+    /// Each caller waits up to `wait` seconds for an order before it places the next, so with 0 they pile up.
+    pub fn start(system: &System, orders: usize, callers: usize, wait: f64) -> Self {
+        let ports = Vec::from_iter(system.of("orders").into_iter().map(|at| system.replicas[at].port));
+        let client = http::builder().timeout(Duration::from_secs_f64(wait + 3.0)).build().unwrap();
+        let mut load = Self { callers: JoinSet::new(), next: Arc::default(), limit: Arc::new(orders.into()) };
+        for _ in 0..callers {
+            let (next, limit, ports, client) = (load.next.clone(), load.limit.clone(), ports.clone(), client.clone());
+            load.callers.spawn(async move {
+                let take = || next.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |at| (at < limit.load(Ordering::SeqCst)).then_some(at + 1));
+                while let Ok(number) = take() {
+                    for tries in 0.. {
+                        let url = format!("http://127.0.0.1:{}/orders/order-{number}?wait={wait}", fastrand::choice(&ports).unwrap());
+                        match http::send(client.put(url).json(&order(number).0)).await {
+                            (200, _) => break,
+                            (status, body) => assert!(matches!(status, 0 | 503) && tries < 3000, "order {number}: {status} {body}"),
+                        }
+                        tokio::time::sleep(Duration::from_millis(100)).await;
+                    }
+                }
+            });
+        }
+        load
+    }
+
+    pub fn placed(&self) -> usize {
+        self.next.load(Ordering::SeqCst)
+    }
+
+    /// Waits until this many more orders have been placed.
+    pub async fn advance(&self, more: usize) {
+        let goal = (self.placed() + more).min(self.limit.load(Ordering::SeqCst));
+        eventually("the load moves on", async || (self.placed() >= goal).then_some(())).await;
+    }
+
+    /// Lets the load go on until it has placed at least this many orders, and returns how many it did.
+    pub async fn end_at(mut self, orders: usize) -> usize {
+        self.limit.store(orders, Ordering::SeqCst);
+        std::mem::take(&mut self.callers).join_all().await;
+        self.placed()
+    }
+}
+
+/// A service's entities of one type, straight from its table.
+pub async fn entities(system: &System, service: &str, entity: &str) -> BTreeMap<String, Value> {
+    let select = AssertSqlSafe("SELECT key, value FROM pavane_record WHERE key >= $1 AND key < $2");
+    let (from, to) = (format!("e{entity}\0").into_bytes(), format!("e{entity}\x01").into_bytes());
+    let rows: Vec<(Vec<u8>, Vec<u8>)> = match Pool::for_service(service, &system.config()).unwrap() {
+        Pool::Sqlite(pool) => sqlx::query_as(select).bind(&from).bind(to).fetch_all(&pool).await.unwrap(),
+        Pool::Postgres(pool) => sqlx::query_as(select).bind(&from).bind(to).fetch_all(&pool).await.unwrap(),
+        _ => unreachable!(),
+    };
+    rows.into_iter().map(|(key, value)| (String::from_utf8(key[from.len()..].into()).unwrap(), serde_json::from_slice(&value[4..]).unwrap())).collect()
+}
+
+/// The distinct events of each thing that may happen only once, by order id and what it is.
+async fn story(system: &System) -> Option<BTreeMap<(String, String), BTreeSet<uuid::Uuid>>> {
+    let (operator, mut story) = (system.operator().await, BTreeMap::<_, BTreeSet<_>>::new());
+    let mut reader = operator.read(ReadFrom::Beginning, &[] as &[&str]).await.ok()?;
+    while !reader.is_at_end() {
+        for event in reader.next().await.ok()?.iter().map(|message| message.event().unwrap()) {
+            let what = match event.signal().unwrap() {
+                Some(Signal::Succeeded { step, .. } | Signal::Rejected { step, .. }) => format!("step {step}"),
+                Some(Signal::Decided { .. }) => "verdict".into(),
+                Some(Signal::Ended(decision)) => format!("ended {}", decision == Decision::Commit),
+                Some(Signal::Completed(step) | Signal::Compensated(step)) => format!("settled {step}"),
+                _ => continue,
+            };
+            story.entry((event.saga.unwrap().id.into(), what)).or_default().insert(event.id.0);
+        }
+    }
+    Some(story)
+}
+
+/// Waits until every order has ended, and checks that each was decided once and that the books are exact.
+pub async fn check(system: &System, orders: usize) {
+    let is_confirmed = |number: &usize| number % 10 < 6;
+    let (mut ended, mut since) = (0, std::time::Instant::now());
+    let story = loop {
+        let story = story(system).await.unwrap_or_default();
+        let has = |number: usize, what: &str| story.contains_key(&(format!("order-{number}"), what.into()));
+        let open = Vec::from_iter((0..orders).filter(|number| !(has(*number, "step 0") && has(*number, "verdict") && has(*number, &format!("ended {}", is_confirmed(number))))));
+        if open.is_empty() {
+            break story;
+        } else if orders - open.len() > ended {
+            (ended, since) = (orders - open.len(), std::time::Instant::now());
+        }
+        assert!(since.elapsed().as_secs() < 90, "{} orders do not end as they should, such as order-{}", open.len(), open[0]);
+        tokio::time::sleep(Duration::from_millis(500 + orders as u64 / 20)).await;
+    };
+    assert_eq!(story.iter().find(|(_, events)| events.len() > 1), None, "something was decided twice");
+
+    let found = entities(system, "orders", "order").await;
+    assert_eq!(found.len(), orders);
+    for number in 0..orders {
+        let found = &found[&format!("order-{number}")];
+        assert_eq!((found["status"].as_str(), &found["reason"]), (Some(if is_confirmed(&number) { "confirmed" } else { "cancelled" }), &order(number).1));
+    }
+    let (products, accounts) = (entities(system, "inventory", "product").await, entities(system, "payments", "account").await);
+    for key in 0..KEYS {
+        let confirmed = |of: fn(usize) -> usize| (0..orders).filter(|number| is_confirmed(number) && of(*number) % KEYS == key).count() as u64;
+        let (sold, spent) = (2 * confirmed(|number| number), 2 * PRICE * confirmed(|number| number / 10));
+        assert_eq!(products[&format!("sku-{key}")], json!({ "price_cents": PRICE, "available": PLENTY - sold, "held": 0, "sold": sold }));
+        assert_eq!(accounts[&format!("customer-{key}")], json!({ "available_cents": PLENTY - spent, "held_cents": 0, "spent_cents": spent }));
+    }
+    assert_eq!(entities(system, "shipping", "parcel").await.len(), (0..orders).filter(is_confirmed).count());
+    assert!(entities(system, "inventory", "hold").await.is_empty());
+}

@@ -1,0 +1,58 @@
+//! Processes and servers that die under load.
+
+use pavane_tests::books::{self, Load};
+use pavane_tests::system::{CHECKOUT, System};
+use pavane_tests::{eventually, http};
+
+#[tokio::test(flavor = "multi_thread")]
+async fn with_thousands_in_flight_no_kill_loses_or_doubles_anything() {
+    let mut shop = System::new(1, false);
+    shop.add(CHECKOUT).await;
+    books::seed(&shop).await;
+
+    // Starts need only the store, so orders pile up while NATS is down.
+    shop.nats[0].kill();
+    let load = Load::start(&shop, usize::MAX, 32, 0.0);
+    load.advance(2000).await;
+    assert_eq!(http::get(&shop.url("orders", "/healthz")).await.1["orders"]["connected"], false);
+    shop.nats[0].restart().unwrap();
+    for at in 0..4 {
+        load.advance(100).await;
+        shop.launch(at);
+    }
+    load.advance(100).await;
+    shop.nats[0].restart().unwrap();
+    load.advance(100).await;
+    let orders = load.end_at(0).await;
+    books::check(&shop, orders).await;
+    assert!(shop.process(0).stop().success());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn two_processes_share_one_sqlite_file() {
+    let mut shop = System::new(1, false);
+    shop.add([CHECKOUT.join(",").as_str(); 2]).await;
+    books::seed(&shop).await;
+    books::check(&shop, Load::start(&shop, 1000, 32, 30.0).end_at(1000).await).await;
+    assert!(!(shop.log(0) + &shop.log(1)).contains("locked"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn replicas_on_postgres_and_a_cluster_keep_exact_books_through_each_fault() {
+    pavane_tests::chaos::run(600, 6, 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_table_empties_again_once_its_rows_are_old() {
+    let mut shop = System::new(1, true);
+    let short = [("PAVANE_OUTBOX_RETENTION", "2s"), ("PAVANE_HORIZON", "15s")];
+    shop.environment.extend(short.map(|(name, value)| (name.into(), value.into())));
+    shop.add([CHECKOUT.join(",").as_str(); 3]).await;
+    books::seed(&shop).await;
+    books::check(&shop, Load::start(&shop, 300, 16, 30.0).end_at(300).await).await;
+    for service in CHECKOUT {
+        let count = format!("SELECT (SELECT count(*) FROM {service}.pavane_record WHERE get_byte(key, 0) <> ascii('e')) + (SELECT count(*) FROM {service}.pavane_log)");
+        eventually(&format!("{service} is pruned"), async || (shop.postgres.as_ref()?.sql(&count).ok()?.parse::<u32>().ok()? < 15).then_some(())).await;
+    }
+    assert!((0..3).all(|at| !shop.log(at).contains("an attempt failed")));
+}

@@ -1,0 +1,23 @@
+//! Real processes on real servers.
+
+mod crashes;
+mod examples;
+mod gateway;
+mod install;
+mod recovery;
+mod runtime;
+mod security;
+mod tracker;
+
+use std::process::Output;
+
+/// What a command printed, once it has exited with this code.
+fn printed(output: Output, code: i32) -> String {
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert_eq!(output.status.code(), Some(code), "{text}");
+    text
+}
+
+fn checkout(customer: &str, country: &str, sku: &str, quantity: u64) -> serde_json::Value {
+    serde_json::json!({ "customer": customer, "country": country, "lines": [{ "sku": sku, "quantity": quantity }] })
+}
