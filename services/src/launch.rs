@@ -74,7 +74,12 @@ async fn listen(address: Option<&str>, usual: &str) -> Result<(tokio::net::TcpLi
 }
 
 /// Runs until SIGTERM or Ctrl-C. `traffic` gets the services, to seed them and place orders.
-pub fn run(name: &str, parts: &[Part], mut options: Options, traffic: impl AsyncFnOnce(Running, Setting) -> Result<()>) -> Result<()> {
+pub fn run(
+    name: &str,
+    parts: &[Part],
+    mut options: Options,
+    traffic: impl AsyncFnOnce(Running, Setting) -> Result<()>,
+) -> Result<()> {
     options.only.iter_mut().for_each(|name| *name = name.trim().to_lowercase());
     let names = Vec::from_iter(parts.iter().map(|part| part.name).chain(["tracker"]));
     if let Some(unknown) = options.only.iter().find(|name| !names.contains(&name.as_str())) {
@@ -100,7 +105,8 @@ pub fn run(name: &str, parts: &[Part], mut options: Options, traffic: impl Async
         let (listener, url) = listen(options.http.as_deref(), "127.0.0.1:8080").await?;
         let setting = Setting { deadline: options.deadline, url };
         let services = try_join_all(parts.iter().filter(|part| is_chosen(part.name)).map(async |part| {
-            let service = (part.handlers)(Service::builder(part.name, config.clone()).shutdown(shutdown.clone()), &setting);
+            let service =
+                (part.handlers)(Service::builder(part.name, config.clone()).shutdown(shutdown.clone()), &setting);
             Ok::<_, pavane::Failure>((part, service.spawn().await?))
         }));
         let tracker = async {
@@ -116,7 +122,8 @@ pub fn run(name: &str, parts: &[Part], mut options: Options, traffic: impl Async
         let running = Running::from_iter(services.iter().map(|(part, service)| (part.name, service.clone())));
         let routes = services.iter().map(|(part, service)| web::traced((part.routes)(service.clone(), &setting)));
         let metrics = telemetry.prometheus();
-        let common = web::probes(running.values().cloned().collect()).route("/metrics", get(async move || metrics.render()));
+        let common =
+            web::probes(running.values().cloned().collect()).route("/metrics", get(async move || metrics.render()));
         let routes = web::json_errors(routes.fold(common, Router::merge));
         println!("The {name} is ready.\n  Routes:  {}\n  Traces:  {traces}", setting.url);
         tracker_url.inspect(|url| println!("  Tracker: {url}"));
@@ -127,7 +134,8 @@ pub fn run(name: &str, parts: &[Part], mut options: Options, traffic: impl Async
             Ok(())
         };
         let traffic = async {
-            let traffic = (!options.no_traffic).then(|| signal.run_until_cancelled(traffic(running.clone(), setting.clone())));
+            let traffic =
+                (!options.no_traffic).then(|| signal.run_until_cancelled(traffic(running.clone(), setting.clone())));
             if let Some(Some(Err(error))) = futures_util::future::OptionFuture::from(traffic).await {
                 tracing::warn!("the traffic has stopped: {error}");
             }

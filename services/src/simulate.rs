@@ -25,7 +25,10 @@ impl Simulate {
             (line["violations"], line["details"]) = (report.violations.len().into(), report.violations.clone().into());
             println!("{line}");
             if !report.violations.is_empty() {
-                return fatal(format_args!("to repeat this run: {program} simulate --seed {seed} --sagas {}\n{}", self.sagas, report.timeline));
+                return fatal(format_args!(
+                    "to repeat this run: {program} simulate --seed {seed} --sagas {}\n{}",
+                    self.sagas, report.timeline
+                ));
             }
         }
         Ok(())

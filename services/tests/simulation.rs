@@ -35,19 +35,19 @@ fn the_same_seed_gives_the_same_run() {
     }
 }
 
-/// The violations of the first seed that has any.
-fn caught(run: impl Fn(Simulation) -> Report) -> String {
-    let violations = (0..200).map(|seed| run(Simulation::new(seed)).violations).find(|violations| !violations.is_empty());
-    violations.expect("no seed caught it").join("\n")
+/// Runs seeds until one reports this violation.
+fn assert_caught(violation: &str, run: impl Fn(Simulation) -> Report) {
+    let is_caught = |seed| run(Simulation::new(seed)).violations.iter().any(|found| found.contains(violation));
+    assert!((0..200).any(is_caught), "no seed reports {violation}");
 }
 
 #[test]
 fn it_catches_each_safeguard_taken_out() {
-    assert!(caught(|it| it.with_flaw(Flaw::NoInbox).run(shop)).contains("P1"));
-    assert!(caught(|it| it.with_flaw(Flaw::NoFence).run(trip)).contains("P4"));
-    assert!(caught(|it| it.with_flaw(Flaw::BegunCleared).run(trip)).contains("P5"));
-    assert!(caught(|it| it.with_flaw(Flaw::NoAuditor).run(shop)).contains("P7"));
-    assert!(caught(|it| it.with_flaw(Flaw::AckBeforeCommit).run(shop)).contains("P6"));
+    assert_caught("P1", |it| it.with_flaw(Flaw::NoInbox).run(shop));
+    assert_caught("P4", |it| it.with_flaw(Flaw::NoFence).run(trip));
+    assert_caught("P5", |it| it.with_flaw(Flaw::BegunCleared).run(trip));
+    assert_caught("P6", |it| it.with_flaw(Flaw::AckBeforeCommit).run(shop));
+    assert_caught("P7", |it| it.with_flaw(Flaw::NoAuditor).run(shop));
 }
 
 struct ShortChange;
@@ -55,7 +55,11 @@ struct ShortChange;
 #[pavane::handlers]
 impl ShortChange {
     #[step(Checkout::Charge, complete = capture, compensate = release)]
-    fn hold(&self, order: &StockReserved, #[key(&order.customer)] account: &mut One<Account>) -> Outcome<PaymentHeld, PaymentDeclined> {
+    fn hold(
+        &self,
+        order: &StockReserved,
+        #[key(&order.customer)] account: &mut One<Account>,
+    ) -> Outcome<PaymentHeld, PaymentDeclined> {
         Payments.hold(order, account)
     }
 
@@ -70,12 +74,11 @@ impl ShortChange {
 
 #[test]
 fn it_catches_a_refund_of_the_wrong_amount() {
-    let violations = caught(|simulation| {
+    assert_caught("and should have", |simulation| {
         simulation.run(async |test| {
             shop::simulation::open(test).await;
             test.service("payments", |service| service.handle(ShortChange)).await;
             shop::simulation::trade(test, SAGAS).await;
         })
     });
-    assert!(violations.contains("and should have"), "{violations}");
 }

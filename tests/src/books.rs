@@ -21,7 +21,8 @@ const PLENTY: u64 = 1 << 40;
 /// Orders 6 to 9 of each ten meet a rejection.
 fn order(number: usize) -> (Value, Value) {
     let (sku, customer) = (format!("sku-{}", number % KEYS), format!("customer-{}", number / 10 % KEYS));
-    let (mut order, reason) = (json!({ "customer": customer, "country": "NZ", "lines": [{ "sku": sku, "quantity": 2 }] }), number % 10);
+    let (mut order, reason) =
+        (json!({ "customer": customer, "country": "NZ", "lines": [{ "sku": sku, "quantity": 2 }] }), number % 10);
     match reason {
         6 => order["lines"][0]["quantity"] = (2 * PLENTY).into(),
         7 => order["customer"] = "nobody".into(),
@@ -29,13 +30,37 @@ fn order(number: usize) -> (Value, Value) {
         9 => order["country"] = "AQ".into(),
         _ => {}
     }
-    (order, json!(reason.checked_sub(6).map(|at| ["out_of_stock", "unknown_customer", "insufficient_funds", "address_refused"][at])))
+    (
+        order,
+        json!(reason.checked_sub(6).map(|at| [
+            "out_of_stock",
+            "unknown_customer",
+            "insufficient_funds",
+            "address_refused"
+        ][at])),
+    )
 }
 
 pub async fn seed(system: &System) {
     for key in 0..KEYS {
-        assert_eq!(http::put(&system.url("inventory", &format!("/products/sku-{key}")), json!({ "price_cents": PRICE, "stock": PLENTY })).await.0, 200);
-        assert_eq!(http::put(&system.url("payments", &format!("/accounts/customer-{key}")), json!({ "balance_cents": PLENTY })).await.0, 200);
+        assert_eq!(
+            http::put(
+                &system.url("inventory", &format!("/products/sku-{key}")),
+                json!({ "price_cents": PRICE, "stock": PLENTY })
+            )
+            .await
+            .0,
+            200
+        );
+        assert_eq!(
+            http::put(
+                &system.url("payments", &format!("/accounts/customer-{key}")),
+                json!({ "balance_cents": PLENTY })
+            )
+            .await
+            .0,
+            200
+        );
     }
     assert_eq!(http::put(&system.url("payments", "/accounts/broke"), json!({ "balance_cents": 1 })).await.0, 200);
 }
@@ -56,13 +81,22 @@ impl Load {
         for _ in 0..callers {
             let (next, limit, ports, client) = (load.next.clone(), load.limit.clone(), ports.clone(), client.clone());
             load.callers.spawn(async move {
-                let take = || next.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |at| (at < limit.load(Ordering::SeqCst)).then_some(at + 1));
+                let take = || {
+                    next.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |at| {
+                        (at < limit.load(Ordering::SeqCst)).then_some(at + 1)
+                    })
+                };
                 while let Ok(number) = take() {
                     for tries in 0.. {
-                        let url = format!("http://127.0.0.1:{}/orders/order-{number}?wait={wait}", fastrand::choice(&ports).unwrap());
+                        let url = format!(
+                            "http://127.0.0.1:{}/orders/order-{number}?wait={wait}",
+                            fastrand::choice(&ports).unwrap()
+                        );
                         match http::send(client.put(url).json(&order(number).0)).await {
                             (200, _) => break,
-                            (status, body) => assert!(matches!(status, 0 | 503) && tries < 3000, "order {number}: {status} {body}"),
+                            (status, body) => {
+                                assert!(matches!(status, 0 | 503) && tries < 3000, "order {number}: {status} {body}")
+                            }
                         }
                         tokio::time::sleep(Duration::from_millis(100)).await;
                     }
@@ -99,7 +133,11 @@ pub async fn entities(system: &System, service: &str, entity: &str) -> BTreeMap<
         Pool::Postgres(pool) => sqlx::query_as(select).bind(&from).bind(to).fetch_all(&pool).await.unwrap(),
         _ => unreachable!(),
     };
-    rows.into_iter().map(|(key, value)| (String::from_utf8(key[from.len()..].into()).unwrap(), serde_json::from_slice(&value[4..]).unwrap())).collect()
+    rows.into_iter()
+        .map(|(key, value)| {
+            (String::from_utf8(key[from.len()..].into()).unwrap(), serde_json::from_slice(&value[4..]).unwrap())
+        })
+        .collect()
 }
 
 /// The distinct events of each thing that may happen only once, by order id and what it is.
@@ -128,13 +166,22 @@ pub async fn check(system: &System, orders: usize) {
     let story = loop {
         let story = story(system).await.unwrap_or_default();
         let has = |number: usize, what: &str| story.contains_key(&(format!("order-{number}"), what.into()));
-        let open = Vec::from_iter((0..orders).filter(|number| !(has(*number, "step 0") && has(*number, "verdict") && has(*number, &format!("ended {}", is_confirmed(number))))));
+        let open = Vec::from_iter((0..orders).filter(|number| {
+            !(has(*number, "step 0")
+                && has(*number, "verdict")
+                && has(*number, &format!("ended {}", is_confirmed(number))))
+        }));
         if open.is_empty() {
             break story;
         } else if orders - open.len() > ended {
             (ended, since) = (orders - open.len(), std::time::Instant::now());
         }
-        assert!(since.elapsed().as_secs() < 90, "{} orders do not end as they should, such as order-{}", open.len(), open[0]);
+        assert!(
+            since.elapsed().as_secs() < 90,
+            "{} orders do not end as they should, such as order-{}",
+            open.len(),
+            open[0]
+        );
         tokio::time::sleep(Duration::from_millis(500 + orders as u64 / 20)).await;
     };
     assert_eq!(story.iter().find(|(_, events)| events.len() > 1), None, "something was decided twice");
@@ -143,14 +190,26 @@ pub async fn check(system: &System, orders: usize) {
     assert_eq!(found.len(), orders);
     for number in 0..orders {
         let found = &found[&format!("order-{number}")];
-        assert_eq!((found["status"].as_str(), &found["reason"]), (Some(if is_confirmed(&number) { "confirmed" } else { "cancelled" }), &order(number).1));
+        assert_eq!(
+            (found["status"].as_str(), &found["reason"]),
+            (Some(if is_confirmed(&number) { "confirmed" } else { "cancelled" }), &order(number).1)
+        );
     }
-    let (products, accounts) = (entities(system, "inventory", "product").await, entities(system, "payments", "account").await);
+    let (products, accounts) =
+        (entities(system, "inventory", "product").await, entities(system, "payments", "account").await);
     for key in 0..KEYS {
-        let confirmed = |of: fn(usize) -> usize| (0..orders).filter(|number| is_confirmed(number) && of(*number) % KEYS == key).count() as u64;
+        let confirmed = |of: fn(usize) -> usize| {
+            (0..orders).filter(|number| is_confirmed(number) && of(*number) % KEYS == key).count() as u64
+        };
         let (sold, spent) = (2 * confirmed(|number| number), 2 * PRICE * confirmed(|number| number / 10));
-        assert_eq!(products[&format!("sku-{key}")], json!({ "price_cents": PRICE, "available": PLENTY - sold, "held": 0, "sold": sold }));
-        assert_eq!(accounts[&format!("customer-{key}")], json!({ "available_cents": PLENTY - spent, "held_cents": 0, "spent_cents": spent }));
+        assert_eq!(
+            products[&format!("sku-{key}")],
+            json!({ "price_cents": PRICE, "available": PLENTY - sold, "held": 0, "sold": sold })
+        );
+        assert_eq!(
+            accounts[&format!("customer-{key}")],
+            json!({ "available_cents": PLENTY - spent, "held_cents": 0, "spent_cents": spent })
+        );
     }
     assert_eq!(entities(system, "shipping", "parcel").await.len(), (0..orders).filter(is_confirmed).count());
     assert!(entities(system, "inventory", "hold").await.is_empty());

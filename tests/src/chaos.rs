@@ -19,7 +19,18 @@ enum Fault {
 
 const FAULTS: [Fault; 10] = {
     use Fault::*;
-    [KillReplica, FreezeReplica, CrashDatabase, KillStreamLeader, DrainReplica, LoseMajority, KillReplica, KillReplica, FreezeReplica, KillReplica]
+    [
+        KillReplica,
+        FreezeReplica,
+        CrashDatabase,
+        KillStreamLeader,
+        DrainReplica,
+        LoseMajority,
+        KillReplica,
+        KillReplica,
+        FreezeReplica,
+        KillReplica,
+    ]
 };
 
 /// Three replicas of each service on PostgreSQL and three NATS nodes. It ends after both counts are reached, and

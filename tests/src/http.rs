@@ -35,5 +35,9 @@ pub async fn put(url: &str, body: Value) -> (u16, Value) {
 
 /// Waits until the answer to a GET passes a check.
 pub async fn until(url: &str, passes: impl Fn(&Value) -> bool) -> Value {
-    crate::eventually(&format!("{url} passes its check"), async || Some(get(url).await).filter(|(status, body)| *status == 200 && passes(body))).await.1
+    crate::eventually(&format!("{url} passes its check"), async || {
+        Some(get(url).await).filter(|(status, body)| *status == 200 && passes(body))
+    })
+    .await
+    .1
 }

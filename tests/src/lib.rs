@@ -25,9 +25,13 @@ pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>
 pub fn program(name: &str) -> std::process::Command {
     let caller = std::env::current_exe().unwrap();
     let path = caller.ancestors().skip(1).take(2).map(|folder| folder.join(name)).find(|path| path.is_file());
-    let mut command = std::process::Command::new(path.unwrap_or_else(|| panic!("{name} is not built: pass --workspace to cargo")));
+    let mut command =
+        std::process::Command::new(path.unwrap_or_else(|| panic!("{name} is not built: pass --workspace to cargo")));
     // The developer's own settings must not point a test at their servers.
-    let is_setting = |name: &str| ["NATS_", "OTEL_", "DATABASE_URL"].iter().any(|prefix| name.starts_with(prefix)) || (name.starts_with("PAVANE_") && name != "PAVANE_CACHE");
+    let is_setting = |name: &str| {
+        ["NATS_", "OTEL_", "DATABASE_URL"].iter().any(|prefix| name.starts_with(prefix))
+            || (name.starts_with("PAVANE_") && name != "PAVANE_CACHE")
+    };
     std::env::vars().filter(|(name, _)| is_setting(name)).for_each(|(name, _)| _ = command.env_remove(name));
     command
 }

@@ -34,9 +34,14 @@ pub struct System {
 pub fn cluster(folder: &Path) -> Vec<Nats> {
     let routes = [(); 3].map(|()| format!("127.0.0.1:{}", free_port().unwrap()));
     let node = |at: usize| {
-        let node = Nats::new(&folder.join(format!("nats-{at}")), free_port().unwrap()).with(["-c".into(), source("nats/cluster.conf").display().to_string()]);
-        let node = node.with_variable("NATS_NAME", format!("node-{at}")).with_variable("NATS_CLUSTER_LISTEN", format!("\"{}\"", routes[at]));
-        (1..).zip(&routes).fold(node, |node, (number, route)| node.with_variable(&format!("NATS_ROUTE_{number}"), format!("\"nats://{route}\"")))
+        let node = Nats::new(&folder.join(format!("nats-{at}")), free_port().unwrap())
+            .with(["-c".into(), source("nats/cluster.conf").display().to_string()]);
+        let node = node
+            .with_variable("NATS_NAME", format!("node-{at}"))
+            .with_variable("NATS_CLUSTER_LISTEN", format!("\"{}\"", routes[at]));
+        (1..).zip(&routes).fold(node, |node, (number, route)| {
+            node.with_variable(&format!("NATS_ROUTE_{number}"), format!("\"nats://{route}\""))
+        })
     };
     (0..3).map(|at| node(at).started().unwrap()).collect()
 }
@@ -50,7 +55,10 @@ impl System {
     /// The servers, with no service yet. `nodes` is 1 or 3.
     pub fn new(nodes: usize, has_postgres: bool) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let single = || Nats::new(&folder.path().join("nats"), free_port().unwrap()).with(["-c".into(), source("nats/single.conf").display().to_string()]);
+        let single = || {
+            Nats::new(&folder.path().join("nats"), free_port().unwrap())
+                .with(["-c".into(), source("nats/single.conf").display().to_string()])
+        };
         let nats = if nodes == 1 { vec![single().started().unwrap()] } else { cluster(folder.path()) };
         let postgres = has_postgres.then(|| Postgres::start().unwrap());
         Self { replicas: Vec::new(), nats, postgres, example: "shop", deadline: "10m", environment: Vec::new(), folder }
@@ -66,7 +74,8 @@ impl System {
 
     pub fn config(&self) -> Config {
         let mut config = Config::default();
-        (config.nats.url, config.data, config.database_url) = (self.nats_url(), self.folder(), self.postgres.as_ref().map(Postgres::url));
+        (config.nats.url, config.data, config.database_url) =
+            (self.nats_url(), self.folder(), self.postgres.as_ref().map(Postgres::url));
         config
     }
 
@@ -77,7 +86,12 @@ impl System {
     /// Starts a process for each entry, and waits until all are ready.
     pub async fn add(&mut self, processes: impl IntoIterator<Item = &str>) {
         for only in processes {
-            self.replicas.push(Replica { only: only.into(), port: free_port().unwrap(), tracker_port: free_port().unwrap(), process: None });
+            self.replicas.push(Replica {
+                only: only.into(),
+                port: free_port().unwrap(),
+                tracker_port: free_port().unwrap(),
+                process: None,
+            });
             self.launch(self.replicas.len() - 1);
         }
         self.ready().await;
@@ -87,7 +101,9 @@ impl System {
         let mut command = program(self.example);
         command.args(["--no-traffic", "--only", only, "--nats", &self.nats_url(), "--deadline", self.deadline]);
         command.args(["--http", &format!("127.0.0.1:{port}"), "--tracker", &format!("127.0.0.1:{tracker_port}")]);
-        command.env("PAVANE_DATA", self.folder()).args(self.postgres.iter().flat_map(|server| ["--postgres".into(), server.url()]));
+        command
+            .env("PAVANE_DATA", self.folder())
+            .args(self.postgres.iter().flat_map(|server| ["--postgres".into(), server.url()]));
         command.envs(self.environment.clone());
         command
     }
@@ -96,7 +112,10 @@ impl System {
     pub fn launch(&mut self, at: usize) {
         self.kill(at);
         let Replica { only, port, tracker_port, .. } = &self.replicas[at];
-        self.replicas[at].process = Some(Process::start(&mut self.command(only, *port, *tracker_port), &self.folder().join(format!("{at}.log"))).unwrap());
+        self.replicas[at].process = Some(
+            Process::start(&mut self.command(only, *port, *tracker_port), &self.folder().join(format!("{at}.log")))
+                .unwrap(),
+        );
     }
 
     pub fn kill(&mut self, at: usize) {
@@ -116,7 +135,9 @@ impl System {
             let Some(process) = process else { continue };
             eventually(&format!("{only} is ready"), async || {
                 assert!(process.exited().is_none(), "{only} has ended:\n{}", process.log_tail());
-                let probe = http::client().get(format!("http://127.0.0.1:{port}/healthz")).timeout(std::time::Duration::from_secs(2));
+                let probe = http::client()
+                    .get(format!("http://127.0.0.1:{port}/healthz"))
+                    .timeout(std::time::Duration::from_secs(2));
                 (http::send(probe).await.0 == 200).then_some(())
             })
             .await;
@@ -136,7 +157,10 @@ impl System {
     /// Runs the `pavane` command against this system.
     pub fn pavane(&self, arguments: &[&str]) -> Output {
         let mut command = program("pavane");
-        command.args(arguments).env("NATS_URL", self.nats_url()).envs(self.of("tracker").first().map(|_| ("PAVANE_TRACKER_URL", self.url("tracker", ""))));
+        command
+            .args(arguments)
+            .env("NATS_URL", self.nats_url())
+            .envs(self.of("tracker").first().map(|_| ("PAVANE_TRACKER_URL", self.url("tracker", ""))));
         command.envs(self.environment.clone()).output().unwrap()
     }
 }

@@ -42,7 +42,11 @@ fn json(text: &str) -> serde_json::Result<Json> {
 
 impl Ending {
     pub fn resolution(&self) -> Resolution {
-        self.succeeded.clone().map(Resolution::Succeeded).or(self.rejected.clone().map(Resolution::Rejected)).unwrap_or(Resolution::Done)
+        self.succeeded
+            .clone()
+            .map(Resolution::Succeeded)
+            .or(self.rejected.clone().map(Resolution::Rejected))
+            .unwrap_or(Resolution::Done)
     }
 }
 
@@ -57,7 +61,9 @@ impl Tracker {
     fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
         let mut url = self.url.clone();
         url.path_segments_mut().iter_mut().for_each(|segments| _ = segments.pop_if_empty().push("api").extend(path));
-        std::env::var("PAVANE_TRACKER_TOKEN").iter().fold(self.http.request(method, url), |request, token| request.bearer_auth(token.trim()))
+        std::env::var("PAVANE_TRACKER_TOKEN")
+            .iter()
+            .fold(self.http.request(method, url), |request, token| request.bearer_auth(token.trim()))
     }
 
     async fn send<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
@@ -75,7 +81,11 @@ impl Tracker {
         self.send(self.request(Method::GET, path).query(query)).await
     }
 
-    pub async fn order(&self, Signature { why, by }: Signature, actions: Vec<(String, Action)>) -> Result<Vec<Outcome>> {
+    pub async fn order(
+        &self,
+        Signature { why, by }: Signature,
+        actions: Vec<(String, Action)>,
+    ) -> Result<Vec<Outcome>> {
         let mut outcomes = Vec::new();
         for actions in actions.chunks(ORDERS_AT_ONCE) {
             let orders = Orders { by: by.clone(), why: why.clone(), actions: actions.into() };

@@ -17,7 +17,10 @@ pub async fn run(config: &Config, output: Output) -> Result<()> {
         let vitals = match operator.vitals(service).await {
             Ok(Some(vitals)) => vitals,
             other => {
-                problems.push(format!("{service}: {}", other.err().map_or("no replica is running".into(), |error| error.to_string())));
+                problems.push(format!(
+                    "{service}: {}",
+                    other.err().map_or("no replica is running".into(), |error| error.to_string())
+                ));
                 continue;
             }
         };
@@ -28,9 +31,22 @@ pub async fn run(config: &Config, output: Output) -> Result<()> {
             (outbox > SLOW_OUTBOX_SECONDS, format!("a commit has waited {outbox:.0} s to be published: see its log")),
             (lag > LARGE_LAG, format!("it is {lag} events behind")),
         ];
-        problems.extend(found.into_iter().filter(|&(is_found, _)| is_found).map(|(_, problem)| format!("{service}: {problem}")));
-        rows.push([service.to_string(), vitals.replicas.len().to_string(), lag.to_string(), format!("{outbox:.1}s"), parked.to_string()]);
+        problems.extend(
+            found.into_iter().filter(|&(is_found, _)| is_found).map(|(_, problem)| format!("{service}: {problem}")),
+        );
+        rows.push([
+            service.to_string(),
+            vitals.replicas.len().to_string(),
+            lag.to_string(),
+            format!("{outbox:.1}s"),
+            parked.to_string(),
+        ]);
     }
-    let stream = format!("NATS at {} holds {} events of the namespace {}.\n\n", config.nats.servers(), extent.messages, config.namespace);
+    let stream = format!(
+        "NATS at {} holds {} events of the namespace {}.\n\n",
+        config.nats.servers(),
+        extent.messages,
+        config.namespace
+    );
     output.problems(&problems, &(stream + &table(["service", "replicas", "lag", "outbox age", "parked"], rows) + "\n"))
 }

@@ -41,7 +41,14 @@ struct Arguments {
     #[arg(long, global = true, value_name = "URL", env = "NATS_URL", hide_env_values = true)]
     nats: Option<String>,
     /// The tracker, for `sagas` and `parked`. Its token is read from PAVANE_TRACKER_TOKEN
-    #[arg(long, global = true, value_name = "URL", env = "PAVANE_TRACKER_URL", default_value = "http://127.0.0.1:8090", hide_env_values = true)]
+    #[arg(
+        long,
+        global = true,
+        value_name = "URL",
+        env = "PAVANE_TRACKER_URL",
+        default_value = "http://127.0.0.1:8090",
+        hide_env_values = true
+    )]
     tracker: String,
 }
 

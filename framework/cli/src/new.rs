@@ -31,19 +31,33 @@ pub struct New {
 impl New {
     pub fn run(self) -> Result<()> {
         let name = &self.name;
-        let is_word = name.starts_with(|char: char| char.is_ascii_alphabetic()) && pavane::tools::protocol::check_token(name).is_ok();
+        let is_word = name.starts_with(|char: char| char.is_ascii_alphabetic())
+            && pavane::tools::protocol::check_token(name).is_ok();
         ensure!(is_word, "the name {name:?} must be ASCII letters, digits, `_` or `-`, and start with a letter");
-        ensure!(!["pavane", "pavane-dev", "pavane-tracker", "serde", "tokio", "test"].contains(&name.as_str()), "the project needs a crate called {name} itself");
-        let checkout = self.path.map(|path| path.canonicalize().with_context(|| format!("{} cannot be read", path.display()))).transpose()?;
-        ensure!(checkout.as_ref().is_none_or(|path| path.join("framework/pavane").is_dir()), "--path must be the root of a checkout of Pavane");
+        ensure!(
+            !["pavane", "pavane-dev", "pavane-tracker", "serde", "tokio", "test"].contains(&name.as_str()),
+            "the project needs a crate called {name} itself"
+        );
+        let checkout = self
+            .path
+            .map(|path| path.canonicalize().with_context(|| format!("{} cannot be read", path.display())))
+            .transpose()?;
+        ensure!(
+            checkout.as_ref().is_none_or(|path| path.join("framework/pavane").is_dir()),
+            "--path must be the root of a checkout of Pavane"
+        );
         let source = |folder: &str| match (&self.git, &checkout) {
             (Some(url), _) => format!("git = {}", toml::Value::from(url.as_str())),
-            (_, Some(path)) => format!("path = {}", toml::Value::from(path.join("framework").join(folder).to_string_lossy().as_ref())),
+            (_, Some(path)) => {
+                format!("path = {}", toml::Value::from(path.join("framework").join(folder).to_string_lossy().as_ref()))
+            }
             _ => format!("version = \"{}\"", env!("CARGO_PKG_VERSION")),
         };
         std::fs::create_dir(name).with_context(|| format!("the folder {name} cannot be made"))?;
         for (file, text) in FILES {
-            let text = ["pavane", "dev", "tracker"].iter().fold(text.replace("@name@", name), |text, folder| text.replace(&format!("@{folder}@"), &source(folder)));
+            let text = ["pavane", "dev", "tracker"].iter().fold(text.replace("@name@", name), |text, folder| {
+                text.replace(&format!("@{folder}@"), &source(folder))
+            });
             let path = Path::new(name).join(file);
             path.parent().map(std::fs::create_dir_all).transpose()?;
             std::fs::write(path, text)?;

@@ -50,7 +50,9 @@ impl Output {
     /// Shows the problems that a check found, and fails if there are any.
     pub fn problems(self, problems: &[String], report: &str) -> Result<()> {
         let lines = String::from_iter(problems.iter().map(|problem| format!("problem: {}\n", text(problem))));
-        self.show(&serde_json::json!({ "problems": problems }), || format!("{report}{}", if lines.is_empty() { "No problems found.\n" } else { &lines }))?;
+        self.show(&serde_json::json!({ "problems": problems }), || {
+            format!("{report}{}", if lines.is_empty() { "No problems found.\n" } else { &lines })
+        })?;
         ensure!(problems.is_empty(), "problems found: {}", problems.len());
         Ok(())
     }

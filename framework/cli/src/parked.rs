@@ -82,12 +82,20 @@ impl Command {
         match self {
             Self::Retry(choice) => choice.order(tracker, output, Action::Retry).await,
             Self::Discard(choice) => choice.order(tracker, output, Action::Discard).await,
-            Self::Resolve { choice, ending } => choice.order(tracker, output, |target| Action::Resolve(target, ending.resolution())).await,
+            Self::Resolve { choice, ending } => {
+                choice.order(tracker, output, |target| Action::Resolve(target, ending.resolution())).await
+            }
             Self::List(filter) => {
                 let list = ParkedList { parked: filter.find(tracker).await?, next: None };
                 let rows = list.parked.iter().map(|item| {
                     let saga = item.saga.as_ref().map(|(kind, id)| format!("{kind} {id}")).unwrap_or_default();
-                    [item.id.to_string(), item.service.to_string(), format!("{} ({})", item.handler, item.phase), saga, item.error.chars().take(120).collect()]
+                    [
+                        item.id.to_string(),
+                        item.service.to_string(),
+                        format!("{} ({})", item.handler, item.phase),
+                        saga,
+                        item.error.chars().take(120).collect(),
+                    ]
                 });
                 output.show(&list, || table(["id", "service", "handler", "saga", "error"], rows))
             }

@@ -41,17 +41,25 @@ impl Replay {
     pub async fn run(self, config: &Config, output: Output) -> Result<()> {
         let Self { service, name, stretch, why, by, .. } = self;
         let operator = stream::connect(config).await?;
-        let manifest = stream::manifests(&operator).await?.remove(service.as_str()).with_context(|| format!("no service {service:?} has run"))?;
+        let manifest = stream::manifests(&operator)
+            .await?
+            .remove(service.as_str())
+            .with_context(|| format!("no service {service:?} has run"))?;
         let target = |handler: &pavane::tools::protocol::HandlerInfo| match handler.kind {
             HandlerKind::View => handler.name.split(':').next().unwrap_or_default().to_owned(),
             _ => handler.name.to_string(),
         };
         let handlers = Vec::from_iter(manifest.handlers.iter().filter(|handler| handler.kind != HandlerKind::Timer));
-        let events = BTreeSet::from_iter(handlers.iter().filter(|handler| target(handler) == name).flat_map(|handler| handler.events.clone()));
+        let events = BTreeSet::from_iter(
+            handlers.iter().filter(|handler| target(handler) == name).flat_map(|handler| handler.events.clone()),
+        );
         let known = Vec::from_iter(BTreeSet::from_iter(handlers.iter().map(|handler| target(handler)))).join(", ");
         ensure!(!events.is_empty(), "{service} has no view or handler {name:?}, only: {known}");
         let first = operator.extent().await?.first;
-        ensure!(!self.rebuild || self.force || first <= 1, "events before {first} have expired, so the new view would lack them: add --force to rebuild it anyway");
+        ensure!(
+            !self.rebuild || self.force || first <= 1,
+            "events before {first} have expired, so the new view would lack them: add --force to rebuild it anyway"
+        );
 
         let (mut count, mut from) = (0, None);
         if self.dry_run || !self.rebuild {
@@ -67,7 +75,9 @@ impl Replay {
             from => from.map(|from| Action::Replay { handler: name.as_str().into(), from, saga: stretch.saga }),
         };
         let Some(action) = action else {
-            return output.show(&serde_json::json!({ "events": count, "from": from }), || format!("{count} events would be offered to {name}.\n"));
+            return output.show(&serde_json::json!({ "events": count, "from": from }), || {
+                format!("{count} events would be offered to {name}.\n")
+            });
         };
         let answers = operator.order(&[(service, Order { by, why, action })], Duration::from_secs(5)).await?;
         output.outcomes(&Vec::from_iter(answers.into_iter().map(Outcome::from)))

@@ -74,7 +74,8 @@ impl Command {
     pub async fn run(self, tracker: &Tracker, output: Output) -> Result<()> {
         match self {
             Self::List { query, kind, status, awaits, since, limit } => {
-                let [q, kind, status, awaits, since] = [query, kind, status, awaits, since].map(Option::unwrap_or_default);
+                let [q, kind, status, awaits, since] =
+                    [query, kind, status, awaits, since].map(Option::unwrap_or_default);
                 list(tracker, Search { q, kind, status, awaits, since, ..Search::default() }, limit, output).await
             }
             Self::Show(which) => which.get(tracker).await.and_then(|saga| output.show(&saga, || describe(&saga))),
@@ -86,10 +87,16 @@ impl Command {
             }
             Self::Resolve { which, step, ending, signature } => {
                 let saga = which.get(tracker).await?;
-                let step = saga.steps.iter().find(|each| each.name.eq_ignore_ascii_case(&step)).with_context(|| format!("the saga has no step {step:?}"))?;
+                let step = saga
+                    .steps
+                    .iter()
+                    .find(|each| each.name.eq_ignore_ascii_case(&step))
+                    .with_context(|| format!("the saga has no step {step:?}"))?;
                 let service = step.service.as_deref().context("no service is known to serve the step")?.into();
                 let target = Target::Step(saga.run, format!("{}.{}", saga.kind, step.name).into());
-                output.outcomes(&tracker.order(signature, vec![(service, Action::Resolve(target, ending.resolution()))]).await?)
+                output.outcomes(
+                    &tracker.order(signature, vec![(service, Action::Resolve(target, ending.resolution()))]).await?,
+                )
             }
         }
     }
@@ -105,7 +112,11 @@ async fn list(tracker: &Tracker, mut search: Search, limit: usize, output: Outpu
         search.cursor = next.to_string();
     }
     let rows = found.sagas.iter().map(|saga| {
-        let note = if saga.awaits.is_empty() { saga.cause.clone().unwrap_or_default() } else { format!("waits for {}", saga.awaits.join(", ")) };
+        let note = if saga.awaits.is_empty() {
+            saga.cause.clone().unwrap_or_default()
+        } else {
+            format!("waits for {}", saga.awaits.join(", "))
+        };
         [saga.kind.to_string(), saga.id.to_string(), saga.status.as_str().into(), saga.started.to_string(), note]
     });
     output.show(&found, || table(["kind", "id", "status", "started", "note"], rows))
@@ -113,12 +124,24 @@ async fn list(tracker: &Tracker, mut search: Search, limit: usize, output: Outpu
 
 fn describe(saga: &SagaDetail) -> String {
     let mut head = format!("{} {}: {}\n", saga.kind, text(&saga.id), saga.status.as_str());
-    let notes = saga.cause.iter().map(|cause| format!("Aborted: {cause}")).chain(saga.trace_id.iter().map(|trace| format!("Trace: {trace}")));
+    let notes = saga
+        .cause
+        .iter()
+        .map(|cause| format!("Aborted: {cause}"))
+        .chain(saga.trace_id.iter().map(|trace| format!("Trace: {trace}")));
     let waits = saga.waiting_for.iter().map(|it| {
-        format!("Waiting for {} ({}){}", it.service.as_deref().unwrap_or("nobody"), it.step, it.error.iter().fold(String::new(), |_, error| format!(": {error}")))
+        format!(
+            "Waiting for {} ({}){}",
+            it.service.as_deref().unwrap_or("nobody"),
+            it.step,
+            it.error.iter().fold(String::new(), |_, error| format!(": {error}"))
+        )
     });
     notes.chain(waits).for_each(|note| head += &(text(&note) + "\n"));
-    let steps = saga.steps.iter().map(|step| [step.name.to_string(), step.service.as_deref().unwrap_or("?").into(), step.state.as_str().into()]);
+    let steps = saga
+        .steps
+        .iter()
+        .map(|step| [step.name.to_string(), step.service.as_deref().unwrap_or("?").into(), step.state.as_str().into()]);
     let events = saga.events.iter().map(|event| [after(saga, event), event.service.to_string(), event.summary.clone()]);
     [head, table(["step", "service", "state"], steps), table(["after", "service", "event"], events)].join("\n")
 }
@@ -132,7 +155,9 @@ async fn watch(tracker: &Tracker, which: &Which, output: Output) -> Result<()> {
     loop {
         let saga = which.get(tracker).await?;
         for event in saga.events.iter().filter(|event| shown.insert(event.id)) {
-            output.show(event, || format!("{:>10}  {:<16} {}\n", after(&saga, event), text(&event.service), text(&event.summary)))?;
+            output.show(event, || {
+                format!("{:>10}  {:<16} {}\n", after(&saga, event), text(&event.service), text(&event.summary))
+            })?;
         }
         ensure!(saga.status != Status::Compensated, "the saga was compensated");
         if saga.status == Status::Completed {

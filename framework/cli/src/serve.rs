@@ -54,7 +54,8 @@ impl Tracking {
     pub async fn run(self, mut config: Config, jaeger_url: Option<String>) -> Result<()> {
         let _telemetry = Telemetry::init("tracker")?;
         let mut options = Options::default();
-        (options.token, options.jaeger_url, options.retention) = (std::env::var("PAVANE_TRACKER_TOKEN").ok(), self.jaeger_url.or(jaeger_url), self.retention);
+        (options.token, options.jaeger_url, options.retention) =
+            (std::env::var("PAVANE_TRACKER_TOKEN").ok(), self.jaeger_url.or(jaeger_url), self.retention);
         config.data = self.data;
         let listener = web::listen(&self.listen).await?;
         let address = listener.local_addr()?;
@@ -71,7 +72,11 @@ impl Dev {
         config.nats.url = servers.nats_url();
         println!("NATS:    NATS_URL={}", config.nats.url);
         match servers.jaeger() {
-            Some(jaeger) => println!("Jaeger:  {}, with OTEL_EXPORTER_OTLP_TRACES_ENDPOINT={}/v1/traces", jaeger.url(), jaeger.collector_url()),
+            Some(jaeger) => println!(
+                "Jaeger:  {}, with OTEL_EXPORTER_OTLP_TRACES_ENDPOINT={}/v1/traces",
+                jaeger.url(),
+                jaeger.collector_url()
+            ),
             None => println!("Jaeger:  {}", Jaeger::ADVICE),
         }
         runtime.block_on(self.tracking.run(config, servers.jaeger().map(Jaeger::url)))
@@ -89,6 +94,8 @@ impl Gateway {
         let telemetry = Telemetry::init("gateway")?;
         let metrics = telemetry.prometheus();
         let metrics = axum::Router::new().route("/metrics", axum::routing::get(async move || metrics.render()));
-        runtime.block_on(async { Ok(pavane_gateway::run(file, Secrets::from_env(), config, metrics, pavane::shutdown_signal()).await?) })
+        runtime.block_on(async {
+            Ok(pavane_gateway::run(file, Secrets::from_env(), config, metrics, pavane::shutdown_signal()).await?)
+        })
     }
 }

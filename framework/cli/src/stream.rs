@@ -26,14 +26,31 @@ pub struct Stretch {
 
 fn time(text: &str) -> Result<SystemTime, &'static str> {
     let age = || Some(Timestamp::from(SystemTime::now()) - humantime::parse_duration(text.trim()).ok()?);
-    let time = text.parse::<Timestamp>().ok().or_else(age).ok_or("expected a time such as 2030-01-31T08:00:00Z, or an age such as 2h")?;
+    let time = text
+        .parse::<Timestamp>()
+        .ok()
+        .or_else(age)
+        .ok_or("expected a time such as 2030-01-31T08:00:00Z, or an age such as 2h")?;
     Ok(SystemTime::UNIX_EPOCH + time.since(Timestamp::default()))
 }
 
 impl Stretch {
-    pub async fn each(&self, operator: &Operator, filters: &[Name], mut visit: impl FnMut(RawMessage) -> Result<()>) -> Result<()> {
-        let from = self.from_time.map(ReadFrom::Time).or(self.from_sequence.map(ReadFrom::Sequence)).unwrap_or(ReadFrom::Beginning);
-        let is_wanted = |message: &RawMessage| self.saga.as_ref().is_none_or(|id| message.event().is_ok_and(|event| event.saga.is_some_and(|saga| saga.id == id)));
+    pub async fn each(
+        &self,
+        operator: &Operator,
+        filters: &[Name],
+        mut visit: impl FnMut(RawMessage) -> Result<()>,
+    ) -> Result<()> {
+        let from = self
+            .from_time
+            .map(ReadFrom::Time)
+            .or(self.from_sequence.map(ReadFrom::Sequence))
+            .unwrap_or(ReadFrom::Beginning);
+        let is_wanted = |message: &RawMessage| {
+            self.saga
+                .as_ref()
+                .is_none_or(|id| message.event().is_ok_and(|event| event.saga.is_some_and(|saga| saga.id == id)))
+        };
         each(operator, from, filters, |message| if is_wanted(&message) { visit(message) } else { Ok(()) }).await
     }
 }
@@ -43,7 +60,12 @@ pub async fn connect(config: &Config) -> Result<Operator> {
 }
 
 /// Visits the messages that are in the stream now, in order.
-pub async fn each(operator: &Operator, from: ReadFrom, filters: &[Name], mut visit: impl FnMut(RawMessage) -> Result<()>) -> Result<()> {
+pub async fn each(
+    operator: &Operator,
+    from: ReadFrom,
+    filters: &[Name],
+    mut visit: impl FnMut(RawMessage) -> Result<()>,
+) -> Result<()> {
     let (last, mut reader) = (operator.extent().await?.last, operator.read(from, filters).await?);
     while !reader.is_at_end() {
         for message in reader.next().await? {

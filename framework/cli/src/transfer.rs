@@ -42,7 +42,10 @@ impl Export {
 
 fn messages(mut file: &File) -> Result<impl Iterator<Item = Result<RawMessage>>> {
     file.rewind()?;
-    let lines = BufReader::new(file).lines().zip(1..).filter(|(line, _)| !line.as_ref().is_ok_and(|line| line.trim().is_empty()));
+    let lines = BufReader::new(file)
+        .lines()
+        .zip(1..)
+        .filter(|(line, _)| !line.as_ref().is_ok_and(|line| line.trim().is_empty()));
     Ok(lines.map(|(line, number)| {
         let read = || anyhow::Ok(serde_json::from_str::<RawMessage>(line?.trim_start_matches('\u{feff}'))?.checked()?);
         read().with_context(|| format!("line {number}"))
@@ -51,7 +54,8 @@ fn messages(mut file: &File) -> Result<impl Iterator<Item = Result<RawMessage>>>
 
 impl Import {
     pub async fn run(self, config: &Config, output: Output) -> Result<()> {
-        let mut file = if self.file == *"-" { tempfile::tempfile() } else { File::open(&self.file) }.with_context(|| format!("{} cannot be read", self.file.display()))?;
+        let mut file = if self.file == *"-" { tempfile::tempfile() } else { File::open(&self.file) }
+            .with_context(|| format!("{} cannot be read", self.file.display()))?;
         if self.file == *"-" {
             std::io::copy(&mut std::io::stdin(), &mut file)?;
         }
@@ -59,7 +63,11 @@ impl Import {
         let count = messages(&file)?.try_fold(0, |count, message| message.map(|_| count + 1))?;
         let operator = stream::connect(config).await?;
         operator.prepare().await?;
-        ensure!(self.append || operator.extent().await?.messages == 0, "the stream of the namespace {} is not empty: add --append to import into it", config.namespace);
+        ensure!(
+            self.append || operator.extent().await?.messages == 0,
+            "the stream of the namespace {} is not empty: add --append to import into it",
+            config.namespace
+        );
 
         let (progress, mut batch, mut bytes) = (ProgressBar::new(count), Vec::new(), 0);
         for message in progress.wrap_iter(messages(&file)?) {

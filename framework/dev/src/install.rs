@@ -102,7 +102,10 @@ impl NatsInstaller {
             let module = format!("github.com/nats-io/nats-server/v2@{NATS_VERSION}");
             let what = format!("Building nats-server {NATS_VERSION} with Go");
             let folder = std::path::absolute(folder)?;
-            match search("go").next().map(|go| run(&what, Command::new(go).args(["install", &module]).env("GOBIN", &folder))) {
+            match search("go")
+                .next()
+                .map(|go| run(&what, Command::new(go).args(["install", &module]).env("GOBIN", &folder)))
+            {
                 Some(Ok(())) => Ok(()),
                 Some(Err(error)) => self.download(&folder).with_context(|| format!("{error:#}")),
                 None => self.download(&folder),
@@ -130,12 +133,19 @@ impl NatsInstaller {
         eprintln!("Downloading {name} (only this once)");
         let sums = String::from_utf8(self.fetch("SHA256SUMS")?)?;
         let lines = sums.lines().filter_map(|line| line.split_once(char::is_whitespace));
-        let (expected, _) = { lines }.find(|(_, file)| file.trim().trim_start_matches('*') == name).context("the release has no checksum for it")?;
+        let (expected, _) = { lines }
+            .find(|(_, file)| file.trim().trim_start_matches('*') == name)
+            .context("the release has no checksum for it")?;
         let archive = self.fetch(&name)?;
-        ensure!(hex::encode(Sha256::digest(&archive)).eq_ignore_ascii_case(expected), "{name} does not match its checksum");
+        ensure!(
+            hex::encode(Sha256::digest(&archive)).eq_ignore_ascii_case(expected),
+            "{name} does not match its checksum"
+        );
         for entry in tar::Archive::new(flate2::read::GzDecoder::new(&archive[..])).entries()? {
             let mut entry = entry?;
-            if entry.header().entry_type().is_file() && entry.path()?.file_name().is_some_and(|file| file == "nats-server") {
+            if entry.header().entry_type().is_file()
+                && entry.path()?.file_name().is_some_and(|file| file == "nats-server")
+            {
                 std::fs::create_dir_all(folder)?;
                 return Ok(entry.unpack(folder.join("nats-server")).map(drop)?);
             }
@@ -147,7 +157,9 @@ impl NatsInstaller {
     fn fetch(&self, file: &str) -> Result<Vec<u8>> {
         let _ = rustls::crypto::ring::default_provider().install_default();
         let url = format!("{}/{NATS_VERSION}/{file}", self.releases);
-        let client = reqwest::blocking::Client::builder().timeout(Duration::from_secs(600)).connect_timeout(Duration::from_secs(20));
+        let client = reqwest::blocking::Client::builder()
+            .timeout(Duration::from_secs(600))
+            .connect_timeout(Duration::from_secs(20));
         let response = client.build()?.get(&url).send()?.error_for_status()?;
         let progress = response.content_length().map_or_else(ProgressBar::new_spinner, ProgressBar::new);
         let mut bytes = Vec::new();

@@ -22,7 +22,8 @@ pub struct Jaeger {
 
 impl Jaeger {
     /// What to tell someone who has no Jaeger.
-    pub const ADVICE: &str = "for traces, put `jaeger` from jaegertracing.io/download on PATH, or run `pavane dev --install-jaeger`";
+    pub const ADVICE: &str =
+        "for traces, put `jaeger` from jaegertracing.io/download on PATH, or run `pavane dev --install-jaeger`";
 
     /// The program, if it is on the path or has been installed.
     pub fn find() -> Option<PathBuf> {
@@ -34,7 +35,9 @@ impl Jaeger {
     pub fn install() -> Result<PathBuf> {
         let build = |folder: &Path| {
             std::fs::create_dir_all(folder)?;
-            let go = |arguments: &[&str]| run("Building Jaeger with Go", Command::new("go").args(arguments).current_dir(folder));
+            let go = |arguments: &[&str]| {
+                run("Building Jaeger with Go", Command::new("go").args(arguments).current_dir(folder))
+            };
             go(&["mod", "init", "jaeger"])?;
             go(&["get", "-tool", &format!("{PACKAGE}@{VERSION}")])?;
             go(&["build", "-o", "jaeger", PACKAGE])

@@ -26,8 +26,15 @@ pub struct Postgres {
 
 fn installed() -> Option<PathBuf> {
     let on_path = which::which("initdb").ok().and_then(|initdb| Some(initdb.canonicalize().ok()?.parent()?.to_owned()));
-    let packaged = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten().map(|version| version.path().join("bin"));
-    on_path.into_iter().chain(packaged).find(|folder| ["initdb", "postgres", "pg_isready", "psql"].iter().all(|program| folder.join(program).exists()))
+    let packaged = std::fs::read_dir("/usr/lib/postgresql")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|version| version.path().join("bin"));
+    on_path
+        .into_iter()
+        .chain(packaged)
+        .find(|folder| ["initdb", "postgres", "pg_isready", "psql"].iter().all(|program| folder.join(program).exists()))
 }
 
 /// The folder of PostgreSQL's programs: as installed, else from Debian's packages, else from conda-forge.
@@ -40,8 +47,12 @@ fn programs() -> Result<PathBuf> {
             return Ok(std::fs::create_dir_all(folder)?);
         }
         let conda = ["micromamba", "mamba", "conda"].into_iter().find_map(|program| which::which(program).ok());
-        let mut conda = Command::new(conda.context("PostgreSQL is not installed: install it, or micromamba, and put it on PATH")?);
-        run("Installing PostgreSQL from conda-forge", conda.args(["create", "-y", "-c", "conda-forge", "postgresql", "-p"]).arg(folder))
+        let mut conda =
+            Command::new(conda.context("PostgreSQL is not installed: install it, or micromamba, and put it on PATH")?);
+        run(
+            "Installing PostgreSQL from conda-forge",
+            conda.args(["create", "-y", "-c", "conda-forge", "postgresql", "-p"]).arg(folder),
+        )
     })?;
     Ok(installed().unwrap_or(folder.join("bin")))
 }
@@ -49,7 +60,10 @@ fn programs() -> Result<PathBuf> {
 impl Postgres {
     /// Makes a cluster, and starts its server on a free port.
     pub fn start() -> Result<Self> {
-        let folder = tempfile::Builder::new().prefix("pavane-postgres-").permissions(PermissionsExt::from_mode(0o755)).tempdir()?;
+        let folder = tempfile::Builder::new()
+            .prefix("pavane-postgres-")
+            .permissions(PermissionsExt::from_mode(0o755))
+            .tempdir()?;
         if rustix::process::geteuid().is_root() {
             chown(folder.path(), Some(NOBODY), Some(NOBODY))?;
         }
@@ -74,10 +88,16 @@ impl Postgres {
     pub fn restart(&mut self) -> Result<()> {
         self.crash();
         // A zone far from UTC shows up any use of local time.
-        let settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "max_connections=400", "timezone=Asia/Kathmandu"];
+        let settings = [
+            "listen_addresses=127.0.0.1",
+            "unix_socket_directories=",
+            "max_connections=400",
+            "timezone=Asia/Kathmandu",
+        ];
         let mut command = self.program("postgres");
         command.arg("-D").arg(self.data()).args(settings.into_iter().flat_map(|setting| ["-c", setting]));
-        let mut process = Process::start(&mut command, &self.folder.path().join("postgres.log"))?.stopped_by(Signal::QUIT);
+        let mut process =
+            Process::start(&mut command, &self.folder.path().join("postgres.log"))?.stopped_by(Signal::QUIT);
         process.wait_until(|| finish(&mut self.program("pg_isready")).is_ok()).context("PostgreSQL did not start")?;
         self.process = Some(process);
         Ok(())
@@ -110,6 +130,11 @@ impl Postgres {
 
 fn finish(command: &mut Command) -> Result<String> {
     let output = command.output()?;
-    ensure!(output.status.success(), "{} failed: {}", command.get_program().display(), String::from_utf8_lossy(&output.stderr));
+    ensure!(
+        output.status.success(),
+        "{} failed: {}",
+        command.get_program().display(),
+        String::from_utf8_lossy(&output.stderr)
+    );
     Ok(String::from_utf8_lossy(&output.stdout).trim().into())
 }

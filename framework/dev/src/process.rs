@@ -19,8 +19,12 @@ const STOP_PATIENCE: Duration = Duration::from_secs(30);
 /// It lies below the range of outgoing connections, so that none takes it while its server restarts.
 pub fn free_port() -> Result<u16> {
     static NEXT: AtomicU32 = AtomicU32::new(0);
-    let candidates = (0..10_000).map(|_| 10_000 + (std::process::id().wrapping_mul(617) + NEXT.fetch_add(1, Ordering::Relaxed)) % 20_000);
-    candidates.map(|port| port as u16).find(|&port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()).context("no port is free")
+    let candidates = (0..10_000)
+        .map(|_| 10_000 + (std::process::id().wrapping_mul(617) + NEXT.fetch_add(1, Ordering::Relaxed)) % 20_000);
+    candidates
+        .map(|port| port as u16)
+        .find(|&port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok())
+        .context("no port is free")
 }
 
 /// A running program, whose output goes to a log file. Dropping it stops it.
@@ -36,7 +40,11 @@ pub struct Process {
 impl Process {
     /// Starts a program, and appends its output to `log`.
     pub fn start(command: &mut Command, log: &Path) -> Result<Self> {
-        let output = File::options().create(true).append(true).open(log).with_context(|| format!("{} cannot be written", log.display()))?;
+        let output = File::options()
+            .create(true)
+            .append(true)
+            .open(log)
+            .with_context(|| format!("{} cannot be written", log.display()))?;
         // In a group of its own, it is not hit by the Ctrl-C that tells its owner to drain.
         std::os::unix::process::CommandExt::process_group(command, 0);
         let child = command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn();

@@ -22,7 +22,11 @@ impl Servers {
     pub fn start(data: &Path) -> Result<Self> {
         let folder = data.join("nats");
         std::fs::create_dir_all(&folder).with_context(|| format!("{} cannot be made", folder.display()))?;
-        let (starting, lock, url) = (File::create(folder.join("starting.lock"))?, File::create(folder.join("running.lock"))?, folder.join("url"));
+        let (starting, lock, url) = (
+            File::create(folder.join("starting.lock"))?,
+            File::create(folder.join("running.lock"))?,
+            folder.join("url"),
+        );
         starting.lock()?;
         if lock.try_lock().is_err() {
             return Ok(Self { nats_url: std::fs::read_to_string(url)?, jaeger: None, _nats: None, _lock: lock });
@@ -37,7 +41,8 @@ impl Servers {
         let nats = Nats::new(&folder, port).with(["-js"]).started()?;
         std::fs::write(url, nats.url())?;
         let jaeger = Jaeger::find().map(|program| Jaeger::start(&program, &data.join("jaeger")));
-        let jaeger = jaeger.and_then(|started| started.inspect_err(|error| eprintln!("Going on without traces: {error:#}")).ok());
+        let jaeger = jaeger
+            .and_then(|started| started.inspect_err(|error| eprintln!("Going on without traces: {error:#}")).ok());
         Ok(Self { nats_url: nats.url(), jaeger, _nats: Some(nats), _lock: lock })
     }
 

@@ -29,7 +29,9 @@ pub fn saga_uri(gateway: &str, kind: &str, id: &str) -> String {
 pub fn signing_key(secret: Option<&str>) -> Result<Vec<u8>, Error> {
     let secret = secret.unwrap_or_default().trim();
     let key = secret.strip_prefix("whsec_").map_or(Some(secret.into()), |encoded| BASE64_STANDARD.decode(encoded).ok());
-    let problem = format!("PAVANE_GATEWAY_SECRET must be set, to at least {LEAST_KEY_BYTES} bytes: it signs the calls to participants");
+    let problem = format!(
+        "PAVANE_GATEWAY_SECRET must be set, to at least {LEAST_KEY_BYTES} bytes: it signs the calls to participants"
+    );
     key.filter(|key| key.len() >= LEAST_KEY_BYTES).ok_or(Error::Config(problem))
 }
 
@@ -85,7 +87,10 @@ impl Caller {
             events: payloads.iter().map(|event| (event.name.as_str(), &event.body)).collect(),
         })?;
         let (key, time) = (call.idempotency_key(), SystemTime::UNIX_EPOCH.elapsed()?.as_secs());
-        let signature = Hmac::<sha2::Sha256>::new_from_slice(&self.key).map_err(Failure::fatal)?.chain_update(format!("{key}.{time}.")).chain_update(&body);
+        let signature = Hmac::<sha2::Sha256>::new_from_slice(&self.key)
+            .map_err(Failure::fatal)?
+            .chain_update(format!("{key}.{time}."))
+            .chain_update(&body);
         let headers = [
             ("content-type", "application/json".into()),
             ("idempotency-key", key.clone()),
@@ -93,8 +98,12 @@ impl Caller {
             ("webhook-timestamp", time.to_string()),
             ("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(signature.finalize().into_bytes()))),
         ];
-        let headers = headers.iter().map(|(name, value): &(_, String)| (*name, value.as_str())).chain(call.trace_headers().filter(|(_, value)| value.is_ascii()));
-        let request = headers.fold(self.http.post(target.url.clone()), |request, (name, value)| request.header(name, value));
+        let headers = headers
+            .iter()
+            .map(|(name, value): &(_, String)| (*name, value.as_str()))
+            .chain(call.trace_headers().filter(|(_, value)| value.is_ascii()));
+        let request =
+            headers.fold(self.http.post(target.url.clone()), |request, (name, value)| request.header(name, value));
         let mut response = request.body(body).send().await.map_err(reqwest::Error::without_url)?;
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
@@ -108,7 +117,10 @@ impl Caller {
 }
 
 fn answer(step: Option<&StepInfo>, status: StatusCode, body: Vec<u8>) -> Result<Answer> {
-    let said = format!("the participant answered {status}: {}", String::from_utf8_lossy(&body[..body.len().min(QUOTED_BYTES)]));
+    let said = format!(
+        "the participant answered {status}: {}",
+        String::from_utf8_lossy(&body[..body.len().min(QUOTED_BYTES)])
+    );
     let event = |info: &pavane::__private::EventInfo| {
         let event = info.payload(Json(if body.trim_ascii().is_empty() { "{}".into() } else { body.clone().into() }));
         (info.check)(&event).map(|()| event)
@@ -133,20 +145,39 @@ impl Participants {
         let (caller, target) = (self.caller.clone(), Arc::new(target));
         Method::new(Mode::Outside, reads, move |_, payloads| {
             let (caller, target, payloads) = (caller.clone(), target.clone(), Vec::from(payloads));
-            Ok(Prepared::new(Vec::new(), move |cx, _| Box::pin(async move { caller.call(&target, cx, &payloads).await })))
+            Ok(Prepared::new(Vec::new(), move |cx, _| {
+                Box::pin(async move { caller.call(&target, cx, &payloads).await })
+            }))
         })
     }
 
     /// `step` is `None` for a guest.
-    fn spec(&self, serves: Serves, (kind, name): (&'static str, &str), step: Option<&'static StepInfo>, reads: Vec<&'static str>, it: &Participant) -> Spec {
-        let call = |url: &Option<Url>, phase, step| url.clone().map(|url| self.method(Target { url, kind, name: name.into(), phase, step }, reads.clone()));
+    fn spec(
+        &self,
+        serves: Serves,
+        (kind, name): (&'static str, &str),
+        step: Option<&'static StepInfo>,
+        reads: Vec<&'static str>,
+        it: &Participant,
+    ) -> Spec {
+        let call = |url: &Option<Url>, phase, step| {
+            url.clone().map(|url| self.method(Target { url, kind, name: name.into(), phase, step }, reads.clone()))
+        };
         let echo = Method::new(Mode::Plain, reads.clone(), move |_, payloads| {
-            let trigger = step.and_then(|step| Some((step, payloads.iter().find(|event| event.name == step.triggers[0].name)?)));
-            let answer = trigger.map_or(Answer::Done, |(step, trigger)| Answer::Succeeded(step.output.payload(trigger.body.clone())));
+            let trigger =
+                step.and_then(|step| Some((step, payloads.iter().find(|event| event.name == step.triggers[0].name)?)));
+            let answer = trigger
+                .map_or(Answer::Done, |(step, trigger)| Answer::Succeeded(step.output.payload(trigger.body.clone())));
             Ok(Prepared::new(Vec::new(), move |_, _| Box::pin(async move { Ok(answer) })))
         });
-        let (complete, compensate) = (call(&it.complete, Phase::Complete, None), call(&it.compensate, Phase::Compensate, None));
-        Spec { policy: it.policy, complete, compensate, ..Spec::new(serves, None, call(&it.forward, Phase::Forward, step).unwrap_or(echo)) }
+        let (complete, compensate) =
+            (call(&it.complete, Phase::Complete, None), call(&it.compensate, Phase::Compensate, None));
+        Spec {
+            policy: it.policy,
+            complete,
+            compensate,
+            ..Spec::new(serves, None, call(&it.forward, Phase::Forward, step).unwrap_or(echo))
+        }
     }
 }
 
@@ -156,10 +187,17 @@ impl Handlers for Participants {
             for (index, participant) in steps {
                 let (step, serves) = (saga.step(*index), Serves::Step { saga, index: *index, may_wait: true });
                 let reads = step.triggers.iter().chain([&step.output]).map(|event| event.name).collect();
-                registry.add(self.spec(serves, (saga.kind, &saga.plan().step(*index).name), Some(step), reads, participant));
+                registry.add(self.spec(
+                    serves,
+                    (saga.kind, &saga.plan().step(*index).name),
+                    Some(step),
+                    reads,
+                    participant,
+                ));
             }
             for (name, joined, participant) in guests {
-                let spec = self.spec(Serves::Guest(saga, *joined), (saga.kind, name), None, vec![joined.name], participant);
+                let spec =
+                    self.spec(Serves::Guest(saga, *joined), (saga.kind, name), None, vec![joined.name], participant);
                 registry.add(Spec { name: Some(name), ..spec });
             }
         }

@@ -94,7 +94,8 @@ impl File {
     /// Reads the file's text. What it describes stays in memory for the life of the process.
     pub fn parse(text: &str) -> Result<Self, Error> {
         let source = Source(text);
-        let written: Written = toml::from_str(text).map_err(|error| source.error(error.span().unwrap_or(0..0), error.message().trim()))?;
+        let written: Written =
+            toml::from_str(text).map_err(|error| source.error(error.span().unwrap_or(0..0), error.message().trim()))?;
         source.unique(written.saga.iter().map(|saga| &saga.kind))?;
         Ok(Self {
             service: written.service.as_ref().map_or(Ok("gateway"), |name| source.token(name))?.into(),
@@ -105,7 +106,9 @@ impl File {
     }
 
     pub(crate) fn has_urls(&self) -> bool {
-        let steps = self.sagas.iter().flat_map(|saga| saga.steps.iter().map(|(_, step)| step).chain(saga.guests.iter().map(|(.., guest)| guest)));
+        let steps = self.sagas.iter().flat_map(|saga| {
+            saga.steps.iter().map(|(_, step)| step).chain(saga.guests.iter().map(|(.., guest)| guest))
+        });
         steps.flat_map(|it| [&it.forward, &it.compensate, &it.complete]).any(Option::is_some)
     }
 }
@@ -113,7 +116,12 @@ impl File {
 impl Source<'_> {
     fn error(&self, span: Range<usize>, problem: impl std::fmt::Display) -> Error {
         let number = self.0[..self.0.floor_char_boundary(span.start)].matches('\n').count();
-        let key = self.0.lines().nth(number).and_then(|line| line.split_once('=')).map(|(key, _)| format!(", key `{}`", key.trim()));
+        let key = self
+            .0
+            .lines()
+            .nth(number)
+            .and_then(|line| line.split_once('='))
+            .map(|(key, _)| format!(", key `{}`", key.trim()));
         Error::Config(format!("line {}{}: {problem}", number + 1, key.unwrap_or_default()))
     }
 
@@ -122,7 +130,8 @@ impl Source<'_> {
     }
 
     fn token(&self, text: &Text) -> Result<&'static str, Error> {
-        check_token(text.get_ref().trim()).map_or_else(|error| self.refuse(text, error), |()| Ok(leak(text.get_ref().trim())))
+        check_token(text.get_ref().trim())
+            .map_or_else(|error| self.refuse(text, error), |()| Ok(leak(text.get_ref().trim())))
     }
 
     fn unique<'t>(&self, names: impl Iterator<Item = &'t Text>) -> Result<(), Error> {
@@ -146,7 +155,11 @@ impl Source<'_> {
 
     /// `"none"` and `"echo"` stand for no call.
     fn url(&self, text: Option<&Text>) -> Result<Option<Url>, Error> {
-        let Some(text) = text.filter(|text| !["none", "echo"].iter().any(|word| text.get_ref().trim().eq_ignore_ascii_case(word))) else { return Ok(None) };
+        let Some(text) =
+            text.filter(|text| !["none", "echo"].iter().any(|word| text.get_ref().trim().eq_ignore_ascii_case(word)))
+        else {
+            return Ok(None);
+        };
         match Url::parse(text.get_ref()) {
             Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(Some(url)),
             _ => self.refuse(text, "expected a URL that starts with http:// or https://"),
@@ -160,19 +173,28 @@ impl Source<'_> {
             if let Some(rejects) = step.rejects.as_ref().filter(|_| !plan.may_reject(at)) {
                 return self.refuse(rejects, "this step could reject once the pivot has run");
             }
-            let triggers = step.on.get_ref().iter().map(|event| self.event(event)).collect::<Result<Vec<_>, _>>()?.leak();
+            let triggers =
+                step.on.get_ref().iter().map(|event| self.event(event)).collect::<Result<Vec<_>, _>>()?.leak();
             let rejection = step.rejects.as_ref().map(|event| self.event(event)).transpose()?;
             infos.push(StepInfo { triggers, output: self.event(&step.emits)?, rejection, child: None });
             steps.extend(self.participant(step)?.map(|participant| (at, participant)));
         }
         self.unique(saga.guest.iter().map(|guest| &guest.name))?;
         let guests = saga.guest.iter().map(|guest| {
-            let (name, compensate, complete) = (self.token(&guest.name)?, self.url(guest.compensate.as_ref())?, self.url(guest.complete.as_ref())?);
+            let (name, compensate, complete) =
+                (self.token(&guest.name)?, self.url(guest.compensate.as_ref())?, self.url(guest.complete.as_ref())?);
             let joined = EventInfo::untyped(leak(&format!("guests.{kind}.{name}")));
             Ok((name, joined, Participant { forward: None, compensate, complete, policy: Policy::DEFAULT }))
         });
         let (has_pivot, can_reject) = (plan.pivot().is_some(), infos.iter().any(|step| step.rejection.is_some()));
-        let info = SagaInfo { kind, plan: leak(plan.as_str()), deadline: self.duration(saga.deadline.as_ref())?, has_pivot, can_reject, steps: infos.leak() };
+        let info = SagaInfo {
+            kind,
+            plan: leak(plan.as_str()),
+            deadline: self.duration(saga.deadline.as_ref())?,
+            has_pivot,
+            can_reject,
+            steps: infos.leak(),
+        };
         Ok(Saga { info: Box::leak(info.into()), steps, guests: guests.collect::<Result<_, Error>>()? })
     }
 
@@ -180,27 +202,53 @@ impl Source<'_> {
         self.unique(saga.step.iter().flat_map(|step| [&step.emits].into_iter().chain(&step.rejects)))?;
         let find = |wanted: &Text, of: fn(&WrittenStep) -> &Text, problem: &str| {
             let at = saga.step.iter().position(|step| of(step).get_ref().trim() == wanted.get_ref().trim());
-            at.map_or_else(|| self.refuse(wanted, format_args!("{problem} {:?}", wanted.get_ref())), |at| Ok(at as StepIndex))
+            at.map_or_else(
+                || self.refuse(wanted, format_args!("{problem} {:?}", wanted.get_ref())),
+                |at| Ok(at as StepIndex),
+            )
         };
         let steps = saga.step.iter().enumerate().map(|(at, step)| {
             let triggers = step.on.get_ref();
             if triggers.is_empty() || (at == 0 && (triggers.len() > 1 || !step.after.is_empty())) {
-                return Err(self.error(step.on.span(), "a step needs a trigger, and the first step takes its request and nothing else"));
+                return Err(self.error(
+                    step.on.span(),
+                    "a step needs a trigger, and the first step takes its request and nothing else",
+                ));
             }
-            let triggers = triggers.iter().filter(|_| at > 0).map(|event| find(event, |step| &step.emits, "no step emits"));
-            let parents = triggers.chain(step.after.iter().map(|name| find(name, |step| &step.name, "there is no step"))).collect::<Result<_, _>>()?;
-            Ok(PlanStep { name: self.token(&step.name)?.into(), parents, pivot: step.pivot, deadline: self.duration(step.deadline.as_ref())? })
+            let triggers =
+                triggers.iter().filter(|_| at > 0).map(|event| find(event, |step| &step.emits, "no step emits"));
+            let parents = triggers
+                .chain(step.after.iter().map(|name| find(name, |step| &step.name, "there is no step")))
+                .collect::<Result<_, _>>()?;
+            Ok(PlanStep {
+                name: self.token(&step.name)?.into(),
+                parents,
+                pivot: step.pivot,
+                deadline: self.duration(step.deadline.as_ref())?,
+            })
         });
-        Plan::new(steps.collect::<Result<_, _>>()?).or_else(|error| self.refuse(saga.step.get(error.step).map_or(&saga.kind, |step| &step.name), error))
+        Plan::new(steps.collect::<Result<_, _>>()?)
+            .or_else(|error| self.refuse(saga.step.get(error.step).map_or(&saga.kind, |step| &step.name), error))
     }
 
     /// `None` for a step that another service serves.
     fn participant(&self, step: &WrittenStep) -> Result<Option<Participant>, Error> {
-        let (forward, compensate, complete) = (self.url(step.forward.as_ref())?, self.url(step.compensate.as_ref())?, self.url(step.complete.as_ref())?);
+        let (forward, compensate, complete) =
+            (self.url(step.forward.as_ref())?, self.url(step.compensate.as_ref())?, self.url(step.complete.as_ref())?);
         match (&step.forward, &step.compensate) {
-            (None, _) => return step.compensate.as_ref().or(step.complete.as_ref()).map_or(Ok(None), |key| self.refuse(key, "the step has no `forward`")),
-            (Some(_), Some(key)) if step.pivot && compensate.is_some() => return self.refuse(key, "the pivot cannot be undone"),
-            (Some(key), None) if forward.is_some() => return self.refuse(key, "say how the step is undone: `compensate = \"URL\"`, or `\"none\"`"),
+            (None, _) => {
+                return step
+                    .compensate
+                    .as_ref()
+                    .or(step.complete.as_ref())
+                    .map_or(Ok(None), |key| self.refuse(key, "the step has no `forward`"));
+            }
+            (Some(_), Some(key)) if step.pivot && compensate.is_some() => {
+                return self.refuse(key, "the pivot cannot be undone");
+            }
+            (Some(key), None) if forward.is_some() => {
+                return self.refuse(key, "say how the step is undone: `compensate = \"URL\"`, or `\"none\"`");
+            }
             _ => {}
         }
         let default = Policy::DEFAULT;

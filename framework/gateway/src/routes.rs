@@ -66,17 +66,27 @@ pub fn routes(gateway: Arc<Gateway>) -> Router {
 impl Gateway {
     fn saga(&self, kind: &str) -> Result<(&Saga, Untyped<'_>), Error> {
         let saga = self.sagas.iter().find(|saga| saga.info.kind.eq_ignore_ascii_case(kind));
-        let saga = saga.ok_or_else(|| Error::NotFound(format!("the gateway's file has no saga of the kind {kind:?}")))?;
+        let saga =
+            saga.ok_or_else(|| Error::NotFound(format!("the gateway's file has no saga of the kind {kind:?}")))?;
         Ok((saga, Untyped::new(&self.service, saga.info)))
     }
 
     fn owned(&self, kind: &str) -> Result<(&Saga, Untyped<'_>), Error> {
         let found = self.saga(kind)?;
-        let elsewhere = || Error::NotFound(format!("{kind:?} sagas are owned by another service, so they are started, read and cancelled there"));
+        let elsewhere = || {
+            Error::NotFound(format!(
+                "{kind:?} sagas are owned by another service, so they are started, read and cancelled there"
+            ))
+        };
         found.0.steps.iter().any(|&(index, _)| index == 0).then_some(found).ok_or_else(elsewhere)
     }
 
-    fn standing(&self, kind: &str, id: &str, UntypedStatus { run, decision, is_settled, .. }: &UntypedStatus) -> Response {
+    fn standing(
+        &self,
+        kind: &str,
+        id: &str,
+        UntypedStatus { run, decision, is_settled, .. }: &UntypedStatus,
+    ) -> Response {
         let (status, cause) = match (decision, is_settled) {
             (None, _) => ("running", None),
             (Some(Decision::Commit), false) => ("completing", None),
@@ -86,19 +96,35 @@ impl Gateway {
         };
         let (reason, rejection) = match cause {
             None => (None, None),
-            Some(Cause::Rejected(event)) => (Some("rejected"), Some(Rejection { event: &event.name, body: &event.body })),
+            Some(Cause::Rejected(event)) => {
+                (Some("rejected"), Some(Rejection { event: &event.name, body: &event.body }))
+            }
             Some(Cause::Deadline(_)) => (Some("deadline"), None),
             Some(Cause::Requested { .. }) => (Some("requested"), None),
             Some(_) => (Some("failed"), None),
         };
-        axum::Json(Standing { saga: format!("{}?run={run}", saga_uri(&self.url, kind, id)), kind, id, status, reason, rejection }).into_response()
+        axum::Json(Standing {
+            saga: format!("{}?run={run}", saga_uri(&self.url, kind, id)),
+            kind,
+            id,
+            status,
+            reason,
+            rejection,
+        })
+        .into_response()
     }
 }
 
-async fn start(State(gateway): Shared, Path((kind, id)): Path<(String, String)>, wait: Wait, Body(request): Body<Json>) -> Result<Response, Error> {
+async fn start(
+    State(gateway): Shared,
+    Path((kind, id)): Path<(String, String)>,
+    wait: Wait,
+    Body(request): Body<Json>,
+) -> Result<Response, Error> {
     let (saga, sagas) = gateway.owned(&kind)?;
     let (status, is_new) = sagas.start(&id, request, wait.0).await?;
-    Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, gateway.standing(saga.info.kind, &id, &status)).into_response())
+    Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, gateway.standing(saga.info.kind, &id, &status))
+        .into_response())
 }
 
 async fn show(State(gateway): Shared, Path((kind, id)): Path<(String, String)>, wait: Wait) -> Result<Response, Error> {
@@ -121,10 +147,19 @@ fn too_late(field: &str, error: &str) -> Response {
 }
 
 fn finished(answer: Finish) -> Response {
-    if answer == Finish::TooLate { too_late("result", "the saga has been aborted") } else { axum::Json(json!({ "result": answer })).into_response() }
+    if answer == Finish::TooLate {
+        too_late("result", "the saga has been aborted")
+    } else {
+        axum::Json(json!({ "result": answer })).into_response()
+    }
 }
 
-async fn finish(State(gateway): Shared, Path((kind, _, step)): Path<(String, String, String)>, Query(Run { run }): Query<Run>, Body(ending): Body<Ending>) -> Result<Response, Error> {
+async fn finish(
+    State(gateway): Shared,
+    Path((kind, _, step)): Path<(String, String, String)>,
+    Query(Run { run }): Query<Run>,
+    Body(ending): Body<Ending>,
+) -> Result<Response, Error> {
     let (saga, sagas) = gateway.saga(&kind)?;
     let index = saga.info.plan().find(&step).filter(|index| saga.steps.iter().any(|(served, _)| served == index));
     let index = index.ok_or_else(|| Error::NotFound(format!("the gateway serves no step {step:?}")))?;
@@ -136,9 +171,15 @@ async fn finish(State(gateway): Shared, Path((kind, _, step)): Path<(String, Str
     sagas.finish(index, run, result).await.map(finished)
 }
 
-async fn join(State(gateway): Shared, Path((kind, id, guest)): Path<(String, String, String)>, Query(Run { run }): Query<Run>, Body(body): Body<Json>) -> Result<Response, Error> {
+async fn join(
+    State(gateway): Shared,
+    Path((kind, id, guest)): Path<(String, String, String)>,
+    Query(Run { run }): Query<Run>,
+    Body(body): Body<Json>,
+) -> Result<Response, Error> {
     let (saga, sagas) = gateway.saga(&kind)?;
     let found = saga.guests.iter().find(|(name, ..)| *name == guest);
-    let (name, joined, _) = found.ok_or_else(|| Error::NotFound(format!("the gateway's file has no guest {guest:?}")))?;
+    let (name, joined, _) =
+        found.ok_or_else(|| Error::NotFound(format!("the gateway's file has no guest {guest:?}")))?;
     sagas.join(name, &id, run, joined.payload(body)).await.map(finished)
 }

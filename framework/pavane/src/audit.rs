@@ -80,9 +80,16 @@ pub(crate) async fn run(shared: &Shared, audited: oneshot::Sender<()>) {
     shared.supervise("auditor", rounds).await;
 }
 
-async fn round(shared: &Shared, mut audit: Audit, now: Timestamp, is_first: bool, views_may_start: impl Fn()) -> Result<Audit, Error> {
+async fn round(
+    shared: &Shared,
+    mut audit: Audit,
+    now: Timestamp,
+    is_first: bool,
+    views_may_start: impl Fn(),
+) -> Result<Audit, Error> {
     let subscription = intake::subscription(shared, false);
-    let consumer = async { if shared.passive { Ok(ConsumerState::default()) } else { shared.bus.subscribe(&subscription).await } };
+    let consumer =
+        async { if shared.passive { Ok(ConsumerState::default()) } else { shared.bus.subscribe(&subscription).await } };
     let mut consumer = match consumer.await {
         Ok(consumer) => consumer,
         Err(error) => return shared.bus.prepare(&Stream::Events).await.and(Err(error)),
@@ -92,7 +99,10 @@ async fn round(shared: &Shared, mut audit: Audit, now: Timestamp, is_first: bool
         Err(error) => return shared.bus.prepare(&Stream::Events).await.and(Err(error)),
     };
     let newest = audit.checkpoints.last().copied().unwrap_or_default();
-    let is_upset = state.epoch.is_none() || state.epoch != audit.epoch || state.holes() > audit.holes || state.last < newest.sequence;
+    let is_upset = state.epoch.is_none()
+        || state.epoch != audit.epoch
+        || state.holes() > audit.holes
+        || state.last < newest.sequence;
     let is_upset = is_upset && !shared.has(Flaw::NoAuditor);
     if is_upset {
         if !audit.checkpoints.is_empty() {
@@ -100,7 +110,9 @@ async fn round(shared: &Shared, mut audit: Audit, now: Timestamp, is_first: bool
         }
         let standing = go_back(shared, &mut audit, &state, now).await?;
         for view in shared.registry.views.values() {
-            shared.edit(&Key::view_state(&view.stored_name), |view: &mut ViewState, _, _| view.rewind(standing)).await?;
+            shared
+                .edit(&Key::view_state(&view.stored_name), |view: &mut ViewState, _, _| view.rewind(standing))
+                .await?;
         }
         if consumer.delivered > state.last {
             shared.bus.unsubscribe(&subscription).await?;
@@ -111,23 +123,32 @@ async fn round(shared: &Shared, mut audit: Audit, now: Timestamp, is_first: bool
         }
     }
     views_may_start();
-    let read_to = if shared.passive { state.last } else { read(shared, &mut audit, &state, &consumer, now, is_first || is_upset).await? };
+    let read_to = if shared.passive {
+        state.last
+    } else {
+        read(shared, &mut audit, &state, &consumer, now, is_first || is_upset).await?
+    };
 
     // What was just read proves nothing unless the stream is still the same one.
     let last = Checkpoint { at: now, sequence: state.last, time: state.last_time, read_to };
     let held = match &state.epoch {
         _ if !is_upset && audit.distrust == Default::default() && !is_first => true,
         Some(_) => shared.bus.state(&Stream::Events).await?.epoch == state.epoch,
-        None => stands(shared, &last, &state).await? && stands(shared, &audit.checkpoints.last().copied().unwrap_or_default(), &state).await?,
+        None => {
+            stands(shared, &last, &state).await?
+                && stands(shared, &audit.checkpoints.last().copied().unwrap_or_default(), &state).await?
+        }
     };
     if !held && state.holes() <= audit.holes {
         return Err(Error::Broker("the stream changed during an audit".into()));
     }
-    if audit.checkpoints.last().is_none_or(|newest| (newest.sequence, newest.read_to) != (last.sequence, last.read_to)) {
+    if audit.checkpoints.last().is_none_or(|newest| (newest.sequence, newest.read_to) != (last.sequence, last.read_to))
+    {
         audit.checkpoints.push(last);
         thin(&mut audit.checkpoints, now);
     }
-    (audit.first, audit.holes, audit.epoch, audit.consumer) = (state.first, state.holes(), state.epoch, consumer.created);
+    (audit.first, audit.holes, audit.epoch, audit.consumer) =
+        (state.first, state.holes(), state.epoch, consumer.created);
     Ok(audit)
 }
 
@@ -136,14 +157,17 @@ async fn stands(shared: &Shared, checkpoint: &Checkpoint, state: &StreamState) -
         0 => true,
         sequence if sequence > state.last => false,
         sequence if sequence < state.first => state.messages == 0 || checkpoint.time <= state.first_time,
-        sequence => shared.bus.get(&Stream::Events, sequence).await?.is_some_and(|stored| stored.time == checkpoint.time),
+        sequence => {
+            shared.bus.get(&Stream::Events, sequence).await?.is_some_and(|stored| stored.time == checkpoint.time)
+        }
     })
 }
 
 /// Drops the checkpoints that no longer hold, and returns the sequence up to which the stream is known to be whole.
 async fn go_back(shared: &Shared, audit: &mut Audit, state: &StreamState, now: Timestamp) -> Result<u64, Error> {
     // A hole, or a lost head, may lie before a checkpoint that stands.
-    let lost_head = state.first > audit.first.max(1) && (state.messages == 0 || now.since(state.first_time) < shared.config.outbox_retention);
+    let lost_head = state.first > audit.first.max(1)
+        && (state.messages == 0 || now.since(state.first_time) < shared.config.outbox_retention);
     let lost_head = lost_head && state.epoch.is_some();
     while let Some(newest) = audit.checkpoints.last() {
         if stands(shared, newest, state).await? {
@@ -183,7 +207,10 @@ async fn repair(shared: &Shared, standing: u64, state: &StreamState, now: Timest
     // Rows may have been sent since the stream's state was read.
     let (mut seen, last) = (BTreeSet::new(), shared.bus.state(&Stream::Events).await?.last.max(state.last));
     scan(shared, standing, last, |batch| {
-        let own = batch.iter().filter_map(|stored| stored.message.event(stored.time).ok()).filter(|event| event.source == shared.name);
+        let own = batch
+            .iter()
+            .filter_map(|stored| stored.message.event(stored.time).ok())
+            .filter(|event| event.source == shared.name);
         seen.extend(own.map(|event| event.id));
         async { Ok(()) }
     })
@@ -211,7 +238,8 @@ async fn read(
     }
     // NATS does not rewind a consumer for a new filter, and an older replica may have acknowledged for a new handler.
     let handlers = shared.registry.handlers.values().filter(|handler| handler.view.is_none());
-    let covered = handlers.flat_map(|handler| handler.filters().into_iter().map(|filter| (handler.name.to_string(), filter.into())));
+    let covered = handlers
+        .flat_map(|handler| handler.filters().into_iter().map(|filter| (handler.name.to_string(), filter.into())));
     let covered = BTreeSet::from_iter(covered);
     let uncovered_since = covered.difference(&audit.covered).map(|(handler, _)| shared.since(handler)).min();
     let from = uncovered_since.map_or(newest.read_to, |since| {
@@ -222,7 +250,10 @@ async fn read(
     if shared.standing.lock().is_mixed {
         audit.distrust.0 = now + DISTRUST;
     }
-    let is_trusted = !is_in_doubt && uncovered_since.is_none() && consumer.created == audit.consumer && audit.distrust == Default::default();
+    let is_trusted = !is_in_doubt
+        && uncovered_since.is_none()
+        && consumer.created == audit.consumer
+        && audit.distrust == Default::default();
     // The consumer was asked before the stream, so an empty backlog speaks only for the round before.
     let idle_to = if consumer.backlog == 0 { newest.sequence } else { 0 };
     let floor = newest.read_to.max(state.first.saturating_sub(1));
@@ -235,13 +266,17 @@ async fn read(
     scan(shared, from, to, |batch| {
         let inputs = batch.iter().filter_map(|stored| match stored.message.event(stored.time) {
             Ok(event) if is_for(shared, &event) => Some(Input::event(event, manner)),
-            Err(error) if filters.iter().any(|filter| subject_matches(filter, &stored.message.subject)) => Some(intake::unreadable(stored, error)),
+            Err(error) if filters.iter().any(|filter| subject_matches(filter, &stored.message.subject)) => {
+                Some(intake::unreadable(stored, error))
+            }
             _ => None,
         });
         shared.submit_all(inputs.collect())
     })
     .await?;
-    if now >= audit.distrust.0 && (to >= audit.distrust.1 || consumer.backlog == 0 && now >= audit.distrust.0 + 30 * DISTRUST) {
+    if now >= audit.distrust.0
+        && (to >= audit.distrust.1 || consumer.backlog == 0 && now >= audit.distrust.0 + 30 * DISTRUST)
+    {
         audit.distrust = Default::default();
     }
     Ok(to)
@@ -256,10 +291,15 @@ fn is_for(shared: &Shared, event: &pavane_protocol::Envelope) -> bool {
 }
 
 async fn report_expired(shared: &Shared, from: u64, to: u64, now: Timestamp) -> Result<(), Error> {
-    let error = format!("events {from} to {to} left the stream before this service had read that far, and any that it needed are lost");
+    let error = format!(
+        "events {from} to {to} left the stream before this service had read that far, and any that it needed are lost"
+    );
     let message = Message::plain(String::new(), "", Default::default());
     let id = EventId::derived("expired", &from.to_be_bytes());
-    shared.submit(Input::Task(Key::inbox(id, plain::HELD), Act::Hold(Held::unreadable(&message, now), error))).await.map(drop)
+    shared
+        .submit(Input::Task(Key::inbox(id, plain::HELD), Act::Hold(Held::unreadable(&message, now), error)))
+        .await
+        .map(drop)
 }
 
 /// Keeps the gaps between checkpoints at up to half their age, so a few dozen span years.
@@ -279,17 +319,25 @@ async fn chores(shared: &Shared, audit: &Audit, now: Timestamp) -> Result<(), Er
     if let Some(settled) = settled {
         let (before, sequence) = (Version::at(now - retention), settled.sequence.max(1));
         let began = tokio::time::Instant::now();
-        while shared.store.session().await?.prune(before, sequence, PRUNED_AT_ONCE).await? as usize == PRUNED_AT_ONCE && began.elapsed() < ROUND {}
+        while shared.store.session().await?.prune(before, sequence, PRUNED_AT_ONCE).await? as usize == PRUNED_AT_ONCE
+            && began.elapsed() < ROUND
+        {}
     }
-    if let Some((handler, from, saga)) = shared.read::<Replays>(&Replays::key()).await?.and_then(|replays| replays.0.into_iter().next()) {
+    if let Some((handler, from, saga)) =
+        shared.read::<Replays>(&Replays::key()).await?.and_then(|replays| replays.0.into_iter().next())
+    {
         scan(shared, from.saturating_sub(1), shared.bus.state(&Stream::Events).await?.last, |batch| {
             let events = batch.iter().filter_map(|stored| stored.message.event(stored.time).ok());
-            let events = events.filter(|event| saga.as_ref().is_none_or(|id| event.saga.as_ref().is_some_and(|saga| saga.id == id)));
-            let arrival = |event| Arrival { event: Arc::new(event), manner: Manner::History, only: Some(handler.clone()) };
+            let events = events
+                .filter(|event| saga.as_ref().is_none_or(|id| event.saga.as_ref().is_some_and(|saga| saga.id == id)));
+            let arrival =
+                |event| Arrival { event: Arc::new(event), manner: Manner::History, only: Some(handler.clone()) };
             shared.submit_all(events.map(arrival).map(Input::Event).collect())
         })
         .await?;
-        shared.edit(&Replays::key(), |replays: &mut Replays, _, _| drop(replays.0.drain(..replays.0.len().min(1)))).await?;
+        shared
+            .edit(&Replays::key(), |replays: &mut Replays, _, _| drop(replays.0.drain(..replays.0.len().min(1))))
+            .await?;
     }
     Ok(())
 }

@@ -77,7 +77,18 @@ impl Default for Config {
             Default::default();
         let url = "nats://127.0.0.1:4222".into();
         Self {
-            nats: Nats { url, credentials_file, nkey_file, token, user, password, ca_file, certificate_file, key_file, domain },
+            nats: Nats {
+                url,
+                credentials_file,
+                nkey_file,
+                token,
+                user,
+                password,
+                ca_file,
+                certificate_file,
+                key_file,
+                domain,
+            },
             namespace: "pavane".into(),
             data: "data".into(),
             database_url: None,
@@ -166,7 +177,10 @@ impl Config {
             token.map_or(Ok(()), |token| check_token(token)).or_else(|error| refuse(format!("{name}: {error}")))?;
         }
         let problems = [
-            (self.stream_replicas.is_some_and(|count| !(1..=5).contains(&count)), "PAVANE_STREAM_REPLICAS must be 1 to 5"),
+            (
+                self.stream_replicas.is_some_and(|count| !(1..=5).contains(&count)),
+                "PAVANE_STREAM_REPLICAS must be 1 to 5",
+            ),
             (self.outbox_retention < Duration::from_secs(1), "PAVANE_OUTBOX_RETENTION must be at least 1s"),
             (
                 self.horizon <= self.outbox_retention,

@@ -44,7 +44,10 @@ pub(crate) async fn declare(shared: &Arc<Shared>, is_start: bool) -> Result<bool
     let (build, at) = declared.announced;
     if (is_start && build != shared.build) || now.since(at) >= shared.config.outbox_retention / 2 {
         declared.announced = (shared.build, now);
-        turn.notify(&Default::default(), &Notice::Manifest(fitting(shared.registry.manifest(), shared.bus.max_payload() / 2)));
+        turn.notify(
+            &Default::default(),
+            &Notice::Manifest(fitting(shared.registry.manifest(), shared.bus.max_payload() / 2)),
+        );
     }
     turn.records.put(&key, &declared, None);
     let (tx, sequel) = turn.write().await?;

@@ -25,25 +25,41 @@ pub fn asyncapi(title: &str, version: &str, services: &[ServiceBuilder]) -> Valu
             let message = json!({ "name": event.name, "payload": payload, "traits": [{ "$ref": "#/components/messageTraits/cloudEvent" }] });
             let address = Message::subject_of(&service.config.namespace, &event.name);
             channels.insert(name.clone(), json!({ "address": address, "messages": { "event": message } }));
-            let operation = json!({ "action": action, "summary": summary, "channel": { "$ref": format!("#/channels/{name}") } });
+            let operation =
+                json!({ "action": action, "summary": summary, "channel": { "$ref": format!("#/channels/{name}") } });
             operations.insert(format!("{}_{action}s_{name}", service.name), operation);
         };
         for event in manifest.events.iter().filter(|event| !Topic::of(&event.name).is_own()) {
             for (step, is_rejection) in &event.emitted_by {
-                add("send", event, format!("{} {} in {}", step, if *is_rejection { "rejects" } else { "succeeds" }, service.name));
+                add(
+                    "send",
+                    event,
+                    format!("{} {} in {}", step, if *is_rejection { "rejects" } else { "succeeds" }, service.name),
+                );
             }
             // A timer's event and a first step's request never travel.
             let travels = |kind: &HandlerKind| match kind {
-                HandlerKind::Step { saga, step } => !manifest.plans.iter().any(|(kind, plan)| kind == saga && plan.step(0).name == step),
+                HandlerKind::Step { saga, step } => {
+                    !manifest.plans.iter().any(|(kind, plan)| kind == saga && plan.step(0).name == step)
+                }
                 kind => *kind != HandlerKind::Timer,
             };
-            for handler in manifest.handlers.iter().filter(|handler| handler.events.contains(&event.name) && travels(&handler.kind)) {
+            for handler in manifest
+                .handlers
+                .iter()
+                .filter(|handler| handler.events.contains(&event.name) && travels(&handler.kind))
+            {
                 add("receive", event, format!("{} in {}", handler.name, service.name));
             }
         }
     }
     let required = ["ce-specversion", "ce-id", "ce-source", "ce-type"];
-    let headers = Map::from_iter(required.into_iter().chain(["ce-time", "ce-subject", "traceparent"]).map(|name| (name.into(), json!({ "type": "string" }))));
+    let headers = Map::from_iter(
+        required
+            .into_iter()
+            .chain(["ce-time", "ce-subject", "traceparent"])
+            .map(|name| (name.into(), json!({ "type": "string" }))),
+    );
     json!({
         "asyncapi": "3.0.0",
         "info": { "title": title, "version": version },

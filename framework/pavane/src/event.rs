@@ -71,7 +71,8 @@ impl EventInfo {
 
     /// An event whose body may be any JSON.
     pub fn untyped(name: &'static str) -> Self {
-        let check = |event: &Payload| event.body.parse::<serde::de::IgnoredAny>().map(drop).map_err(unreadable(&event.name));
+        let check =
+            |event: &Payload| event.body.parse::<serde::de::IgnoredAny>().map(drop).map_err(unreadable(&event.name));
         Self { name, version: 1, fields: "", signal: None, schema: || None, check }
     }
 
@@ -102,7 +103,9 @@ fn unreadable(name: &str) -> impl Fn(serde_json::Error) -> Failure {
 /// The body in the shape of version `known`.
 fn upcast(name: &str, body: Json, stored: u32, known: u32, upcast: Option<Upcast>) -> Result<Json> {
     match upcast {
-        _ if stored > known => Err(Failure::newer(format!("`{name}` is of version {stored}, and this build knows {known}"))),
+        _ if stored > known => {
+            Err(Failure::newer(format!("`{name}` is of version {stored}, and this build knows {known}")))
+        }
         Some(upcast) if stored < known => {
             let mut value = body.parse().map_err(unreadable(name))?;
             (stored..known).try_for_each(|version| upcast(version, &mut value))?;

@@ -70,7 +70,14 @@ struct Structured {
 impl Foreign {
     /// Reads the messages of `stream` that match `subject`, which may have wildcards, as events of type `E`.
     pub fn new<E: Event>(stream: &str, subject: &str, identity: Identity, from: ReadFrom) -> Self {
-        Self { event: EventInfo::of::<E>(), stream: stream.into(), subject: subject.into(), identity, from, only_type: None }
+        Self {
+            event: EventInfo::of::<E>(),
+            stream: stream.into(),
+            subject: subject.into(),
+            identity,
+            from,
+            only_type: None,
+        }
     }
 
     /// Passes over CloudEvents of any other `type`.
@@ -84,15 +91,16 @@ impl Foreign {
 
     pub(crate) fn check(&self, registry: &crate::handler::registry::Registry) -> Result<(), Error> {
         let (stream, event) = (&self.stream, self.event.name);
-        let problem = if stream.is_empty() || stream.contains(|char: char| !char.is_ascii_graphic() || ".*>/\\".contains(char)) {
-            format!("{stream:?} is not the name of a stream")
-        } else if !registry.reactions.contains_key(event) {
-            format!("`{event}` is read from {stream}, and has no `#[on]` handler")
-        } else if matches!(self.identity, Identity::Field(pointer) if !pointer.starts_with('/')) {
-            format!("the field that identifies `{event}` must be a JSON pointer, such as \"/id\"")
-        } else {
-            return Ok(());
-        };
+        let problem =
+            if stream.is_empty() || stream.contains(|char: char| !char.is_ascii_graphic() || ".*>/\\".contains(char)) {
+                format!("{stream:?} is not the name of a stream")
+            } else if !registry.reactions.contains_key(event) {
+                format!("`{event}` is read from {stream}, and has no `#[on]` handler")
+            } else if matches!(self.identity, Identity::Field(pointer) if !pointer.starts_with('/')) {
+                format!("the field that identifies `{event}` must be a JSON pointer, such as \"/id\"")
+            } else {
+                return Ok(());
+            };
         Err(Error::Config(problem))
     }
 
@@ -105,7 +113,12 @@ impl Foreign {
             ReadFrom::Sequence(sequence) => Start::Sequence(sequence),
         };
         let name = format!("{}-{}-{}", shared.config.namespace, shared.name, self.event.name.replace('.', "-"));
-        Subscription { stream: Stream::Foreign(self.stream.clone()), name, filters: [self.subject.clone()].into(), start }
+        Subscription {
+            stream: Stream::Foreign(self.stream.clone()),
+            name,
+            filters: [self.subject.clone()].into(),
+            start,
+        }
     }
 
     pub(crate) fn translator(self) -> Translate {
@@ -121,30 +134,47 @@ impl Foreign {
     }
 
     fn read(&self, stored: &Stored) -> Result<Option<Envelope>, String> {
-        let header = |name: &str| stored.message.pairs().find(|(other, _)| other.eq_ignore_ascii_case(name)).map(|(_, value)| value.trim());
-        let [parent, state, baggage] = ["traceparent", "tracestate", "baggage"].map(|name| header(name).unwrap_or_default().to_owned());
+        let header = |name: &str| {
+            stored.message.pairs().find(|(other, _)| other.eq_ignore_ascii_case(name)).map(|(_, value)| value.trim())
+        };
+        let [parent, state, baggage] =
+            ["traceparent", "tracestate", "baggage"].map(|name| header(name).unwrap_or_default().to_owned());
         let (mut trace, mut body) = (Trace { parent, state, baggage }, Json(stored.message.body.clone()));
-        let required = |name: &str| header(name).filter(|value| !value.is_empty()).ok_or_else(|| format!("it has no {name} header"));
+        let required = |name: &str| {
+            header(name).filter(|value| !value.is_empty()).ok_or_else(|| format!("it has no {name} header"))
+        };
         let id = match self.identity {
             Identity::Position => format!("{}@{}", stored.sequence, stored.time),
             Identity::Header(name) => required(name)?.into(),
-            Identity::Field(pointer) => match body.parse::<Value>().map_err(|error| error.to_string())?.pointer(pointer) {
-                Some(Value::String(text)) if !text.is_empty() => text.clone(),
-                Some(Value::Number(number)) => number.to_string(),
-                _ => return Err(format!("it has no text or number at {pointer}")),
-            },
+            Identity::Field(pointer) => {
+                match body.parse::<Value>().map_err(|error| error.to_string())?.pointer(pointer) {
+                    Some(Value::String(text)) if !text.is_empty() => text.clone(),
+                    Some(Value::Number(number)) => number.to_string(),
+                    _ => return Err(format!("it has no text or number at {pointer}")),
+                }
+            }
             Identity::CloudEvent => {
-                let is_structured = header("content-type").is_some_and(|kind| kind.to_lowercase().starts_with("application/cloudevents"));
+                let is_structured = header("content-type")
+                    .is_some_and(|kind| kind.to_lowercase().starts_with("application/cloudevents"));
                 let (id, source, kind) = if is_structured || header("ce-id").is_none() {
                     let event: Structured = body.parse().map_err(|error| format!("it is not a CloudEvent: {error}"))?;
                     body = match event.data_base64 {
-                        Some(text) => Json(base64::Engine::decode(&base64::prelude::BASE64_STANDARD, text).map_err(|error| error.to_string())?.into()),
+                        Some(text) => Json(
+                            base64::Engine::decode(&base64::prelude::BASE64_STANDARD, text)
+                                .map_err(|error| error.to_string())?
+                                .into(),
+                        ),
                         None => event.data.unwrap_or(Json("null".into())),
                     };
-                    trace.parent = Some(trace.parent).filter(|parent| !parent.is_empty()).or(event.traceparent).unwrap_or_default();
+                    trace.parent = Some(trace.parent)
+                        .filter(|parent| !parent.is_empty())
+                        .or(event.traceparent)
+                        .unwrap_or_default();
                     (event.id, event.source, event.kind)
                 } else {
-                    let attribute = |name| decode_attribute(required(name)?).map(String::from).map_err(|error| format!("{name}: {error}"));
+                    let attribute = |name| {
+                        decode_attribute(required(name)?).map(String::from).map_err(|error| format!("{name}: {error}"))
+                    };
                     (attribute("ce-id")?, attribute("ce-source")?, attribute("ce-type")?)
                 };
                 if self.only_type.as_ref().is_some_and(|only| *only != kind) {
@@ -153,7 +183,12 @@ impl Foreign {
                 format!("{}:{source}{id}", source.len())
             }
         };
-        let event = Envelope::new(EventId::derived(&self.name(), id.as_bytes()), self.stream.clone(), stored.time, self.event.payload(body));
+        let event = Envelope::new(
+            EventId::derived(&self.name(), id.as_bytes()),
+            self.stream.clone(),
+            stored.time,
+            self.event.payload(body),
+        );
         Ok(Some(Envelope { trace, ..event }))
     }
 }

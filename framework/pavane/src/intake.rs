@@ -35,7 +35,12 @@ pub(crate) fn subscription(shared: &Shared, is_new: bool) -> Subscription {
 }
 
 pub(crate) fn translate(_: &Shared, stored: &Stored, manner: Manner) -> Option<Input> {
-    Some(stored.message.event(stored.time).map_or_else(|error| unreadable(stored, error), |event| Input::event(event, manner)))
+    Some(
+        stored
+            .message
+            .event(stored.time)
+            .map_or_else(|error| unreadable(stored, error), |event| Input::event(event, manner)),
+    )
 }
 
 pub(crate) fn unreadable(stored: &Stored, error: String) -> Input {
@@ -55,7 +60,12 @@ pub(crate) async fn run(shared: Arc<Shared>, subscription: Subscription, transla
     shared.supervise("consumer", || pump(&shared, &subscription, &translate, &room)).await;
 }
 
-async fn pump(shared: &Arc<Shared>, subscription: &Subscription, translate: &Translate, room: &Arc<Room>) -> Result<(), Error> {
+async fn pump(
+    shared: &Arc<Shared>,
+    subscription: &Subscription,
+    translate: &Translate,
+    room: &Arc<Room>,
+) -> Result<(), Error> {
     if shared.stopping.is_cancelled() {
         return Ok(());
     }

@@ -51,7 +51,9 @@ pub(crate) enum Beat {
     /// A running replica vouches for the store.
     Enrolled,
     /// No running replica vouches for the store, so it must be compared. If `alone`, none is running at all.
-    Doubt { alone: bool },
+    Doubt {
+        alone: bool,
+    },
     Usual,
     /// The store matches the stream in this epoch, or with `None` does not.
     Verify(Option<i64>),

@@ -122,7 +122,9 @@ pub use pavane_macros::view;
 pub use pavane_protocol::{Cancellation, EventId, Finish, MAX_ID_BYTES, Version};
 pub use peers::Vitals;
 pub use saga::{Abort, Aborted, Committed, Never, Saga, Settled, Status, Step, Verdict};
-pub use service::{Health, Parked, Pending, Pool, SagaHandle, Service, ServiceBuilder, Updated, Versioned, ViewReader, shutdown_signal};
+pub use service::{
+    Health, Parked, Pending, Pool, SagaHandle, Service, ServiceBuilder, Updated, Versioned, ViewReader, shutdown_signal,
+};
 pub use sqlx;
 pub use store::Sql;
 #[cfg(feature = "postgres")]
@@ -137,8 +139,8 @@ pub mod prelude {
     pub use serde::{Deserialize, Serialize};
 
     pub use crate::{
-        Abort, Aborted, Call, Child, Committed, Context, Deferred, Entity, Event, Many, One, Outcome, Result, Saga, Service,
-        Settled, Verdict, fatal, reject, saga, skip, wait,
+        Abort, Aborted, Call, Child, Committed, Context, Deferred, Entity, Event, Many, One, Outcome, Result, Saga,
+        Service, Settled, Verdict, fatal, reject, saga, skip, wait,
     };
 }
 

@@ -65,7 +65,8 @@ impl Metrics {
                 }
                 Measure::Ran { handler, failed, took } => {
                     let outcome = KeyValue::new("outcome", if failed { "failed" } else { "ok" });
-                    self.attempts.record(took.as_secs_f64(), &[service(), KeyValue::new("handler", text(&handler)), outcome]);
+                    self.attempts
+                        .record(took.as_secs_f64(), &[service(), KeyValue::new("handler", text(&handler)), outcome]);
                 }
             }
         }
@@ -86,7 +87,9 @@ impl Metrics {
 
 pub(crate) async fn keep_gauges(shared: Arc<Shared>) {
     let Metrics { meter, service, .. } = &shared.metrics;
-    let gauge = |name: &'static str, unit: &'static str, about: &'static str| meter.f64_gauge(name).with_unit(unit).with_description(about).build();
+    let gauge = |name: &'static str, unit: &'static str, about: &'static str| {
+        meter.f64_gauge(name).with_unit(unit).with_description(about).build()
+    };
     let gauges = [
         gauge("pavane.parked", "", "Work that waits for a person"),
         gauge("pavane.saga.oldest_age", "s", "How long the oldest unsettled saga has been open"),
@@ -95,7 +98,12 @@ pub(crate) async fn keep_gauges(shared: Arc<Shared>) {
     ];
     loop {
         if let Ok(vitals) = peers::vitals(&shared).await {
-            let values = [Some(vitals.parked as f64), Some(vitals.oldest_saga_age), Some(vitals.outbox_age), vitals.lag.map(|lag| lag as f64)];
+            let values = [
+                Some(vitals.parked as f64),
+                Some(vitals.oldest_saga_age),
+                Some(vitals.outbox_age),
+                vitals.lag.map(|lag| lag as f64),
+            ];
             for (gauge, value) in gauges.iter().zip(values) {
                 value.into_iter().for_each(|value| gauge.record(value, std::slice::from_ref(service)));
             }

@@ -60,11 +60,15 @@ mod body {
     }
 
     pub fn serialize<S: Serializer>(body: &Bytes, to: S) -> Result<S::Ok, S::Error> {
-        str::from_utf8(body).map_or_else(|_| Body::Binary(BASE64_STANDARD.encode(body)), |text| Body::Text(text.into())).serialize(to)
+        str::from_utf8(body)
+            .map_or_else(|_| Body::Binary(BASE64_STANDARD.encode(body)), |text| Body::Text(text.into()))
+            .serialize(to)
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Bytes, D::Error> {
-        match Body::deserialize(from).map_err(|_| serde::de::Error::custom("expected text in `body` or `body_base64`"))? {
+        match Body::deserialize(from)
+            .map_err(|_| serde::de::Error::custom("expected text in `body` or `body_base64`"))?
+        {
             Body::Text(text) => Ok(text.into()),
             Body::Binary(text) => BASE64_STANDARD.decode(text).map(Bytes::from).map_err(serde::de::Error::custom),
         }
@@ -88,9 +92,13 @@ impl RawMessage {
             return Err(wrong(&self.name));
         }
         // Other headers of NATS's own would be instructions to the server.
-        let headers = self.headers.iter().filter(|(name, _)| *name == "Nats-Msg-Id" || !name.to_lowercase().starts_with("nats-"));
-        let headers = headers.map(|(name, value)| Ok((name.parse().map_err(|_| wrong(name))?, value.parse().map_err(|_| wrong(value))?)));
-        let (subject, headers) = (Message::subject_of(namespace, &self.name).into(), headers.collect::<Result<_, Error>>()?);
+        let headers =
+            self.headers.iter().filter(|(name, _)| *name == "Nats-Msg-Id" || !name.to_lowercase().starts_with("nats-"));
+        let headers = headers.map(|(name, value)| {
+            Ok((name.parse().map_err(|_| wrong(name))?, value.parse().map_err(|_| wrong(value))?))
+        });
+        let (subject, headers) =
+            (Message::subject_of(namespace, &self.name).into(), headers.collect::<Result<_, Error>>()?);
         Ok(Message { subject, headers, body: self.body.clone() })
     }
 }
@@ -122,7 +130,11 @@ impl Operator {
     pub async fn connect(name: &str, config: &Config) -> Result<Self, Error> {
         check_token(name)?;
         config.check()?;
-        Ok(Self { bus: JetStream::connect(config, name).await?, namespace: config.namespace.clone(), name: name.into() })
+        Ok(Self {
+            bus: JetStream::connect(config, name).await?,
+            namespace: config.namespace.clone(),
+            name: name.into(),
+        })
     }
 
     /// The extent of the event stream.
@@ -176,13 +188,22 @@ impl Operator {
     ///
     /// An answer says what was done, or why nothing was. With none, the order still stands, and is carried out when its
     /// service next runs.
-    pub async fn order(&self, orders: &[(String, Order)], patience: Duration) -> Result<Vec<Option<Result<String, String>>>, Error> {
+    pub async fn order(
+        &self,
+        orders: &[(String, Order)],
+        patience: Duration,
+    ) -> Result<Vec<Option<Result<String, String>>>, Error> {
         let mut events = Vec::new();
         for (service, order) in orders {
             check_token(service)?;
             let body = Json::of(order).map_err(|error| Error::Invalid(error.to_string()))?;
             let payload = Payload::new(Topic::Order(service).name(&self.name), body);
-            events.push(Envelope::new(EventId(uuid::Uuid::now_v7()), self.name.as_str().into(), SystemTime::now().into(), payload));
+            events.push(Envelope::new(
+                EventId(uuid::Uuid::now_v7()),
+                self.name.as_str().into(),
+                SystemTime::now().into(),
+                payload,
+            ));
         }
         let mut reader = self.read(ReadFrom::Now, &[Topic::Notice("answered").filter()]).await?;
         self.publish(events.iter().map(|event| Message::of(&self.namespace, event)).collect()).await?;

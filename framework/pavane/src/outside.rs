@@ -50,7 +50,11 @@ impl Launch {
             let (span, began) = (trace::enter(&shared.name, &mut cx.call), std::time::Instant::now());
             let result = prepared.run_within(timeout, &mut cx, None).instrument(span.clone()).await;
             trace::leave(&span, result.as_ref().err());
-            shared.metrics.record([Measure::Ran { handler: cx.call.handler.clone(), failed: result.is_err(), took: began.elapsed() }]);
+            shared.metrics.record([Measure::Ran {
+                handler: cx.call.handler.clone(),
+                failed: result.is_err(),
+                took: began.elapsed(),
+            }]);
             result
         };
         let result = tokio::select! { biased;

@@ -23,7 +23,9 @@ const MOST_PARKED_COUNTED: usize = 10_000;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Note {
     /// For the leader: there is a row to publish, and perhaps a record that is due at this time.
-    Committed { due: Option<Timestamp> },
+    Committed {
+        due: Option<Timestamp>,
+    },
     /// From the leader: these rows are in the journal, and with them these verdicts.
     Journalled(Vec<Version>, Vec<(Key, Decided)>),
     RosterChanged,
@@ -73,7 +75,10 @@ pub(crate) async fn vitals(shared: &Shared) -> Result<Vitals, Error> {
     })
 }
 
-pub(crate) async fn listen(shared: Arc<Shared>, mut messages: BoxStream<'static, (Bytes, Option<async_nats::Subject>)>) {
+pub(crate) async fn listen(
+    shared: Arc<Shared>,
+    mut messages: BoxStream<'static, (Bytes, Option<async_nats::Subject>)>,
+) {
     let answering = Arc::new(tokio::sync::Semaphore::new(4));
     while let Some((message, asker)) = messages.next().await {
         if let Some(asker) = asker {
@@ -102,7 +107,8 @@ pub(crate) async fn listen(shared: Arc<Shared>, mut messages: BoxStream<'static,
 }
 
 pub(crate) fn read_vitals(answer: &[u8]) -> Result<Vitals, Error> {
-    let vitals: Result<Vitals, String> = serde_json::from_slice(answer).map_err(|error| Error::Broker(error.to_string()))?;
+    let vitals: Result<Vitals, String> =
+        serde_json::from_slice(answer).map_err(|error| Error::Broker(error.to_string()))?;
     vitals.map_err(|problem| Error::Store(format!("a running replica says that {problem}")))
 }
 

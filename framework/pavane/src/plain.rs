@@ -57,5 +57,7 @@ pub(crate) fn register(registry: &mut Registry, bus: Arc<dyn Bus>) {
     });
     // Like a timer's, its work is made by the service itself, so it subscribes to nothing.
     let spec = Spec::new(Serves::Timer(EventInfo::of::<Plain>()), None, publish);
-    registry.handlers.insert(PUBLISH.into(), Arc::new(Handler { name: PUBLISH.into(), step: Default::default(), view: None, spec }));
+    registry
+        .handlers
+        .insert(PUBLISH.into(), Arc::new(Handler { name: PUBLISH.into(), step: Default::default(), view: None, spec }));
 }

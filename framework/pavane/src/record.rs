@@ -74,7 +74,9 @@ pub(crate) struct Job {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum JobState {
     /// Only within a turn. A job that is not `trusted` may have killed a process, and runs alone under a claim.
-    Ready { trusted: bool },
+    Ready {
+        trusted: bool,
+    },
     Later(Timestamp),
     /// Waits for room under its handler's concurrency limit. The time matters only if the replica that queued it dies.
     Queued(Timestamp),
@@ -135,7 +137,8 @@ pub(crate) fn pack(value: &impl Serialize) -> Bytes {
 }
 
 pub(crate) fn unpack<T: DeserializeOwned>(what: impl std::fmt::Debug, bytes: &[u8]) -> StoreResult<T> {
-    let plain = lz4_flex::block::uncompressed_size(bytes).ok().filter(|&(size, _)| size <= bytes.len() * MAX_COMPRESSION);
+    let plain =
+        lz4_flex::block::uncompressed_size(bytes).ok().filter(|&(size, _)| size <= bytes.len() * MAX_COMPRESSION);
     let plain = plain.and_then(|(size, block)| lz4_flex::block::decompress(block, size).ok());
     decode(&what, &plain.ok_or_else(|| StoreError::Data(format!("{what:?} is damaged: it does not decompress")))?)
 }

@@ -59,7 +59,9 @@ impl Shared {
 
     async fn save_marks(&self) -> Result<(), Error> {
         let _saving = self.marks.saving.lock().await;
-        let Pending { marks, identity: Some((identity, epoch)) } = self.marks.pending.lock().clone() else { return Ok(()) };
+        let Pending { marks, identity: Some((identity, epoch)) } = self.marks.pending.lock().clone() else {
+            return Ok(());
+        };
         let mut session = self.store.session().await?;
         let mut records = Records::new(session.begin().await?);
         records.load(vec![Identity::key(), Roster::key()]).await?;
@@ -203,7 +205,12 @@ pub(crate) async fn publish(shared: &Shared, rows: Vec<(Version, Vec<Envelope>)>
 
 /// Publishes, from rows that are already journalled, the events that `is_missing` picks. Returns how many.
 /// The others are in the stream at `found_by` or below.
-pub(crate) async fn republish(shared: &Shared, mut ids: &[Version], found_by: u64, is_missing: impl Fn(&Envelope) -> bool) -> Result<usize, Error> {
+pub(crate) async fn republish(
+    shared: &Shared,
+    mut ids: &[Version],
+    found_by: u64,
+    is_missing: impl Fn(&Envelope) -> bool,
+) -> Result<usize, Error> {
     let mut count = 0;
     while !ids.is_empty() {
         let asked = &ids[..ids.len().min(BATCH)];

@@ -21,7 +21,9 @@ async fn schedule(shared: &Shared) -> Result<(), Error> {
         shared.standing.lock().next_due = None;
         let (now, records) = shared.store.session().await?.due(limit).await?;
         let next = records.iter().map(|&(_, due)| due).find(|&due| due > now).unwrap_or(now + POLL).min(now + POLL);
-        let inputs = Vec::from_iter(records.into_iter().filter(|&(_, due)| due <= now).map(|(key, _)| Input::Task(key, Act::Due)));
+        let inputs = Vec::from_iter(
+            records.into_iter().filter(|&(_, due)| due <= now).map(|(key, _)| Input::Task(key, Act::Due)),
+        );
         if inputs.is_empty() {
             shared.standing.lock().next_due = Some(next);
             let _ = tokio::time::timeout(next.since(now), shared.wake.scheduler.notified()).await;

@@ -55,7 +55,11 @@ pub(crate) enum Probe {}
 
 #[cfg(not(feature = "testing"))]
 impl Probe {
-    pub fn wrap(&self, _: crate::handler::spec::Mode, _: crate::handler::spec::Prepared) -> crate::handler::spec::Prepared {
+    pub fn wrap(
+        &self,
+        _: crate::handler::spec::Mode,
+        _: crate::handler::spec::Prepared,
+    ) -> crate::handler::spec::Prepared {
         match *self {}
     }
 }
@@ -219,7 +223,8 @@ impl Shared {
         let row = sequel.written.row.map(|row| row.id);
         let (leads, is_sooner) = {
             let standing = self.standing.lock();
-            let is_sooner = sequel.written.earliest_due.is_some_and(|due| standing.next_due.is_none_or(|next| due < next));
+            let is_sooner =
+                sequel.written.earliest_due.is_some_and(|due| standing.next_due.is_none_or(|next| due < next));
             (standing.leads_until.is_some(), is_sooner)
         };
         if leads && is_sooner {
@@ -282,7 +287,12 @@ impl Shared {
     }
 
     pub fn check_owns(&self, saga: &SagaInfo) -> Result<(), Error> {
-        let stranger = || Error::Config(format!("`{}` does not serve the first step of `{}`, so it does not own it", self.name, saga.kind));
+        let stranger = || {
+            Error::Config(format!(
+                "`{}` does not serve the first step of `{}`, so it does not own it",
+                self.name, saga.kind
+            ))
+        };
         self.registry.owned.contains_key(saga.kind).then_some(()).ok_or_else(stranger)
     }
 

@@ -7,10 +7,10 @@ use opentelemetry_otlp::{MetricExporter, SpanExporter, WithExportConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::metrics::SdkMeterProvider;
 use opentelemetry_sdk::trace::SdkTracerProvider;
+use tracing_subscriber::Layer;
 use tracing_subscriber::filter::{EnvFilter, LevelFilter};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
-use tracing_subscriber::Layer;
 
 use crate::Error;
 
@@ -39,7 +39,9 @@ fn variable(name: &str) -> Option<String> {
 
 /// Whether the standard variables ask for a signal to be exported.
 fn is_exported(signal: &str) -> bool {
-    let has_endpoint = variable("OTEL_EXPORTER_OTLP_ENDPOINT").or(variable(&format!("OTEL_EXPORTER_OTLP_{signal}_ENDPOINT"))).is_some();
+    let has_endpoint = variable("OTEL_EXPORTER_OTLP_ENDPOINT")
+        .or(variable(&format!("OTEL_EXPORTER_OTLP_{signal}_ENDPOINT")))
+        .is_some();
     has_endpoint && variable(&format!("OTEL_{signal}_EXPORTER")).is_none_or(|exporter| exporter.contains("otlp"))
 }
 
@@ -65,7 +67,8 @@ impl Telemetry {
         };
         // Spans wait in a bounded queue for a thread of their own, so a dead collector holds nothing up.
         let mut tracer = SdkTracerProvider::builder().with_resource(resource.clone());
-        let collector = collector.filter(|_| variable("OTEL_TRACES_EXPORTER").is_none_or(|exporter| exporter != "none"));
+        let collector =
+            collector.filter(|_| variable("OTEL_TRACES_EXPORTER").is_none_or(|exporter| exporter != "none"));
         if is_on && (is_exported("TRACES") || collector.is_some()) {
             let mut exporter = SpanExporter::builder().with_http();
             if let Some(collector) = collector.filter(|_| !is_exported("TRACES")) {
@@ -74,7 +77,8 @@ impl Telemetry {
             tracer = tracer.with_batch_exporter(exporter.build().map_err(refused)?);
         }
         let prometheus = Prometheus(prometheus::Registry::new());
-        let reader = opentelemetry_prometheus::exporter().with_registry(prometheus.0.clone()).build().map_err(refused)?;
+        let reader =
+            opentelemetry_prometheus::exporter().with_registry(prometheus.0.clone()).build().map_err(refused)?;
         let mut meter = SdkMeterProvider::builder().with_resource(resource).with_reader(reader);
         if is_on && is_exported("METRICS") {
             meter = meter.with_periodic_exporter(MetricExporter::builder().with_http().build().map_err(refused)?);
@@ -85,9 +89,14 @@ impl Telemetry {
         let quiet = "info,async_nats=warn,sqlx=error";
         let filter = std::env::var("RUST_LOG").map_or_else(|_| EnvFilter::new(quiet), EnvFilter::new);
         let is_terminal = std::io::IsTerminal::is_terminal(&std::io::stderr());
-        let logs = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_ansi(is_terminal).with_target(false);
-        let spans = tracing_opentelemetry::layer().with_tracer(tracer.tracer("pavane")).with_location(false).with_threads(false);
-        let spans = is_on.then(|| spans.with_tracked_inactivity(false).with_target(false).with_filter(LevelFilter::INFO));
+        let logs =
+            tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_ansi(is_terminal).with_target(false);
+        let spans = tracing_opentelemetry::layer()
+            .with_tracer(tracer.tracer("pavane"))
+            .with_location(false)
+            .with_threads(false);
+        let spans =
+            is_on.then(|| spans.with_tracked_inactivity(false).with_target(false).with_filter(LevelFilter::INFO));
         tracing_subscriber::registry().with(logs.with_filter(filter)).with(spans).try_init().map_err(refused)?;
         Ok(Self { tracer, meter, prometheus })
     }

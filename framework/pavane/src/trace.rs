@@ -43,7 +43,11 @@ impl Injector for Carrier<&mut Trace> {
 
 fn context(trace: &Trace) -> opentelemetry::Context {
     let context = TraceContextPropagator::new().extract_with_context(&opentelemetry::Context::new(), &Carrier(trace));
-    if trace.baggage.is_empty() { context } else { BaggagePropagator::new().extract_with_context(&context, &Carrier(trace)) }
+    if trace.baggage.is_empty() {
+        context
+    } else {
+        BaggagePropagator::new().extract_with_context(&context, &Carrier(trace))
+    }
 }
 
 /// The trace that the caller is in.
@@ -61,7 +65,8 @@ pub(crate) fn current() -> Trace {
 ///
 /// `header` looks up `traceparent`, `tracestate` and `baggage`.
 pub fn continue_trace<'a>(span: &Span, header: impl Fn(&str) -> Option<&'a str>) {
-    let [parent, state, baggage] = ["traceparent", "tracestate", "baggage"].map(|name| header(name).unwrap_or_default().to_owned());
+    let [parent, state, baggage] =
+        ["traceparent", "tracestate", "baggage"].map(|name| header(name).unwrap_or_default().to_owned());
     // It fails only where no tracer is installed.
     let _ = span.set_parent(context(&Trace { parent, state, baggage }));
 }
@@ -90,7 +95,11 @@ pub(crate) fn enter(service: &str, call: &mut Call) -> Span {
             pavane_protocol::Phase::Forward => format!("process {}", call.handler),
             phase => format!("process {} {phase}", call.handler),
         });
-        let fixed = [("messaging.system", "nats"), ("messaging.operation.name", "process"), ("messaging.operation.type", "process")];
+        let fixed = [
+            ("messaging.system", "nats"),
+            ("messaging.operation.name", "process"),
+            ("messaging.operation.type", "process"),
+        ];
         otel.set_attributes(fixed.map(|(key, value)| KeyValue::new(key, value)));
         otel.set_attribute(KeyValue::new("messaging.consumer.group.name", service.to_owned()));
         otel.set_attributes(call.origin.event.map(|event| KeyValue::new("messaging.message.id", event.to_string())));

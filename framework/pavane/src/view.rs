@@ -93,7 +93,9 @@ impl View {
     /// The subjects that it reads. With none, it reads them all.
     pub fn filters(&self, namespace: &str) -> Vec<String> {
         match &self.folds {
-            Folds::Handlers { by_event, .. } => by_event.keys().map(|name| Message::subject_of(namespace, name)).collect(),
+            Folds::Handlers { by_event, .. } => {
+                by_event.keys().map(|name| Message::subject_of(namespace, name)).collect()
+            }
             Folds::Batches(_) => Vec::new(),
         }
     }
@@ -111,7 +113,9 @@ pub(crate) async fn run(shared: &Arc<Shared>, name: &str, view: &View) {
                 }
             };
             // An older generation that is being replaced stays as it is, since this build may not fit its shape.
-            let live = state.live.filter(|live| live.version == view.version || (live.version < view.version && state.building.is_none()));
+            let live = state.live.filter(|live| {
+                live.version == view.version || (live.version < view.version && state.building.is_none())
+            });
             tokio::select! { biased;
                 result = follow(live) => result?,
                 result = follow(state.building.filter(|building| building.version == view.version)) => result?,
@@ -157,7 +161,10 @@ impl Follower<'_> {
         let mut feed = shared.bus.read(&Stream::Events, Start::Sequence(self.at.position + 1), &filters).await?;
         loop {
             let mut batch = feed.next(true).await?;
-            let is_small = |batch: &[Stored]| batch.len() < CATCH_UP_EVENTS && batch.iter().map(|each| each.message.body.len()).sum::<usize>() < CATCH_UP_BYTES;
+            let is_small = |batch: &[Stored]| {
+                batch.len() < CATCH_UP_EVENTS
+                    && batch.iter().map(|each| each.message.body.len()).sum::<usize>() < CATCH_UP_BYTES
+            };
             while !feed.is_at_end() && is_small(&batch) {
                 batch.extend(feed.next(true).await?);
             }
@@ -183,12 +190,15 @@ impl Follower<'_> {
         let (shared, name) = (self.shared, self.name);
         // After a rewind, an event whose mark may have expired has been seen before.
         let ((sequence, time), watermark) = (self.at.seen_to, shared.standing.lock().watermark);
-        let is_forgotten = |stored: &Stored| stored.sequence <= sequence && stored.time <= time && stored.time < watermark;
+        let is_forgotten =
+            |stored: &Stored| stored.sequence <= sequence && stored.time <= time && stored.time < watermark;
         let mut events = Vec::with_capacity(batch.len());
         for stored in batch.iter().filter(|stored| !is_forgotten(stored)) {
             match stored.message.event(stored.time) {
                 Ok(event) => events.push(Recorded { sequence: stored.sequence, event }),
-                Err(error) if shared.passive => tracing::warn!(service = %shared.name, "message {} is passed over: {error}", stored.sequence),
+                Err(error) if shared.passive => {
+                    tracing::warn!(service = %shared.name, "message {} is passed over: {error}", stored.sequence)
+                }
                 Err(error) => _ = shared.submit(crate::intake::unreadable(stored, error)).await?,
             }
         }
@@ -202,12 +212,21 @@ impl Follower<'_> {
             tracing::warn!(service = %shared.name, view = name, attempts = attempts.1, error = ?failure.message, "a view is held up");
             match event {
                 Some((event, limit)) if attempts.1 >= limit => given_up.push(event),
-                _ => tokio::time::sleep(Policy::DEFAULT.pause(attempts.1, shared.jitter()).min(Duration::from_secs(5))).await,
+                _ => {
+                    tokio::time::sleep(Policy::DEFAULT.pause(attempts.1, shared.jitter()).min(Duration::from_secs(5)))
+                        .await
+                }
             }
         }
     }
 
-    async fn attempt(&mut self, last: Option<&Stored>, events: &[Recorded], given_up: &[EventId], may_swap: bool) -> Result<Result<bool, Stall>, Error> {
+    async fn attempt(
+        &mut self,
+        last: Option<&Stored>,
+        events: &[Recorded],
+        given_up: &[EventId],
+        may_swap: bool,
+    ) -> Result<Result<bool, Stall>, Error> {
         let (key, mut session) = (Key::view_state(&self.view.stored_name), self.shared.store.session().await?);
         let mut turn = Turn::new(self.shared, session.begin().await?);
         turn.load(vec![key.clone()]).await?;
@@ -217,7 +236,11 @@ impl Follower<'_> {
         } else if let Some(stall) = turn.fold(self.view, self.at.number, events, given_up).await? {
             return Ok(Err(stall));
         }
-        let at = last.map_or(self.at, |last| Generation { position: last.sequence, seen_to: (self.at.seen_to.0.max(last.sequence), self.at.seen_to.1.max(last.time)), ..self.at });
+        let at = last.map_or(self.at, |last| Generation {
+            position: last.sequence,
+            seen_to: (self.at.seen_to.0.max(last.sequence), self.at.seen_to.1.max(last.time)),
+            ..self.at
+        });
         state.find(at.number).into_iter().for_each(|found| *found = at);
         // Readers must never see the view go back.
         let swaps = may_swap && (last.is_none() || state.live.is_none_or(|live| live.position <= at.position));
@@ -240,7 +263,9 @@ async fn clear(shared: &Shared, view: &View, generation: Option<u32>) -> Result<
     tokio::time::sleep(RETIRED_FOR).await;
     let (prefix, mut session) = (Key::in_view(&view.stored_name, generation, &[]), shared.store.session().await?);
     loop {
-        let keys = Vec::from_iter(session.scan(&prefix, &prefix.prefix_end(), CLEARED_AT_ONCE).await?.into_iter().map(|found| found.key));
+        let keys = Vec::from_iter(
+            session.scan(&prefix, &prefix.prefix_end(), CLEARED_AT_ONCE).await?.into_iter().map(|found| found.key),
+        );
         let mut records = Records::new(session.begin().await?);
         records.load(keys.clone()).await?;
         keys.iter().for_each(|key| records.delete(key));

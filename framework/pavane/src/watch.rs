@@ -112,7 +112,9 @@ impl Watch {
                             return Ok(decided.decision);
                         }
                     }
-                    Ok(_) => return Err(Error::NotFound("the saga was rolled back, forgotten or started again".into())),
+                    Ok(_) => {
+                        return Err(Error::NotFound("the saga was rolled back, forgotten or started again".into()));
+                    }
                     Err(_) => {}
                 }
             }

@@ -128,11 +128,15 @@ impl Envelope {
     pub fn signal(&self) -> Result<Option<Signal>, WireError> {
         let Some(saga) = &self.saga else { return Ok(None) };
         let signal = match (self.outcome, self.topic()) {
-            (Some((step, Mark::Succeeded { skipped, completing })), _) => Signal::Succeeded { step, skipped, completing },
+            (Some((step, Mark::Succeeded { skipped, completing })), _) => {
+                Signal::Succeeded { step, skipped, completing }
+            }
             (Some((step, Mark::Rejected { begun })), _) => {
                 Signal::Rejected { step, begun, cause: Cause::Rejected(self.payload.clone()) }
             }
-            (None, Topic::Saga { .. }) => self.payload.body.parse().map_err(|error| WireError::new("the body", error))?,
+            (None, Topic::Saga { .. }) => {
+                self.payload.body.parse().map_err(|error| WireError::new("the body", error))?
+            }
             (None, _) => return Ok(None),
         };
         match signal.step() {

@@ -72,11 +72,13 @@ fn owner(plan: &Plan, is_child: bool) -> Option<Owner> {
 impl World {
     /// Each saga is its plan's text, and a letter for each step: plain, outside, `e` for early, or `c` for a child.
     fn new(sagas: &[(&str, &str)]) -> Self {
-        let (plans, mut parts) = (Vec::from_iter(sagas.iter().map(|(plan, _)| plan.parse::<Plan>().unwrap())), Vec::new());
+        let (plans, mut parts) =
+            (Vec::from_iter(sagas.iter().map(|(plan, _)| plan.parse::<Plan>().unwrap())), Vec::new());
         for (saga, (plan, (_, letters))) in plans.iter().zip(sagas).enumerate() {
             for (at, letter) in (0..).zip(letters.chars()) {
                 let is_pivot = plan.pivot() == Some(at);
-                let conduct = Conduct { compensates: !is_pivot && letter != 'c', early: letter == 'e', completes: letter != 'c' };
+                let conduct =
+                    Conduct { compensates: !is_pivot && letter != 'c', early: letter == 'e', completes: letter != 'c' };
                 let (kind, role) = match letter {
                     'g' => (Kind::Guest, Role::guest(conduct)),
                     'o' => (Kind::Outside, Role::step(plan, at, conduct)),
@@ -113,7 +115,9 @@ impl World {
             match (&said, parent) {
                 (OwnerSays::Ready, Some(at)) => state.parts[at].step.child_ready(),
                 (OwnerSays::Signal(Signal::Ended(_)), Some(at)) => state.parts[at].step.child_ended(),
-                (OwnerSays::Signal(Signal::Decided { decision: Decision::Abort(_), .. }), Some(at)) if state.parts[at].step.is_open() => {
+                (OwnerSays::Signal(Signal::Decided { decision: Decision::Abort(_), .. }), Some(at))
+                    if state.parts[at].step.is_open() =>
+                {
                     self.end(state, at, REJECTED);
                 }
                 _ => {}
@@ -146,7 +150,10 @@ impl World {
     }
 
     fn is_decided(&self, state: &State, saga: usize, commit: bool) -> bool {
-        state.owners[saga].as_ref().and_then(Owner::decision).is_some_and(|decision| (*decision == Decision::Commit) == commit)
+        state.owners[saga]
+            .as_ref()
+            .and_then(Owner::decision)
+            .is_some_and(|decision| (*decision == Decision::Commit) == commit)
     }
 
     fn follow(&self, state: &mut State, at: usize) -> Option<()> {
@@ -156,8 +163,14 @@ impl World {
             Next::Run(Phase::Forward) => return None,
             Next::Run(Phase::Then) | Next::Finish => self.end(state, at, Ending::Succeeded),
             Next::Run(phase) => {
-                let is_early = part.role == Role::step(&self.plans[part.saga], part.role.index().unwrap_or(0), Conduct { compensates: true, early: true, completes: true });
-                let below_stands = self.parts.iter().zip(&state.parts).any(|(other, it)| it.has_effect && self.is_below(other, part));
+                let is_early = part.role
+                    == Role::step(
+                        &self.plans[part.saga],
+                        part.role.index().unwrap_or(0),
+                        Conduct { compensates: true, early: true, completes: true },
+                    );
+                let below_stands =
+                    self.parts.iter().zip(&state.parts).any(|(other, it)| it.has_effect && self.is_below(other, part));
                 if !self.is_decided(state, part.saga, phase == Phase::Complete) {
                     state.breach = Some("P2: a step acted on another verdict");
                 } else if phase == Phase::Compensate && below_stands && !is_early {
@@ -191,7 +204,9 @@ impl World {
         let committed = self.is_decided(state, 0, true);
         let parts = self.parts.iter().zip(&state.parts).filter(|(part, _)| guests_too || part.kind != Kind::Guest);
         parts.filter(|(part, _)| state.owners[part.saga].is_some()).all(|(part, it)| match committed {
-            true => !it.step.is_open() && (it.completed || !(it.has_effect || it.succeeded) || part.kind == Kind::Parent),
+            true => {
+                !it.step.is_open() && (it.completed || !(it.has_effect || it.succeeded) || part.kind == Kind::Parent)
+            }
             false => !it.has_effect,
         })
     }
@@ -210,20 +225,41 @@ impl Model for World {
     fn actions(&self, state: &State, moves: &mut Vec<Move>) {
         moves.extend((0..self.plans.len()).map(Move::Deadline).chain((0..state.signals.len()).map(Move::ToOwner)));
         for (at, (part, Participant { step, .. })) in self.parts.iter().zip(&state.parts).enumerate() {
-            moves.extend((0..state.signals.len()).filter(|&signal| state.signals[signal].0 == part.saga).map(|signal| Move::ToPart(signal, at)));
+            moves.extend(
+                (0..state.signals.len())
+                    .filter(|&signal| state.signals[signal].0 == part.saga)
+                    .map(|signal| Move::ToPart(signal, at)),
+            );
             moves.push(Move::Follow(at));
-            let runs = if part.kind == Kind::Outside { step.is_in_flight() } else { step.next(&part.role) == Some(Next::Run(Phase::Forward)) };
-            let is_firm_child = part.saga == 1 && self.parts[self.find(|part| part.kind == Kind::Parent)].role.must_succeed();
+            let runs = if part.kind == Kind::Outside {
+                step.is_in_flight()
+            } else {
+                step.next(&part.role) == Some(Next::Run(Phase::Forward))
+            };
+            let is_firm_child =
+                part.saga == 1 && self.parts[self.find(|part| part.kind == Kind::Parent)].role.must_succeed();
             let endings = [
                 (Ending::Succeeded, part.kind != Kind::Parent),
                 (Ending::Spawned, part.kind == Kind::Parent),
                 (Ending::Skipped, at == 1),
                 (Ending::Waits, part.kind == Kind::Outside),
-                (REJECTED, step.may_reject(&part.role) && !is_firm_child && !matches!(part.kind, Kind::Parent | Kind::Guest)),
+                (
+                    REJECTED,
+                    step.may_reject(&part.role) && !is_firm_child && !matches!(part.kind, Kind::Parent | Kind::Guest),
+                ),
             ];
-            moves.extend(endings.into_iter().filter(|(_, is_possible)| runs && *is_possible).map(|(ending, _)| Move::End(at, ending)));
+            moves.extend(
+                endings
+                    .into_iter()
+                    .filter(|(_, is_possible)| runs && *is_possible)
+                    .map(|(ending, _)| Move::End(at, ending)),
+            );
             if part.kind == Kind::Outside {
-                moves.extend(runs.then_some(Move::Lose(at)).into_iter().chain((runs || step.awaits_finish()).then_some(Move::Finish(at))));
+                moves.extend(
+                    runs.then_some(Move::Lose(at))
+                        .into_iter()
+                        .chain((runs || step.awaits_finish()).then_some(Move::Finish(at))),
+                );
             }
         }
     }
@@ -231,10 +267,13 @@ impl Model for World {
     fn next_state(&self, before: &State, action: Move) -> Option<State> {
         let mut state = before.clone();
         match action {
-            Move::Deadline(saga) => self.with_owner(&mut state, saga, |owner, plan, says| owner.tick(plan, NOW() + DEADLINE, says)),
+            Move::Deadline(saga) => {
+                self.with_owner(&mut state, saga, |owner, plan, says| owner.tick(plan, NOW() + DEADLINE, says))
+            }
             Move::ToOwner(signal) => {
                 let (saga, signal) = &before.signals[signal];
-                if matches!(signal, &Signal::Succeeded { step, .. } if !self.plans[*saga].watched_by_owner().contains(step)) {
+                if matches!(signal, &Signal::Succeeded { step, .. } if !self.plans[*saga].watched_by_owner().contains(step))
+                {
                     return None;
                 }
                 self.with_owner(&mut state, *saga, |owner, plan, says| owner.hear(plan, signal, NOW(), says));
@@ -244,7 +283,9 @@ impl Model for World {
                 match signal {
                     Signal::Succeeded { step: 0, .. } if part.kind == Kind::Guest => step.invite(),
                     // Without the fence, a step that has not started says that it is settled, and remembers nothing.
-                    Signal::Decided { decision: Decision::Abort(_), .. } if !self.has_fence && *step == Step::default() => {
+                    Signal::Decided { decision: Decision::Abort(_), .. }
+                        if !self.has_fence && *step == Step::default() =>
+                    {
                         let settled = (part.saga, Signal::Compensated(part.role.index()?));
                         state.signals.extend(Some(settled).filter(|settled| !before.signals.contains(settled)));
                     }
@@ -268,13 +309,21 @@ impl Model for World {
         }
         vec![
             Property::always("P2 and P3 hold at each move", |_, state: &State| state.breach.is_none()),
-            Property::always("P3 to P5: a saga that has ended is whole or undone", |world: &World, state| !has_ended(state) || world.is_all_or_undone(state, false)),
+            Property::always("P3 to P5: a saga that has ended is whole or undone", |world: &World, state| {
+                !has_ended(state) || world.is_all_or_undone(state, false)
+            }),
             // A step that waits past the pivot is waited for, and announced as overdue.
             Property::always("every saga can end", |world: &World, state| {
-                !world.is_at_rest(state) || state.parts.iter().any(|it| it.step.awaits_finish()) || (has_ended(state) && world.is_all_or_undone(state, true))
+                !world.is_at_rest(state)
+                    || state.parts.iter().any(|it| it.step.awaits_finish())
+                    || (has_ended(state) && world.is_all_or_undone(state, true))
             }),
-            Property::sometimes("it commits", |world: &World, state| has_ended(state) && world.is_decided(state, 0, true)),
-            Property::sometimes("it aborts", |world: &World, state| has_ended(state) && world.is_decided(state, 0, false)),
+            Property::sometimes("it commits", |world: &World, state| {
+                has_ended(state) && world.is_decided(state, 0, true)
+            }),
+            Property::sometimes("it aborts", |world: &World, state| {
+                has_ended(state) && world.is_decided(state, 0, false)
+            }),
         ]
     }
 }

@@ -7,10 +7,21 @@ use proptest::test_runner::{Config, RngSeed};
 const PLAN: &str = "Place,Reserve:1@5000,Charge:2!,Ship:5";
 
 fn event(number: u64, source: &str, name: &str, body: Json) -> Envelope {
-    let (id, time) = (EventId(Version(number).uuid(number)), Timestamp::from_micros(1_900_000_000_000_000 - number as i64));
-    let saga = SagaRef { kind: "checkout".into(), id: "o-1".into(), run: RunId(Version(1).uuid(1)), plan: PLAN.parse().unwrap(), deadline: Some(time) };
+    let (id, time) =
+        (EventId(Version(number).uuid(number)), Timestamp::from_micros(1_900_000_000_000_000 - number as i64));
+    let saga = SagaRef {
+        kind: "checkout".into(),
+        id: "o-1".into(),
+        run: RunId(Version(1).uuid(1)),
+        plan: PLAN.parse().unwrap(),
+        deadline: Some(time),
+    };
     let cause = number.checked_sub(1).map(|before| EventId(Version(before).uuid(before)));
-    Envelope { saga: Some(SagaRef { deadline: None, ..saga }), cause, ..Envelope::new(id, source.into(), time, Payload::new(name, body)) }
+    Envelope {
+        saga: Some(SagaRef { deadline: None, ..saga }),
+        cause,
+        ..Envelope::new(id, source.into(), time, Payload::new(name, body))
+    }
 }
 
 fn headers(event: &Envelope) -> Vec<(String, String)> {
@@ -20,16 +31,40 @@ fn headers(event: &Envelope) -> Vec<(String, String)> {
 }
 
 fn read(headers: &[(String, String)]) -> Result<Envelope, WireError> {
-    Envelope::read(headers.iter().map(|(name, value)| (name.as_str(), value.as_str())), "{}".into(), Timestamp::default())
+    Envelope::read(
+        headers.iter().map(|(name, value)| (name.as_str(), value.as_str())),
+        "{}".into(),
+        Timestamp::default(),
+    )
 }
 
 /// An abort whose compensation is parked, released and done. Its clocks run backwards.
 fn story() -> Vec<Envelope> {
-    let step = |number, source, at, mark| Envelope { outcome: Some((at, mark)), ..event(number, source, "some.event", Json("{}".into())) };
-    let signal = |number, source, signal: Signal| event(number, source, &Topic::Saga { kind: "checkout", word: signal.word() }.name(source), Json::of(&signal).unwrap());
-    let notice = |number, notice: Notice| event(number, "inventory", &Topic::Notice(notice.word()).name("inventory"), Json::of(&notice).unwrap());
-    let (success, abort) = (Mark::Succeeded { skipped: false, completing: StepSet::EMPTY }, Decision::Abort(Cause::Deadline(None)));
-    let trouble = Trouble { job: "00".into(), handler: "checkout.Reserve".into(), step: Some(1), phase: Phase::Compensate, attempts: 20, error: "down".into() };
+    let step = |number, source, at, mark| Envelope {
+        outcome: Some((at, mark)),
+        ..event(number, source, "some.event", Json("{}".into()))
+    };
+    let signal = |number, source, signal: Signal| {
+        event(
+            number,
+            source,
+            &Topic::Saga { kind: "checkout", word: signal.word() }.name(source),
+            Json::of(&signal).unwrap(),
+        )
+    };
+    let notice = |number, notice: Notice| {
+        event(number, "inventory", &Topic::Notice(notice.word()).name("inventory"), Json::of(&notice).unwrap())
+    };
+    let (success, abort) =
+        (Mark::Succeeded { skipped: false, completing: StepSet::EMPTY }, Decision::Abort(Cause::Deadline(None)));
+    let trouble = Trouble {
+        job: "00".into(),
+        handler: "checkout.Reserve".into(),
+        step: Some(1),
+        phase: Phase::Compensate,
+        attempts: 20,
+        error: "down".into(),
+    };
     vec![
         step(0, "orders", 0, success),
         step(1, "inventory", 1, success),
@@ -52,7 +87,10 @@ fn fold(events: &[Envelope]) -> Track {
 fn the_fold_follows_a_saga_through_its_statuses() {
     use Status::*;
     let statuses = Vec::from_iter((1..=8).map(|count| fold(&story()[..count]).status()));
-    assert_eq!(statuses, [Running, Running, Running, Compensating, NeedsAttention, Compensating, Compensating, Compensated]);
+    assert_eq!(
+        statuses,
+        [Running, Running, Running, Compensating, NeedsAttention, Compensating, Compensating, Compensated]
+    );
     assert_eq!(fold(&story()[..2]).waiting_for(), StepSet::of(2));
     assert_eq!(fold(&story()[..4]).waiting_for(), StepSet::of(1));
     let states = [0, 1, 2, 3].map(|step| fold(&story()).state(step));
@@ -69,7 +107,14 @@ fn attributes_follow_the_cloudevents_binding() {
 
 #[test]
 fn an_unreadable_message_names_the_header_at_fault() {
-    let wrong = [("ce-saga", "checkout;A,B:2;"), ("ce-saga", "checkout;A;;7;ok;0"), ("ce-time", "today"), ("ce-correlationid", "7"), ("ce-subject", ""), ("ce-specversion", "0.3")];
+    let wrong = [
+        ("ce-saga", "checkout;A,B:2;"),
+        ("ce-saga", "checkout;A;;7;ok;0"),
+        ("ce-time", "today"),
+        ("ce-correlationid", "7"),
+        ("ce-subject", ""),
+        ("ce-specversion", "0.3"),
+    ];
     for (name, value) in wrong {
         let error = read(&[headers(&story()[0]), vec![(name.into(), value.into())]].concat()).unwrap_err();
         assert!(error.to_string().starts_with(name), "{error}");
@@ -78,7 +123,8 @@ fn an_unreadable_message_names_the_header_at_fault() {
 
 #[test]
 fn a_plan_may_have_64_steps_and_no_more() {
-    let chain = |count: usize| (1..count).fold("S0".to_owned(), |text, at| format!("{text},S{at}:{:x}", 1u64 << (at - 1)));
+    let chain =
+        |count: usize| (1..count).fold("S0".to_owned(), |text, at| format!("{text},S{at}:{:x}", 1u64 << (at - 1)));
     assert_eq!(chain(64).parse::<Plan>().unwrap().last_steps(), StepSet::of(63));
     assert!(chain(65).parse::<Plan>().unwrap_err().to_string().contains("1 to 64 steps"));
 }

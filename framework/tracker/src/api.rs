@@ -38,7 +38,11 @@ async fn sagas(State(app): State<Arc<App>>, Query(search): Query<Search>) -> Res
     app.search(&search).await.map(Json)
 }
 
-async fn saga(State(app): State<Arc<App>>, Path((kind, id)): Path<(String, String)>, Query(which): Query<WhichRun>) -> Result<Json<SagaDetail>, Error> {
+async fn saga(
+    State(app): State<Arc<App>>,
+    Path((kind, id)): Path<(String, String)>,
+    Query(which): Query<WhichRun>,
+) -> Result<Json<SagaDetail>, Error> {
     Ok(Json(app.picture(&kind, &id, which.run).await?.1))
 }
 
@@ -51,13 +55,18 @@ async fn services(State(app): State<Arc<App>>) -> Result<Json<Vec<ServiceDetail>
 }
 
 /// It takes only `application/json`, which no other site's form can send.
-async fn orders(State(app): State<Arc<App>>, Json(Orders { by, why, actions }): Json<Orders>) -> Result<Json<Vec<Outcome>>, Error> {
+async fn orders(
+    State(app): State<Arc<App>>,
+    Json(Orders { by, why, actions }): Json<Orders>,
+) -> Result<Json<Vec<Outcome>>, Error> {
     if by.trim().is_empty() || why.trim().is_empty() {
         return Err(Error::Invalid("say who gives the order in `by`, and their reason in `why`".into()));
     } else if actions.len() > MAX_ORDERS {
         return Err(Error::Invalid(format!("one request takes at most {MAX_ORDERS} actions")));
     }
-    let orders = Vec::from_iter(actions.into_iter().map(|(service, action)| (service, Order { by: by.clone(), why: why.clone(), action })));
+    let orders = Vec::from_iter(
+        actions.into_iter().map(|(service, action)| (service, Order { by: by.clone(), why: why.clone(), action })),
+    );
     let answers = app.operator.order(&orders, ANSWER_PATIENCE).await?.into_iter();
     Ok(Json(answers.map(Outcome::from).collect()))
 }

@@ -7,16 +7,48 @@ macro_rules! tables {
     ($bytes:literal, $clustered:literal) => {
         concat!(
             // `run` is a UUIDv7, so its order is that of the sagas' starts.
-            "CREATE TABLE IF NOT EXISTS tracker_run (run ", $bytes, " PRIMARY KEY, kind text NOT NULL, status text NOT NULL,
-               ended bigint NOT NULL, waiting ", $bytes, " NOT NULL, terms ", $bytes, " NOT NULL, track ", $bytes, " NOT NULL)", $clustered, ";
+            "CREATE TABLE IF NOT EXISTS tracker_run (run ",
+            $bytes,
+            " PRIMARY KEY, kind text NOT NULL, status text NOT NULL,
+               ended bigint NOT NULL, waiting ",
+            $bytes,
+            " NOT NULL, terms ",
+            $bytes,
+            " NOT NULL, track ",
+            $bytes,
+            " NOT NULL)",
+            $clustered,
+            ";
              CREATE INDEX IF NOT EXISTS tracker_run_status ON tracker_run (kind, status, run);
-             CREATE TABLE IF NOT EXISTS tracker_events (run ", $bytes, ", event ", $bytes, ", events ", $bytes, " NOT NULL, PRIMARY KEY (run, event));
-             CREATE TABLE IF NOT EXISTS tracker_term (term ", $bytes, ", run ", $bytes, ", PRIMARY KEY (term, run))", $clustered, ";
+             CREATE TABLE IF NOT EXISTS tracker_events (run ",
+            $bytes,
+            ", event ",
+            $bytes,
+            ", events ",
+            $bytes,
+            " NOT NULL, PRIMARY KEY (run, event));
+             CREATE TABLE IF NOT EXISTS tracker_term (term ",
+            $bytes,
+            ", run ",
+            $bytes,
+            ", PRIMARY KEY (term, run))",
+            $clustered,
+            ";
              CREATE TABLE IF NOT EXISTS tracker_tally (minute bigint, kind text, name text, count bigint NOT NULL,
-               micros bigint NOT NULL, PRIMARY KEY (minute, kind, name))", $clustered, ";
-             CREATE TABLE IF NOT EXISTS tracker_parked (id ", $bytes, " PRIMARY KEY, is_open bigint NOT NULL, item ", $bytes, " NOT NULL);
+               micros bigint NOT NULL, PRIMARY KEY (minute, kind, name))",
+            $clustered,
+            ";
+             CREATE TABLE IF NOT EXISTS tracker_parked (id ",
+            $bytes,
+            " PRIMARY KEY, is_open bigint NOT NULL, item ",
+            $bytes,
+            " NOT NULL);
              CREATE INDEX IF NOT EXISTS tracker_parked_open ON tracker_parked (is_open, id);
-             CREATE TABLE IF NOT EXISTS tracker_service (name ", $bytes, " PRIMARY KEY, time bigint NOT NULL, manifest ", $bytes, " NOT NULL)"
+             CREATE TABLE IF NOT EXISTS tracker_service (name ",
+            $bytes,
+            " PRIMARY KEY, time bigint NOT NULL, manifest ",
+            $bytes,
+            " NOT NULL)"
         )
     };
 }
@@ -66,7 +98,10 @@ pub enum Row {
 impl Row {
     pub fn get<'r, T>(&'r self, column: usize) -> Result<T, Error>
     where
-        T: sqlx::Decode<'r, sqlx::Sqlite> + sqlx::Type<sqlx::Sqlite> + sqlx::Decode<'r, sqlx::Postgres> + sqlx::Type<sqlx::Postgres>,
+        T: sqlx::Decode<'r, sqlx::Sqlite>
+            + sqlx::Type<sqlx::Sqlite>
+            + sqlx::Decode<'r, sqlx::Postgres>
+            + sqlx::Type<sqlx::Postgres>,
     {
         match self {
             Self::Sqlite(row) => row.try_get(column),
@@ -111,12 +146,18 @@ impl Db<'_> {
             }};
         }
         let dialect = |has: fn(&str) -> String| {
-            ["terms", "waiting"].iter().fold(statement.to_owned(), |text, column| text.replace(&format!("has({column})"), &has(column)))
+            ["terms", "waiting"]
+                .iter()
+                .fold(statement.to_owned(), |text, column| text.replace(&format!("has({column})"), &has(column)))
         };
         let sqlite = || dialect(|column| format!("instr({column}, ?) > 0"));
         let postgres = || {
             let text = dialect(|column| format!("position(? IN {column}) > 0"));
-            String::from_iter(text.split('?').enumerate().map(|(at, part)| if at == 0 { part.into() } else { format!("${at}{part}") }))
+            String::from_iter(
+                text.split('?')
+                    .enumerate()
+                    .map(|(at, part)| if at == 0 { part.into() } else { format!("${at}{part}") }),
+            )
         };
         match self {
             Self::Within(Sql::Sqlite(connection)) => fetch!(sqlite(), &mut **connection, Row::Sqlite),

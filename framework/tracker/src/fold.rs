@@ -41,7 +41,8 @@ struct Run {
 
 impl Run {
     fn read(row: &Row) -> Result<Self, Error> {
-        let terms = row.get::<&[u8]>(1)?.split(|&byte| byte == END).filter(|term| !term.is_empty()).map(Vec::from).collect();
+        let terms =
+            row.get::<&[u8]>(1)?.split(|&byte| byte == END).filter(|term| !term.is_empty()).map(Vec::from).collect();
         Ok(Self { track: row.decode(0)?, terms })
     }
 }
@@ -78,12 +79,19 @@ impl Fold for SagaFold {
         Box::pin(async move {
             let (mut db, mut tallies) = (Db::Within(sql), Tallies::default());
             // A service whose clock is far ahead must not make everything expire.
-            let now = events.iter().map(|each| each.event.time).max().unwrap_or_default().min(std::time::SystemTime::now().into());
+            let now = events
+                .iter()
+                .map(|each| each.event.time)
+                .max()
+                .unwrap_or_default()
+                .min(std::time::SystemTime::now().into());
             fold_sagas(&mut db, events, now - self.retention, &mut tallies).await?;
             fold_notices(&mut db, events).await?;
             prune(&mut db, now - self.retention, events.len(), &mut tallies).await?;
             let changed = tallies.0.into_iter().filter(|(_, sums)| *sums != (0, 0));
-            let rows = changed.map(|((minute, kind, name), (count, micros))| [minute.into(), (*kind).into(), (*name).into(), count.into(), micros.into()]);
+            let rows = changed.map(|((minute, kind, name), (count, micros))| {
+                [minute.into(), (*kind).into(), (*name).into(), count.into(), micros.into()]
+            });
             let add = "INSERT INTO tracker_tally VALUES .. ON CONFLICT (minute, kind, name) \
                        DO UPDATE SET count = tracker_tally.count + excluded.count, micros = tracker_tally.micros + excluded.micros";
             db.each(add, rows.collect()).await?;
@@ -93,13 +101,26 @@ impl Fold for SagaFold {
     }
 }
 
-async fn fold_sagas(db: &mut Db<'_>, events: &[Recorded], expired: Timestamp, tallies: &mut Tallies) -> Result<(), Error> {
+async fn fold_sagas(
+    db: &mut Db<'_>,
+    events: &[Recorded],
+    expired: Timestamp,
+    tallies: &mut Tallies,
+) -> Result<(), Error> {
     let mut by_run = BTreeMap::<RunId, Vec<Envelope>>::new();
     for Recorded { event, .. } in events {
         event.saga.iter().for_each(|saga| by_run.entry(saga.run).or_default().push(event.clone()));
     }
-    let known = db.each("SELECT track, terms FROM tracker_run WHERE run IN (..)", by_run.keys().map(|run| [run.0.into()]).collect()).await?;
-    let mut known = known.iter().map(|row| Run::read(row).map(|run| (run.track.saga.run, run))).collect::<Result<BTreeMap<_, _>, _>>()?;
+    let known = db
+        .each(
+            "SELECT track, terms FROM tracker_run WHERE run IN (..)",
+            by_run.keys().map(|run| [run.0.into()]).collect(),
+        )
+        .await?;
+    let mut known = known
+        .iter()
+        .map(|row| Run::read(row).map(|run| (run.track.saga.run, run)))
+        .collect::<Result<BTreeMap<_, _>, _>>()?;
     let (mut runs, mut chunks, mut terms) = (Vec::new(), Vec::new(), Vec::new());
     for (id, mut events) in by_run {
         let mut run = match (known.remove(&id), &events[0].saga) {
@@ -108,7 +129,9 @@ async fn fold_sagas(db: &mut Db<'_>, events: &[Recorded], expired: Timestamp, ta
                 run
             }
             // A late copy must not bring back a saga that has been pruned.
-            (None, Some(saga)) if events.iter().any(|event| event.time >= expired) => Run { track: Track::new(saga.clone()), terms: BTreeSet::new() },
+            (None, Some(saga)) if events.iter().any(|event| event.time >= expired) => {
+                Run { track: Track::new(saga.clone()), terms: BTreeSet::new() }
+            }
             _ => continue,
         };
         let mut found = vec![run.track.saga.id.to_string()];
@@ -118,11 +141,21 @@ async fn fold_sagas(db: &mut Db<'_>, events: &[Recorded], expired: Timestamp, ta
             // Each event would repeat what the run's row says.
             event.saga = None;
         }
-        terms.extend(found.iter().map(|text| term(text)).filter(|term| run.terms.insert(term.clone())).map(|term| [term.into(), id.0.into()]));
+        terms.extend(
+            found
+                .iter()
+                .map(|text| term(text))
+                .filter(|term| run.terms.insert(term.clone()))
+                .map(|term| [term.into(), id.0.into()]),
+        );
         tallies.add(&run.track, 1);
         let Run { track, terms } = run;
         let waiting = list(track.waiting_for().iter().map(|step| track.saga.plan.step(step).name.as_bytes()));
-        let (kind, status, ended) = ((*track.saga.kind).into(), track.status().as_str().into(), track.ended.unwrap_or(Timestamp::MAX).micros().into());
+        let (kind, status, ended) = (
+            (*track.saga.kind).into(),
+            track.status().as_str().into(),
+            track.ended.unwrap_or(Timestamp::MAX).micros().into(),
+        );
         runs.push([id.0.into(), kind, status, ended, waiting, list(terms.iter().map(Vec::as_slice)), encode(&track)]);
         let name = events.iter().fold(0, |name: u128, event| name.wrapping_mul(31).wrapping_add(event.id.0.as_u128()));
         chunks.push([id.0.into(), uuid::Uuid::from_u128(name).into(), encode(&events)]);
@@ -138,12 +171,18 @@ async fn fold_notices(db: &mut Db<'_>, events: &[Recorded]) -> Result<(), Error>
     let (mut parked, mut released) = (Vec::new(), BTreeSet::new());
     for Recorded { event, .. } in events.iter().filter(|each| matches!(each.event.topic(), Topic::Notice(_))) {
         match event.payload.body.parse() {
-            Ok(Notice::Parked(trouble)) => parked.push([event.id.0.into(), 1.into(), encode(&ParkedItem::of(event, trouble))]),
+            Ok(Notice::Parked(trouble)) => {
+                parked.push([event.id.0.into(), 1.into(), encode(&ParkedItem::of(event, trouble))])
+            }
             Ok(Notice::Unparked(id)) => _ = released.insert(id.0),
             Ok(Notice::Manifest(manifest)) => {
                 let upsert = "INSERT INTO tracker_service VALUES (?, ?, ?) ON CONFLICT (name) \
                               DO UPDATE SET time = excluded.time, manifest = excluded.manifest WHERE excluded.time >= tracker_service.time";
-                db.run(upsert, vec![Vec::from(event.source.as_bytes()).into(), event.time.micros().into(), encode(&manifest)]).await?;
+                db.run(
+                    upsert,
+                    vec![Vec::from(event.source.as_bytes()).into(), event.time.micros().into(), encode(&manifest)],
+                )
+                .await?;
             }
             _ => {}
         }
@@ -151,7 +190,12 @@ async fn fold_notices(db: &mut Db<'_>, events: &[Recorded]) -> Result<(), Error>
     db.each("INSERT INTO tracker_parked VALUES .. ON CONFLICT DO NOTHING", parked).await?;
     // The row stays, in case the announcement comes after its release, or again.
     let released = released.into_iter().map(|id| [id.into(), 0.into(), Vec::new().into()]).collect();
-    db.each("INSERT INTO tracker_parked VALUES .. ON CONFLICT (id) DO UPDATE SET is_open = 0, item = excluded.item", released).await.map(drop)
+    db.each(
+        "INSERT INTO tracker_parked VALUES .. ON CONFLICT (id) DO UPDATE SET is_open = 0, item = excluded.item",
+        released,
+    )
+    .await
+    .map(drop)
 }
 
 /// Deletes sagas that settled before `expired`, at least as fast as new ones come.
@@ -172,5 +216,7 @@ async fn prune(db: &mut Db<'_>, expired: Timestamp, limit: usize, tallies: &mut 
     db.each("DELETE FROM tracker_events WHERE run IN (..)", runs).await?;
     db.each("DELETE FROM tracker_term WHERE (term, run) IN (SELECT * FROM (VALUES ..) AS old)", terms).await?;
     db.run("DELETE FROM tracker_parked WHERE is_open = 0 AND id < ?", vec![run_at(expired).into()]).await?;
-    db.run("DELETE FROM tracker_tally WHERE minute > 0 AND minute < ? AND count = 0", vec![minute(expired).into()]).await.map(drop)
+    db.run("DELETE FROM tracker_tally WHERE minute > 0 AND minute < ? AND count = 0", vec![minute(expired).into()])
+        .await
+        .map(drop)
 }

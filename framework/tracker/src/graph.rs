@@ -45,7 +45,9 @@ impl Graph {
 
     fn of(manifests: &BTreeMap<Name, Manifest>) -> Self {
         let mut graph = Self::default();
-        let step = |kind: &str, step: &str| format!("{kind}.{step} ({})", server(manifests, kind, step).map_or("nobody", Name::as_str));
+        let step = |kind: &str, step: &str| {
+            format!("{kind}.{step} ({})", server(manifests, kind, step).map_or("nobody", Name::as_str))
+        };
         for (kind, plan) in plans(manifests) {
             for planned in plan.steps() {
                 let to = graph.node(step(&kind, &planned.name));
@@ -56,9 +58,15 @@ impl Graph {
             }
         }
         for (service, manifest) in manifests {
-            for handler in manifest.handlers.iter().filter(|handler| !matches!(handler.kind, HandlerKind::Step { .. } | HandlerKind::Timer)) {
+            for handler in manifest
+                .handlers
+                .iter()
+                .filter(|handler| !matches!(handler.kind, HandlerKind::Step { .. } | HandlerKind::Timer))
+            {
                 for event in &handler.events {
-                    let source = emitter(manifests, event).and_then(|handler| handler.split_once('.')).map_or(event.to_string(), |(kind, name)| step(kind, name));
+                    let source = emitter(manifests, event)
+                        .and_then(|handler| handler.split_once('.'))
+                        .map_or(event.to_string(), |(kind, name)| step(kind, name));
                     let edge = (graph.node(source), graph.node(service.to_string()), role(&handler.kind).into(), true);
                     graph.edges.push(edge);
                 }
@@ -94,7 +102,11 @@ pub fn dot(manifests: &BTreeMap<Name, Manifest>) -> String {
     let (graph, mut text) = (Graph::of(manifests), "digraph pavane {\n  rankdir=LR;\n  node [shape=box];\n".to_owned());
     graph.nodes.iter().enumerate().for_each(|(at, label)| _ = writeln!(text, "  n{at} [label=\"{label}\"];"));
     for (from, to, label, is_outside) in graph.edges {
-        let _ = writeln!(text, "  n{from} -> n{to} [label=\"{label}\", style={}];", if is_outside { "dashed" } else { "solid" });
+        let _ = writeln!(
+            text,
+            "  n{from} -> n{to} [label=\"{label}\", style={}];",
+            if is_outside { "dashed" } else { "solid" }
+        );
     }
     text + "}\n"
 }

@@ -64,11 +64,17 @@ struct App {
 
 impl Tracker {
     /// Starts to fold the stream. It answers on the listener once it is [served](Self::serve).
-    pub async fn start(config: Config, options: Options, listener: TcpListener, shutdown: CancellationToken) -> Result<Self, Error> {
+    pub async fn start(
+        config: Config,
+        options: Options,
+        listener: TcpListener,
+        shutdown: CancellationToken,
+    ) -> Result<Self, Error> {
         let guard = Guard::new(&listener, options.token.as_deref(), "PAVANE_TRACKER_TOKEN")?;
         let (pool, folded) = (Pool::for_service("tracker", &config)?, Arc::new(Notify::new()));
         let fold = fold::SagaFold { retention: options.retention, folded: folded.clone() };
-        let service = Service::builder("tracker", config.clone()).passive().pool(pool.clone()).set_up(db::tables(&pool));
+        let service =
+            Service::builder("tracker", config.clone()).passive().pool(pool.clone()).set_up(db::tables(&pool));
         let service = service.fold("sagas", fold).shutdown(shutdown.clone()).spawn().await?;
         let operator = Operator::connect("tracker", &config).await?;
         let app = Arc::new(App { pool, operator, options, namespace: config.namespace, folded, shutdown });

@@ -33,7 +33,11 @@ fn clean_payload(payload: &mut Payload) -> Vec<String> {
             *value = MASK.into();
         } else if payload.is_searchable(name) {
             let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter();
-            terms.extend(values.filter_map(|value| value.as_str().map(String::from).or(value.as_number().map(ToString::to_string))));
+            terms.extend(
+                values.filter_map(|value| {
+                    value.as_str().map(String::from).or(value.as_number().map(ToString::to_string))
+                }),
+            );
         }
     });
     if payload.fields.contains('!') {
@@ -44,7 +48,8 @@ fn clean_payload(payload: &mut Payload) -> Vec<String> {
 
 /// Masks the event, and the rejection that it quotes if it does. Returns its searchable values.
 pub fn clean(event: &mut Envelope) -> Vec<String> {
-    let quotes = event.topic().is_own() && ["aborted", "ended", "rejected"].iter().any(|word| event.payload.name.ends_with(word));
+    let quotes = event.topic().is_own()
+        && ["aborted", "ended", "rejected"].iter().any(|word| event.payload.name.ends_with(word));
     if let (true, Ok(Some(mut signal))) = (quotes, if quotes { event.signal() } else { Ok(None) })
         && let Signal::Rejected { cause: Cause::Rejected(quoted), .. }
         | Signal::Decided { decision: Decision::Abort(Cause::Rejected(quoted)), .. }

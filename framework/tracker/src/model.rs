@@ -184,7 +184,18 @@ impl ParkedItem {
     pub(crate) fn of(event: &Envelope, Trouble { job, handler, step, phase, attempts, error }: Trouble) -> Self {
         let saga = event.saga.as_ref().map(|saga| (saga.kind.clone(), saga.id.clone()));
         let needs_outcome = step.is_some() && matches!(phase, Phase::Forward | Phase::Then);
-        Self { id: event.id, service: event.source.clone(), handler, phase, needs_outcome, error, attempts, time: event.time, saga, job }
+        Self {
+            id: event.id,
+            service: event.source.clone(),
+            handler,
+            phase,
+            needs_outcome,
+            error,
+            attempts,
+            time: event.time,
+            saga,
+            job,
+        }
     }
 }
 

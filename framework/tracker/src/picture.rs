@@ -25,10 +25,12 @@ impl App {
         let mut runs = self.runs(kind, id).await?;
         let at = runs.iter().position(|track| run.is_none_or(|run| run == track.saga.run));
         let track = runs.remove(at.ok_or_else(|| Error::NotFound(format!("the tracker knows no {kind} {id:?}")))?);
-        let (events, manifests, plan) = (causal_order(self.events(&track).await?), self.manifests().await?, &track.saga.plan);
+        let (events, manifests, plan) =
+            (causal_order(self.events(&track).await?), self.manifests().await?, &track.saga.plan);
 
         let name = |step: StepIndex| plan.step(step).name.clone();
-        let service = |step| track.services.get(&step).or_else(|| server(&manifests, &track.saga.kind, &name(step))).cloned();
+        let service =
+            |step| track.services.get(&step).or_else(|| server(&manifests, &track.saga.kind, &name(step))).cloned();
         let (mut parked, mut errors, mut children) = (Vec::new(), BTreeMap::new(), Vec::new());
         for event in &events {
             match (notice(event), event.signal()) {
@@ -39,7 +41,9 @@ impl App {
                 (Some(Notice::Failed(trouble)), _) => _ = errors.insert(trouble.step, trouble.error),
                 (Some(Notice::Unparked(id)), _) => parked.retain(|item: &ParkedItem| item.id != id),
                 (_, Ok(Some(Signal::Waiting { child: Some(child), .. }))) => children.push(child),
-                (_, Ok(Some(signal @ (Signal::Succeeded { .. } | Signal::Waiting { .. })))) => _ = errors.remove(&signal.step()),
+                (_, Ok(Some(signal @ (Signal::Succeeded { .. } | Signal::Waiting { .. })))) => {
+                    _ = errors.remove(&signal.step())
+                }
                 _ => {}
             }
         }
@@ -49,9 +53,19 @@ impl App {
         };
         let awaited = |step| {
             let own = plan.step(step).deadline.zip(track.triggered(step)).map(|(limit, triggered)| triggered + limit);
-            Awaited { step: name(step), service: service(step), due: own.into_iter().chain(track.saga.deadline).min(), error: errors.get(&Some(step)).cloned() }
+            Awaited {
+                step: name(step),
+                service: service(step),
+                due: own.into_iter().chain(track.saga.deadline).min(),
+                error: errors.get(&Some(step)).cloned(),
+            }
         };
-        let step = |step| StepDetail { name: name(step), service: service(step), state: track.state(step), after: plan.step(step).parents.iter().map(name).collect() };
+        let step = |step| StepDetail {
+            name: name(step),
+            service: service(step),
+            state: track.state(step),
+            after: plan.step(step).parents.iter().map(name).collect(),
+        };
         let SagaSummary { kind, id, run, status, cause, started, ended, .. } = SagaSummary::of(&track);
         let detail = SagaDetail {
             steps: plan.all().iter().map(step).collect(),
@@ -82,7 +96,9 @@ fn describe(plan: &Plan, event: Envelope) -> EventDetail {
             Signal::Succeeded { step, skipped: true, .. } => ("plain", format!("{} was skipped", name(step))),
             Signal::Succeeded { step, .. } => ("good", format!("{} succeeded", name(step))),
             Signal::Rejected { step, cause, .. } => ("bad", format!("{}: {cause}", name(step))),
-            Signal::Waiting { step, child: Some((kind, _)) } => ("plain", format!("{} started a {kind} saga", name(step))),
+            Signal::Waiting { step, child: Some((kind, _)) } => {
+                ("plain", format!("{} started a {kind} saga", name(step)))
+            }
             Signal::Waiting { step, .. } => ("plain", format!("{} is waiting", name(step))),
             Signal::Cancel(cause) => ("bad", format!("An abort was {cause}")),
             Signal::Halt(cause) => ("bad", format!("The pivot was asked to reject: {cause}")),
@@ -90,18 +106,30 @@ fn describe(plan: &Plan, event: Envelope) -> EventDetail {
             Signal::Decided { decision: Decision::Abort(cause), .. } => ("undo", format!("Aborted: {cause}")),
             Signal::Completed(step) => ("good", format!("{} completed", name(step))),
             Signal::Compensated(step) => ("undo", format!("{} has nothing left to undo", name(step))),
-            Signal::Overdue(steps) => {
-                ("bad", format!("Overdue, waiting for {}", Vec::from_iter((steps & plan.all()).iter().map(|step| name(step).as_str())).join(", ")))
-            }
+            Signal::Overdue(steps) => (
+                "bad",
+                format!(
+                    "Overdue, waiting for {}",
+                    Vec::from_iter((steps & plan.all()).iter().map(|step| name(step).as_str())).join(", ")
+                ),
+            ),
             Signal::Ended(Decision::Commit) => ("good", "Settled: every step is complete".into()),
             Signal::Ended(_) => ("undo", "Settled: every step is undone".into()),
         },
-        (_, Some(Notice::Failed(it))) => ("bad", format!("{} ({}) failed attempt {}: {}", it.handler, it.phase, it.attempts, it.error)),
+        (_, Some(Notice::Failed(it))) => {
+            ("bad", format!("{} ({}) failed attempt {}: {}", it.handler, it.phase, it.attempts, it.error))
+        }
         (_, Some(Notice::Parked(it))) => ("bad", format!("{} ({}) was parked: {}", it.handler, it.phase, it.error)),
         (_, Some(Notice::Unparked(_))) => ("plain", "Parked work was released".into()),
-        (_, Some(Notice::Claimed { handler, holder, since })) => ("plain", format!("{handler} has been running on {holder} since {since}")),
-        (_, Some(Notice::Answered { by, why, result: Ok(done), .. })) => ("plain", format!("On the order of {by} ({why}): {done}")),
-        (_, Some(Notice::Answered { by, why, result: Err(refusal), .. })) => ("bad", format!("The order of {by} ({why}) was refused: {refusal}")),
+        (_, Some(Notice::Claimed { handler, holder, since })) => {
+            ("plain", format!("{handler} has been running on {holder} since {since}"))
+        }
+        (_, Some(Notice::Answered { by, why, result: Ok(done), .. })) => {
+            ("plain", format!("On the order of {by} ({why}): {done}"))
+        }
+        (_, Some(Notice::Answered { by, why, result: Err(refusal), .. })) => {
+            ("bad", format!("The order of {by} ({why}) was refused: {refusal}"))
+        }
         _ => ("plain", format!("Emitted {}", event.payload.name)),
     };
     let Envelope { id, source: service, time, cause, payload, .. } = event;

@@ -48,7 +48,9 @@ pub struct Tallies(pub BTreeMap<String, BTreeMap<String, BTreeMap<i64, Tally>>>)
 impl Tallies {
     pub fn sum(&self, kind: &str, name: &str, minutes: impl std::ops::RangeBounds<i64>) -> Tally {
         let by_minute = self.0.get(kind).and_then(|names| names.get(name));
-        by_minute.map(|each| each.range(minutes).fold(Tally::default(), |sum, (_, tally)| sum + *tally)).unwrap_or_default()
+        by_minute
+            .map(|each| each.range(minutes).fold(Tally::default(), |sum, (_, tally)| sum + *tally))
+            .unwrap_or_default()
     }
 
     pub fn current(&self, kind: &str, name: &str) -> i64 {
@@ -56,9 +58,15 @@ impl Tallies {
     }
 }
 
-fn optional<T, E>(name: &str, text: &str, expected: &str, parse: impl Fn(&str) -> Result<T, E>) -> Result<Option<T>, Error> {
+fn optional<T, E>(
+    name: &str,
+    text: &str,
+    expected: &str,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<Option<T>, Error> {
     let text = Some(text.trim()).filter(|text| !text.is_empty());
-    text.map(|text| parse(text).map_err(|_| Error::Invalid(format!("{name} is {text:?}, and must be {expected}")))).transpose()
+    text.map(|text| parse(text).map_err(|_| Error::Invalid(format!("{name} is {text:?}, and must be {expected}"))))
+        .transpose()
 }
 
 fn time(name: &str, text: &str) -> Result<Option<Timestamp>, Error> {
@@ -83,20 +91,27 @@ impl App {
 
     pub async fn search(&self, search: &Search) -> Result<SagaList, Error> {
         let statuses = Vec::from_iter(Status::ALL.iter().map(|status| status.as_str()));
-        let find = |text: &str| statuses.iter().copied().find(|word| word.eq_ignore_ascii_case(&text.replace([' ', '-'], "_"))).ok_or(());
+        let find = |text: &str| {
+            statuses.iter().copied().find(|word| word.eq_ignore_ascii_case(&text.replace([' ', '-'], "_"))).ok_or(())
+        };
         let status = optional("status", &search.status, &format!("one of {}", statuses.join(", ")), find)?;
         let within = |text: &str| text.parse().ok().filter(|limit| (1..=MAX_LIMIT).contains(limit)).ok_or(());
         let limit = optional("limit", &search.limit, "1 to 1000", within)?.unwrap_or(100);
-        let cursor = optional("cursor", &search.cursor, "the `next` of an earlier answer", str::parse::<RunId>)?.map(|run| run.0);
+        let cursor = optional("cursor", &search.cursor, "the `next` of an earlier answer", str::parse::<RunId>)?
+            .map(|run| run.0);
         let from = time("since", &search.since)?.map_or(uuid::Uuid::nil(), run_at);
-        let until = time("until", &search.until)?.map(run_at).into_iter().chain(cursor).min().unwrap_or(uuid::Uuid::max());
+        let until =
+            time("until", &search.until)?.map(run_at).into_iter().chain(cursor).min().unwrap_or(uuid::Uuid::max());
 
         let (mut filter, mut cells) = ("run >= ? AND run < ?".to_owned(), vec![Cell::from(from), until.into()]);
         let (awaits, prefix, mut is_narrow) = (search.awaits.trim(), term(&search.q), false);
         if !prefix.is_empty() {
             let range = vec![Cell::from(prefix.clone()), [&prefix[..], &[END]].concat().into()];
             let matches = "SELECT run FROM tracker_term WHERE term >= ? AND term < ?";
-            let count = self.db().run(&format!("SELECT count(*) FROM ({matches} LIMIT {FEW_MATCHES}) AS few"), range.clone()).await?;
+            let count = self
+                .db()
+                .run(&format!("SELECT count(*) FROM ({matches} LIMIT {FEW_MATCHES}) AS few"), range.clone())
+                .await?;
             is_narrow = count[0].get::<i64>(0)? < FEW_MATCHES;
             filter += &if is_narrow { format!(" AND run IN ({matches})") } else { " AND has(terms)".into() };
             cells.extend(if is_narrow { range } else { vec![[&[END], &prefix[..]].concat().into()] });
@@ -105,7 +120,11 @@ impl App {
         // One short walk of the index for each kind and status that can match.
         let (tallies, mut tracks) = (self.tallies(0).await?, Vec::new());
         let mut floor = from;
-        for (kind, names) in tallies.0.iter().filter(|(kind, _)| search.kind.trim().is_empty() || kind.eq_ignore_ascii_case(search.kind.trim())) {
+        for (kind, names) in tallies
+            .0
+            .iter()
+            .filter(|(kind, _)| search.kind.trim().is_empty() || kind.eq_ignore_ascii_case(search.kind.trim()))
+        {
             let (mut filter, mut cells) = (filter.clone(), cells.clone());
             if !awaits.is_empty() {
                 let mut steps = names.keys().filter_map(|name| name.strip_prefix("awaits "));
@@ -113,10 +132,14 @@ impl App {
                 filter += " AND has(waiting)";
                 cells.push([&[END], step.as_bytes(), &[END]].concat().into());
             }
-            let can_match = |word: &&&str| status.is_none_or(|status| status == **word) && (awaits.is_empty() || !matches!(**word, "completed" | "compensated"));
+            let can_match = |word: &&&str| {
+                status.is_none_or(|status| status == **word)
+                    && (awaits.is_empty() || !matches!(**word, "completed" | "compensated"))
+            };
             for status in statuses.iter().filter(can_match).filter(|status| tallies.current(kind, status) > 0) {
                 let group = if is_narrow { "kind || '' = ? AND status || '' = ?" } else { "kind = ? AND status = ?" };
-                let select = format!("SELECT track FROM tracker_run WHERE {filter} AND {group} ORDER BY run DESC LIMIT ?");
+                let select =
+                    format!("SELECT track FROM tracker_run WHERE {filter} AND {group} ORDER BY run DESC LIMIT ?");
                 cells[0] = floor.into();
                 let rest = [kind.as_str().into(), (*status).into(), (limit as i64 + 1).into()];
                 for row in self.db().run(&select, cells.iter().cloned().chain(rest).collect()).await? {
@@ -134,26 +157,45 @@ impl App {
     /// The runs of a saga's id, newest first.
     pub async fn runs(&self, kind: &str, id: &str) -> Result<Vec<Track>, Error> {
         let select = "SELECT track FROM tracker_run WHERE run IN (SELECT run FROM tracker_term WHERE term = ?) ORDER BY run DESC";
-        let tracks: Result<Vec<Track>, _> = self.db().run(select, vec![term(id).into()]).await?.iter().map(|row| row.decode(0)).collect();
-        Ok(tracks?.into_iter().filter(|track| track.saga.id == id && track.saga.kind.eq_ignore_ascii_case(kind)).collect())
+        let tracks: Result<Vec<Track>, _> =
+            self.db().run(select, vec![term(id).into()]).await?.iter().map(|row| row.decode(0)).collect();
+        Ok(tracks?
+            .into_iter()
+            .filter(|track| track.saga.id == id && track.saga.kind.eq_ignore_ascii_case(kind))
+            .collect())
     }
 
     pub async fn run(&self, run: RunId) -> Result<Option<Track>, Error> {
-        self.db().run("SELECT track FROM tracker_run WHERE run = ?", vec![run.0.into()]).await?.first().map(|row| row.decode(0)).transpose()
+        self.db()
+            .run("SELECT track FROM tracker_run WHERE run = ?", vec![run.0.into()])
+            .await?
+            .first()
+            .map(|row| row.decode(0))
+            .transpose()
     }
 
     pub async fn events(&self, track: &Track) -> Result<Vec<Envelope>, Error> {
         let mut events = Vec::new();
-        for row in self.db().run("SELECT events FROM tracker_events WHERE run = ?", vec![track.saga.run.0.into()]).await? {
-            events.extend(row.decode::<Vec<Envelope>>(0)?.into_iter().map(|event| Envelope { saga: Some(track.saga.clone()), ..event }));
+        for row in
+            self.db().run("SELECT events FROM tracker_events WHERE run = ?", vec![track.saga.run.0.into()]).await?
+        {
+            events.extend(
+                row.decode::<Vec<Envelope>>(0)?
+                    .into_iter()
+                    .map(|event| Envelope { saga: Some(track.saga.clone()), ..event }),
+            );
         }
         Ok(events)
     }
 
     pub async fn parked(&self, after: Option<EventId>) -> Result<ParkedList, Error> {
         let select = "SELECT item FROM tracker_parked WHERE is_open = 1 AND id > ? ORDER BY id LIMIT ?";
-        let rows = self.db().run(select, vec![after.map(|id| id.0).unwrap_or_default().into(), (MAX_LIMIT as i64 + 1).into()]).await?;
-        let parked: Vec<crate::ParkedItem> = rows.iter().take(MAX_LIMIT).map(|row| row.decode(0)).collect::<Result<_, _>>()?;
+        let rows = self
+            .db()
+            .run(select, vec![after.map(|id| id.0).unwrap_or_default().into(), (MAX_LIMIT as i64 + 1).into()])
+            .await?;
+        let parked: Vec<crate::ParkedItem> =
+            rows.iter().take(MAX_LIMIT).map(|row| row.decode(0)).collect::<Result<_, _>>()?;
         Ok(ParkedList { next: parked.last().map(|last| last.id).filter(|_| rows.len() > MAX_LIMIT), parked })
     }
 
@@ -165,10 +207,18 @@ impl App {
     /// Asks the service itself, since the stream does not say who is running.
     pub async fn service(&self, name: Name, manifest: Manifest) -> ServiceDetail {
         let asked = tokio::time::timeout(PING_PATIENCE, self.operator.vitals(&name)).await.unwrap_or(Ok(None));
-        ServiceDetail { name, manifest, problem: asked.as_ref().err().map(ToString::to_string), vitals: asked.ok().flatten() }
+        ServiceDetail {
+            name,
+            manifest,
+            problem: asked.as_ref().err().map(ToString::to_string),
+            vitals: asked.ok().flatten(),
+        }
     }
 
     pub async fn services(&self) -> Result<Vec<ServiceDetail>, Error> {
-        Ok(futures_util::future::join_all(self.manifests().await?.into_iter().map(|(name, manifest)| self.service(name, manifest))).await)
+        Ok(futures_util::future::join_all(
+            self.manifests().await?.into_iter().map(|(name, manifest)| self.service(name, manifest)),
+        )
+        .await)
     }
 }

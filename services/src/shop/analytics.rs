@@ -36,12 +36,16 @@ impl Sales {
 
 pub fn routes(analytics: Service, _: &Setting) -> Router {
     let one = async |State(analytics): State<Service>, Path(sku): Path<String>| {
-        let sales = analytics.view("sales")?.get::<ProductSales>(&sku).await?.map(|sales| sales.value).unwrap_or_default();
+        let sales =
+            analytics.view("sales")?.get::<ProductSales>(&sku).await?.map(|sales| sales.value).unwrap_or_default();
         Ok::<_, Error>(Json(json!({ "orders": sales.orders, "units": sales.units })))
     };
     let all = async |State(analytics): State<Service>| {
         let all = analytics.view("sales")?.list::<ProductSales>(None, 1000).await?.into_iter();
         Ok::<_, Error>(Json(std::collections::BTreeMap::from_iter(all.map(|sales| (sales.key, sales.value)))))
     };
-    Router::new().route("/analytics/products/{sku}", get(one)).route("/analytics/products", get(all)).with_state(analytics)
+    Router::new()
+        .route("/analytics/products/{sku}", get(one))
+        .route("/analytics/products", get(all))
+        .with_state(analytics)
 }

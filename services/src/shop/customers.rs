@@ -34,14 +34,22 @@ pub struct Directory;
 #[pavane::view("directory")]
 impl Directory {
     #[on]
-    fn index(&self, changed: &CustomerChanged, #[key(&changed.email)] holders: &mut One<Holders>, call: &Call) -> Result<()> {
+    fn index(
+        &self,
+        changed: &CustomerChanged,
+        #[key(&changed.email)] holders: &mut One<Holders>,
+        call: &Call,
+    ) -> Result<()> {
         holders.or_default().0.insert(call.key()?.into());
         Ok(())
     }
 }
 
 pub fn routes(customers: Service, _: &Setting) -> Router {
-    Router::new().route("/customers/{id}", put(write).get(show)).route("/customers", get(by_email)).with_state(customers)
+    Router::new()
+        .route("/customers/{id}", put(write).get(show))
+        .route("/customers", get(by_email))
+        .with_state(customers)
 }
 
 fn tagged(customer: Customer, version: Version) -> impl IntoResponse {
@@ -52,7 +60,12 @@ async fn show(State(customers): State<Service>, Path(id): Path<String>) -> Resul
     found::<Customer>(&customers, &id).await.map(|found| tagged(found.value, found.version))
 }
 
-async fn write(State(customers): State<Service>, Path(id): Path<String>, headers: HeaderMap, Body(mut new): Body<Customer>) -> Result<impl IntoResponse, Error> {
+async fn write(
+    State(customers): State<Service>,
+    Path(id): Path<String>,
+    headers: HeaderMap,
+    Body(mut new): Body<Customer>,
+) -> Result<impl IntoResponse, Error> {
     new.email = new.email.trim().to_lowercase();
     require_id("email", &new.email)?;
     require(new.email.contains('@'), "email must be an address, such as ann@example.com")?;
@@ -80,7 +93,9 @@ struct ByEmail {
 /// Two steps: the view names the candidates, and their entities say who has the address now.
 async fn by_email(State(customers): State<Service>, Query(wanted): Query<ByEmail>) -> Result<impl IntoResponse, Error> {
     let (email, mut matches) = (wanted.email.trim().to_lowercase(), Vec::new());
-    for id in customers.view("directory")?.get::<Holders>(&email).await?.map(|holders| holders.value.0).unwrap_or_default() {
+    for id in
+        customers.view("directory")?.get::<Holders>(&email).await?.map(|holders| holders.value.0).unwrap_or_default()
+    {
         let customer = customers.get::<Customer>(&id).await?.filter(|customer| customer.value.email == email);
         matches.extend(customer.map(|customer| json!({ "id": id, "name": customer.value.name, "email": email })));
     }

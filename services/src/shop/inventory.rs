@@ -44,8 +44,12 @@ impl Inventory {
         let mut total_cents = 0u128;
         for Line { sku, quantity } in &order.lines {
             // A rejection drops the holds on the lines before this one.
-            let Some(product) = products[sku].as_mut() else { return reject(StockRefused::UnknownProduct { sku: sku.clone() }) };
-            let Some(left) = product.available.checked_sub(*quantity) else { return reject(StockRefused::OutOfStock { sku: sku.clone() }) };
+            let Some(product) = products[sku].as_mut() else {
+                return reject(StockRefused::UnknownProduct { sku: sku.clone() });
+            };
+            let Some(left) = product.available.checked_sub(*quantity) else {
+                return reject(StockRefused::OutOfStock { sku: sku.clone() });
+            };
             (product.available, product.held) = (left, product.held + quantity);
             holds[partner(sku, call.saga_id())].or_default().0 += quantity;
             total_cents = total_cents.saturating_add(u128::from(product.price_cents) * u128::from(*quantity));
@@ -72,7 +76,12 @@ impl Inventory {
     }
 }
 
-fn end_holds(done: &StockReserved, products: &mut Many<Product>, holds: &mut Many<Hold>, to: fn(&mut Product) -> &mut u64) -> Result<()> {
+fn end_holds(
+    done: &StockReserved,
+    products: &mut Many<Product>,
+    holds: &mut Many<Hold>,
+    to: fn(&mut Product) -> &mut u64,
+) -> Result<()> {
     for Line { sku, quantity } in &done.lines {
         let product = products[sku].existing()?;
         product.held -= quantity;
@@ -86,7 +95,10 @@ fn end_holds(done: &StockReserved, products: &mut Many<Product>, holds: &mut Man
 pub async fn list(inventory: &Service, sku: &str, price_cents: u64, stock: u64) -> Result<Product, Error> {
     let change = move |product: &mut One<Product>, cx: &mut Context| {
         let product = product.or_default();
-        require(stock.checked_add(product.held + product.sold).is_some(), "stock is too large, with what is held and sold")?;
+        require(
+            stock.checked_add(product.held + product.sold).is_some(),
+            "stock is too large, with what is held and sold",
+        )?;
         (product.price_cents, product.available) = (price_cents, stock);
         cx.send(&cx.key()?.to_owned(), &ProductListed { price_cents });
         Ok(product.clone())
@@ -105,10 +117,15 @@ pub fn routes(inventory: Service, _: &Setting) -> Router {
     let set = async |State(inventory): Inventory, Path(sku): Path<String>, Body(it): Body<Listing>| {
         list(&inventory, &sku, it.price_cents, it.stock).await.map(Json)
     };
-    let show = async |State(inventory): Inventory, Path(sku): Path<String>| found::<Product>(&inventory, &sku).await.map(|it| Json(it.value));
+    let show = async |State(inventory): Inventory, Path(sku): Path<String>| {
+        found::<Product>(&inventory, &sku).await.map(|it| Json(it.value))
+    };
     let holds = async |State(inventory): Inventory, Path(sku): Path<String>| {
         let holds = inventory.partners::<Hold>(&sku, None, 1000).await?.into_iter();
         Ok::<_, Error>(Json(std::collections::BTreeMap::from_iter(holds.map(|hold| (hold.key, hold.value)))))
     };
-    Router::new().route("/products/{sku}", put(set).get(show)).route("/products/{sku}/holds", get(holds)).with_state(inventory)
+    Router::new()
+        .route("/products/{sku}", put(set).get(show))
+        .route("/products/{sku}/holds", get(holds))
+        .with_state(inventory)
 }

@@ -18,7 +18,11 @@ pub const PARTS: [Part; 7] = [
     Part { name: "inventory", handlers: |service, _| service.handle(inventory::Inventory), routes: inventory::routes },
     Part { name: "payments", handlers: |service, _| service.handle(payments::Payments), routes: payments::routes },
     Part { name: "shipping", handlers: |service, _| service.handle(shipping::Shipping), routes: shipping::routes },
-    Part { name: "notifications", handlers: |service, _| service.handle(notifications::Mailer), routes: notifications::routes },
+    Part {
+        name: "notifications",
+        handlers: |service, _| service.handle(notifications::Mailer),
+        routes: notifications::routes,
+    },
     Part { name: "customers", handlers: |service, _| service.handle(customers::Directory), routes: customers::routes },
     Part { name: "analytics", handlers: |service, _| service.handle(analytics::Sales), routes: analytics::routes },
 ];

@@ -50,6 +50,8 @@ impl Mailer {
 }
 
 pub fn routes(notifications: Service, _: &Setting) -> Router {
-    let show = async |State(service): State<Service>, Path(order): Path<String>| found::<Mail>(&service, &order).await.map(|it| Json(it.value));
+    let show = async |State(service): State<Service>, Path(order): Path<String>| {
+        found::<Mail>(&service, &order).await.map(|it| Json(it.value))
+    };
     Router::new().route("/mails/{order}", get(show)).with_state(notifications)
 }

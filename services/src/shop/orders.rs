@@ -65,7 +65,12 @@ pub fn routes(orders: Service, setting: &Setting) -> Router {
 
 type Shop = State<(Service, Duration)>;
 
-async fn place(shop: Shop, Path(id): Path<String>, Wait(wait): Wait, Body(request): Body<PlaceOrder>) -> Result<Json<Value>, Error> {
+async fn place(
+    shop: Shop,
+    Path(id): Path<String>,
+    Wait(wait): Wait,
+    Body(request): Body<PlaceOrder>,
+) -> Result<Json<Value>, Error> {
     let (State((orders, deadline)), request) = (&shop, checked(request)?);
     // An order is kept for good, and so its id stays taken after Pavane has forgotten the saga.
     let saga = match orders.get::<Order>(&id).await? {

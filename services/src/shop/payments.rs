@@ -24,7 +24,11 @@ pub struct Payments;
 #[pavane::handlers]
 impl Payments {
     #[step(Checkout::Charge, complete = capture, compensate = release)]
-    pub fn hold(&self, order: &StockReserved, #[key(&order.customer)] account: &mut One<Account>) -> Outcome<PaymentHeld, PaymentDeclined> {
+    pub fn hold(
+        &self,
+        order: &StockReserved,
+        #[key(&order.customer)] account: &mut One<Account>,
+    ) -> Outcome<PaymentHeld, PaymentDeclined> {
         let Some(account) = account.as_mut() else { return reject(PaymentDeclined::UnknownCustomer) };
         let affordable = u64::try_from(order.total_cents).ok().filter(|&cents| cents <= account.available_cents);
         let Some(cents) = affordable else { return reject(PaymentDeclined::InsufficientFunds) };
@@ -70,6 +74,8 @@ pub fn routes(payments: Service, _: &Setting) -> Router {
     let set = async |State(payments): Payments, Path(customer): Path<String>, Body(it): Body<Balance>| {
         fund(&payments, &customer, it.balance_cents).await.map(Json)
     };
-    let show = async |State(payments): Payments, Path(customer): Path<String>| found::<Account>(&payments, &customer).await.map(|it| Json(it.value));
+    let show = async |State(payments): Payments, Path(customer): Path<String>| {
+        found::<Account>(&payments, &customer).await.map(|it| Json(it.value))
+    };
     Router::new().route("/accounts/{customer}", put(set).get(show)).with_state(payments)
 }

@@ -35,6 +35,8 @@ impl Shipping {
 }
 
 pub fn routes(shipping: Service, _: &Setting) -> Router {
-    let show = async |State(shipping): State<Service>, Path(order): Path<String>| found::<Parcel>(&shipping, &order).await.map(|it| Json(it.value));
+    let show = async |State(shipping): State<Service>, Path(order): Path<String>| {
+        found::<Parcel>(&shipping, &order).await.map(|it| Json(it.value))
+    };
     Router::new().route("/parcels/{order}", get(show)).with_state(shipping)
 }

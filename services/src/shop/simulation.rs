@@ -46,18 +46,36 @@ async fn audit(shop: &Harness, confirmed: BTreeMap<String, PlaceOrder>) -> Resul
         let expected = Product { price_cents, available: stock.saturating_sub(sold), held: 0, sold };
         let found = shop.replica("inventory").await.get(sku).await?.map(|product| product.value);
         shop.require(found.as_ref() == Some(&expected), format_args!("{sku} is {found:?}, and should be {expected:?}"));
-        let counted = shop.replica("analytics").await.view("sales")?.get::<ProductSales>(sku).await?.map(|sales| sales.value.units);
-        shop.require(counted == Some(sold), format_args!("analytics counts {counted:?} of {sku}, and {sold} were sold"));
+        let counted = shop
+            .replica("analytics")
+            .await
+            .view("sales")?
+            .get::<ProductSales>(sku)
+            .await?
+            .map(|sales| sales.value.units);
+        shop.require(
+            counted == Some(sold),
+            format_args!("analytics counts {counted:?} of {sku}, and {sold} were sold"),
+        );
     }
     let price = |sku: &str| PRODUCTS.iter().find(|product| product.0 == sku).map_or(0, |product| product.1);
     for (customer, balance) in ACCOUNTS {
-        let spent_cents = lines().filter(|(order, _)| order.customer == customer).map(|(_, line)| price(&line.sku) * line.quantity).sum();
+        let spent_cents = lines()
+            .filter(|(order, _)| order.customer == customer)
+            .map(|(_, line)| price(&line.sku) * line.quantity)
+            .sum();
         let expected = Account { available_cents: balance.saturating_sub(spent_cents), held_cents: 0, spent_cents };
         let found = shop.replica("payments").await.get(customer).await?.map(|account| account.value);
-        shop.require(found.as_ref() == Some(&expected), format_args!("{customer} has {found:?}, and should have {expected:?}"));
+        shop.require(
+            found.as_ref() == Some(&expected),
+            format_args!("{customer} has {found:?}, and should have {expected:?}"),
+        );
     }
     let parcels = shop.replica("shipping").await.list::<Parcel>(None, usize::MAX).await?;
-    shop.require(parcels.iter().map(|parcel| &parcel.key).eq(confirmed.keys()), "the parcels are not those of the confirmed orders");
+    shop.require(
+        parcels.iter().map(|parcel| &parcel.key).eq(confirmed.keys()),
+        "the parcels are not those of the confirmed orders",
+    );
     let mails = shop.replica("notifications").await.list::<Mail>(None, usize::MAX).await?;
     let mails = mails.iter().map(|mail| (&mail.key, mail.value.sent));
     shop.require(mails.eq(confirmed.keys().map(|order| (order, 1))), "the mails are not one for each confirmed order");

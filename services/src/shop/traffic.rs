@@ -10,9 +10,11 @@ use super::payments::{self, Account};
 use crate::launch::{Running, Setting};
 
 /// Each product's price in cents and stock. The last one soon runs out.
-pub const PRODUCTS: [(&str, u64, u64); 4] = [("tea", 450, 100_000), ("kettle", 3900, 100_000), ("mug", 1200, 100_000), ("samovar", 24_000, 6)];
+pub const PRODUCTS: [(&str, u64, u64); 4] =
+    [("tea", 450, 100_000), ("kettle", 3900, 100_000), ("mug", 1200, 100_000), ("samovar", 24_000, 6)];
 /// Each account's balance. The last one soon runs out.
-pub const ACCOUNTS: [(&str, u64); 4] = [("acme", 1 << 40), ("globex", 1 << 40), ("initech", 1 << 40), ("shoestring", 9000)];
+pub const ACCOUNTS: [(&str, u64); 4] =
+    [("acme", 1 << 40), ("globex", 1 << 40), ("initech", 1 << 40), ("shoestring", 9000)];
 
 /// An order that now and then meets each of the rejections. `below` picks a number below its argument.
 pub fn order(below: impl Fn(u64) -> u64) -> PlaceOrder {
@@ -23,7 +25,11 @@ pub fn order(below: impl Fn(u64) -> u64) -> PlaceOrder {
     };
     let line = |_| Line { sku: pick(PRODUCTS.map(|(sku, ..)| sku), "unicorn").into(), quantity: 1 + below(3) };
     let country = if below(12) == 0 { "AQ" } else { "NZ" };
-    PlaceOrder { customer: pick(ACCOUNTS.map(|(name, _)| name), "nobody").into(), country: country.into(), lines: (0..=below(3)).map(line).collect() }
+    PlaceOrder {
+        customer: pick(ACCOUNTS.map(|(name, _)| name), "nobody").into(),
+        country: country.into(),
+        lines: (0..=below(3)).map(line).collect(),
+    }
 }
 
 /// Adds what is missing, in those of the two services that are at hand.

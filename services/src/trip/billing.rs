@@ -20,7 +20,13 @@ impl<P: Provider> Billing<P> {
         if cents == 0 {
             return skip(Charged { cents });
         }
-        let request = ChargeRequest { trip: call.saga_id().into(), key: call.idempotency_key(), token: call.token(), cents, card };
+        let request = ChargeRequest {
+            trip: call.saga_id().into(),
+            key: call.idempotency_key(),
+            token: call.token(),
+            cents,
+            card,
+        };
         match self.0.charge(request).await? {
             Answer::Charged => Ok(Charged { cents }),
             Answer::Declined => reject(CardDeclined {}),

@@ -22,12 +22,16 @@ pub const PARTS: [Part; 6] = [
     Part { name: "flight", handlers: |service, _| service.handle(capacity::Airline), routes: capacity::routes },
     Part {
         name: "billing",
-        handlers: |service, setting| service.handle(billing::Billing(provider::Client::new(url("TRIP_PROVIDER_URL", setting)))),
+        handlers: |service, setting| {
+            service.handle(billing::Billing(provider::Client::new(url("TRIP_PROVIDER_URL", setting))))
+        },
         routes: billing::routes,
     },
     Part {
         name: "provider",
-        handlers: |service, setting| service.handle(provider::Webhooks(provider::Client::new(url("TRIP_BILLING_URL", setting)))),
+        handlers: |service, setting| {
+            service.handle(provider::Webhooks(provider::Client::new(url("TRIP_BILLING_URL", setting))))
+        },
         routes: provider::routes,
     },
 ];

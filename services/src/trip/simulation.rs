@@ -54,14 +54,18 @@ pub async fn trade(agency: &Harness, sagas: usize) {
     agency.service("flight", |service| service.handle(Airline)).await;
     agency.service("billing", move |service| service.handle(Billing(provider.clone()))).await;
     for supplier in SUPPLIERS {
-        agency.require(capacity::set(&agency.replica(supplier).await, CAPACITY).await.is_ok(), "the capacity could not be set");
+        agency.require(
+            capacity::set(&agency.replica(supplier).await, CAPACITY).await.is_ok(),
+            "the capacity could not be set",
+        );
     }
 
     // Some webhooks overtake the answer that announces them. One that is not delivered leaves its trip to the deadline.
-    let webhooks = stream::poll_fn(|cx| due.poll_recv(cx)).for_each_concurrent(None, async |Webhook { token, cents }| {
-        tokio::time::sleep(WEBHOOK_DELAY * agency.random(2) as u32).await;
-        let _ = agency.replica("billing").await.finish(Trip::Charge, token, Ok(Charged { cents })).await;
-    });
+    let webhooks =
+        stream::poll_fn(|cx| due.poll_recv(cx)).for_each_concurrent(None, async |Webhook { token, cents }| {
+            tokio::time::sleep(WEBHOOK_DELAY * agency.random(2) as u32).await;
+            let _ = agency.replica("billing").await.finish(Trip::Charge, token, Ok(Charged { cents })).await;
+        });
     let trips = stream::iter(0..sagas).map(async |number| {
         let (id, trip) = (format!("trip-{number}"), traffic::trip(|bound| agency.random(bound)));
         (agency.insist::<Trip>(&id, &trip).await.is_committed(), id, trip)
@@ -73,12 +77,20 @@ pub async fn trade(agency: &Harness, sagas: usize) {
 
     let mut booked = [0; 3];
     for (is_confirmed, id, trip) in trips {
-        let (charged, owed) = (ledgers.lock().get(&id).map_or(0, Ledger::net_cents), trip.cents().filter(|_| is_confirmed).unwrap_or(0));
+        let (charged, owed) =
+            (ledgers.lock().get(&id).map_or(0, Ledger::net_cents), trip.cents().filter(|_| is_confirmed).unwrap_or(0));
         agency.require(charged == owed.into(), format_args!("{id:?} was charged {charged}, and owes {owed}"));
-        booked.iter_mut().zip([trip.rooms, trip.cars, trip.seats]).filter(|_| is_confirmed).for_each(|(sum, count)| *sum += count);
+        booked
+            .iter_mut()
+            .zip([trip.rooms, trip.cars, trip.seats])
+            .filter(|_| is_confirmed)
+            .for_each(|(sum, count)| *sum += count);
     }
     for (supplier, booked) in SUPPLIERS.into_iter().zip(booked) {
         let left = capacity::available(&agency.replica(supplier).await).await;
-        agency.require(left == Ok(CAPACITY.checked_sub(booked)), format_args!("{supplier} has {left:?} left, and {booked} are booked"));
+        agency.require(
+            left == Ok(CAPACITY.checked_sub(booked)),
+            format_args!("{supplier} has {left:?} left, and {booked} are booked"),
+        );
     }
 }

@@ -14,7 +14,8 @@ pub const CAPACITY: u64 = 100_000;
 /// A trip that now and then wants too much, or has a troublesome card. `below` picks a number below its argument.
 pub fn trip(below: impl Fn(u64) -> u64) -> BookTrip {
     let count = || if below(25) == 0 { 2 * CAPACITY } else { below(4) };
-    let cards = [Card::Ok, Card::Ok, Card::Ok, Card::Webhook, Card::Webhook, Card::LostReply, Card::Declined, Card::Silent];
+    let cards =
+        [Card::Ok, Card::Ok, Card::Ok, Card::Webhook, Card::Webhook, Card::LostReply, Card::Declined, Card::Silent];
     BookTrip { rooms: count(), cars: count(), seats: count(), card: cards[below(8) as usize] }
 }
 

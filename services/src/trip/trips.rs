@@ -57,7 +57,12 @@ pub fn routes(trips: Service, setting: &Setting) -> Router {
 
 type Agency = State<(Service, Duration)>;
 
-async fn book(agency: Agency, Path(id): Path<String>, Wait(wait): Wait, Body(request): Body<BookTrip>) -> Result<Json<Value>, Error> {
+async fn book(
+    agency: Agency,
+    Path(id): Path<String>,
+    Wait(wait): Wait,
+    Body(request): Body<BookTrip>,
+) -> Result<Json<Value>, Error> {
     let State((trips, deadline)) = &agency;
     require(request.cents().is_some(), "rooms, cars and seats together cost more than an amount can hold")?;
     let saga = match trips.get::<Booking>(&id).await? {

@@ -51,8 +51,13 @@ async fn every_table_empties_again_once_its_rows_are_old() {
     books::seed(&shop).await;
     books::check(&shop, Load::start(&shop, 300, 16, 30.0).end_at(300).await).await;
     for service in CHECKOUT {
-        let count = format!("SELECT (SELECT count(*) FROM {service}.pavane_record WHERE get_byte(key, 0) <> ascii('e')) + (SELECT count(*) FROM {service}.pavane_log)");
-        eventually(&format!("{service} is pruned"), async || (shop.postgres.as_ref()?.sql(&count).ok()?.parse::<u32>().ok()? < 15).then_some(())).await;
+        let count = format!(
+            "SELECT (SELECT count(*) FROM {service}.pavane_record WHERE get_byte(key, 0) <> ascii('e')) + (SELECT count(*) FROM {service}.pavane_log)"
+        );
+        eventually(&format!("{service} is pruned"), async || {
+            (shop.postgres.as_ref()?.sql(&count).ok()?.parse::<u32>().ok()? < 15).then_some(())
+        })
+        .await;
     }
     assert!((0..3).all(|at| !shop.log(at).contains("an attempt failed")));
 }

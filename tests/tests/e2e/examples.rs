@@ -34,20 +34,39 @@ async fn each_outcome_leaves_stock_and_money_right_and_the_tracker_agrees() {
         for _repeat in 0..2 {
             let (status, answer) = put(&url(&format!("/orders/{id}?wait=60")), order.clone()).await;
             assert_eq!((status, &answer["reason"], answer["status"] == "confirmed"), (200, reason, reason.is_null()));
-            assert_eq!(get(&url("/products/tea")).await.1, json!({ "price_cents": 100, "available": 7, "held": 0, "sold": 3 }));
-            assert_eq!(get(&url("/accounts/acme")).await.1, json!({ "available_cents": 400, "held_cents": 0, "spent_cents": 300 }));
+            assert_eq!(
+                get(&url("/products/tea")).await.1,
+                json!({ "price_cents": 100, "available": 7, "held": 0, "sold": 3 })
+            );
+            assert_eq!(
+                get(&url("/accounts/acme")).await.1,
+                json!({ "available_cents": 400, "held_cents": 0, "spent_cents": 300 })
+            );
         }
         let expected = if reason.is_null() { "completed" } else { "compensated" };
-        let saga = http::until(&shop.url("tracker", &format!("/api/sagas/checkout/{id}")), |saga| saga["status"] == expected).await;
-        assert_eq!((&saga["events"][0]["name"], &saga["steps"][3]["service"], &saga["waiting_for"]), (&json!("orders.placed"), &json!("shipping"), &json!([])));
+        let saga =
+            http::until(&shop.url("tracker", &format!("/api/sagas/checkout/{id}")), |saga| saga["status"] == expected)
+                .await;
+        assert_eq!(
+            (&saga["events"][0]["name"], &saga["steps"][3]["service"], &saga["waiting_for"]),
+            (&json!("orders.placed"), &json!("shipping"), &json!([]))
+        );
     }
     assert_eq!(put(&url("/orders/2"), orders[0].1.clone()).await.0, 409);
     assert_eq!(http::until(&url(&format!("/mails/{}", orders[0].0)), |_| true).await["sent"], 1);
     http::until(&url("/analytics/products/tea"), |sales| *sales == json!({ "orders": 1, "units": 3 })).await;
 
     let page = get(&shop.url("tracker", "/api/sagas?kind=checkout&status=compensated&limit=3")).await.1;
-    let rest = get(&shop.url("tracker", &format!("/api/sagas?status=Compensated&cursor={}", page["next"].as_str().unwrap()))).await.1;
-    let ids = Vec::from_iter([&page, &rest].iter().flat_map(|page| page["sagas"].as_array().unwrap()).map(|saga| saga["id"].as_str().unwrap()));
+    let rest =
+        get(&shop.url("tracker", &format!("/api/sagas?status=Compensated&cursor={}", page["next"].as_str().unwrap())))
+            .await
+            .1;
+    let ids = Vec::from_iter(
+        [&page, &rest]
+            .iter()
+            .flat_map(|page| page["sagas"].as_array().unwrap())
+            .map(|saga| saga["id"].as_str().unwrap()),
+    );
     assert_eq!((ids, &rest["next"]), (vec!["6", "5", "4", "3", "2"], &json!(null)));
     assert_eq!(get(&shop.url("tracker", "/api/sagas?q=NOBO")).await.1["sagas"][0]["id"], "4");
     let metrics = client().get(url("/metrics")).send().await.unwrap().text().await.unwrap();
@@ -78,7 +97,10 @@ async fn a_malformed_request_gets_a_4xx_that_names_the_cause() {
     ];
     for (path, body, cause) in requests {
         let (status, answer) = send(client().put(shop.url("orders", path)).body(body)).await;
-        assert!((400..500).contains(&status) && answer["error"].as_str().unwrap().contains(cause), "{path}: {status} {answer}");
+        assert!(
+            (400..500).contains(&status) && answer["error"].as_str().unwrap().contains(cause),
+            "{path}: {status} {answer}"
+        );
     }
     assert_eq!(get(&shop.url("orders", "/orders/1")).await.0, 404);
     assert_eq!(get(&shop.url("tracker", "/api/sagas?limit=1001")).await.0, 400);
@@ -90,15 +112,24 @@ async fn a_malformed_request_gets_a_4xx_that_names_the_cause() {
 async fn a_customer_is_written_only_at_the_version_read_and_found_by_email() {
     let shop = shop().await;
     let write = async |email: &str, tag: Option<&str>| {
-        let request = client().put(shop.url("customers", "/customers/acme")).json(&json!({ "name": "Acme", "email": email }));
-        let response = tag.into_iter().fold(request, |request, tag| request.header("if-match", tag)).send().await.unwrap();
+        let request =
+            client().put(shop.url("customers", "/customers/acme")).json(&json!({ "name": "Acme", "email": email }));
+        let response =
+            tag.into_iter().fold(request, |request, tag| request.header("if-match", tag)).send().await.unwrap();
         (response.status().as_u16(), response.headers().get("etag").map(|tag| tag.to_str().unwrap().to_owned()))
     };
     let (_, first) = write("old@example.com", None).await;
-    let statuses = [write("blind@example.com", None).await.0, write("New@Example.com", first.as_deref()).await.0, write("stale@example.com", first.as_deref()).await.0];
+    let statuses = [
+        write("blind@example.com", None).await.0,
+        write("New@Example.com", first.as_deref()).await.0,
+        write("stale@example.com", first.as_deref()).await.0,
+    ];
     assert_eq!(statuses, [428, 200, 412]);
     assert_eq!(get(&shop.url("customers", "/customers?email=old@example.com")).await.1["customers"], json!([]));
-    http::until(&shop.url("customers", "/customers?email=new@example.com"), |found| found["customers"][0]["id"] == "acme").await;
+    http::until(&shop.url("customers", "/customers?email=new@example.com"), |found| {
+        found["customers"][0]["id"] == "acme"
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -110,10 +141,23 @@ async fn every_card_leaves_bookings_and_money_in_agreement() {
     for supplier in ["hotel", "car", "flight"] {
         put(&url(&format!("/capacity/{supplier}")), json!({ "available": 20 })).await;
     }
-    let trips = [("ok", 2, None), ("webhook", 2, None), ("lost-reply", 2, None), ("declined", 2, Some("declined")), ("silent", 2, Some("deadline")), ("ok", 99, Some("no_seats"))];
+    let trips = [
+        ("ok", 2, None),
+        ("webhook", 2, None),
+        ("lost-reply", 2, None),
+        ("declined", 2, Some("declined")),
+        ("silent", 2, Some("deadline")),
+        ("ok", 99, Some("no_seats")),
+    ];
     futures_util::future::join_all(trips.iter().enumerate().map(async |(id, &(card, seats, reason))| {
-        let trip = put(&url(&format!("/trips/{id}?wait=60")), json!({ "rooms": 1, "cars": 0, "seats": seats, "card": card })).await.1;
-        assert_eq!((trip["status"].as_str(), trip["reason"].as_str()), (Some(reason.map_or("confirmed", |_| "cancelled")), reason));
+        let trip =
+            put(&url(&format!("/trips/{id}?wait=60")), json!({ "rooms": 1, "cars": 0, "seats": seats, "card": card }))
+                .await
+                .1;
+        assert_eq!(
+            (trip["status"].as_str(), trip["reason"].as_str()),
+            (Some(reason.map_or("confirmed", |_| "cancelled")), reason)
+        );
         assert_eq!(get(&url(&format!("/provider/charges/{id}"))).await.1["net_cents"], reason.map_or(30_000, |_| 0));
     }))
     .await;
@@ -131,5 +175,6 @@ async fn one_command_starts_everything_and_stops_its_server_on_exit() {
     http::until(&format!("http://{tracker}/api/sagas?status=completed"), |page| page["sagas"][0].is_object()).await;
     assert!(shop.stop().success() && shop.log_tail().contains(&tracker), "{}", shop.log_tail());
     let nats = std::fs::read_to_string(folder.path().join("nats/url")).unwrap();
-    eventually("NATS has stopped", async || std::net::TcpStream::connect(nats.trim_start_matches("nats://")).err()).await;
+    eventually("NATS has stopped", async || std::net::TcpStream::connect(nats.trim_start_matches("nats://")).err())
+        .await;
 }

@@ -9,7 +9,11 @@ const INVENTORY: usize = 1;
 const SHIPPING: usize = 3;
 
 /// Runs `before` early on, and `loss` once shipping has been stopped for a while. Then it checks the books.
-async fn survives(mut shop: System, before: impl AsyncFnOnce(&mut System), loss: impl AsyncFnOnce(&mut System)) -> System {
+async fn survives(
+    mut shop: System,
+    before: impl AsyncFnOnce(&mut System),
+    loss: impl AsyncFnOnce(&mut System),
+) -> System {
     shop.add(CHECKOUT).await;
     books::seed(&shop).await;
     let load = Load::start(&shop, usize::MAX, 16, 0.1);
@@ -37,11 +41,17 @@ async fn nats_rolled_back(nodes: usize) {
         with_nats_stopped(shop, copy);
         eventually("NATS is back", async || shop.operator().await.extent().await.ok()).await;
     };
-    survives(System::new(nodes, false), back_up, async |shop| with_nats_stopped(shop, |data, old| copy(old, data))).await;
+    survives(System::new(nodes, false), back_up, async |shop| with_nats_stopped(shop, |data, old| copy(old, data)))
+        .await;
 }
 
 async fn nats_deleted(nodes: usize) {
-    survives(System::new(nodes, false), async |_| {}, async |shop| with_nats_stopped(shop, |data, _| std::fs::remove_dir_all(data).unwrap())).await;
+    survives(
+        System::new(nodes, false),
+        async |_| {},
+        async |shop| with_nats_stopped(shop, |data, _| std::fs::remove_dir_all(data).unwrap()),
+    )
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -66,7 +76,8 @@ async fn three_nodes_are_wiped() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_stream_and_its_consumers_are_deleted_and_holes_made() {
-    let jetstream = async |shop: &System| async_nats::jetstream::new(async_nats::connect(shop.nats_url()).await.unwrap());
+    let jetstream =
+        async |shop: &System| async_nats::jetstream::new(async_nats::connect(shop.nats_url()).await.unwrap());
     let before = async |shop: &mut System| {
         for stream in ["pavane-events", "pavane-journal-inventory"] {
             jetstream(shop).await.delete_stream(stream).await.unwrap();
@@ -98,7 +109,11 @@ async fn a_sqlite_store_is_deleted_and_the_one_that_it_replaced_is_fenced() {
 
     let refusal = async |shop: &System, data: &str| {
         let mut command = shop.command("inventory", free_port().unwrap(), 0);
-        let mut process = Process::start(command.arg("--data").arg(shop.folder().join(data)), &shop.folder().join(format!("{data}.log"))).unwrap();
+        let mut process = Process::start(
+            command.arg("--data").arg(shop.folder().join(data)),
+            &shop.folder().join(format!("{data}.log")),
+        )
+        .unwrap();
         assert_eq!(eventually("it ends", async || process.exited()).await.code(), Some(1));
         process.log_tail()
     };
@@ -120,22 +135,41 @@ async fn a_sqlite_store_is_put_back_from_an_old_backup() {
         with_inventory_stopped(shop, copy);
         shop.ready().await;
     };
-    let shop = survives(System::new(1, false), back_up, async |shop| with_inventory_stopped(shop, |store, backup| copy(backup, store))).await;
+    let shop = survives(System::new(1, false), back_up, async |shop| {
+        with_inventory_stopped(shop, |store, backup| copy(backup, store))
+    })
+    .await;
     assert!(shop.log(INVENTORY).contains("has caught up"));
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn postgres_stores_are_restored_from_a_dump_under_a_running_service_or_dropped() {
-    let run = |shop: &System, program: &str, arguments: &[&str]| assert!(shop.postgres.as_ref().unwrap().program(program).args(arguments).status().unwrap().success());
+    let run = |shop: &System, program: &str, arguments: &[&str]| {
+        assert!(shop.postgres.as_ref().unwrap().program(program).args(arguments).status().unwrap().success())
+    };
     let loss = async |shop: &mut System| {
         // The restore may lose a deadlock with a turn.
-        let restore = || shop.postgres.as_ref().unwrap().program("pg_restore").args(["--clean", "--single-transaction", "-d", "postgres", "dump"]).status().unwrap().success();
+        let restore = || {
+            shop.postgres
+                .as_ref()
+                .unwrap()
+                .program("pg_restore")
+                .args(["--clean", "--single-transaction", "-d", "postgres", "dump"])
+                .status()
+                .unwrap()
+                .success()
+        };
         assert!((0..10).any(|_| restore()));
         shop.kill(2);
         shop.postgres.as_ref().unwrap().sql("DROP SCHEMA payments CASCADE").unwrap();
         shop.launch(2);
     };
-    let shop = survives(System::new(1, true), async |shop| run(shop, "pg_dump", &["-Fc", "-n", "inventory", "-f", "dump"]), loss).await;
+    let shop = survives(
+        System::new(1, true),
+        async |shop| run(shop, "pg_dump", &["-Fc", "-n", "inventory", "-f", "dump"]),
+        loss,
+    )
+    .await;
     assert!(shop.log(INVENTORY).contains("has caught up"));
 }
 
@@ -145,7 +179,9 @@ async fn a_store_is_rebuilt_from_a_snapshot_once_its_journal_is_trimmed() {
     shop.environment.push(("PAVANE_OUTBOX_RETENTION".into(), "1s".into()));
     let loss = async |shop: &mut System| {
         let jetstream = async_nats::jetstream::new(async_nats::connect(shop.nats_url()).await.unwrap());
-        let first = async || Some(jetstream.get_stream("pavane-journal-inventory").await.ok()?.cached_info().state.first_sequence);
+        let first = async || {
+            Some(jetstream.get_stream("pavane-journal-inventory").await.ok()?.cached_info().state.first_sequence)
+        };
         eventually("the journal is trimmed", async || first().await.filter(|&first| first > 1)).await;
         with_inventory_stopped(shop, |store, _| std::fs::remove_dir_all(store).unwrap());
     };

@@ -38,7 +38,8 @@ impl Counter {
 }
 
 async fn counted(service: &Service, expected: u32) {
-    let count = async || service.get::<Count>("all").await.ok()?.map(|count| count.value.0).filter(|&count| count >= expected);
+    let count =
+        async || service.get::<Count>("all").await.ok()?.map(|count| count.value.0).filter(|&count| count >= expected);
     assert_eq!(eventually("all are counted", count).await, expected);
 }
 
@@ -78,7 +79,8 @@ async fn an_event_that_the_server_refuses_after_its_commit_is_parked() -> Result
 #[tokio::test]
 async fn events_that_expired_unread_are_reported() -> Result<()> {
     let system = System::new(1, false);
-    let (reader, source) = (counter(system.config()).await?, Service::builder("source", system.config()).spawn().await?);
+    let (reader, source) =
+        (counter(system.config()).await?, Service::builder("source", system.config()).spawn().await?);
     source.emit(&ping("read")).await?;
     counted(&reader, 1).await;
     reader.stop().await?;
@@ -86,7 +88,12 @@ async fn events_that_expired_unread_are_reported() -> Result<()> {
     source.stop().await?;
     jetstream(&system).await.get_stream("pavane-events").await?.purge().await?;
     let reader = counter(system.config()).await?;
-    assert!(eventually("it is reported", async || reader.parked(1).await.ok()?.pop()).await.error.contains("left the stream before"));
+    assert!(
+        eventually("it is reported", async || reader.parked(1).await.ok()?.pop())
+            .await
+            .error
+            .contains("left the stream before")
+    );
     Ok(reader.stop().await?)
 }
 
@@ -94,17 +101,35 @@ async fn events_that_expired_unread_are_reported() -> Result<()> {
 async fn foreign_cloudevents_are_read_in_both_modes_and_plain_messages_published() -> Result<()> {
     let system = System::new(1, false);
     let jetstream = jetstream(&system).await;
-    let mut theirs = jetstream.create_stream(jetstream::stream::Config { name: "THEIRS".into(), subjects: vec!["theirs.>".into()], ..Default::default() }).await?;
+    let mut theirs = jetstream
+        .create_stream(jetstream::stream::Config {
+            name: "THEIRS".into(),
+            subjects: vec!["theirs.>".into()],
+            ..Default::default()
+        })
+        .await?;
     let before = theirs.cached_info().config.clone();
-    let headers = [("Ce-Id", "1"), ("ce-source", "/them"), ("CE-TYPE", "ping")].map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
-    jetstream.publish_with_headers("theirs.in", headers.into_iter().collect(), r#"{"text":"binary"}"#.into()).await?.await?;
+    let headers = [("Ce-Id", "1"), ("ce-source", "/them"), ("CE-TYPE", "ping")]
+        .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
+    jetstream
+        .publish_with_headers("theirs.in", headers.into_iter().collect(), r#"{"text":"binary"}"#.into())
+        .await?
+        .await?;
     for (id, kind) in [(1, "ping"), (2, "other"), (3, "ping")] {
-        let event = format!(r#"{{"specversion":"1.0","id":"{id}","source":"/them","type":"{kind}","data":{{"text":"forward"}}}}"#);
+        let event = format!(
+            r#"{{"specversion":"1.0","id":"{id}","source":"/them","type":"{kind}","data":{{"text":"forward"}}}}"#
+        );
         jetstream.publish("theirs.in", event.into()).await?.await?;
     }
-    let foreign = Foreign::new::<Ping>("THEIRS", "theirs.in", Identity::CloudEvent, ReadFrom::Beginning).only_type("ping");
+    let foreign =
+        Foreign::new::<Ping>("THEIRS", "theirs.in", Identity::CloudEvent, ReadFrom::Beginning).only_type("ping");
     let service = Service::builder("counter", system.config()).handle(Counter).consume(foreign).spawn().await?;
-    assert_eq!(eventually("it is published", async || theirs.get_last_raw_message_by_subject("theirs.out").await.ok()).await.payload, "2");
+    assert_eq!(
+        eventually("it is published", async || theirs.get_last_raw_message_by_subject("theirs.out").await.ok())
+            .await
+            .payload,
+        "2"
+    );
     assert_eq!(theirs.info().await?.config, before);
     Ok(service.stop().await?)
 }
@@ -121,7 +146,12 @@ impl Ledger {
     async fn book(&self, ping: &Ping, db: &mut PgConnection) -> sqlx::Result<()> {
         self.runs.fetch_add(1, Ordering::SeqCst);
         let pause = if ping.text == "slow" { 25.0 } else { 0.0 };
-        sqlx::query("INSERT INTO pings SELECT $1 FROM pg_sleep($2)").bind(&ping.text).bind(pause).execute(db).await.map(drop)
+        sqlx::query("INSERT INTO pings SELECT $1 FROM pg_sleep($2)")
+            .bind(&ping.text)
+            .bind(pause)
+            .execute(db)
+            .await
+            .map(drop)
     }
 
     #[on(name = "call")]
@@ -131,11 +161,22 @@ impl Ledger {
 }
 
 async fn ledger(config: Config, ledger: &Arc<Ledger>) -> Result<Service, Error> {
-    Service::builder("ledger", config).set_up("CREATE TABLE IF NOT EXISTS pings (text text)").handle_shared(ledger.clone()).spawn().await
+    Service::builder("ledger", config)
+        .set_up("CREATE TABLE IF NOT EXISTS pings (text text)")
+        .handle_shared(ledger.clone())
+        .spawn()
+        .await
 }
 
 async fn booked(system: &System, expected: &str) {
-    let texts = async || system.postgres.as_ref()?.sql("SELECT string_agg(text, ',' ORDER BY text) FROM ledger.pings").ok().filter(|texts| texts == expected);
+    let texts = async || {
+        system
+            .postgres
+            .as_ref()?
+            .sql("SELECT string_agg(text, ',' ORDER BY text) FROM ledger.pings")
+            .ok()
+            .filter(|texts| texts == expected)
+    };
     eventually(&format!("{expected} are booked"), texts).await;
 }
 
@@ -161,7 +202,11 @@ async fn a_transaction_that_commits_late_is_published_even_with_the_listener_kil
     service.emit(&ping("a")).within(&mut late).await?;
     service.emit(&ping("b")).await?;
     booked(&system, "b").await;
-    system.postgres.as_ref().unwrap().sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query LIKE 'LISTEN%'")?;
+    system
+        .postgres
+        .as_ref()
+        .unwrap()
+        .sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query LIKE 'LISTEN%'")?;
     late.commit().await?;
     booked(&system, "a,b").await;
     Ok(service.stop().await?)
@@ -210,7 +255,11 @@ async fn with_the_journal_off_an_outdated_store_is_still_refused() -> Result<()>
         service.stop().await?;
         let Some(Pool::Sqlite(pool)) = service.pool() else { unreachable!() };
         pool.close().await;
-        if count == 1 { pavane_tests::system::copy(&store, &backup) } else { pavane_tests::system::copy(&backup, &store) }
+        if count == 1 {
+            pavane_tests::system::copy(&store, &backup)
+        } else {
+            pavane_tests::system::copy(&backup, &store)
+        }
     }
     assert!(counter(config).await.unwrap_err().to_string().contains("its journal is switched off"));
     Ok(())

@@ -88,11 +88,14 @@ impl Marking {
             (_, false) if in_saga && !word.starts_with(char::is_lowercase) => self.targets.push(path),
             _ => {
                 let own = match self.kind {
-                    Kind::Step => "a step such as `Checkout::Reserve`, `compensate = `, `complete = `, `then = `, `early`, `at_most_once`",
+                    Kind::Step => {
+                        "a step such as `Checkout::Reserve`, `compensate = `, `complete = `, `then = `, `early`, `at_most_once`"
+                    }
                     Kind::Guest => "a saga, `compensate = `, `complete = `, `name = `",
                     Kind::On => "`timer`, `name = `",
                 };
-                let shared = "`attempts = `, `backoff = `, `max_backoff = `, `timeout = `, `concurrency = ` or `replayable`";
+                let shared =
+                    "`attempts = `, `backoff = `, `max_backoff = `, `timeout = `, `concurrency = ` or `replayable`";
                 return Err(Error::new_spanned(path, format!("expected {own}, {shared}")));
             }
         }

@@ -34,7 +34,8 @@ pub fn handlers(view: Option<&View>, block: &ItemImpl) -> Result<Vec<Handler>> {
     for function in functions(block) {
         for marking in function.attrs.iter().filter_map(Marking::read) {
             let marking = marking?;
-            let find = |name: &Option<Ident>| name.as_ref().filter(|name| *name != "none").map(|name| named(block, name));
+            let find =
+                |name: &Option<Ident>| name.as_ref().filter(|name| *name != "none").map(|name| named(block, name));
             let [then, complete, compensate] = [&marking.then, &marking.complete, &marking.compensate].map(find);
             let (then, complete, compensate) = (then.transpose()?, complete.transpose()?, compensate.transpose()?);
             let handler = Handler { marking, forward: Method::read(function)?, then, complete, compensate };
@@ -65,7 +66,9 @@ impl Handler {
         let Marking { kind, attribute, targets, compensate, then, outside_only, sql_only, .. } = &self.marking;
         let name = &self.forward.name;
         match kind {
-            Kind::Step if targets.is_empty() => return refuse(attribute, "name the step, as in `#[step(Checkout::Reserve)]`"),
+            Kind::Step if targets.is_empty() => {
+                return refuse(attribute, "name the step, as in `#[step(Checkout::Reserve)]`");
+            }
             Kind::Step if then.is_some() && (compensate.is_some() || self.complete.is_some()) => {
                 return refuse(then, "a child saga is completed and compensated by its own steps");
             }
@@ -94,7 +97,10 @@ impl Handler {
         if self.marking.kind != Kind::On || self.marking.timer {
             refuse(&self.marking.attribute, "a view has only `#[on]` handlers of events")
         } else if context.is_some() {
-            refuse(context, "a view cannot emit, since a rebuild would emit again: take `&Call` for the event's details")
+            refuse(
+                context,
+                "a view cannot emit, since a rebuild would emit again: take `&Call` for the event's details",
+            )
         } else if self.forward.is_outside() {
             refuse(&self.forward.name, "a view cannot reach the outside, since a rebuild would do so again")
         } else {

@@ -38,7 +38,11 @@ pub fn registration(view: Option<&View>, block: &ItemImpl, handlers: &[Handler])
     }
 }
 
-fn spec(handler: &Handler, serves: TokenStream, [forward, then, complete, compensate]: [TokenStream; 4]) -> TokenStream {
+fn spec(
+    handler: &Handler,
+    serves: TokenStream,
+    [forward, then, complete, compensate]: [TokenStream; 4],
+) -> TokenStream {
     let (name, policy) = (option(handler.marking.name.as_ref()), &handler.marking.policy);
     quote! {
         __p::Spec {
@@ -77,7 +81,12 @@ fn step(handler: &Handler, step: &Path) -> TokenStream {
     let unsure = forward.is_outside() || forward.may_wait();
     let methods = [
         method(forward, checks, outcome, against.clone()),
-        option(handler.then.as_ref().map(|then| method(then, event_checks(then, |_| "ends_with", step), quote!(output), against))),
+        option(
+            handler
+                .then
+                .as_ref()
+                .map(|then| method(then, event_checks(then, |_| "ends_with", step), quote!(output), against)),
+        ),
         closing(&handler.complete, |method| event_checks(method, |_| "recalls", step)),
         closing(&handler.compensate, |method| {
             event_checks(method, |optional| if unsure && !optional { "surely_recalls" } else { "recalls" }, step)
@@ -104,7 +113,8 @@ fn reaction(handler: &Handler) -> TokenStream {
     };
     let same = |method: &Method| event_checks(method, |_| "same_event", &quote!(::std::marker::PhantomData::<#event>));
     let forward = method(&handler.forward, checks, quote!(done), quote!());
-    let methods = [forward, option(None::<Ident>), closing(&handler.complete, same), closing(&handler.compensate, same)];
+    let methods =
+        [forward, option(None::<Ident>), closing(&handler.complete, same), closing(&handler.compensate, same)];
     spec(handler, serves, methods)
 }
 
@@ -116,8 +126,11 @@ fn method(method: &Method, checks: TokenStream, convert: TokenStream, step: Toke
         let local = format_ident!("__parameter{at}");
         arguments.push(match parameter {
             Parameter::Event { name, event, optional } => {
-                let (read, argument) =
-                    if *optional { (quote!(optional), quote!(#local.as_ref())) } else { (quote!(required), quote!(&#local)) };
+                let (read, argument) = if *optional {
+                    (quote!(optional), quote!(#local.as_ref()))
+                } else {
+                    (quote!(required), quote!(&#local))
+                };
                 decode.extend(quote!(let #local = __p::#read::<#event>(__payloads)?;));
                 borrow.extend(name.as_ref().map(|name| quote!(let #name = #argument;)));
                 argument

@@ -28,9 +28,14 @@ pub fn expand(view: Option<View>, mut block: ItemImpl) -> Result<TokenStream> {
 
 /// Removes `#[key]` and `#[keys]`. A parameter that they mention has been used, whatever the body does.
 fn take_keys(signature: &mut Signature) {
-    let typed = signature.inputs.iter_mut().filter_map(|input| if let FnArg::Typed(typed) = input { Some(typed) } else { None });
+    let typed = signature
+        .inputs
+        .iter_mut()
+        .filter_map(|input| if let FnArg::Typed(typed) = input { Some(typed) } else { None });
     let mut parameters = Vec::from_iter(typed);
-    let keys = parameters.iter_mut().flat_map(|parameter| parameter.attrs.extract_if(.., |attribute| signature::is_ours(attribute)));
+    let keys = parameters
+        .iter_mut()
+        .flat_map(|parameter| parameter.attrs.extract_if(.., |attribute| signature::is_ours(attribute)));
     let keys = String::from_iter(keys.map(|attribute| attribute.to_token_stream().to_string()));
     for parameter in parameters {
         let name = parameter.pat.to_token_stream().to_string();

@@ -1,7 +1,8 @@
 //! What a handler method's parameters ask for.
 
 use syn::{
-    Attribute, Error, Expr, FnArg, GenericArgument, Ident, ImplItemFn, Meta, Pat, PathArguments, Result, ReturnType, Type,
+    Attribute, Error, Expr, FnArg, GenericArgument, Ident, ImplItemFn, Meta, Pat, PathArguments, Result, ReturnType,
+    Type,
 };
 
 #[derive(Clone)]
@@ -58,7 +59,12 @@ impl Method {
             FnArg::Receiver(_) => None,
         });
         let (name, returns) = (signature.ident.clone(), signature.output.clone());
-        Ok(Self { name, is_async: signature.asyncness.is_some(), parameters: parameters.collect::<Result<_>>()?, returns })
+        Ok(Self {
+            name,
+            is_async: signature.asyncness.is_some(),
+            parameters: parameters.collect::<Result<_>>()?,
+            returns,
+        })
     }
 
     pub fn database(&self) -> Option<&'static str> {

@@ -50,7 +50,10 @@ fn one_emitter_each(saga: &Saga) -> Result<()> {
     let mut seen = Vec::from_iter(saga.steps.first().map(|first| text(&first.triggers[0])));
     for event in saga.steps.iter().flat_map(|step| [&step.output].into_iter().chain(&step.rejection)) {
         if seen.contains(&text(event)) {
-            return refuse(event, format!("`{}` already has a part in this saga: each outcome needs its own event", text(event)));
+            return refuse(
+                event,
+                format!("`{}` already has a part in this saga: each outcome needs its own event", text(event)),
+            );
         }
         seen.push(text(event));
     }
@@ -77,7 +80,8 @@ fn parents(saga: &Saga, step: &Step) -> Result<StepSet> {
         }
     });
     let after = step.after.iter().map(|name| {
-        find(&|step| step.name == *name).map_or_else(|| refuse(name, format!("`{}` has no step `{name}`", saga.name)), Ok)
+        find(&|step| step.name == *name)
+            .map_or_else(|| refuse(name, format!("`{}` has no step `{name}`", saga.name)), Ok)
     });
     triggers.chain(after).collect()
 }

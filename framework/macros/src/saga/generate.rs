@@ -28,7 +28,9 @@ pub fn saga(saga: &Saga, plan: &Plan) -> TokenStream {
         } else if let Some(child) = &step.child {
             let variant = &step.name;
             variants.push(quote!(#[doc = #doc] #variant(<#child as ::pavane::Saga>::Rejection)));
-            decoders.push(quote!(<#child as ::pavane::Saga>::rejection(event).map(|event| event.map(#rejection::#variant))));
+            decoders.push(
+                quote!(<#child as ::pavane::Saga>::rejection(event).map(|event| event.map(#rejection::#variant))),
+            );
             can_reject.push(quote!(<#child as ::pavane::Saga>::INFO.can_reject));
         }
     }

@@ -22,7 +22,8 @@ pub(crate) async fn connect(nats: &Nats, name: &str) -> Result<Client, Error> {
     install_tls_provider();
     // The URL may hold a password, so no message quotes it.
     let servers: Result<Vec<ServerAddr>, _> = nats.url.split(',').map(|url| url.trim().parse()).collect();
-    let servers = servers.map_err(|_| Error::Config("NATS_URL must be like nats://host:4222, with commas between servers".into()))?;
+    let servers = servers
+        .map_err(|_| Error::Config("NATS_URL must be like nats://host:4222, with commas between servers".into()))?;
     let service = name.to_owned();
     let options = credentials(nats, &servers)
         .await?
@@ -48,7 +49,9 @@ pub(crate) async fn connect(nats: &Nats, name: &str) -> Result<Client, Error> {
     let (major, minor) = OLDEST_SERVER;
     if !client.is_server_compatible(major, minor, 0) {
         let version = client.server_info().version;
-        return Err(Error::Config(format!("NATS at {place} is version {version}, and Pavane needs {major}.{minor} or later")));
+        return Err(Error::Config(format!(
+            "NATS at {place} is version {version}, and Pavane needs {major}.{minor} or later"
+        )));
     } else if !client.server_info().jetstream && nats.domain.is_none() {
         return Err(Error::Config(format!("NATS at {place} has no JetStream: start it with `-js`")));
     }
@@ -61,7 +64,8 @@ fn is_about_tls(error: &async_nats::ConnectError) -> bool {
 }
 
 async fn credentials(nats: &Nats, servers: &[ServerAddr]) -> Result<ConnectOptions, Error> {
-    let unreadable = |name: &'static str| move |error: std::io::Error| Error::Config(format!("{name} cannot be read: {error}"));
+    let unreadable =
+        |name: &'static str| move |error: std::io::Error| Error::Config(format!("{name} cannot be read: {error}"));
     let files = [("NATS_CA", &nats.ca_file), ("NATS_CERT", &nats.certificate_file), ("NATS_KEY", &nats.key_file)];
     for (name, file) in files {
         file.as_ref().map(std::fs::File::open).transpose().map_err(unreadable(name))?;

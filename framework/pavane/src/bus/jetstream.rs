@@ -20,8 +20,8 @@ use serde_json::{Value, json};
 
 use super::pull::{Pull, failed};
 use super::{
-    Ack, Bus, BusResult, ConsumerState, Feed, Message, Refusal, Reply, Start, Stored, Stream, StreamState, Subscription,
-    connect, streams,
+    Ack, Bus, BusResult, ConsumerState, Feed, Message, Refusal, Reply, Start, Stored, Stream, StreamState,
+    Subscription, connect, streams,
 };
 use crate::{Config, Error};
 
@@ -83,7 +83,14 @@ impl JetStream {
         let api = config.nats.domain.as_ref().map_or("$JS.API".into(), |domain| format!("$JS.{domain}.API"));
         let mut context = jetstream::with_prefix(client.clone(), &api);
         context.set_timeout(TIMEOUT);
-        Ok(Self { client, context, api, config: config.clone(), service: service.into(), max_message: usize::MAX.into() })
+        Ok(Self {
+            client,
+            context,
+            api,
+            config: config.clone(),
+            service: service.into(),
+            max_message: usize::MAX.into(),
+        })
     }
 
     fn name(&self, stream: &Stream) -> String {
@@ -157,7 +164,9 @@ impl JetStream {
 fn refusal(error: PublishError) -> Refusal {
     let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<jetstream::Error>());
     let too_large = [ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM, ErrorCode::STREAM_HEADER_EXCEEDS_MAXIMUM];
-    if error.kind() == PublishErrorKind::MaxPayloadExceeded || cause.is_some_and(|cause| too_large.contains(&cause.error_code())) {
+    if error.kind() == PublishErrorKind::MaxPayloadExceeded
+        || cause.is_some_and(|cause| too_large.contains(&cause.error_code()))
+    {
         Refusal::TooLarge(error.to_string())
     } else {
         Refusal::Other(error.to_string())
@@ -181,7 +190,9 @@ impl Bus for JetStream {
             _ => (streams::journal(&name, &self.subject("journal", &self.service)), None),
         };
         let info: StreamInfo = match self.try_call(format!("STREAM.INFO.{name}"), json!({})).await? {
-            Err(error) if error.error_code() == ErrorCode::STREAM_NOT_FOUND => self.create(&name, config.clone()).await?,
+            Err(error) if error.error_code() == ErrorCode::STREAM_NOT_FOUND => {
+                self.create(&name, config.clone()).await?
+            }
             info => info.map_err(failed)?,
         };
         if let Ok(limit @ 1..) = usize::try_from(info.config.max_msg_size) {
@@ -233,7 +244,9 @@ impl Bus for JetStream {
     }
 
     async fn trim(&self, before: u64) -> BusResult<()> {
-        self.call::<IgnoredAny>(format!("STREAM.PURGE.{}", self.name(&Stream::Journal)), json!({ "seq": before })).await.map(drop)
+        self.call::<IgnoredAny>(format!("STREAM.PURGE.{}", self.name(&Stream::Journal)), json!({ "seq": before }))
+            .await
+            .map(drop)
     }
 
     async fn state(&self, stream: &Stream) -> BusResult<StreamState> {
@@ -243,7 +256,9 @@ impl Bus for JetStream {
         let life = match cluster {
             Some(Cluster { leader: Some(leader), leader_since: Some(since), .. }) => Some(format!("{leader} {since}")),
             // A server gets a new id each time that it starts, but only the one that we talk to shows it.
-            Some(Cluster { name: None, leader, .. }) if leader.as_ref() == Some(&server.server_name) => Some(server.server_id.clone()),
+            Some(Cluster { name: None, leader, .. }) if leader.as_ref() == Some(&server.server_name) => {
+                Some(server.server_id.clone())
+            }
             None if server.jetstream && self.config.nats.domain.is_none() => Some(server.server_id.clone()),
             _ => None,
         };
@@ -251,7 +266,14 @@ impl Bus for JetStream {
             return Err(failed("the connection moved during a request"));
         }
         let State { messages, first_seq: first, first_ts: first_time, last_seq: last, last_ts: last_time } = state;
-        Ok(StreamState { first, first_time, last, last_time, messages, epoch: life.map(|life| format!("{created} {life}")) })
+        Ok(StreamState {
+            first,
+            first_time,
+            last,
+            last_time,
+            messages,
+            epoch: life.map(|life| format!("{created} {life}")),
+        })
     }
 
     async fn get(&self, stream: &Stream, sequence: u64) -> BusResult<Option<Stored>> {
@@ -269,7 +291,8 @@ impl Bus for JetStream {
 
     async fn read(&self, stream: &Stream, start: Start, filters: &[String]) -> BusResult<Box<dyn Feed>> {
         let (stream, name) = (self.name(stream), format!("{}-{}", self.service, uuid::Uuid::now_v7().simple()));
-        let info = self.create_consumer(&stream, &name, streams::consumer(start, filters, streams::reader(&name))).await?;
+        let info =
+            self.create_consumer(&stream, &name, streams::consumer(start, filters, streams::reader(&name))).await?;
         Pull::open(&self.client, self.next(&stream, &name), Some(info.num_pending)).await
     }
 
@@ -294,7 +317,12 @@ impl Bus for JetStream {
             }
         };
         let (delivered, acknowledged) = (info.delivered.stream_seq, info.ack_floor.stream_seq);
-        Ok(ConsumerState { created: info.created, delivered, acknowledged, backlog: info.num_pending + info.num_ack_pending })
+        Ok(ConsumerState {
+            created: info.created,
+            delivered,
+            acknowledged,
+            backlog: info.num_pending + info.num_ack_pending,
+        })
     }
 
     async fn unsubscribe(&self, Subscription { stream, name, .. }: &Subscription) -> BusResult<()> {

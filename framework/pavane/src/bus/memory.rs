@@ -12,7 +12,9 @@ use pavane_protocol::Name;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Ack, Bus, BusResult, ConsumerState, Feed, Message, Refusal, Reply, Start, Stored, Stream, StreamState, Subscription};
+use super::{
+    Ack, Bus, BusResult, ConsumerState, Feed, Message, Refusal, Reply, Start, Stored, Stream, StreamState, Subscription,
+};
 use crate::Error;
 use crate::testing::broker::{Broker, Listener, State};
 use crate::testing::world::{Mishap, Site};
@@ -38,11 +40,17 @@ impl MemoryBus {
         self.site.pass().await;
         let answer = serve(&mut self.broker.state.lock())?;
         self.site.pass().await;
-        if self.site.world.strikes(Mishap::AnswerLost) { Err(Error::Broker("the answer was lost".into())) } else { Ok(answer) }
+        if self.site.world.strikes(Mishap::AnswerLost) {
+            Err(Error::Broker("the answer was lost".into()))
+        } else {
+            Ok(answer)
+        }
     }
 
     fn peers<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Listener> {
-        state.listeners.iter().filter(|other| other.service == self.service && !Arc::ptr_eq(&other.site, &self.site) && !other.site.killed.is_cancelled())
+        state.listeners.iter().filter(|other| {
+            other.service == self.service && !Arc::ptr_eq(&other.site, &self.site) && !other.site.killed.is_cancelled()
+        })
     }
 }
 
@@ -73,14 +81,19 @@ impl Bus for MemoryBus {
 
     async fn append(&self, after: u64, body: Bytes) -> BusResult<u64> {
         self.request(|state| match state.stream(&self.name(&Stream::Journal))? {
-            journal if journal.last == after => Ok(journal.push(self.broker.now(), Message::plain(String::new(), "", body))),
+            journal if journal.last == after => {
+                Ok(journal.push(self.broker.now(), Message::plain(String::new(), "", body)))
+            }
             _ => Err(Error::Broker("wrong last sequence".into())),
         })
         .await
     }
 
     async fn trim(&self, before: u64) -> BusResult<()> {
-        self.request(|state| Ok(state.stream(&self.name(&Stream::Journal))?.messages.retain(|&sequence, _| sequence >= before))).await
+        self.request(|state| {
+            Ok(state.stream(&self.name(&Stream::Journal))?.messages.retain(|&sequence, _| sequence >= before))
+        })
+        .await
     }
 
     async fn state(&self, stream: &Stream) -> BusResult<StreamState> {
@@ -101,29 +114,48 @@ impl Bus for MemoryBus {
             let (life, log) = (state.life, state.stream(&stream)?);
             let after = log.before(start);
             let is_at_end = log.matching(after, &filters).next().is_none();
-            Ok(Box::new(MemoryFeed { bus: self.clone(), stream, life, is_at_end, from: Source::InOrder { after, filters } }) as Box<dyn Feed>)
+            Ok(Box::new(MemoryFeed {
+                bus: self.clone(),
+                stream,
+                life,
+                is_at_end,
+                from: Source::InOrder { after, filters },
+            }) as Box<dyn Feed>)
         })
         .await
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> BusResult<ConsumerState> {
         let stream = self.name(&subscription.stream);
-        self.request(|state| Ok(state.streams.entry(stream).or_default().subscribe(subscription, self.broker.now()))).await
+        self.request(|state| Ok(state.streams.entry(stream).or_default().subscribe(subscription, self.broker.now())))
+            .await
     }
 
     async fn unsubscribe(&self, subscription: &Subscription) -> BusResult<()> {
-        self.request(|state| Ok(_ = state.stream(&self.name(&subscription.stream))?.consumers.remove(&subscription.name))).await
+        self.request(|state| {
+            Ok(_ = state.stream(&self.name(&subscription.stream))?.consumers.remove(&subscription.name))
+        })
+        .await
     }
 
     async fn pull(&self, subscription: &Subscription) -> BusResult<Box<dyn Feed>> {
         let (stream, life) = (self.name(&subscription.stream), self.broker.state.lock().life);
-        Ok(Box::new(MemoryFeed { bus: self.clone(), stream, life, is_at_end: false, from: Source::Durable(subscription.name.clone()) }))
+        Ok(Box::new(MemoryFeed {
+            bus: self.clone(),
+            stream,
+            life,
+            is_at_end: false,
+            from: Source::Durable(subscription.name.clone()),
+        }))
     }
 
     async fn acknowledge(&self, receipts: Vec<Subject>, ack: Ack) {
         self.site.pass().await;
         // Like a real ack, it names only a sequence, which after a loss may be another message's.
-        receipts.iter().filter(|_| !self.site.world.strikes(Mishap::AnswerLost)).for_each(|receipt| self.broker.acknowledge(receipt, ack));
+        receipts
+            .iter()
+            .filter(|_| !self.site.world.strikes(Mishap::AnswerLost))
+            .for_each(|receipt| self.broker.acknowledge(receipt, ack));
     }
 
     async fn tell(&self, note: Bytes) {
@@ -137,12 +169,21 @@ impl Bus for MemoryBus {
         {
             let mut state = self.broker.state.lock();
             let address = Subject::from(state.askers.len().to_string());
-            if self.peers(&state).filter(|peer| peer.inbox.send((question.clone(), Some(address.clone()))).is_ok()).count() == 0 {
+            if self
+                .peers(&state)
+                .filter(|peer| peer.inbox.send((question.clone(), Some(address.clone()))).is_ok())
+                .count()
+                == 0
+            {
                 return Ok(Reply::Nobody);
             }
             state.askers.push(Some(sender));
         }
-        Ok(timeout(Duration::from_secs(2), answer).await.ok().and_then(Result::ok).map_or(Reply::Silence, Reply::Answer))
+        Ok(timeout(Duration::from_secs(2), answer)
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .map_or(Reply::Silence, Reply::Answer))
     }
 
     async fn listen(&self) -> BusResult<BoxStream<'static, (Bytes, Option<Subject>)>> {
@@ -187,7 +228,11 @@ impl MemoryFeed {
             Source::InOrder { after, filters } => {
                 let batch = Vec::from_iter(log.matching(*after, filters).take(256).cloned());
                 self.is_at_end = batch.len() < 256;
-                *after = if self.is_at_end { log.last.max(*after) } else { batch.last().map_or(*after, |last| last.sequence) };
+                *after = if self.is_at_end {
+                    log.last.max(*after)
+                } else {
+                    batch.last().map_or(*after, |last| last.sequence)
+                };
                 Ok(batch)
             }
         }

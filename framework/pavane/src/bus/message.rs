@@ -18,7 +18,8 @@ impl Message {
     }
 
     pub fn of(namespace: &str, event: &Envelope) -> Self {
-        let mut message = Self::plain(Self::subject_of(namespace, &event.payload.name), event.id, event.payload.body.0.clone());
+        let mut message =
+            Self::plain(Self::subject_of(namespace, &event.payload.name), event.id, event.payload.body.0.clone());
         event.write_headers(|name, value| message.headers.insert(HeaderName::from_static(name), value));
         message
     }

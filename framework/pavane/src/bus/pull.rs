@@ -38,7 +38,8 @@ impl Pull {
     pub async fn open(client: &Client, subject: String, pending: Option<u64>) -> BusResult<Box<dyn Feed>> {
         let inbox = Subject::from(client.new_inbox());
         let messages = client.subscribe(inbox.clone()).await.map_err(failed)?;
-        let (client, subject, count, pending) = (client.clone(), subject.into(), pending.map(|_| 0), pending.unwrap_or(0));
+        let (client, subject, count, pending) =
+            (client.clone(), subject.into(), pending.map(|_| 0), pending.unwrap_or(0));
         Ok(Box::new(Self { client, subject, inbox, messages, expected: 0, count, pending }))
     }
 
@@ -48,9 +49,14 @@ impl Pull {
         let Some([deliveries, sequence, count, nanos, pending]) = reply.as_deref().and_then(numbers) else {
             let unserved = headers.as_ref().and_then(|headers| headers.get("Nats-Pending-Messages"));
             let description = description.unwrap_or_default();
-            let is_spent = status == Some(StatusCode::TIMEOUT) || description.contains("MaxBytes") || description.contains("Completed");
+            let is_spent = status == Some(StatusCode::TIMEOUT)
+                || description.contains("MaxBytes")
+                || description.contains("Completed");
             if !is_spent {
-                return Err(failed(format_args!("the consumer is gone or moving ({} {description})", status.unwrap_or_default())));
+                return Err(failed(format_args!(
+                    "the consumer is gone or moving ({} {description})",
+                    status.unwrap_or_default()
+                )));
             }
             let unserved = unserved.and_then(|count| count.as_str().parse().ok());
             self.expected = self.expected.saturating_sub(unserved.unwrap_or(self.expected));

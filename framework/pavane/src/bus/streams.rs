@@ -56,7 +56,8 @@ pub(super) fn reader(name: &str) -> Value {
 /// The filters of both sets, less those that another one covers, since NATS refuses such a pair.
 pub(crate) fn union(existing: &BTreeSet<String>, wanted: &BTreeSet<String>) -> BTreeSet<String> {
     let all = existing | wanted;
-    let covers = |wide: &str, narrow: &str| subject_matches(wide, narrow) && (wide.ends_with('>') || !narrow.ends_with('>'));
+    let covers =
+        |wide: &str, narrow: &str| subject_matches(wide, narrow) && (wide.ends_with('>') || !narrow.ends_with('>'));
     all.iter().filter(|filter| !all.iter().any(|other| other != *filter && covers(other, filter))).cloned().collect()
 }
 

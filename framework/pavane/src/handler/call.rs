@@ -45,7 +45,16 @@ pub struct Call {
 impl Call {
     /// For code that no event led to.
     pub(crate) fn direct(origin: Origin, now: Timestamp, identity: EventId) -> Self {
-        Self { handler: Name::default(), phase: Phase::Forward, origin, attempt: 1, now, identity, scope: None, abort: None }
+        Self {
+            handler: Name::default(),
+            phase: Phase::Forward,
+            origin,
+            attempt: 1,
+            now,
+            identity,
+            scope: None,
+            abort: None,
+        }
     }
 
     /// The business id of the saga that the event belongs to. Empty if it belongs to none.

@@ -88,7 +88,9 @@ impl Context {
     /// Publishes plain JSON to a subject of someone else's stream, with a `Nats-Msg-Id` and no other header.
     pub fn publish(&mut self, subject: &str, body: &impl Serialize) {
         let body = Json::of(body).map_err(|error| Error::Invalid(format!("the message is not JSON: {error}")));
-        self.attempt(body.and_then(|body| plain::message(subject, body)), |effects, message| effects.messages.push(message));
+        self.attempt(body.and_then(|body| plain::message(subject, body)), |effects, message| {
+            effects.messages.push(message)
+        });
     }
 
     /// Hands `event` to this service's `#[on(timer)]` handler after a delay. It replaces the timer of the same type

@@ -93,7 +93,8 @@ impl<T: Entity> One<T> {
 
     #[doc(hidden)]
     pub fn open(cx: &mut Context, (name, key): (Name, Key)) -> Result<Self> {
-        let twice = || Failure::fatal(format_args!("two parameters name the {} {name:?}: take both in one `Many`", T::NAME));
+        let twice =
+            || Failure::fatal(format_args!("two parameters name the {} {name:?}: take both in one `Many`", T::NAME));
         let stored = cx.loaded.remove(&key).ok_or_else(twice)?;
         let (value, unknown) = stored.as_ref().map(|(_, bytes)| decode_entity(bytes)).transpose()?.unzip();
         Ok(Self { name, key, stored, unknown: unknown.unwrap_or_default(), value, touched: false })

@@ -10,7 +10,10 @@ use super::spec::Answer;
 use crate::event::{decode, encode, encode_sorted};
 use crate::{Event, Failure, Never, Result, Saga, Step};
 
-#[diagnostic::on_unimplemented(message = "`{E}` is not a trigger of this step", label = "not in the step's line of `saga!`")]
+#[diagnostic::on_unimplemented(
+    message = "`{E}` is not a trigger of this step",
+    label = "not in the step's line of `saga!`"
+)]
 pub trait TriggeredBy<E> {}
 
 #[diagnostic::on_unimplemented(
@@ -38,7 +41,10 @@ pub trait EmittedIn<E> {}
 #[diagnostic::on_unimplemented(message = "this step is a child saga", label = "add `then = method` to make its output")]
 pub trait Acts {}
 
-#[diagnostic::on_unimplemented(message = "this step is not a child saga", label = "`then` needs `child = Saga` in `saga!`")]
+#[diagnostic::on_unimplemented(
+    message = "this step is not a child saga",
+    label = "`then` needs `child = Saga` in `saga!`"
+)]
 pub trait Spawns: Step {
     type Child: Saga;
 }

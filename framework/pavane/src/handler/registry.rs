@@ -149,7 +149,9 @@ impl Registry {
 
     pub(crate) fn insert_view(&mut self, name: &str, version: u32, folds: Folds) {
         let runs_sql = match &folds {
-            Folds::Handlers { by_event, .. } => by_event.values().flatten().any(|each| each.spec.forward.mode != Mode::Plain),
+            Folds::Handlers { by_event, .. } => {
+                by_event.values().flatten().any(|each| each.spec.forward.mode != Mode::Plain)
+            }
             Folds::Batches(_) => true,
         };
         let stored_name = if runs_sql { format!("{UNJOURNALLED}{name}").into() } else { name.into() };
@@ -185,9 +187,11 @@ impl Registry {
             }
             if let Serves::Step { saga, index, .. } = handler.spec.serves {
                 if let Some(child) = saga.step(index).child.filter(|child| !self.owned.contains_key(child.kind)) {
-                    problems.push(format!("`{name}` starts `{}`, whose first step must be in this service", child.kind));
+                    problems
+                        .push(format!("`{name}` starts `{}`, whose first step must be in this service", child.kind));
                 }
-                if handler.spec.policy.at_most_once && (!saga.plan().may_reject(index) || saga.plan().step(index).pivot) {
+                if handler.spec.policy.at_most_once && (!saga.plan().may_reject(index) || saga.plan().step(index).pivot)
+                {
                     problems.push(format!("`{name}` is `at_most_once`, so it must come before the pivot"));
                 }
             }

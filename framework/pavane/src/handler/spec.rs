@@ -99,7 +99,9 @@ impl Answer {
 
     pub(crate) fn payload(&self) -> Option<&Payload> {
         match self {
-            Self::Succeeded(event) | Self::Skipped(event) | Self::Rejected(event) | Self::Spawns(_, event) => Some(event),
+            Self::Succeeded(event) | Self::Skipped(event) | Self::Rejected(event) | Self::Spawns(_, event) => {
+                Some(event)
+            }
             Self::Done | Self::Waits => None,
         }
     }

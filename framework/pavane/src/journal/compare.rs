@@ -52,7 +52,8 @@ pub(crate) async fn open(shared: &Shared) -> Result<Journal, Error> {
         }
         Some(saved) => saved,
         None => {
-            let (store, ancestors) = (Version::at(now).uuid(shared.random()), last.iter().map(|(_, frame)| frame.store).collect());
+            let (store, ancestors) =
+                (Version::at(now).uuid(shared.random()), last.iter().map(|(_, frame)| frame.store).collect());
             Identity { owner, store, ancestors, is_whole: shared.config.journal, ..Identity::default() }
         }
     };
@@ -72,7 +73,10 @@ pub(crate) async fn open(shared: &Shared) -> Result<Journal, Error> {
             identity.has_sql |= survey.has_sql;
             if survey.is_outdated || is_empty {
                 lease::beat(shared, Beat::Verify(None)).await?;
-                let code = format!("{:x}", xxhash_rust::xxh3::xxh3_64(&crate::record::encode(&(frame.store, frame.count))) as u32);
+                let code = format!(
+                    "{:x}",
+                    xxhash_rust::xxh3::xxh3_64(&crate::record::encode(&(frame.store, frame.count))) as u32
+                );
                 let is_exact = restore::restore(shared, &survey, (from, identity.count, *sequence), &code).await?;
                 identity.snapshot = survey.newest_snapshot.map(|start| (start, now));
                 is_sound = is_exact && identity.snapshot.is_some() && state.holes() == 0;

@@ -19,13 +19,19 @@ const OVERHEAD_BYTES: usize = 256;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Entry {
     /// Log rows in dependency order, and the marks of earlier ones. A row may come more than once.
-    Rows { sent: Vec<Mark>, rows: Vec<LogRow> },
+    Rows {
+        sent: Vec<Mark>,
+        rows: Vec<LogRow>,
+    },
     /// With the journal off: only enough to tell that a store is behind.
     Ids(Vec<Version>),
     Begin,
     /// Packed records of the snapshot that has begun.
     Records(Bytes),
-    End { is_whole: bool, has_sql: bool },
+    End {
+        is_whole: bool,
+        has_sql: bool,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -41,7 +47,8 @@ pub(crate) fn split(store: Uuid, after: u64, entry: &Entry, max_payload: usize) 
     let (whole, size) = (record::encode(entry), max_payload.saturating_sub(OVERHEAD_BYTES).max(1));
     let frames = (0..whole.len()).step_by(size).zip(after + 1..).map(|(from, count)| {
         let to = whole.len().min(from + size);
-        let frame = Frame { store, count, is_first: from == 0, is_last: to == whole.len(), part: whole.slice(from..to) };
+        let frame =
+            Frame { store, count, is_first: from == 0, is_last: to == whole.len(), part: whole.slice(from..to) };
         record::encode(&(FORMAT, frame))
     });
     frames.collect()
@@ -52,9 +59,9 @@ impl Frame {
     pub fn read(body: &[u8]) -> Result<Option<Self>, Error> {
         match body.split_first() {
             Some((&FORMAT, frame)) => Ok(record::decode("a frame", frame).ok()),
-            Some((&format @ ..32, _)) if format > FORMAT => {
-                Err(Error::Config(format!("the journal has format {format}, and this release of Pavane knows up to {FORMAT}: upgrade it")))
-            }
+            Some((&format @ ..32, _)) if format > FORMAT => Err(Error::Config(format!(
+                "the journal has format {format}, and this release of Pavane knows up to {FORMAT}: upgrade it"
+            ))),
             _ => Ok(None),
         }
     }
@@ -110,7 +117,13 @@ impl Reader {
     /// `after` is the count that the first frame must follow.
     pub async fn open(shared: &Shared, from: u64, after: Option<u64>, last: u64) -> Result<Self, Error> {
         let feed = shared.bus.read(&Stream::Journal, Start::Sequence(from), &[]).await?;
-        Ok(Self { feed, assembler: Assembler { count: after, parts: None }, items: VecDeque::new(), at: from.saturating_sub(1), last })
+        Ok(Self {
+            feed,
+            assembler: Assembler { count: after, parts: None },
+            items: VecDeque::new(),
+            at: from.saturating_sub(1),
+            last,
+        })
     }
 
     pub async fn next(&mut self) -> Result<Option<Item>, Error> {

@@ -87,7 +87,11 @@ impl Journal {
         self.has_grown = true;
         self.identity.last_row = rows.iter().map(|row| row.id).fold(self.identity.last_row, Version::max);
         let sent = std::mem::take(&mut self.sent);
-        let entry = if self.identity.is_whole { Entry::Rows { sent, rows } } else { Entry::Ids(rows.iter().map(|row| row.id).collect()) };
+        let entry = if self.identity.is_whole {
+            Entry::Rows { sent, rows }
+        } else {
+            Entry::Ids(rows.iter().map(|row| row.id).collect())
+        };
         self.append(shared, &entry).await
     }
 
@@ -122,7 +126,12 @@ impl Journal {
 
     /// Takes one step of the snapshot under way, and tells whether more remain. `lowest` is the first row of the
     /// batch that was just relayed.
-    pub async fn continue_snapshot(&mut self, shared: &Shared, session: &mut dyn Session, lowest: Option<Version>) -> Result<bool, Error> {
+    pub async fn continue_snapshot(
+        &mut self,
+        shared: &Shared,
+        session: &mut dyn Session,
+        lowest: Option<Version>,
+    ) -> Result<bool, Error> {
         let Some(Snapshot { began, stage }) = self.snapshot.take() else { return Ok(false) };
         let stage = match stage {
             Stage::Scanning(from) => {

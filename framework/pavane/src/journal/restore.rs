@@ -56,7 +56,12 @@ fn problem(survey: &Survey) -> Option<String> {
 
 /// `stretch` is the first sequence past the store's position, that position's count, and the last sequence.
 /// Returns whether the journal could account for everything.
-pub(super) async fn restore(shared: &Shared, survey: &Survey, stretch: (u64, u64, u64), code: &str) -> Result<bool, Error> {
+pub(super) async fn restore(
+    shared: &Shared,
+    survey: &Survey,
+    stretch: (u64, u64, u64),
+    code: &str,
+) -> Result<bool, Error> {
     let problem = problem(survey);
     problem.iter().try_for_each(|problem| refuse(shared, problem, code))?;
     let snapshot = survey.snapshot.filter(|_| !survey.is_contiguous).map(|(start, _)| start);
@@ -66,9 +71,20 @@ pub(super) async fn restore(shared: &Shared, survey: &Survey, stretch: (u64, u64
         wipe(shared).await?;
     }
 
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}% {eta}").unwrap_or_else(|_| ProgressStyle::default_bar());
-    let progress = ProgressBar::new(last + 1 - from).with_style(style).with_message(format!("{} is catching up", shared.name));
-    let mut batch = Batch { shared, code, is_wiped: snapshot.is_some(), records: Vec::new(), rows: Vec::new(), marks: Vec::new(), bytes: 0, count: 0 };
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}% {eta}")
+        .unwrap_or_else(|_| ProgressStyle::default_bar());
+    let progress =
+        ProgressBar::new(last + 1 - from).with_style(style).with_message(format!("{} is catching up", shared.name));
+    let mut batch = Batch {
+        shared,
+        code,
+        is_wiped: snapshot.is_some(),
+        records: Vec::new(),
+        rows: Vec::new(),
+        marks: Vec::new(),
+        bytes: 0,
+        count: 0,
+    };
     let (mut recent, mut unpublished) = (BTreeSet::new(), BTreeSet::new());
     let (mut reader, mut in_snapshot) = (Reader::open(shared, from, after, last).await?, snapshot.is_some());
     while let Some(item) = reader.next().await? {
@@ -152,8 +168,12 @@ impl Batch<'_> {
 
         // Within a batch the highest version wins, whatever the order.
         let mut records = Records::new(session.begin().await?);
-        records.load(writes.iter().map(|write| &write.key).chain(deletes.iter().map(|(key, _)| key)).cloned().collect()).await?;
-        writes.into_iter().for_each(|Record { key, version, due, value }| records.restore(&key, version, due, Some(value)));
+        records
+            .load(writes.iter().map(|write| &write.key).chain(deletes.iter().map(|(key, _)| key)).cloned().collect())
+            .await?;
+        writes
+            .into_iter()
+            .for_each(|Record { key, version, due, value }| records.restore(&key, version, due, Some(value)));
         deletes.into_iter().for_each(|(key, version): (Key, Version)| records.restore(&key, version, None, None));
         for redo in redos {
             let description = describe(&redo.call);
@@ -161,20 +181,26 @@ impl Batch<'_> {
                 refuse(self.shared, &format!("{description} could not be redone: {failure}"), self.code)?;
             }
         }
-        records.commit(None, Changes { rows: log, marks: std::mem::take(&mut self.marks), ..Changes::default() }).await?;
+        records
+            .commit(None, Changes { rows: log, marks: std::mem::take(&mut self.marks), ..Changes::default() })
+            .await?;
         Ok(())
     }
 
     /// Runs a `replayable` handler for its SQL alone. All else that it did is in the row.
     async fn redo(&self, records: &mut Records<'_>, Redo { call, replay }: Redo) -> Result<Result<(), Failure>, Error> {
         let handler = self.shared.registry.handlers.get(&call.handler);
-        let Some((method, replay)) = handler.and_then(|handler| handler.spec.method(call.phase)).zip(replay) else { return Ok(Ok(())) };
+        let Some((method, replay)) = handler.and_then(|handler| handler.spec.method(call.phase)).zip(replay) else {
+            return Ok(Ok(()));
+        };
         let prepared = match method.prepare(&call, &replay.payloads) {
             Ok(prepared) => prepared,
             Err(failure) => return Ok(Err(failure)),
         };
         let mut cx = Context { loaded: replay.entities.into_iter().collect(), ..Context::new(call) };
-        let same = |answer: Answer| (answer_hash(&answer) == replay.answer).then_some(()).ok_or(Failure::fatal("it now has another outcome"));
+        let same = |answer: Answer| {
+            (answer_hash(&answer) == replay.answer).then_some(()).ok_or(Failure::fatal("it now has another outcome"))
+        };
         let result = prepared.run(&mut cx, records.tx.lend().await?).await.and_then(same);
         let kept = records.tx.take_back(result.is_ok()).await?;
         Ok(result.and(kept.then_some(()).ok_or(Failure::fatal("a statement failed"))))

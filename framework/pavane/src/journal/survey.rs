@@ -89,7 +89,8 @@ pub(super) async fn survey(shared: &Shared, identity: &Identity, from: u64, last
         }
     }
     // Rows are journalled before they are marked, so ours may also lie just before the store's position.
-    survey.is_forked = survey.is_contiguous && overwritten.iter().any(|id| !journalled.contains(id) && *id > identity.last_row);
+    survey.is_forked =
+        survey.is_contiguous && overwritten.iter().any(|id| !journalled.contains(id) && *id > identity.last_row);
     Ok(survey)
 }
 

@@ -65,7 +65,10 @@ impl Service {
 }
 
 /// Tries again while a server is not up yet.
-async fn patiently<T, F: Future<Output = Result<T, Error>>>(service: &str, mut attempt: impl FnMut() -> F) -> Result<T, Error> {
+async fn patiently<T, F: Future<Output = Result<T, Error>>>(
+    service: &str,
+    mut attempt: impl FnMut() -> F,
+) -> Result<T, Error> {
     let (began, mut is_reported) = (Instant::now(), false);
     loop {
         match attempt().await {
@@ -148,16 +151,27 @@ impl ServiceBuilder {
         let connect = async {
             let bus = Arc::new(patiently(&self.name, || JetStream::connect(&self.config, &self.name)).await?);
             let store = patiently(&self.name, || pool.open(&self.name, &self.config)).await?;
-            Ok::<_, Error>(Ground { store, bus, seed: uuid::Uuid::now_v7().as_u64_pair().1, killed: CancellationToken::new(), flaw: None, probe: None })
+            Ok::<_, Error>(Ground {
+                store,
+                bus,
+                seed: uuid::Uuid::now_v7().as_u64_pair().1,
+                killed: CancellationToken::new(),
+                flaw: None,
+                probe: None,
+            })
         };
-        let ground = self.shutdown.clone().unwrap_or_default().run_until_cancelled(connect).await.ok_or(Error::Stopped)??;
+        let ground =
+            self.shutdown.clone().unwrap_or_default().run_until_cancelled(connect).await.ok_or(Error::Stopped)??;
         self.pool = Some(pool);
         let (service, starting) = self.assemble(ground)?;
         starting.await.map(|()| service)
     }
 
     /// Returns the service, and the future that starts it. If that is dropped or fails, the service is killed.
-    pub(crate) fn assemble(mut self, ground: Ground) -> Result<(Service, impl Future<Output = Result<(), Error>> + Send), Error> {
+    pub(crate) fn assemble(
+        mut self,
+        ground: Ground,
+    ) -> Result<(Service, impl Future<Output = Result<(), Error>> + Send), Error> {
         let Ground { store, bus, seed, killed, flaw, probe } = ground;
         self.registry.check(store.database())?;
         self.foreign.iter().try_for_each(|foreign| foreign.check(&self.registry))?;
@@ -166,7 +180,11 @@ impl ServiceBuilder {
         }
         let build = xxhash_rust::xxh3::xxh3_64(&record::encode(&self.registry.manifest()));
         plain::register(&mut self.registry, bus.clone());
-        let outside = self.registry.handlers.values().filter(|handler| handler.spec.methods().any(|method| method.mode == Mode::Outside));
+        let outside = self
+            .registry
+            .handlers
+            .values()
+            .filter(|handler| handler.spec.methods().any(|method| method.mode == Mode::Outside));
         let gates = outside.map(|handler| (handler.name.clone(), Gate::new(handler.spec.policy.concurrency))).collect();
         let (mut random, (requests, queue)) = (fastrand::Rng::with_seed(seed), mpsc::channel(QUEUE));
         let (standing, beating, wake, marks, watchers, tasks, in_flight) = Default::default();
@@ -223,7 +241,11 @@ async fn start(shared: &Arc<Shared>, set_up: &[&'static str]) -> Result<(), Erro
         let is_new = patiently(name, || declare::declare(shared, true)).await?;
         let subscription = intake::subscription(shared, is_new);
         patiently(name, || shared.bus.subscribe(&subscription)).await?;
-        shared.spawn_work(intake::run(shared.clone(), intake::subscription(shared, false), Arc::new(intake::translate)));
+        shared.spawn_work(intake::run(
+            shared.clone(),
+            intake::subscription(shared, false),
+            Arc::new(intake::translate),
+        ));
         for foreign in &shared.foreign {
             shared.spawn_work(intake::run(shared.clone(), foreign.subscription(shared), foreign.clone().translator()));
         }
@@ -254,7 +276,9 @@ async fn run_set_up(shared: &Shared, sql: &'static str) -> Result<(), Error> {
         None => Ok(()),
     };
     result.map_err(|error| match (error.as_database_error().is_some(), StoreError::from(error)) {
-        (true, error) if !matches!(error, StoreError::Conflict(_)) => Error::Config(format!("the set-up SQL failed: {error}")),
+        (true, error) if !matches!(error, StoreError::Conflict(_)) => {
+            Error::Config(format!("the set-up SQL failed: {error}"))
+        }
         (_, error) => error.into(),
     })?;
     Ok(records.tx.commit().await?)

@@ -90,11 +90,23 @@ impl Service {
                 entity.close(cx)?;
                 Ok(Json::of(&answer)?)
             });
-            (stored, Act::Update(Update { key: Some(key.into()), answer: None, expected: None, trace: trace::current(), run }))
+            (
+                stored,
+                Act::Update(Update {
+                    key: Some(key.into()),
+                    answer: None,
+                    expected: None,
+                    trace: trace::current(),
+                    run,
+                }),
+            )
         });
         Pending::new(self, task, |reply| match reply {
             Reply::Updated(updated, is_repeat) => {
-                let answer = updated.answer.parse().map_err(|error| Error::Failed(format!("the answer cannot be read: {error}")))?;
+                let answer = updated
+                    .answer
+                    .parse()
+                    .map_err(|error| Error::Failed(format!("the answer cannot be read: {error}")))?;
                 Ok(Updated { answer, version: updated.version, events: updated.events, is_repeat })
             }
             reply => Err(unexpected(reply)),
@@ -118,7 +130,10 @@ impl Service {
                 cx.effects.events.push((to.clone(), event.clone()));
                 Ok(Json::default())
             });
-            (Key::default(), Act::Update(Update { key: None, answer: None, expected: None, trace: trace::current(), run }))
+            (
+                Key::default(),
+                Act::Update(Update { key: None, answer: None, expected: None, trace: trace::current(), run }),
+            )
         });
         Pending::new(self, task, |reply| match &reply {
             Reply::Updated(updated, _) => updated.events.first().copied().ok_or_else(|| unexpected(reply.clone())),
@@ -143,13 +158,25 @@ impl Service {
     }
 
     /// Reads the state that an entity keeps for its partners, like [`Self::list`]. Each key is the partner's alone.
-    pub async fn partners<T: Entity>(&self, key: &str, after: Option<&str>, limit: usize) -> Result<Vec<Versioned<T>>, Error> {
+    pub async fn partners<T: Entity>(
+        &self,
+        key: &str,
+        after: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<Versioned<T>>, Error> {
         self.list_in(&None, &crate::partner(key, ""), after, limit).await
     }
 
-    async fn list_in<T: Entity>(&self, scope: &Scope, prefix: &str, after: Option<&str>, limit: usize) -> Result<Vec<Versioned<T>>, Error> {
+    async fn list_in<T: Entity>(
+        &self,
+        scope: &Scope,
+        prefix: &str,
+        after: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<Versioned<T>>, Error> {
         let all = Key::entities(scope, T::NAME, prefix);
-        let mut from = after.map_or(all.clone(), |after| Key::entities(scope, T::NAME, &[prefix, after].concat()).successor());
+        let mut from =
+            after.map_or(all.clone(), |after| Key::entities(scope, T::NAME, &[prefix, after].concat()).successor());
         let (mut session, mut entities) = (self.shared.store.session().await?, Vec::new());
         while entities.len() < limit {
             let page = session.scan(&from, &all.prefix_end(), PAGE.min(limit - entities.len())).await?;
@@ -195,12 +222,16 @@ impl ViewReader<'_> {
 
     /// Reads one of the view's entities.
     pub async fn get<T: Entity>(&self, key: &str) -> Result<Option<Versioned<T>>, Error> {
-        self.read(|generation| async move { self.service.get_in(&Some((self.name.clone(), generation)), key).await }).await
+        self.read(|generation| async move { self.service.get_in(&Some((self.name.clone(), generation)), key).await })
+            .await
     }
 
     /// Reads the view's entities of a type, as [`Service::list`] does.
     pub async fn list<T: Entity>(&self, after: Option<&str>, limit: usize) -> Result<Vec<Versioned<T>>, Error> {
-        self.read(|generation| async move { self.service.list_in(&Some((self.name.clone(), generation)), "", after, limit).await }).await
+        self.read(|generation| async move {
+            self.service.list_in(&Some((self.name.clone(), generation)), "", after, limit).await
+        })
+        .await
     }
 
     /// Waits until the view has folded an event of a type that it handles. Put a timeout around it.
@@ -208,7 +239,8 @@ impl ViewReader<'_> {
         let shared = &self.service.shared;
         loop {
             let folded = shared.wake.folded.notified();
-            let marks = shared.read::<BTreeSet<EventId>>(&Key::view_marks(self.name, self.generation().await?, event)).await?;
+            let marks =
+                shared.read::<BTreeSet<EventId>>(&Key::view_marks(self.name, self.generation().await?, event)).await?;
             if marks.is_some_and(|marks| marks.contains(&event)) {
                 return Ok(());
             } else if shared.killed.is_cancelled() {

@@ -78,7 +78,8 @@ impl Service {
     /// What its readiness and liveness probes should say. It asks no server.
     pub fn health(&self) -> Health {
         let (shared, standing) = (&self.shared, self.shared.standing.lock());
-        let (silence, error) = standing.last_beat.as_ref().map_or((Duration::ZERO, None), |(at, error)| (at.elapsed(), error.as_ref()));
+        let (silence, error) =
+            standing.last_beat.as_ref().map_or((Duration::ZERO, None), |(at, error)| (at.elapsed(), error.as_ref()));
         let problem = standing.failure.as_ref().or(error).map(Error::to_string).or_else(|| {
             let problems = [
                 (shared.stopping.is_cancelled(), "it is shutting down"),
@@ -103,7 +104,11 @@ impl Service {
         let mut parked = Vec::new();
         for listed in session.scan(&all, &all.prefix_end(), limit).await? {
             let key: Key = record::decode(&listed.key, &listed.value)?;
-            let Some(found) = session.get(std::slice::from_ref(&key)).await?.pop().filter(|found| !found.value.is_empty()) else { continue };
+            let Some(found) =
+                session.get(std::slice::from_ref(&key)).await?.pop().filter(|found| !found.value.is_empty())
+            else {
+                continue;
+            };
             let Work { handler, origin, mut payloads, job, .. } = record::decode(&key, &found.value)?;
             let Some(Job { phase, error, state: JobState::Parked(id), .. }) = job else { continue };
             for payload in payloads.iter_mut().filter(|_| handler == plain::HELD) {
@@ -113,7 +118,15 @@ impl Service {
                 };
             }
             let saga = origin.saga.map(|saga| saga.id.into());
-            parked.push(Parked { id, job: hex::encode(&key.0), handler: handler.into(), phase, saga, error, events: payloads });
+            parked.push(Parked {
+                id,
+                job: hex::encode(&key.0),
+                handler: handler.into(),
+                phase,
+                saga,
+                error,
+                events: payloads,
+            });
         }
         Ok(parked)
     }

@@ -76,7 +76,10 @@ async fn within(service: &Service, mut sql: Sql<'_>, input: &Input) -> Result<Re
             turn.apply(&[input]).await?;
             // The rest of the transaction is in no journal, so a recovery must say that it is lost.
             let origin = Origin { saga: turn.first_saga(), ..Origin::default() };
-            turn.redo.push(Redo { call: Call::direct(origin, turn.now(), pavane_protocol::EventId(uuid::Uuid::nil())), replay: None });
+            turn.redo.push(Redo {
+                call: Call::direct(origin, turn.now(), pavane_protocol::EventId(uuid::Uuid::nil())),
+                replay: None,
+            });
             let (tx, sequel) = turn.write().await?;
             tx.commit().await.map(|()| sequel)
         };

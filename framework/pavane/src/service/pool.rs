@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use sqlx::sqlite::SqliteConnectOptions;
 
-use crate::store::sqlite::{self, SqliteStore};
 use crate::store::Store;
+use crate::store::sqlite::{self, SqliteStore};
 use crate::{Config, Error};
 
 /// A pool of connections to a service's database.
@@ -41,7 +41,8 @@ impl Pool {
         match url.split(':').next().unwrap_or_default().to_lowercase().as_str() {
             "" => {
                 let folder = config.data.join(service);
-                let unusable = |error| Error::Config(format!("PAVANE_DATA: {} cannot be made: {error}", folder.display()));
+                let unusable =
+                    |error| Error::Config(format!("PAVANE_DATA: {} cannot be made: {error}", folder.display()));
                 std::fs::create_dir_all(&folder).map_err(unusable)?;
                 Ok(Self::Sqlite(sqlite::pool(SqliteConnectOptions::new().filename(folder.join("store.db")))))
             }
@@ -55,7 +56,9 @@ impl Pool {
                 crate::store::postgres::pool(url.parse().map_err(garbled)?, schema).map(Self::Postgres)
             }
             #[cfg(not(feature = "postgres"))]
-            "postgres" | "postgresql" => Err(Error::Config("DATABASE_URL is for PostgreSQL: turn on pavane's `postgres` feature".into())),
+            "postgres" | "postgresql" => {
+                Err(Error::Config("DATABASE_URL is for PostgreSQL: turn on pavane's `postgres` feature".into()))
+            }
             _ => Err(Error::Config("DATABASE_URL must start with postgres:// or sqlite:".into())),
         }
     }
@@ -65,9 +68,9 @@ impl Pool {
         Ok(match self.clone() {
             Self::Sqlite(pool) => Arc::new(SqliteStore::open(pool).await?),
             #[cfg(feature = "postgres")]
-            Self::Postgres(pool) => {
-                Arc::new(crate::store::postgres::PostgresStore::open(pool, config.schema.as_deref().unwrap_or(service)).await?)
-            }
+            Self::Postgres(pool) => Arc::new(
+                crate::store::postgres::PostgresStore::open(pool, config.schema.as_deref().unwrap_or(service)).await?,
+            ),
         })
     }
 }

@@ -79,7 +79,12 @@ impl Service {
         self.start_as(S::KIND, id, Start::new::<S>(id, request))
     }
 
-    pub(crate) fn start_as<S: 'static + Send>(&self, kind: &str, id: &str, start: Result<Start, Error>) -> Pending<'_, SagaHandle<S>> {
+    pub(crate) fn start_as<S: 'static + Send>(
+        &self,
+        kind: &str,
+        id: &str,
+        start: Result<Start, Error>,
+    ) -> Pending<'_, SagaHandle<S>> {
         let task = start.and_then(|start| {
             self.shared.check_owns(start.saga)?;
             match (start.request.body.0.len(), self.shared.bus.max_payload()) {
@@ -99,7 +104,11 @@ impl Service {
         Ok(self.find(S::INFO, id).await?.map(|(handle, _)| handle))
     }
 
-    pub(crate) async fn find<S>(&self, saga: &SagaInfo, id: &str) -> Result<Option<(SagaHandle<S>, SagaRecord)>, Error> {
+    pub(crate) async fn find<S>(
+        &self,
+        saga: &SagaInfo,
+        id: &str,
+    ) -> Result<Option<(SagaHandle<S>, SagaRecord)>, Error> {
         self.shared.check_owns(saga)?;
         check_id(id)?;
         let key = Key::owner(saga.kind, id);
@@ -109,10 +118,12 @@ impl Service {
 
     /// Where a saga that this service owns stands, unless it is unknown or forgotten.
     pub async fn status<S: Saga>(&self, id: &str) -> Result<Option<Status<S>>, Error> {
-        Ok(self.find::<S>(S::INFO, id).await?.map(|(_, SagaRecord { owner, .. })| match owner.decision().map(Verdict::of) {
-            None => Status::Running,
-            Some(verdict) if owner.has_ended() => Status::Settled(verdict),
-            Some(verdict) => Status::Decided(verdict),
+        Ok(self.find::<S>(S::INFO, id).await?.map(|(_, SagaRecord { owner, .. })| {
+            match owner.decision().map(Verdict::of) {
+                None => Status::Running,
+                Some(verdict) if owner.has_ended() => Status::Settled(verdict),
+                Some(verdict) => Status::Decided(verdict),
+            }
         }))
     }
 
@@ -125,18 +136,33 @@ impl Service {
         let cause = Cause::Requested { by: self.shared.name.to_string(), why: cut_short(why.into()) };
         let checked = self.shared.check_owns(saga).and_then(|()| Ok(check_id(id)?));
         let task = checked.map(|()| (Key::owner(saga.kind, id), Act::Cancel(Cancel { saga, id: id.into(), cause })));
-        Pending::new(self, task, |reply| if let Reply::Cancelled(answer) = reply { Ok(answer) } else { Err(unexpected(reply)) })
+        Pending::new(
+            self,
+            task,
+            |reply| if let Reply::Cancelled(answer) = reply { Ok(answer) } else { Err(unexpected(reply)) },
+        )
     }
 
     /// Gives one of this service's waiting steps its result. It works from any replica, and before the wait commits.
     ///
     /// The token comes from [`Call::token`](crate::Call::token) in the step.
-    pub fn finish<T: Step>(&self, _step: T, token: Token, result: Result<T::Output, T::Rejection>) -> Pending<'_, Finish> {
+    pub fn finish<T: Step>(
+        &self,
+        _step: T,
+        token: Token,
+        result: Result<T::Output, T::Rejection>,
+    ) -> Pending<'_, Finish> {
         self.finish_as(Finishing::new::<T>(token, &result))
     }
 
     pub(crate) fn finish_as(&self, finishing: Result<Finishing, Error>) -> Pending<'_, Finish> {
-        let task = finishing.and_then(|finishing| self.shared.check_waits(&finishing.handler).map(|()| (finishing.key(), Act::Finish(finishing))));
-        Pending::new(self, task, |reply| if let Reply::Finished(answer) = reply { Ok(answer) } else { Err(unexpected(reply)) })
+        let task = finishing.and_then(|finishing| {
+            self.shared.check_waits(&finishing.handler).map(|()| (finishing.key(), Act::Finish(finishing)))
+        });
+        Pending::new(
+            self,
+            task,
+            |reply| if let Reply::Finished(answer) = reply { Ok(answer) } else { Err(unexpected(reply)) },
+        )
     }
 }

@@ -54,7 +54,11 @@ impl<'a> Untyped<'a> {
             let _ = tokio::time::timeout(wait, handle.watch.until(handle.run, true, false)).await;
             record = find().await?.1;
         }
-        Ok(UntypedStatus { run: record.saga.run, decision: record.owner.decision().cloned(), is_settled: record.owner.has_ended() })
+        Ok(UntypedStatus {
+            run: record.saga.run,
+            decision: record.owner.decision().cloned(),
+            is_settled: record.owner.has_ended(),
+        })
     }
 
     fn unknown(&self, id: &str) -> Error {
@@ -81,7 +85,11 @@ impl<'a> Untyped<'a> {
     /// Records that a guest has done its part, unless the saga is known to be aborted.
     pub async fn join(&self, guest: &str, id: &str, run: Option<RunId>, event: Payload) -> Result<Finish, Error> {
         let shared = &self.service.shared;
-        let mut saga = if shared.check_owns(self.saga).is_ok() { self.service.find::<()>(self.saga, id).await?.map(|(_, record)| record.saga) } else { None };
+        let mut saga = if shared.check_owns(self.saga).is_ok() {
+            self.service.find::<()>(self.saga, id).await?.map(|(_, record)| record.saga)
+        } else {
+            None
+        };
         for handler in &shared.registry.participants[self.saga.kind] {
             if let Some(run) = run.filter(|&run| saga.as_ref().is_none_or(|saga| saga.run != run)) {
                 saga = shared.read::<Work>(&Key::step(run, &handler.name)).await?.and_then(|work| work.origin.saga);

@@ -118,15 +118,28 @@ impl Session for MemoryStore {
     }
 
     async fn scan(&mut self, from: &Key, until: &Key, limit: usize) -> StoreResult<Vec<Record>> {
-        self.read(|tables| tables.records.range(from..).take_while(|(key, _)| *key < until).take(limit).map(|(_, record)| record.clone()).collect()).await
+        self.read(|tables| {
+            tables
+                .records
+                .range(from..)
+                .take_while(|(key, _)| *key < until)
+                .take(limit)
+                .map(|(_, record)| record.clone())
+                .collect()
+        })
+        .await
     }
 
     async fn due(&mut self, limit: usize) -> StoreResult<(Timestamp, Vec<(Key, Timestamp)>)> {
-        self.read(|tables| (self.now(), tables.due.iter().take(limit).map(|(due, key)| (key.clone(), *due)).collect())).await
+        self.read(|tables| (self.now(), tables.due.iter().take(limit).map(|(due, key)| (key.clone(), *due)).collect()))
+            .await
     }
 
     async fn unsent(&mut self, skip: &[Version], limit: usize) -> StoreResult<Vec<LogRow>> {
-        self.read(|tables| tables.unsent.iter().filter(|id| !skip.contains(id)).take(limit).filter_map(|id| tables.row(id)).collect()).await
+        self.read(|tables| {
+            tables.unsent.iter().filter(|id| !skip.contains(id)).take(limit).filter_map(|id| tables.row(id)).collect()
+        })
+        .await
     }
 
     async fn unsent_range(&mut self) -> StoreResult<Option<(Version, Version)>> {
@@ -134,7 +147,8 @@ impl Session for MemoryStore {
     }
 
     async fn sent_after(&mut self, sequence: u64) -> StoreResult<Vec<Version>> {
-        self.read(|tables| tables.log.iter().filter(|(_, (sent, _))| *sent > sequence).map(|(id, _)| *id).collect()).await
+        self.read(|tables| tables.log.iter().filter(|(_, (sent, _))| *sent > sequence).map(|(id, _)| *id).collect())
+            .await
     }
 
     async fn rows(&mut self, ids: &[Version]) -> StoreResult<Vec<LogRow>> {
@@ -142,7 +156,10 @@ impl Session for MemoryStore {
     }
 
     async fn known(&mut self, ids: &[Version]) -> StoreResult<Vec<Version>> {
-        self.read(|tables| BTreeSet::from_iter(ids.iter().copied().filter(|id| tables.log.contains_key(id))).into_iter().collect()).await
+        self.read(|tables| {
+            BTreeSet::from_iter(ids.iter().copied().filter(|id| tables.log.contains_key(id))).into_iter().collect()
+        })
+        .await
     }
 
     async fn prune(&mut self, before: Version, sequence: u64, limit: usize) -> StoreResult<u64> {

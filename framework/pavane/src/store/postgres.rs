@@ -72,7 +72,8 @@ pub fn migration_sql(schema: &str, from: usize) -> Result<String, Error> {
 /// A pool in which the tables that a user's SQL creates land in the service's schema.
 pub(crate) fn pool(options: PgConnectOptions, schema: &str) -> Result<PgPool, Error> {
     let path = format!("{}, public", quoted(schema)?);
-    let pool = PgPoolOptions::new().max_connections(16).test_before_acquire(false).acquire_timeout(Duration::from_secs(5));
+    let pool =
+        PgPoolOptions::new().max_connections(16).test_before_acquire(false).acquire_timeout(Duration::from_secs(5));
     let pool = pool.after_connect(move |connection, _| {
         let set = sqlx::query("SELECT set_config('search_path', $1, false)").bind(path.clone());
         Box::pin(async move { set.execute(connection).await.map(drop) })
@@ -83,7 +84,10 @@ pub(crate) fn pool(options: PgConnectOptions, schema: &str) -> Result<PgPool, Er
 async fn migrate(connection: &mut PgConnection, name: &str, schema: &str) -> sqlx::Result<usize> {
     let mut transaction = connection.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await?;
     // Replicas that start together take turns.
-    sqlx::query("SELECT pg_advisory_xact_lock(hashtext('pavane'), hashtext($1))").bind(name).execute(&mut *transaction).await?;
+    sqlx::query("SELECT pg_advisory_xact_lock(hashtext('pavane'), hashtext($1))")
+        .bind(name)
+        .execute(&mut *transaction)
+        .await?;
     let exists = "SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = $1), \
                   EXISTS (SELECT FROM pg_tables WHERE schemaname = $1 AND tablename = 'pavane_format')";
     let (has_schema, has_table): (bool, bool) = sqlx::query_as(exists).bind(name).fetch_one(&mut *transaction).await?;
@@ -115,7 +119,9 @@ impl PostgresStore {
         let (record, log) = (format!("{schema}.pavane_record"), format!("{schema}.pavane_log"));
         let new = |first: u8| {
             let [key, version, due, value] = [0, 1, 2, 3].map(|column| first + column);
-            format!("INSERT INTO {record} SELECT * FROM unnest(${key}::bytea[], ${version}::int8[], ${due}::int8[], ${value}::bytea[])")
+            format!(
+                "INSERT INTO {record} SELECT * FROM unnest(${key}::bytea[], ${version}::int8[], ${due}::int8[], ${value}::bytea[])"
+            )
         };
         Ok(Self(Arc::new(Inner {
             reads: Reads::new(&format!("{schema}."), "= ANY (translate($1, '[]', '{}')::int8[])"),
@@ -141,7 +147,9 @@ impl PostgresStore {
                 new(5)
             )),
             delete: statement(format!("DELETE FROM {record} WHERE key = ANY ($1)")),
-            mark: statement(format!("UPDATE {log} SET sent = ($2::int8[])[array_position($1, id)] WHERE id = ANY ($1)")),
+            mark: statement(format!(
+                "UPDATE {log} SET sent = ($2::int8[])[array_position($1, id)] WHERE id = ANY ($1)"
+            )),
             now: statement(format!("SELECT {NOW}")),
             channel: format!("pavane_{:x}", xxhash_rust::xxh3::xxh3_64(name.as_bytes())),
             format_table: format!("{schema}.pavane_format"),
@@ -240,24 +248,31 @@ impl Tx for PostgresTx<'_> {
         let columns = keys.into_iter().flatten().zip(versions.into_iter().flatten());
         let columns = columns.zip(dues.into_iter().flatten().zip(values.into_iter().flatten()));
         let records = columns.map(|((key, version), (due, value))| sql::record((key, version, due, value))).collect();
-        Ok(Loaded { records, now: self.store.shift.apply(Timestamp::from_micros(now)), last_row: sql::version(last_row), epoch })
+        Ok(Loaded {
+            records,
+            now: self.store.shift.apply(Timestamp::from_micros(now)),
+            last_row: sql::version(last_row),
+            epoch,
+        })
     }
 
     async fn write(&mut self, changes: Changes) -> StoreResult<()> {
         let Changes { mut inserts, updates, mut deletes, absent, rows, marks } = changes;
         // No row can be locked for a key that is absent. Inserting one collides with whoever else has, or is about to.
-        let placeholder = |key: &Key| Record { key: key.clone(), version: Version(0), due: None, value: Default::default() };
+        let placeholder =
+            |key: &Key| Record { key: key.clone(), version: Version(0), due: None, value: Default::default() };
         inserts.extend(absent.iter().map(placeholder));
         inserts.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         deletes.extend(absent);
         if !(inserts.is_empty() && updates.is_empty() && rows.is_empty()) {
-            let query = [&inserts, &updates].into_iter().fold(sqlx::query(self.store.write.clone()), |query, records| {
-                query
-                    .bind(Vec::from_iter(records.iter().map(|record| &record.key.0[..])))
-                    .bind(Vec::from_iter(records.iter().map(|record| sql::column(record.version))))
-                    .bind(Vec::from_iter(records.iter().map(|record| record.due.map(Timestamp::micros))))
-                    .bind(Vec::from_iter(records.iter().map(|record| &record.value[..])))
-            });
+            let query =
+                [&inserts, &updates].into_iter().fold(sqlx::query(self.store.write.clone()), |query, records| {
+                    query
+                        .bind(Vec::from_iter(records.iter().map(|record| &record.key.0[..])))
+                        .bind(Vec::from_iter(records.iter().map(|record| sql::column(record.version))))
+                        .bind(Vec::from_iter(records.iter().map(|record| record.due.map(Timestamp::micros))))
+                        .bind(Vec::from_iter(records.iter().map(|record| &record.value[..])))
+                });
             let (ids, bodies): (Vec<_>, Vec<_>) = rows.iter().map(|row| (sql::column(row.id), &row.body[..])).unzip();
             query.bind(ids).bind(bodies).execute(&mut *self.transaction).await?;
         }
@@ -265,7 +280,8 @@ impl Tx for PostgresTx<'_> {
             sqlx::query(self.store.delete.clone()).bind(bytes(&deletes)).execute(&mut *self.transaction).await?;
         }
         if !marks.is_empty() {
-            let (ids, sent): (Vec<_>, Vec<_>) = marks.iter().map(|&(id, at)| (sql::column(id), UNSENT + at as i64)).unzip();
+            let (ids, sent): (Vec<_>, Vec<_>) =
+                marks.iter().map(|&(id, at)| (sql::column(id), UNSENT + at as i64)).unzip();
             sqlx::query(self.store.mark.clone()).bind(ids).bind(sent).execute(&mut *self.transaction).await?;
         }
         Ok(())

@@ -194,7 +194,8 @@ macro_rules! session {
 
             async fn unsent(&mut self, skip: &[Version], limit: usize) -> StoreResult<Vec<LogRow>> {
                 let query = sqlx::query_as(self.store.reads.unsent.clone()).bind(sql::list(skip)).bind(limit as i64);
-                sql::up_to_read_bytes(query.fetch(&mut *self.connection).map_ok(sql::log_row), |row| row.body.len()).await
+                sql::up_to_read_bytes(query.fetch(&mut *self.connection).map_ok(sql::log_row), |row| row.body.len())
+                    .await
             }
 
             async fn unsent_range(&mut self) -> StoreResult<Option<(Version, Version)>> {
@@ -212,7 +213,8 @@ macro_rules! session {
 
             async fn rows(&mut self, ids: &[Version]) -> StoreResult<Vec<LogRow>> {
                 let query = sqlx::query_as(self.store.reads.rows.clone()).bind(sql::list(ids));
-                sql::up_to_read_bytes(query.fetch(&mut *self.connection).map_ok(sql::log_row), |row| row.body.len()).await
+                sql::up_to_read_bytes(query.fetch(&mut *self.connection).map_ok(sql::log_row), |row| row.body.len())
+                    .await
             }
 
             async fn known(&mut self, ids: &[Version]) -> StoreResult<Vec<Version>> {
@@ -231,7 +233,8 @@ macro_rules! session {
 
             async fn was_committed(&mut self, row: &LogRow) -> StoreResult<bool> {
                 // The insert waits for whoever holds the id, and is never kept.
-                let probe = sqlx::query(self.store.reads.probe.clone()).bind(sql::column(row.id)).bind(Vec::<u8>::new());
+                let probe =
+                    sqlx::query(self.store.reads.probe.clone()).bind(sql::column(row.id)).bind(Vec::<u8>::new());
                 {
                     let mut turn = self.open().await?;
                     probe.execute(&mut *turn.transaction).await?;

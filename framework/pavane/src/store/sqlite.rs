@@ -74,9 +74,12 @@ impl SqliteStore {
         sql::check_format(found, MIGRATIONS.len())?;
         let synchronous = sqlx::query_scalar("PRAGMA synchronous").fetch_one(&mut *connection).await;
         if synchronous.is_ok_and(|level: i64| level < 2) {
-            return Err(Error::Config("the SQLite pool must have `synchronous` at FULL, or a commit can be lost".into()));
+            return Err(Error::Config(
+                "the SQLite pool must have `synchronous` at FULL, or a commit can be lost".into(),
+            ));
         }
-        let (reads, (shift, writer, joined, lists)) = (Reads::new("", "IN (SELECT value FROM json_each($1))"), Default::default());
+        let (reads, (shift, writer, joined, lists)) =
+            (Reads::new("", "IN (SELECT value FROM json_each($1))"), Default::default());
         Ok(Self(Arc::new(Inner { pool, reads, shift, writer, joined, lists })))
     }
 }
@@ -103,7 +106,9 @@ impl Inner {
         let values = |row: &str| vec![row; rows].join(",");
         let given = |row| format!("(VALUES {}) WHERE column1 IS NOT NULL", values(row));
         let text = || match list {
-            List::Select => format!("SELECT key, version, due, value FROM pavane_record WHERE key IN ({})", values("?")),
+            List::Select => {
+                format!("SELECT key, version, due, value FROM pavane_record WHERE key IN ({})", values("?"))
+            }
             List::Delete => format!("DELETE FROM pavane_record WHERE key IN ({})", values("?")),
             List::Upsert => format!(
                 "INSERT INTO pavane_record SELECT * FROM {} \

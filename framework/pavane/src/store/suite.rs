@@ -17,7 +17,12 @@ fn key(text: &[u8]) -> Key {
 }
 
 fn record(name: &[u8], version: u64, due: Option<i64>) -> Record {
-    Record { key: key(name), version: Version(version), due: due.map(Timestamp::from_micros), value: [name, b"\0"].concat().into() }
+    Record {
+        key: key(name),
+        version: Version(version),
+        due: due.map(Timestamp::from_micros),
+        value: [name, b"\0"].concat().into(),
+    }
 }
 
 fn row(id: u64) -> LogRow {
@@ -42,15 +47,30 @@ async fn suite(store: Arc<dyn Store>) -> Result<(), StoreError> {
     loaded.records.sort_by(|a, b| a.key.cmp(&b.key));
     assert_eq!((&loaded.records, loaded.last_row), (&many, Version(30)));
     assert_eq!(session.scan(&keys[5], &key(b"l"), 3).await?, many[5..8]);
-    assert_eq!(session.due(5).await?.1, [(key(b"soon"), Timestamp::from_micros(10)), (key(b"late"), Timestamp::from_micros(20))]);
+    assert_eq!(
+        session.due(5).await?.1,
+        [(key(b"soon"), Timestamp::from_micros(10)), (key(b"late"), Timestamp::from_micros(20))]
+    );
 
     // A transaction that is dropped leaves nothing.
     session.begin().await?.write(Changes { deletes: keys.clone(), rows: vec![row(40)], ..Changes::default() }).await?;
     assert_eq!(session.get(&keys).await?.len(), 700);
     assert!(!session.was_committed(&row(40)).await? && session.was_committed(&row(30)).await?);
 
-    commit(store, Changes { updates: vec![record(b"soon", 2, None)], deletes: keys.clone(), absent: vec![key(b"none")], ..Changes::default() }).await?;
-    assert_eq!(session.scan(&key(b""), &key(b"z"), 10).await?, [record(b"late", 1, Some(20)), record(b"soon", 2, None)]);
+    commit(
+        store,
+        Changes {
+            updates: vec![record(b"soon", 2, None)],
+            deletes: keys.clone(),
+            absent: vec![key(b"none")],
+            ..Changes::default()
+        },
+    )
+    .await?;
+    assert_eq!(
+        session.scan(&key(b""), &key(b"z"), 10).await?,
+        [record(b"late", 1, Some(20)), record(b"soon", 2, None)]
+    );
 
     // A row that commits late, below one that is sent, is found.
     commit(store, Changes { marks: vec![(Version(30), 7)], ..Changes::default() }).await?;
@@ -67,7 +87,12 @@ async fn suite(store: Arc<dyn Store>) -> Result<(), StoreError> {
 }
 
 async fn open(url: Option<String>, data: &std::path::Path) -> Result<Arc<dyn Store>, crate::Error> {
-    let config = Config { database_url: url, data: data.into(), schema: Some("a \"quoted\" schema".into()), ..Config::default() };
+    let config = Config {
+        database_url: url,
+        data: data.into(),
+        schema: Some("a \"quoted\" schema".into()),
+        ..Config::default()
+    };
     Pool::for_service("suite", &config)?.open("suite", &config).await
 }
 
@@ -91,7 +116,8 @@ async fn on_sqlite() {
 async fn on_postgres() {
     let server = pavane_dev::Postgres::start().unwrap();
     // Replicas that start together do not race on the migration.
-    let mut stores = futures_util::future::try_join_all((0..6).map(|_| open(Some(server.url()), server.folder()))).await.unwrap();
+    let mut stores =
+        futures_util::future::try_join_all((0..6).map(|_| open(Some(server.url()), server.folder()))).await.unwrap();
     let store = stores.remove(0);
     suite(store.clone()).await.unwrap();
 
@@ -100,7 +126,10 @@ async fn on_postgres() {
     let mut tx = session.begin().await.unwrap();
     assert!(tx.load(&[key(b"absent")]).await.unwrap().records.is_empty());
     commit(&*store, Changes { inserts: vec![record(b"absent", 3, None)], ..Changes::default() }).await.unwrap();
-    assert!(matches!(tx.write(Changes { absent: vec![key(b"absent")], ..Changes::default() }).await, Err(StoreError::Conflict(_))));
+    assert!(matches!(
+        tx.write(Changes { absent: vec![key(b"absent")], ..Changes::default() }).await,
+        Err(StoreError::Conflict(_))
+    ));
     drop(tx);
 
     // A begin that is cancelled at any point leaves the connection outside any transaction.

@@ -13,7 +13,9 @@ use tokio::time::Instant;
 
 use super::world::{Mishap, Site, World};
 use crate::Error;
-use crate::bus::{ACK_WAIT, Ack, BusResult, ConsumerState, Message, Start, Stored, StreamState, Subscription, subject_matches};
+use crate::bus::{
+    ACK_WAIT, Ack, BusResult, ConsumerState, Message, Start, Stored, StreamState, Subscription, subject_matches,
+};
 use crate::store::Shift;
 
 pub(crate) struct Broker {
@@ -66,14 +68,18 @@ impl State {
 impl Log {
     pub fn push(&mut self, time: Timestamp, message: Message) -> u64 {
         // As on a real server, a sequence that is used again has another time.
-        let time = time.max(self.messages.last_key_value().map_or(time, |(_, last)| last.time + Duration::from_micros(1)));
+        let time =
+            time.max(self.messages.last_key_value().map_or(time, |(_, last)| last.time + Duration::from_micros(1)));
         self.last += 1;
         self.messages.insert(self.last, Stored { sequence: self.last, time, message, deliveries: 1, receipt: None });
         self.last
     }
 
     pub fn state(&self) -> StreamState {
-        let (first, first_time) = self.messages.first_key_value().map_or((self.last + u64::from(self.last > 0), Timestamp::default()), |(at, first)| (*at, first.time));
+        let (first, first_time) = self
+            .messages
+            .first_key_value()
+            .map_or((self.last + u64::from(self.last > 0), Timestamp::default()), |(at, first)| (*at, first.time));
         let last_time = self.messages.last_key_value().map(|(_, last)| last.time).unwrap_or_default();
         StreamState { first, first_time, last: self.last, last_time, messages: self.messages.len() as u64, epoch: None }
     }
@@ -82,18 +88,27 @@ impl Log {
     pub fn before(&self, start: Start) -> u64 {
         match start {
             Start::Sequence(sequence) => sequence.saturating_sub(1),
-            Start::Time(time) => self.messages.values().rfind(|stored| stored.time < time).map_or(0, |stored| stored.sequence),
+            Start::Time(time) => {
+                self.messages.values().rfind(|stored| stored.time < time).map_or(0, |stored| stored.sequence)
+            }
             Start::New => self.last,
         }
     }
 
     pub fn matching<'a>(&'a self, after: u64, filters: &'a [String]) -> impl Iterator<Item = &'a Stored> {
-        let matches = |stored: &&Stored| filters.is_empty() || filters.iter().any(|filter| subject_matches(filter, &stored.message.subject));
+        let matches = |stored: &&Stored| {
+            filters.is_empty() || filters.iter().any(|filter| subject_matches(filter, &stored.message.subject))
+        };
         self.messages.range(after + 1..).map(|(_, stored)| stored).filter(matches)
     }
 
     pub fn subscribe(&mut self, subscription: &Subscription, now: Timestamp) -> ConsumerState {
-        let new = Consumer { filters: Vec::new(), created: now, delivered: self.before(subscription.start), pending: BTreeMap::new() };
+        let new = Consumer {
+            filters: Vec::new(),
+            created: now,
+            delivered: self.before(subscription.start),
+            pending: BTreeMap::new(),
+        };
         let filters = &mut self.consumers.entry(subscription.name.clone()).or_insert(new).filters;
         *filters = crate::bus::union(&filters.iter().cloned().collect(), &subscription.filters).into_iter().collect();
         self.progress(&self.consumers[&subscription.name])
@@ -102,14 +117,20 @@ impl Log {
     fn progress(&self, consumer: &Consumer) -> ConsumerState {
         let Consumer { filters, created, delivered, pending } = consumer;
         let acknowledged = pending.first_key_value().map_or(*delivered, |(sequence, _)| sequence - 1);
-        ConsumerState { created: *created, delivered: *delivered, acknowledged, backlog: (pending.len() + self.matching(*delivered, filters).count()) as u64 }
+        ConsumerState {
+            created: *created,
+            delivered: *delivered,
+            acknowledged,
+            backlog: (pending.len() + self.matching(*delivered, filters).count()) as u64,
+        }
     }
 
     pub fn deliver(&mut self, stream: &str, name: &str, world: &World) -> BusResult<Vec<Stored>> {
         let mut consumer = self.consumers.remove(name).ok_or_else(|| Error::Broker("the consumer is gone".into()))?;
         let now = Instant::now();
         for stored in self.matching(consumer.delivered, &consumer.filters).take(256) {
-            let delay = if world.strikes(Mishap::Reorder) { world.up_to(Duration::from_secs(3)) } else { Duration::ZERO };
+            let delay =
+                if world.strikes(Mishap::Reorder) { world.up_to(Duration::from_secs(3)) } else { Duration::ZERO };
             consumer.pending.insert(stored.sequence, (now + delay, 0));
             consumer.delivered = stored.sequence;
         }
@@ -143,7 +164,10 @@ impl Broker {
     pub fn publish(&self, message: Message, dedupe: bool) -> u64 {
         let (state, now) = (&mut *self.state.lock(), self.now());
         let first_word = message.subject.split('.').next().unwrap_or_default();
-        let log = state.streams.entry(if first_word == Self::NAMESPACE { Self::EVENTS } else { first_word }.into()).or_default();
+        let log = state
+            .streams
+            .entry(if first_word == Self::NAMESPACE { Self::EVENTS } else { first_word }.into())
+            .or_default();
         let id = message.headers.get(async_nats::header::NATS_MESSAGE_ID).map(ToString::to_string).unwrap_or_default();
         // Outside the dedupe window a copy is stored again.
         if let Some(&first) = log.ids.get(&id).filter(|_| dedupe && !self.world.strikes(Mishap::Duplicate)) {
@@ -161,7 +185,9 @@ impl Broker {
         let consumer = words.next().and_then(|stream| state.streams.get_mut(stream)?.consumers.get_mut(words.next()?));
         match (consumer.zip(words.next().and_then(|sequence| sequence.parse().ok())), ack) {
             (Some((consumer, sequence)), Ack::Done) => _ = consumer.pending.remove(&sequence),
-            (Some((consumer, sequence)), Ack::Working) => _ = consumer.pending.entry(sequence).and_modify(|(due, _)| *due = Instant::now() + ACK_WAIT),
+            (Some((consumer, sequence)), Ack::Working) => {
+                _ = consumer.pending.entry(sequence).and_modify(|(due, _)| *due = Instant::now() + ACK_WAIT)
+            }
             (None, _) => {}
         }
     }
@@ -183,6 +209,10 @@ impl Broker {
 
     /// Whether every consumer has acknowledged all that there is for it.
     pub fn is_idle(&self) -> bool {
-        self.state.lock().streams.values().all(|log| log.consumers.values().all(|consumer| log.progress(consumer).backlog == 0))
+        self.state
+            .lock()
+            .streams
+            .values()
+            .all(|log| log.consumers.values().all(|consumer| log.progress(consumer).backlog == 0))
     }
 }

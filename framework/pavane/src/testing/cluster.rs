@@ -44,7 +44,8 @@ pub(crate) struct Cluster {
 impl Member {
     pub fn ready(&self) -> Vec<Service> {
         let replicas = self.replicas.lock();
-        let ready = replicas.iter().flatten().filter(|(service, is_ready)| *is_ready && !service.shared.killed.is_cancelled());
+        let ready =
+            replicas.iter().flatten().filter(|(service, is_ready)| *is_ready && !service.shared.killed.is_cancelled());
         ready.map(|(service, _)| service.clone()).collect()
     }
 
@@ -59,7 +60,12 @@ impl Cluster {
     }
 
     pub fn add(self: &Arc<Self>, name: &str, replicas: usize, recipe: Recipe) -> Arc<Member> {
-        let member = Arc::new(Member { name: name.into(), recipe: recipe.into(), disk: Arc::default(), replicas: vec![None; replicas].into() });
+        let member = Arc::new(Member {
+            name: name.into(),
+            recipe: recipe.into(),
+            disk: Arc::default(),
+            replicas: vec![None; replicas].into(),
+        });
         member.disk.shift.add(self.broker.shift.micros());
         self.members.lock().push(member.clone());
         for slot in 0..replicas {
@@ -91,7 +97,8 @@ impl Cluster {
         };
         let bus = Arc::new(MemoryBus { broker: self.broker.clone(), site: site.clone(), service: member.name.clone() });
         let (seed, killed) = (self.world.below(u64::MAX), site.killed.clone());
-        let (service, starting) = builder.assemble(Ground { store, bus, seed, killed, flaw: self.flaw, probe: Some(self.probe.clone()) })?;
+        let (service, starting) =
+            builder.assemble(Ground { store, bus, seed, killed, flaw: self.flaw, probe: Some(self.probe.clone()) })?;
         member.replicas.lock()[slot] = Some((service.clone(), false));
         match site.killed.run_until_cancelled(starting).await {
             Some(Ok(())) => member.replicas.lock()[slot] = Some((service.clone(), true)),
@@ -108,7 +115,9 @@ impl Cluster {
         for member in self.members() {
             let replicas = member.ready();
             // Each has one task for each of its consumers. Any other is a batch or an outside call.
-            let is_busy = |service: &Service| service.shared.in_flight.len() > usize::from(!service.shared.passive) + service.shared.foreign.len();
+            let is_busy = |service: &Service| {
+                service.shared.in_flight.len() > usize::from(!service.shared.passive) + service.shared.foreign.len()
+            };
             if replicas.len() < member.replicas.lock().len() || replicas.iter().any(is_busy) {
                 return None;
             }
@@ -127,8 +136,17 @@ impl Cluster {
             drop(session);
             for view in shared.registry.views.values() {
                 let state: ViewState = shared.read(&Key::view_state(&view.stored_name)).await.ok()??;
-                let (position, filters) = (state.live.filter(|_| state.building.is_none())?.position, view.filters(Broker::NAMESPACE));
-                self.broker.state.lock().stream(Broker::EVENTS).ok()?.matching(position, &filters).next().is_none().then_some(())?;
+                let (position, filters) =
+                    (state.live.filter(|_| state.building.is_none())?.position, view.filters(Broker::NAMESPACE));
+                self.broker
+                    .state
+                    .lock()
+                    .stream(Broker::EVENTS)
+                    .ok()?
+                    .matching(position, &filters)
+                    .next()
+                    .is_none()
+                    .then_some(())?;
             }
             Some(next.since(now))
         };

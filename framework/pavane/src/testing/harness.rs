@@ -11,8 +11,8 @@ use tokio::time::{Instant, sleep};
 use super::broker::Broker;
 use super::cluster::{Cluster, Member};
 use super::probe::Fault;
-use super::world::World;
 use super::timeline;
+use super::world::World;
 use crate::bus::Message;
 use crate::event::decode;
 use crate::handler::glue::StepResult;
@@ -47,7 +47,11 @@ impl Harness {
 
     /// A harness whose clock runs, for services with a real [`pool`](ServiceBuilder::pool). Jumps still take no time.
     pub fn with_databases() -> Self {
-        Self::in_world(World::new(uuid::Uuid::now_v7().as_u64_pair().1, Some(std::time::SystemTime::now().into())), 1, None)
+        Self::in_world(
+            World::new(uuid::Uuid::now_v7().as_u64_pair().1, Some(std::time::SystemTime::now().into())),
+            1,
+            None,
+        )
     }
 
     pub(super) fn in_world(world: Arc<World>, replicas: usize, flaw: Option<Flaw>) -> Self {
@@ -57,7 +61,11 @@ impl Harness {
     }
 
     /// Starts a service, or deploys a new build of one that is running. `recipe` adds its handlers, for each start.
-    pub async fn service(&self, name: &str, recipe: impl Fn(ServiceBuilder) -> ServiceBuilder + Send + Sync + 'static) -> Service {
+    pub async fn service(
+        &self,
+        name: &str,
+        recipe: impl Fn(ServiceBuilder) -> ServiceBuilder + Send + Sync + 'static,
+    ) -> Service {
         match self.cluster.members().into_iter().find(|member| member.name == name) {
             Some(member) => {
                 *member.recipe.lock() = Box::new(recipe);
@@ -99,7 +107,11 @@ impl Harness {
     }
 
     /// Stands in for another team's step, which needs nothing undone.
-    pub async fn stub<T: Step>(&self, step: T, answer: impl Fn(&Call) -> Outcome<T::Output, T::Rejection> + Send + Sync + 'static) {
+    pub async fn stub<T: Step>(
+        &self,
+        step: T,
+        answer: impl Fn(&Call) -> Outcome<T::Output, T::Rejection> + Send + Sync + 'static,
+    ) {
         let answer = Arc::new(answer);
         let recipe = move |mut service: ServiceBuilder| {
             let answer = answer.clone();
@@ -132,7 +144,11 @@ impl Harness {
 
     /// Starts a saga at its owner, and runs until all is quiet.
     pub async fn start<S: Saga>(&self, id: &str, request: &S::Request) {
-        self.owner::<S>().await.start::<S>(id, request).await.unwrap_or_else(|error| panic!("{id} did not start: {error}"));
+        self.owner::<S>()
+            .await
+            .start::<S>(id, request)
+            .await
+            .unwrap_or_else(|error| panic!("{id} did not start: {error}"));
         self.quiet().await;
     }
 
@@ -144,7 +160,13 @@ impl Harness {
 
     /// Where a saga stands now.
     pub async fn status<S: Saga>(&self, id: &str) -> Status<S> {
-        self.owner::<S>().await.status(id).await.ok().flatten().unwrap_or_else(|| panic!("there is no {} {id:?}", S::KIND))
+        self.owner::<S>()
+            .await
+            .status(id)
+            .await
+            .ok()
+            .flatten()
+            .unwrap_or_else(|| panic!("there is no {} {id:?}", S::KIND))
     }
 
     /// Moves time on, through retries and deadlines, until the saga is settled.
@@ -170,7 +192,9 @@ impl Harness {
                     self.told.lock().insert((S::KIND, id.into()), verdict.is_committed());
                     return verdict;
                 }
-                Err(error) if error.is_transient() || matches!(error, Error::NotFound(_)) => self.pause(began, "a saga cannot be started").await,
+                Err(error) if error.is_transient() || matches!(error, Error::NotFound(_)) => {
+                    self.pause(began, "a saga cannot be started").await
+                }
                 Err(error) => panic!("{id} did not start: {error}"),
             }
         }
@@ -225,7 +249,10 @@ impl Harness {
 
     /// Publishes every event again, last first, and runs until all is quiet. Nothing should come of it.
     pub async fn redeliver_all(&self) {
-        self.history().iter().rev().for_each(|event| _ = self.cluster.broker.publish(Message::of(Broker::NAMESPACE, event), false));
+        self.history()
+            .iter()
+            .rev()
+            .for_each(|event| _ = self.cluster.broker.publish(Message::of(Broker::NAMESPACE, event), false));
         self.quiet().await;
     }
 
@@ -239,7 +266,10 @@ impl Harness {
     /// Gives a service an operator's order, and returns what was done, or why nothing was.
     pub async fn order(&self, service: &str, action: pavane_protocol::Action) -> Result<String, String> {
         let order = Json::of(&Order { by: "the test".into(), why: "to see".into(), action }).unwrap_or_default();
-        let (id, payload) = (pavane_protocol::EventId(uuid::Uuid::from_u64_pair(0, self.cluster.world.below(u64::MAX))), Payload::new(Topic::Order(service).name("operator"), order));
+        let (id, payload) = (
+            pavane_protocol::EventId(uuid::Uuid::from_u64_pair(0, self.cluster.world.below(u64::MAX))),
+            Payload::new(Topic::Order(service).name("operator"), order),
+        );
         self.deliver(&Envelope::new(id, "operator".into(), self.cluster.broker.now(), payload)).await;
         let answer = self.history().into_iter().find_map(|event| match event.payload.body.parse() {
             Ok(pavane_protocol::Notice::Answered { order, result, .. }) if order == id => Some(result),
@@ -256,23 +286,38 @@ impl Harness {
         let lines = export.trim_start_matches('\u{feff}').lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
         let recorded = lines.map(|(line, number)| {
             let message = serde_json::from_str::<RawMessage>(line).map_err(|error| Error::Invalid(error.to_string()));
-            message.and_then(|message| message.event()).unwrap_or_else(|error| panic!("line {number} of the export: {error}"))
+            message
+                .and_then(|message| message.event())
+                .unwrap_or_else(|error| panic!("line {number} of the export: {error}"))
         });
-        let same_saga = |a: &Envelope, b: &Envelope| a.saga.as_ref().zip(b.saga.as_ref()).is_some_and(|(a, b)| (&a.kind, &a.id) == (&b.kind, &b.id));
+        let same_saga = |a: &Envelope, b: &Envelope| {
+            a.saga.as_ref().zip(b.saga.as_ref()).is_some_and(|(a, b)| (&a.kind, &a.id) == (&b.kind, &b.id))
+        };
         let mut own = Vec::new();
         for event in causal_order(recorded.collect()) {
             if self.cluster.members().iter().any(|member| member.name == event.source) {
                 own.push(event);
             } else {
-                let saga = self.history().into_iter().find(|other| same_saga(other, &event)).and_then(|other| other.saga).or(event.saga.clone());
+                let saga = self
+                    .history()
+                    .into_iter()
+                    .find(|other| same_saga(other, &event))
+                    .and_then(|other| other.saga)
+                    .or(event.saga.clone());
                 self.deliver(&Envelope { saga, time: self.cluster.broker.now(), ..event }).await;
             }
         }
-        let said = |event: &Envelope| (event.payload.name.clone(), event.payload.body.parse::<serde_json::Value>().ok());
+        let said =
+            |event: &Envelope| (event.payload.name.clone(), event.payload.body.parse::<serde_json::Value>().ok());
         for then in own.iter().filter(|event| event.outcome.is_some()) {
             let step = |event: &Envelope| event.outcome.map(|(step, _)| step);
             let now = self.history().into_iter().find(|now| same_saga(now, then) && step(now) == step(then));
-            assert_eq!(now.as_ref().map(said), Some(said(then)), "`{}` now answers (left) unlike in the export (right)", then.source);
+            assert_eq!(
+                now.as_ref().map(said),
+                Some(said(then)),
+                "`{}` now answers (left) unlike in the export (right)",
+                then.source
+            );
         }
     }
 }

@@ -42,7 +42,8 @@ impl Probe {
     /// The fault for this attempt, if it has one.
     fn fault(&self, call: &Call) -> Option<Fault> {
         let mut faults = self.faults.lock();
-        let (.., fault) = faults.iter_mut().find(|(handler, phase, _)| *handler == call.handler && *phase == call.phase)?;
+        let (.., fault) =
+            faults.iter_mut().find(|(handler, phase, _)| *handler == call.handler && *phase == call.phase)?;
         let struck = *fault;
         match fault {
             Fault::Fail(left) | Fault::Repeat(left) => *left = left.checked_sub(1)?,
@@ -61,7 +62,11 @@ impl Probe {
                     Some(Fault::Delay(delay)) if mode == Mode::Outside => tokio::time::sleep(delay).await,
                     // Sleeping here would hold up the turn, and with it the whole service.
                     Some(Fault::Delay(delay)) => {
-                        let until = *probe.delayed.lock().entry((cx.handler.clone(), cx.identity, cx.phase as u8)).or_insert(cx.now + delay);
+                        let until = *probe
+                            .delayed
+                            .lock()
+                            .entry((cx.handler.clone(), cx.identity, cx.phase as u8))
+                            .or_insert(cx.now + delay);
                         if cx.now < until {
                             return Err(Failure::until(until, "the test delays this step"));
                         }
@@ -79,7 +84,11 @@ impl Probe {
                     (Phase::Compensate, _) => note(&|calls| calls.compensated = true),
                     _ => {}
                 }
-                if matches!(fault, Some(Fault::Repeat(_))) { Err(Failure::retry("the test lost this attempt's answer")) } else { Ok(answer) }
+                if matches!(fault, Some(Fault::Repeat(_))) {
+                    Err(Failure::retry("the test lost this attempt's answer"))
+                } else {
+                    Ok(answer)
+                }
             })
         })
     }

@@ -62,11 +62,17 @@ impl Simulation {
     ///
     /// `PAVANE_TEST_SEED` picks one seed instead.
     pub fn check(seeds: Range<u64>, scenario: impl AsyncFn(&Harness)) {
-        let chosen = std::env::var("PAVANE_TEST_SEED").ok().map(|seed| seed.trim().parse().expect("PAVANE_TEST_SEED is a number"));
+        let chosen = std::env::var("PAVANE_TEST_SEED")
+            .ok()
+            .map(|seed| seed.trim().parse().expect("PAVANE_TEST_SEED is a number"));
         for seed in chosen.map_or(seeds, |seed| seed..seed + 1) {
             let Report { violations, timeline, .. } = Self::new(seed).run(&scenario);
             let test = std::thread::current().name().unwrap_or_default().to_owned();
-            assert!(violations.is_empty(), "{}\n{timeline}\nTo repeat this run: PAVANE_TEST_SEED={seed} cargo test {test}", violations.join("\n"));
+            assert!(
+                violations.is_empty(),
+                "{}\n{timeline}\nTo repeat this run: PAVANE_TEST_SEED={seed} cargo test {test}",
+                violations.join("\n")
+            );
         }
     }
 
@@ -81,13 +87,25 @@ impl Simulation {
             let history = harness.history();
             let (settled, broken) = promises::check(&harness, &history);
             let own = harness.violations.lock().clone();
-            let violations = broken.into_iter().chain(own).chain(panicked.map(|panic| panic.message.replace("the handler", "the scenario")));
+            let violations = broken
+                .into_iter()
+                .chain(own)
+                .chain(panicked.map(|panic| panic.message.replace("the handler", "the scenario")));
             let violations = Vec::from_iter(violations.take(MOST_VIOLATIONS));
             let is_named = |id: &str| violations.iter().any(|violation| violation.contains(&format!("{id:?}")));
-            let named = history.iter().filter(|event| !violations.is_empty() && event.saga.as_ref().is_some_and(|saga| is_named(&saga.id)));
+            let named = history
+                .iter()
+                .filter(|event| !violations.is_empty() && event.saga.as_ref().is_some_and(|saga| is_named(&saga.id)));
             let timeline = timeline::write(&Vec::from_iter(named.cloned()));
             let digest = format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&record::encode(&history)));
-            Report { seed: self.seed, settled, faults: world.faults.load(Ordering::Relaxed), violations, digest, timeline }
+            Report {
+                seed: self.seed,
+                settled,
+                faults: world.faults.load(Ordering::Relaxed),
+                violations,
+                digest,
+                timeline,
+            }
         })
     }
 }

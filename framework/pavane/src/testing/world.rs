@@ -37,9 +37,17 @@ pub(crate) struct World {
 impl World {
     pub fn new(seed: u64, beginning: Option<Timestamp>) -> Arc<Self> {
         let mut random = fastrand::Rng::with_seed(seed);
-        let chances = [0.004, 0.2, 0.0004, 0.02, 0.02, 0.1, 0.2].map(|most| if random.u8(..4) == 0 { 0.0 } else { most * random.f64() });
+        let chances = [0.004, 0.2, 0.0004, 0.02, 0.02, 0.1, 0.2]
+            .map(|most| if random.u8(..4) == 0 { 0.0 } else { most * random.f64() });
         let beginning = beginning.unwrap_or(Timestamp::from_micros(BEGINNING_MICROS));
-        Arc::new(Self { began: Instant::now(), beginning, random: random.into(), is_stormy: false.into(), chances, faults: 0.into() })
+        Arc::new(Self {
+            began: Instant::now(),
+            beginning,
+            random: random.into(),
+            is_stormy: false.into(),
+            chances,
+            faults: 0.into(),
+        })
     }
 
     /// The time, but for jumps and skews.
@@ -48,7 +56,8 @@ impl World {
     }
 
     pub fn strikes(&self, mishap: Mishap) -> bool {
-        let strikes = self.is_stormy.load(Ordering::Relaxed) && self.random.lock().f64() < self.chances[mishap as usize];
+        let strikes =
+            self.is_stormy.load(Ordering::Relaxed) && self.random.lock().f64() < self.chances[mishap as usize];
         self.faults.fetch_add(strikes.into(), Ordering::Relaxed);
         strikes
     }

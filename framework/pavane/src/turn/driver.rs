@@ -46,7 +46,11 @@ impl Lane {
         loop {
             let mut waiting = Vec::new();
             let receive = async { requests.lock().await.recv_many(&mut waiting, limit).await };
-            let received = if self.session.is_some() { tokio::time::timeout(IDLE, receive).await.ok() } else { Some(receive.await) };
+            let received = if self.session.is_some() {
+                tokio::time::timeout(IDLE, receive).await.ok()
+            } else {
+                Some(receive.await)
+            };
             match received {
                 Some(0) => return,
                 Some(_) => {}
@@ -85,7 +89,9 @@ impl Lane {
                 }
                 Err(error) => {
                     tracing::warn!(service = %self.shared.name, inputs = part.len(), %error, "a turn failed");
-                    part.into_iter().for_each(|request| _ = request.reply.send(Err(Box::new((request.input, error.clone().into())))));
+                    part.into_iter().for_each(|request| {
+                        _ = request.reply.send(Err(Box::new((request.input, error.clone().into()))))
+                    });
                 }
             }
         }

@@ -28,9 +28,12 @@ impl Turn<'_> {
         for (key, change) in changes {
             let stored = self.records.raw(&key);
             let version = stored.as_ref().map(|&(version, _)| version).unwrap_or_default();
-            let current = cx.effects.writes.get(&key).map_or(stored, |written| written.clone().map(|value| (version, value)));
+            let current =
+                cx.effects.writes.get(&key).map_or(stored, |written| written.clone().map(|value| (version, value)));
             cx.loaded.insert(key, current);
-            if let Err(failure) = catch_unwind(AssertUnwindSafe(|| change(cx))).unwrap_or_else(|panic| Err(Failure::panicked(panic))) {
+            if let Err(failure) =
+                catch_unwind(AssertUnwindSafe(|| change(cx))).unwrap_or_else(|panic| Err(Failure::panicked(panic)))
+            {
                 return Ok(Err(failure));
             }
         }
@@ -39,15 +42,22 @@ impl Turn<'_> {
 
     fn check(&mut self, cx: &Context, answer: Option<&Payload>) -> Result<()> {
         let (registry, effects) = (&self.shared.registry, &cx.effects);
-        if let Some(timer) = effects.timers.iter().find(|timer| !registry.handlers.contains_key(&timer_name(timer.event))) {
-            return Err(Failure::fatal(format_args!("this service has no `#[on(timer)]` handler for `{}`", timer.event)));
+        if let Some(timer) =
+            effects.timers.iter().find(|timer| !registry.handlers.contains_key(&timer_name(timer.event)))
+        {
+            return Err(Failure::fatal(format_args!(
+                "this service has no `#[on(timer)]` handler for `{}`",
+                timer.event
+            )));
         }
         effects.starts.iter().try_for_each(|start| self.shared.check_owns(start.saga))?;
         effects.finishes.iter().try_for_each(|finish| self.shared.check_waits(&finish.handler))?;
 
         let events = effects.events.iter().map(|(to, event)| (to.as_ref(), event));
         let finishes = effects.finishes.iter().map(|finish| &finish.event);
-        for (to, payload) in events.chain(answer.into_iter().chain(finishes).chain(&effects.messages).map(|event| (None, event))) {
+        for (to, payload) in
+            events.chain(answer.into_iter().chain(finishes).chain(&effects.messages).map(|event| (None, event)))
+        {
             let emitter = effects.written.first().map(|(_, emitter)| emitter.clone());
             let event = Envelope { to: to.cloned(), emitter, ..self.envelope(&cx.call.origin, payload.clone()) };
             self.check_size(&event)?;
@@ -82,7 +92,10 @@ impl Turn<'_> {
         for message in effects.messages {
             let handler = self.shared.registry.handlers[plain::PUBLISH].clone();
             let event = Arc::new(self.envelope(origin, message));
-            self.task(Key::inbox(event.id, plain::PUBLISH), Act::Invite(handler, Arrival { event, manner: Manner::Trusted, only: None }));
+            self.task(
+                Key::inbox(event.id, plain::PUBLISH),
+                Act::Invite(handler, Arrival { event, manner: Manner::Trusted, only: None }),
+            );
         }
         if let Some(why) = effects.abort {
             self.say(origin, Signal::Cancel(Cause::Requested { by: self.shared.name.to_string(), why }), None);

@@ -39,7 +39,12 @@ impl Turn<'_> {
 
     /// Publishes a signal, and hands it straight to this service's own steps and owner. `event` is the user's event
     /// that carries it, if there is one.
-    pub(super) fn say(&mut self, origin: &Origin, signal: Signal, event: Option<(Payload, Option<Emitter>)>) -> EventId {
+    pub(super) fn say(
+        &mut self,
+        origin: &Origin,
+        signal: Signal,
+        event: Option<(Payload, Option<Emitter>)>,
+    ) -> EventId {
         let kind = origin.saga.as_ref().map_or("", |saga| &saga.kind);
         let outcome = match signal {
             Signal::Succeeded { step, skipped, completing } => Some((step, Mark::Succeeded { skipped, completing })),
@@ -47,7 +52,9 @@ impl Turn<'_> {
             _ => None,
         };
         let mut event = match event.zip(outcome) {
-            Some(((payload, emitter), outcome)) => Envelope { outcome: Some(outcome), emitter, ..self.envelope(origin, payload) },
+            Some(((payload, emitter), outcome)) => {
+                Envelope { outcome: Some(outcome), emitter, ..self.envelope(origin, payload) }
+            }
             None => self.envelope(origin, self.own(Topic::Saga { kind, word: signal.word() }, &signal)),
         };
         let id = event.id;
@@ -74,7 +81,8 @@ impl Turn<'_> {
         self.events.extend(std::mem::take(&mut self.held_back).into_iter().filter(is_open));
         for (kind, runs) in std::mem::take(&mut self.forgotten) {
             for runs in runs.chunks(RUNS_PER_EVENT) {
-                let event = self.envelope(&Origin::default(), self.own(Topic::Saga { kind: &kind, word: Topic::FORGOTTEN }, &runs));
+                let event = self
+                    .envelope(&Origin::default(), self.own(Topic::Saga { kind: &kind, word: Topic::FORGOTTEN }, &runs));
                 self.events.push(event);
             }
         }

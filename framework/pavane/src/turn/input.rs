@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use pavane_protocol::{
-    Cancellation, Cause, Decision, Envelope, EventId, Finish, Json, Name, Order, Payload, RunId, Signal, Timestamp, Trace,
-    Version, check_id,
+    Cancellation, Cause, Decision, Envelope, EventId, Finish, Json, Name, Order, Payload, RunId, Signal, Timestamp,
+    Trace, Version, check_id,
 };
 use serde::{Deserialize, Serialize};
 
@@ -76,7 +76,11 @@ pub(crate) enum Act {
     /// For a step: its child has succeeded, with these events.
     ChildReady(Vec<Payload>, Origin),
     /// For a step: its child has a verdict, and perhaps is settled.
-    ChildDecided { decision: Decision, ended: bool, origin: Origin },
+    ChildDecided {
+        decision: Decision,
+        ended: bool,
+        origin: Origin,
+    },
     Finish(Finishing),
     /// For a guest of this name: it has already done its part, outside.
     Join(Name, pavane_protocol::SagaRef, Payload),
@@ -100,7 +104,12 @@ pub(crate) enum Act {
 /// What is parked without any handler having run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Held {
-    Unreadable { subject: String, headers: Vec<(String, String)>, body: Bytes, time: Timestamp },
+    Unreadable {
+        subject: String,
+        headers: Vec<(String, String)>,
+        body: Bytes,
+        time: Timestamp,
+    },
     TooOld(Box<Envelope>),
     /// The server refused this event of ours.
     Unsendable(Box<Envelope>),
@@ -130,7 +139,17 @@ impl Start {
 
     pub fn of(saga: &'static SagaInfo, id: Name, request: Payload) -> Self {
         let (again, cause, trace, parent) = Default::default();
-        Self { saga, id, digest: xxhash_rust::xxh3::xxh3_128(&request.body.0), request, deadline: saga.deadline, again, cause, trace, parent }
+        Self {
+            saga,
+            id,
+            digest: xxhash_rust::xxh3::xxh3_128(&request.body.0),
+            request,
+            deadline: saga.deadline,
+            again,
+            cause,
+            trace,
+            parent,
+        }
     }
 
     pub fn key(&self) -> Key {
@@ -190,7 +209,10 @@ pub(crate) struct Updated {
 pub(crate) enum Reply {
     #[default]
     Done,
-    Started { run: RunId, is_new: bool },
+    Started {
+        run: RunId,
+        is_new: bool,
+    },
     Cancelled(Cancellation),
     Finished(Finish),
     /// Whether the claim is still the caller's.

@@ -27,7 +27,8 @@ use crate::{Call, Context, Error, Failure, Result, trace};
 pub(crate) const CLAIM: Duration = Duration::from_secs(8);
 /// A call is announced once it has run for this long.
 const LONG_CALL: Duration = Duration::from_secs(5);
-pub(super) const CANNOT_REJECT: &str = "the step rejected, but it is the pivot and has begun, or lies past the pivot: resolve it by hand";
+pub(super) const CANNOT_REJECT: &str =
+    "the step rejected, but it is the pivot and has begun, or lies past the pivot: resolve it by hand";
 
 struct Ready {
     key: Key,
@@ -40,11 +41,13 @@ struct Ready {
 }
 
 pub(crate) fn answer_hash(answer: &Answer) -> u64 {
-    xxhash_rust::xxh3::xxh3_64(&crate::record::encode(&(answer.keeps_effects(), answer.payload().map(|event| &event.name))))
-        ^ answer.payload().and_then(|event| event.body.parse::<serde_json::Value>().ok()).map_or(0, |mut body| {
-            body.sort_all_objects();
-            xxhash_rust::xxh3::xxh3_64(body.to_string().as_bytes())
-        })
+    xxhash_rust::xxh3::xxh3_64(&crate::record::encode(&(
+        answer.keeps_effects(),
+        answer.payload().map(|event| &event.name),
+    ))) ^ answer.payload().and_then(|event| event.body.parse::<serde_json::Value>().ok()).map_or(0, |mut body| {
+        body.sort_all_objects();
+        xxhash_rust::xxh3::xxh3_64(body.to_string().as_bytes())
+    })
 }
 
 impl Turn<'_> {
@@ -52,7 +55,8 @@ impl Turn<'_> {
         let mut touched = std::mem::take(&mut self.touched);
         // A timer that is due has fired, before anything in the same turn can cancel it.
         touched.sort_by_key(|(key, _)| !key.is(Tag::Timer));
-        let suspects = std::collections::BTreeSet::from_iter(touched.iter().filter(|(_, suspect)| *suspect).map(|(key, _)| key));
+        let suspects =
+            std::collections::BTreeSet::from_iter(touched.iter().filter(|(_, suspect)| *suspect).map(|(key, _)| key));
         let (mut seen, mut jobs) = (std::collections::BTreeSet::new(), Vec::new());
         for (key, _) in touched.iter().filter(|(key, _)| seen.insert(key)) {
             if let Some((work, phase)) = self.advance(key)? {
@@ -96,9 +100,18 @@ impl Turn<'_> {
             return None;
         }
         let call = self.call(&work, phase);
-        let probed = |prepared| self.shared.probe.iter().fold(prepared, |prepared, probe| probe.wrap(method.mode, prepared));
+        let probed =
+            |prepared| self.shared.probe.iter().fold(prepared, |prepared, probe| probe.wrap(method.mode, prepared));
         match method.prepare(&call, &work.payloads).map(probed) {
-            Ok(prepared) => Some(Ready { key: key.clone(), work, mode: method.mode, call, prepared, permit, handler: handler.clone() }),
+            Ok(prepared) => Some(Ready {
+                key: key.clone(),
+                work,
+                mode: method.mode,
+                call,
+                prepared,
+                permit,
+                handler: handler.clone(),
+            }),
             Err(failure) => {
                 self.fail(key, work, phase, failure);
                 None
@@ -180,7 +193,11 @@ impl Turn<'_> {
                     let replay = || Replay { payloads: payloads.into(), entities, answer: answer_hash(answer) };
                     self.redo.push(Redo { call: cx.call.clone(), replay: policy.replayable.then(replay) });
                 }
-                if keep && !kept { Err(Failure::retry("the handler went on after a statement of its own had failed")) } else { result }
+                if keep && !kept {
+                    Err(Failure::retry("the handler went on after a statement of its own had failed"))
+                } else {
+                    result
+                }
             }
             _ => {
                 let result = prepared.run(cx, None).instrument(span.clone()).await;
@@ -188,11 +205,20 @@ impl Turn<'_> {
             }
         };
         trace::leave(&span, result.as_ref().err());
-        self.sequel.measures.push(Measure::Ran { handler: handler.name.clone(), failed: result.is_err(), took: began.elapsed() });
+        self.sequel.measures.push(Measure::Ran {
+            handler: handler.name.clone(),
+            failed: result.is_err(),
+            took: began.elapsed(),
+        });
         Ok(result)
     }
 
-    pub(super) async fn call_returned(&mut self, key: &Key, token: u64, result: Result<(Answer, Effects, pavane_protocol::Trace)>) -> StoreResult<()> {
+    pub(super) async fn call_returned(
+        &mut self,
+        key: &Key,
+        token: u64,
+        result: Result<(Answer, Effects, pavane_protocol::Trace)>,
+    ) -> StoreResult<()> {
         let claimed = |work: &Work| work.claim().is_some_and(|claim| claim.token == token);
         let Some(work) = self.records.get(key)?.filter(claimed) else { return Ok(()) };
         let mut cx = Context::new(self.call(&work, work.job.as_ref().map_or(Phase::Forward, |job| job.phase)));
@@ -212,7 +238,8 @@ impl Turn<'_> {
         }
         let last_renewal = std::mem::replace(&mut claim.until, self.now() + CLAIM) - CLAIM;
         if (last_renewal..self.now()).contains(&(claim.since + LONG_CALL)) {
-            let notice = Notice::Claimed { handler: work.handler.clone(), holder: claim.holder.clone(), since: claim.since };
+            let notice =
+                Notice::Claimed { handler: work.handler.clone(), holder: claim.holder.clone(), since: claim.since };
             self.notify(&work.origin, &notice);
         }
         self.save(key, &work);
@@ -242,7 +269,9 @@ impl Turn<'_> {
         let answer = match (answer, starter) {
             (Ok(answer), _) => answer,
             // The caller is still there to be told, so the saga is not started at all.
-            (Err(Failure { error: Some(error), .. }), Some((asker, saga))) if matches!(*error, Error::TooLarge { .. }) => {
+            (Err(Failure { error: Some(error), .. }), Some((asker, saga)))
+                if matches!(*error, Error::TooLarge { .. }) =>
+            {
                 self.refuse_start(asker, &saga, key, *error);
                 return Ok(());
             }
@@ -281,7 +310,8 @@ impl Turn<'_> {
         // Anyone else who started the same saga in this turn was given the same run.
         let refused = std::mem::replace(&mut self.sequel.replies[asker], Reply::Refused(error.clone()));
         for reply in &mut self.sequel.replies {
-            if matches!((&*reply, &refused), (Reply::Started { run, .. }, Reply::Started { run: same, .. }) if run == same) {
+            if matches!((&*reply, &refused), (Reply::Started { run, .. }, Reply::Started { run: same, .. }) if run == same)
+            {
                 *reply = Reply::Refused(error.clone());
             }
         }
@@ -330,7 +360,8 @@ impl Turn<'_> {
         let step = role.and_then(|role| role.index());
         if role.is_some_and(|role| work.step.next(&role) != Some(pavane_protocol::Next::Run(phase))) {
             // An abort or a `finish` has overtaken the attempt.
-        } else if let Some((handler, role)) = part.as_ref().filter(|_| policy.at_most_once && was_outside && is_forward) {
+        } else if let Some((handler, role)) = part.as_ref().filter(|_| policy.at_most_once && was_outside && is_forward)
+        {
             let cause = Cause::Failed { step: handler.step.clone(), error: failure.message };
             self.conclude(&mut work, handler, role, Ending::Rejected(cause), None);
         } else if failure.severity == Severity::Fatal || is_spent {

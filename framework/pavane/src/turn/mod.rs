@@ -76,7 +76,22 @@ impl<'t> Turn<'t> {
         let (blame, watermark, tasks, touched, starting, events) = Default::default();
         let (held_back, ended, forgotten, redo, sequel) = Default::default();
         let (records, detached) = (Records::new(tx), shared.stopping.is_cancelled());
-        Self { shared, records, detached, blame, watermark, tasks, touched, starting, events, held_back, ended, forgotten, redo, sequel }
+        Self {
+            shared,
+            records,
+            detached,
+            blame,
+            watermark,
+            tasks,
+            touched,
+            starting,
+            events,
+            held_back,
+            ended,
+            forgotten,
+            redo,
+            sequel,
+        }
     }
 
     pub async fn apply(&mut self, inputs: &[&Input]) -> StoreResult<()> {

@@ -15,10 +15,10 @@ use crate::handler::call::Origin;
 use crate::handler::outcome::cut_short;
 use crate::handler::spec::Serves;
 use crate::key::{Key, Tag};
+use crate::plain;
 use crate::record::{self, Job, JobState, SagaRecord, Work};
 use crate::store::StoreResult;
 use crate::view::ViewState;
-use crate::plain;
 
 /// What was done, or why nothing was.
 type Answer = Result<String, String>;
@@ -43,12 +43,24 @@ impl Turn<'_> {
             Held::Unreadable { .. } => Origin::default(),
         };
         let payloads = vec![Payload::new(plain::HELD, Json(record::encode(held)))];
-        let mut work = Work { handler: plain::HELD.into(), origin, payloads, forgettable: true, latest: self.now(), ..Work::default() };
+        let mut work = Work {
+            handler: plain::HELD.into(),
+            origin,
+            payloads,
+            forgettable: true,
+            latest: self.now(),
+            ..Work::default()
+        };
         self.park(key, &mut work, Phase::Forward, None, error);
         self.save(key, &work);
     }
 
-    pub(super) async fn obey(&mut self, mark: &Key, event: &Envelope, Order { by, why, action }: Order) -> StoreResult<()> {
+    pub(super) async fn obey(
+        &mut self,
+        mark: &Key,
+        event: &Envelope,
+        Order { by, why, action }: Order,
+    ) -> StoreResult<()> {
         if self.records.exists(mark) || event.time < self.watermark {
             return Ok(());
         }
@@ -89,7 +101,8 @@ impl Turn<'_> {
     async fn abort(&mut self, kind: &str, id: String, cause: Cause, origin: &mut Origin) -> StoreResult<Answer> {
         let key = Key::owner(kind, &id);
         self.load(vec![key.clone()]).await?;
-        let (Some(&saga), Some(record)) = (self.shared.registry.owned.get(kind), self.records.get::<SagaRecord>(&key)?) else {
+        let (Some(&saga), Some(record)) = (self.shared.registry.owned.get(kind), self.records.get::<SagaRecord>(&key)?)
+        else {
             return Ok(Err(format!("this service has no {kind} {id:?}")));
         };
         origin.saga = Some(record.saga);
@@ -101,7 +114,9 @@ impl Turn<'_> {
     }
 
     async fn edit_view(&mut self, name: &str, edit: impl FnOnce(&mut ViewState, u32)) -> StoreResult<Answer> {
-        let Some(view) = self.shared.registry.views.get(name) else { return Ok(Err(format!("there is no view `{name}`"))) };
+        let Some(view) = self.shared.registry.views.get(name) else {
+            return Ok(Err(format!("there is no view `{name}`")));
+        };
         let key = Key::view_state(&view.stored_name);
         self.load(vec![key.clone()]).await?;
         let mut state = self.records.get(&key)?.unwrap_or_default();
@@ -151,18 +166,24 @@ impl Turn<'_> {
             (Action::Retry(_), _) if work.job.is_none() => return Ok(Err("it has not failed".into())),
             (Action::Retry(_), _) => {
                 self.drop_job(key, &mut work);
-                work.job = Some(Job { phase, attempts: 0, error: String::new(), state: JobState::Ready { trusted: false } });
+                work.job =
+                    Some(Job { phase, attempts: 0, error: String::new(), state: JobState::Ready { trusted: false } });
                 self.touch(key, &work, false);
                 return Ok(Ok("it is being tried again".into()));
             }
             (Action::Discard(_), Some(_)) if may_reject => (Ending::Rejected(cause), None),
-            (Action::Resolve(_, Resolution::Succeeded(body)), Some(step)) => (Ending::Succeeded, Some((step.output, body))),
+            (Action::Resolve(_, Resolution::Succeeded(body)), Some(step)) => {
+                (Ending::Succeeded, Some((step.output, body)))
+            }
             (Action::Resolve(_, Resolution::Rejected(body)), Some(step)) if may_reject => match step.rejection {
                 Some(info) => (Ending::Rejected(Cause::Rejected(info.payload(body.clone()))), Some((info, body))),
                 None => return Ok(Err("the step has no rejection: discard it to abort the saga".into())),
             },
             (Action::Resolve(_, Resolution::Done), Some(step)) => {
-                return Ok(Err(format!("say how the step ended, with the body of `{}` or of its rejection", step.output.name)));
+                return Ok(Err(format!(
+                    "say how the step ended, with the body of `{}` or of its rejection",
+                    step.output.name
+                )));
             }
             (_, Some(_)) => return Ok(Err("the step lies past the pivot, so it can only succeed".into())),
             (Action::Resolve(_, Resolution::Succeeded(_) | Resolution::Rejected(_)), None) => {
@@ -199,7 +220,10 @@ impl Turn<'_> {
                 Err(error) => return Ok(Err(error.to_string())),
             },
             Some(Held::Unreadable { subject, headers, body, time }) => {
-                let headers = headers.iter().filter_map(|(name, value)| Some((name.parse().ok()?, value.parse().ok()?))).collect();
+                let headers = headers
+                    .iter()
+                    .filter_map(|(name, value)| Some((name.parse().ok()?, value.parse().ok()?)))
+                    .collect();
                 let event = Message { subject: subject.into(), headers, body }.event(time);
                 match event.and_then(|event| event.signal().map(|_| event).map_err(|error| error.to_string())) {
                     Ok(event) => Some(event),

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use pavane_protocol::{Cancellation, Decision, Envelope, EventId, Json, Name, Owner, OwnerSays, Payload, RunId, SagaRef, Signal};
+use pavane_protocol::{
+    Cancellation, Decision, Envelope, EventId, Json, Name, Owner, OwnerSays, Payload, RunId, SagaRef, Signal,
+};
 
 use super::Turn;
 use super::input::{Act, Cancel, Reply, Start};
@@ -22,7 +24,8 @@ impl Turn<'_> {
         let request = start.digest;
         let earlier: Option<SagaRecord> = self.records.get(key)?;
         if let Some(SagaRecord { saga, owner, request: first, ended, .. }) = &earlier {
-            let refuse = |problem| Ok(Reply::Refused(Error::Conflict(format!("the {} {:?} {problem}", saga.kind, saga.id))));
+            let refuse =
+                |problem| Ok(Reply::Refused(Error::Conflict(format!("the {} {:?} {problem}", saga.kind, saga.id))));
             match (start.again && matches!(owner.decision(), Some(Decision::Abort(_))), ended) {
                 (true, &Some(ended)) => {
                     let retired = Key::of_run(Tag::Retired, saga.run);
@@ -60,7 +63,13 @@ impl Turn<'_> {
         let deadline = start.deadline.filter(|_| !plan.is_firm()).map(|limit| now + limit);
         SagaRecord {
             owner: Owner::new(&plan, parent.is_some(), deadline, patience, now),
-            saga: SagaRef { kind: start.saga.kind.into(), id: start.id.clone(), run: RunId(self.mint_id().0), plan, deadline },
+            saga: SagaRef {
+                kind: start.saga.kind.into(),
+                id: start.id.clone(),
+                run: RunId(self.mint_id().0),
+                plan,
+                deadline,
+            },
             request: None,
             parent,
             outputs: Vec::new(),
@@ -90,7 +99,9 @@ impl Turn<'_> {
     }
 
     pub(super) fn report(&mut self, key: &Key, event: &Envelope, signal: &Signal) -> StoreResult<()> {
-        let is_its_run = |record: &SagaRecord| event.saga.as_ref().is_some_and(|saga| saga.run == record.saga.run && saga.plan == record.saga.plan);
+        let is_its_run = |record: &SagaRecord| {
+            event.saga.as_ref().is_some_and(|saga| saga.run == record.saga.run && saga.plan == record.saga.plan)
+        };
         let Some(mut record) = self.records.get(key)?.filter(is_its_run) else { return Ok(()) };
         if record.parent.is_some()
             && record.owner.decision().is_none()

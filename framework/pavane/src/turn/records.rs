@@ -148,8 +148,10 @@ impl<'t> Records<'t> {
                 _ => {}
             }
         }
-        let is_empty = |row: &Row| row.writes.is_empty() && row.deletes.is_empty() && row.events.is_empty() && row.redo.is_empty();
-        written.row = row.filter(|row| !is_empty(row)).map(|row| LogRow { id: self.next_version(), body: record::pack(&row) });
+        let is_empty =
+            |row: &Row| row.writes.is_empty() && row.deletes.is_empty() && row.events.is_empty() && row.redo.is_empty();
+        written.row =
+            row.filter(|row| !is_empty(row)).map(|row| LogRow { id: self.next_version(), body: record::pack(&row) });
         changes.rows.extend(written.row.clone());
         self.tx.write(changes).await?;
         Ok(written)

@@ -20,11 +20,19 @@ impl Turn<'_> {
         let routed = match event.topic() {
             Topic::Order(service) if service == self.shared.name && arrival.only.is_none() => {
                 let act = |order: Order| Act::Order(event.clone(), order);
-                event.payload.body.parse().map(|order| self.task(Key::inbox(event.id, plain::ORDER), act(order))).map_err(|error| error.to_string())
+                event
+                    .payload
+                    .body
+                    .parse()
+                    .map(|order| self.task(Key::inbox(event.id, plain::ORDER), act(order)))
+                    .map_err(|error| error.to_string())
             }
-            Topic::Saga { kind, word: Topic::FORGOTTEN } => {
-                event.payload.body.parse().map(|runs: Vec<RunId>| self.route_forgotten(kind, &runs)).map_err(|error| error.to_string())
-            }
+            Topic::Saga { kind, word: Topic::FORGOTTEN } => event
+                .payload
+                .body
+                .parse()
+                .map(|runs: Vec<RunId>| self.route_forgotten(kind, &runs))
+                .map_err(|error| error.to_string()),
             _ => event.signal().map(|signal| self.route_event(arrival, signal)).map_err(|error| error.to_string()),
         };
         if let Err(error) = routed {
@@ -74,9 +82,14 @@ impl Turn<'_> {
             let Some(role) = handler.role(Some(saga)) else { continue };
             let mut probe = Step::default();
             probe.hear(&role, &signal);
-            let is_excused = matches!((&signal, role.index()), (Signal::Decided { settled, .. }, Some(at)) if settled.contains(at));
-            if probe != Step::default() && !is_excused && arrival.only.as_ref().is_none_or(|only| *only == handler.name) {
-                self.task(Key::step(saga.run, &handler.name), Act::Hear(handler.clone(), arrival.clone(), signal.clone()));
+            let is_excused =
+                matches!((&signal, role.index()), (Signal::Decided { settled, .. }, Some(at)) if settled.contains(at));
+            if probe != Step::default() && !is_excused && arrival.only.as_ref().is_none_or(|only| *only == handler.name)
+            {
+                self.task(
+                    Key::step(saga.run, &handler.name),
+                    Act::Hear(handler.clone(), arrival.clone(), signal.clone()),
+                );
             }
         }
         let for_owner = match signal {

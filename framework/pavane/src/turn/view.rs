@@ -7,6 +7,7 @@ use pavane_protocol::{Envelope, EventId, Name, Payload, Phase};
 
 use super::Turn;
 use super::route::announcement;
+use crate::Failure;
 use crate::handler::call::Origin;
 use crate::handler::outcome::Severity;
 use crate::handler::registry::{Folds, Handler, View, topic_of};
@@ -14,11 +15,16 @@ use crate::key::Key;
 use crate::record::Work;
 use crate::store::StoreResult;
 use crate::view::{Recorded, Stall};
-use crate::Failure;
 
 impl Turn<'_> {
     /// On a stall the turn must be dropped. `given_up` names the events whose failures are to be parked instead.
-    pub async fn fold(&mut self, view: &View, generation: u32, events: &[Recorded], given_up: &[EventId]) -> StoreResult<Option<Stall>> {
+    pub async fn fold(
+        &mut self,
+        view: &View,
+        generation: u32,
+        events: &[Recorded],
+        given_up: &[EventId],
+    ) -> StoreResult<Option<Stall>> {
         match &view.folds {
             Folds::Handlers { by_event, .. } => self.fold_each(view, by_event, generation, events, given_up).await,
             Folds::Batches(fold) => {
@@ -45,7 +51,8 @@ impl Turn<'_> {
     ) -> StoreResult<Option<Stall>> {
         let mut jobs = Vec::new();
         for event in self.unseen(view, generation, events).await? {
-            let payload = announcement(event, event.signal().ok().flatten().as_ref()).map_or_else(|| event.payload.clone(), |event| event.payload);
+            let payload = announcement(event, event.signal().ok().flatten().as_ref())
+                .map_or_else(|| event.payload.clone(), |event| event.payload);
             for handler in by_event.get(&topic_of(&event.payload.name)).into_iter().flatten() {
                 let work = work(handler, (view.stored_name.clone(), generation), event, payload.clone());
                 let call = self.call(&work, Phase::Forward);
@@ -53,7 +60,8 @@ impl Turn<'_> {
                 jobs.push((event.id, handler, work, call, prepared));
             }
         }
-        let keys = jobs.iter().filter_map(|(.., prepared)| prepared.as_ref().ok()).flat_map(|prepared| prepared.keys.clone());
+        let keys =
+            jobs.iter().filter_map(|(.., prepared)| prepared.as_ref().ok()).flat_map(|prepared| prepared.keys.clone());
         self.load(keys.collect()).await?;
         for (event, handler, mut work, call, prepared) in jobs {
             let failure = match prepared {
@@ -78,8 +86,14 @@ impl Turn<'_> {
     }
 
     /// Marks the events as seen, and returns those that were not. The stream can hold an event twice.
-    async fn unseen<'e>(&mut self, view: &View, generation: u32, events: &'e [Recorded]) -> StoreResult<Vec<&'e Envelope>> {
-        let keys = Vec::from_iter(events.iter().map(|each| Key::view_marks(&view.stored_name, generation, each.event.id)));
+    async fn unseen<'e>(
+        &mut self,
+        view: &View,
+        generation: u32,
+        events: &'e [Recorded],
+    ) -> StoreResult<Vec<&'e Envelope>> {
+        let keys =
+            Vec::from_iter(events.iter().map(|each| Key::view_marks(&view.stored_name, generation, each.event.id)));
         self.load(keys.clone()).await?;
         let (mut marks, mut unseen) = (BTreeMap::<Key, std::collections::BTreeSet<EventId>>::new(), Vec::new());
         for (key, Recorded { event, .. }) in keys.into_iter().zip(events) {
@@ -99,7 +113,15 @@ impl Turn<'_> {
 
 fn work(handler: &Handler, scope: (Name, u32), event: &Envelope, payload: Payload) -> Work {
     let (handler, identity, origin) = (handler.name.clone(), Some(event.id), Origin::of(event));
-    let mut work = Work { handler, identity, scope: Some(scope), origin, payloads: vec![payload], forgettable: true, ..Work::default() };
+    let mut work = Work {
+        handler,
+        identity,
+        scope: Some(scope),
+        origin,
+        payloads: vec![payload],
+        forgettable: true,
+        ..Work::default()
+    };
     work.step.invite();
     work
 }

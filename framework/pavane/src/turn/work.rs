@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use pavane_protocol::{Cause, Decision, Emitter, Ending, EventId, Finish, Name, Next, Notice, Payload, Phase, Role, SagaRef, Signal};
+use pavane_protocol::{
+    Cause, Decision, Emitter, Ending, EventId, Finish, Name, Next, Notice, Payload, Phase, Role, SagaRef, Signal,
+};
 
 use super::Turn;
 use super::input::{Act, Arrival, Finishing, Held, Manner, Reply};
@@ -17,17 +19,28 @@ use crate::{Failure, plain};
 
 impl Turn<'_> {
     /// Takes in a signal, or with none the event of a guest or reaction.
-    pub(super) fn hear(&mut self, key: &Key, handler: &Handler, arrival: &Arrival, signal: Option<&Signal>) -> StoreResult<()> {
+    pub(super) fn hear(
+        &mut self,
+        key: &Key,
+        handler: &Handler,
+        arrival: &Arrival,
+        signal: Option<&Signal>,
+    ) -> StoreResult<()> {
         let event = &arrival.event;
         let Some(role) = handler.role(event.saga.as_ref()) else { return Ok(()) };
-        let forgets = self.shared.has(Flaw::NoInbox) && !matches!(signal, Some(Signal::Decided { .. } | Signal::Compensated(_)));
+        let forgets =
+            self.shared.has(Flaw::NoInbox) && !matches!(signal, Some(Signal::Decided { .. } | Signal::Compensated(_)));
         let mut work = match self.records.get::<Work>(key)?.filter(|_| !forgets) {
             Some(work) => work,
             None if self.records.exists(key) && !forgets => return Ok(()),
             None if self.is_too_old(arrival) => {
                 if arrival.manner != Manner::History {
-                    let error = format!("the event is from {}, too old to tell whether it has been handled", event.time);
-                    self.task(Key::inbox(event.id, plain::HELD), Act::Hold(Held::TooOld(Box::new((**event).clone())), error));
+                    let error =
+                        format!("the event is from {}, too old to tell whether it has been handled", event.time);
+                    self.task(
+                        Key::inbox(event.id, plain::HELD),
+                        Act::Hold(Held::TooOld(Box::new((**event).clone())), error),
+                    );
                 }
                 return Ok(());
             }
@@ -102,7 +115,13 @@ impl Turn<'_> {
         Ok(())
     }
 
-    pub(super) fn child_decided(&mut self, key: &Key, decision: Decision, ended: bool, origin: Origin) -> StoreResult<()> {
+    pub(super) fn child_decided(
+        &mut self,
+        key: &Key,
+        decision: Decision,
+        ended: bool,
+        origin: Origin,
+    ) -> StoreResult<()> {
         let Some(mut work) = self.records.get::<Work>(key)? else { return Ok(()) };
         work.origin.trace = origin.trace;
         if let Decision::Abort(cause) = decision
@@ -150,7 +169,8 @@ impl Turn<'_> {
         };
         match work.job.clone() {
             Some(Job { phase, state: JobState::Claimed(claim), .. }) => {
-                let lost = Failure::retry(format_args!("the attempt on replica {} was never heard of again", claim.holder));
+                let lost =
+                    Failure::retry(format_args!("the attempt on replica {} was never heard of again", claim.holder));
                 self.fail(key, work, phase, lost);
             }
             Some(Job { phase, attempts, state: JobState::Later(due) | JobState::Queued(due), .. }) => {
@@ -180,7 +200,9 @@ impl Turn<'_> {
         match (&work.job, work.step.is_open()) {
             (None, false) if key.is(Tag::Timer) => self.records.delete(key),
             (None, _) if key.is(Tag::Step) && due.is_some_and(|due| due <= self.now()) => self.records.delete(key),
-            (None, false) if key.is(Tag::Inbox) => _ = self.records.set(key, Some(Bytes::new()), due.max(Some(self.expiry(self.now())))),
+            (None, false) if key.is(Tag::Inbox) => {
+                _ = self.records.set(key, Some(Bytes::new()), due.max(Some(self.expiry(self.now()))))
+            }
             _ => self.records.put(key, work, due),
         }
     }
@@ -210,7 +232,9 @@ impl Turn<'_> {
                 Some(Next::Run(phase)) => break Some(phase),
                 Some(Next::Reject(cause)) => self.conclude(&mut work, &handler, &role, Ending::Rejected(cause), None),
                 Some(Next::Finish) => match work.answer.clone() {
-                    Some((true, event)) => self.conclude(&mut work, &handler, &role, Ending::Succeeded, Some((event, None))),
+                    Some((true, event)) => {
+                        self.conclude(&mut work, &handler, &role, Ending::Succeeded, Some((event, None)))
+                    }
                     Some((false, event)) if work.step.may_reject(&role) => {
                         let ending = Ending::Rejected(Cause::Rejected(event.clone()));
                         self.conclude(&mut work, &handler, &role, ending, Some((event, None)));
@@ -225,7 +249,10 @@ impl Turn<'_> {
                 },
                 Some(Next::TellChild(commit)) => {
                     work.step.told_child();
-                    work.child.clone().into_iter().for_each(|child| self.task(child, Act::Inherit(commit, work.origin.clone())));
+                    work.child
+                        .clone()
+                        .into_iter()
+                        .for_each(|child| self.task(child, Act::Inherit(commit, work.origin.clone())));
                 }
                 Some(Next::Announce(signal)) => {
                     work.step.announced();
@@ -263,7 +290,9 @@ impl Turn<'_> {
             work.payloads.retain(|event| closing().any(|method| method.reads.contains(&event.name.as_str())));
             work.answer = None;
         }
-        if let (Some(Signal::Waiting { child, .. }), Some(saga), Some(info)) = (&mut signal, &work.origin.saga, handler.child()) {
+        if let (Some(Signal::Waiting { child, .. }), Some(saga), Some(info)) =
+            (&mut signal, &work.origin.saga, handler.child())
+        {
             *child = Some((info.kind.into(), saga.run.child_id(&handler.step)));
         }
         if let Some(signal) = signal {

@@ -18,7 +18,10 @@ use crate::Error;
 
 const LEAST_TOKEN_BYTES: usize = 16;
 const HEADERS: [(HeaderName, &str); 4] = [
-    (header::CONTENT_SECURITY_POLICY, "default-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'self'"),
+    (
+        header::CONTENT_SECURITY_POLICY,
+        "default-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'self'",
+    ),
     (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     (header::REFERRER_POLICY, "same-origin"),
     (header::CACHE_CONTROL, "no-store"),
@@ -35,8 +38,12 @@ impl Guard {
     pub fn new(listener: &TcpListener, token: Option<&str>, setting: &str) -> Result<Self, Error> {
         let address = listener.local_addr().map_err(|error| Error::Config(error.to_string()))?;
         match token.map(str::trim).filter(|token| !token.is_empty()) {
-            None if !address.ip().is_loopback() => Err(Error::Config(format!("{address} is not a loopback address, so {setting} must be set"))),
-            Some(token) if token.len() < LEAST_TOKEN_BYTES => Err(Error::Config(format!("{setting} must have at least {LEAST_TOKEN_BYTES} characters"))),
+            None if !address.ip().is_loopback() => {
+                Err(Error::Config(format!("{address} is not a loopback address, so {setting} must be set")))
+            }
+            Some(token) if token.len() < LEAST_TOKEN_BYTES => {
+                Err(Error::Config(format!("{setting} must have at least {LEAST_TOKEN_BYTES} characters")))
+            }
             token => Ok(Self { token: token.map(Arc::from) }),
         }
     }
@@ -64,19 +71,28 @@ impl Guard {
             let bearer = headers.typed_get::<Authorization<Bearer>>().map(|given| given.token().to_owned());
             let given = bearer.or(headers.typed_get::<Authorization<Basic>>().map(|given| given.password().to_owned()));
             if !given.is_some_and(|given| given.as_bytes().ct_eq(token.as_bytes()).into()) {
-                let mut response = refusal(StatusCode::UNAUTHORIZED, "give the token as a bearer token, or as the password");
-                response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"Pavane\""));
+                let mut response =
+                    refusal(StatusCode::UNAUTHORIZED, "give the token as a bearer token, or as the password");
+                response
+                    .headers_mut()
+                    .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"Pavane\""));
                 return Some(response);
             }
         } else if !is_loopback(host) {
             // A page whose own name was made to resolve to 127.0.0.1 still sends that name.
-            return Some(refusal(StatusCode::FORBIDDEN, "without a token, the host must be localhost or a loopback address"));
+            return Some(refusal(
+                StatusCode::FORBIDDEN,
+                "without a token, the host must be localhost or a loopback address",
+            ));
         }
         let is_cross_site = match (text("sec-fetch-site"), text("origin")) {
             (Some(site), _) => !matches!(site, "same-origin" | "none"),
-            (None, origin) => origin.is_some_and(|origin| origin.split_once("://").is_none_or(|(_, origin)| origin != host)),
+            (None, origin) => {
+                origin.is_some_and(|origin| origin.split_once("://").is_none_or(|(_, origin)| origin != host))
+            }
         };
-        (is_cross_site && !request.method().is_safe()).then(|| refusal(StatusCode::FORBIDDEN, "another site's page cannot change anything here"))
+        (is_cross_site && !request.method().is_safe())
+            .then(|| refusal(StatusCode::FORBIDDEN, "another site's page cannot change anything here"))
     }
 }
 

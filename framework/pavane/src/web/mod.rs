@@ -46,7 +46,10 @@ impl IntoResponse for Error {
         if status.is_server_error() {
             // The cause may name hosts and tables, which are no business of the caller's.
             tracing::warn!(error = %self, "a request failed");
-            return refusal(status, if self.is_transient() { "try again later" } else { "the request failed: see the service's log" });
+            return refusal(
+                status,
+                if self.is_transient() { "try again later" } else { "the request failed: see the service's log" },
+            );
         }
         refusal(status, self)
     }
@@ -79,15 +82,19 @@ impl<S: Send + Sync> FromRequestParts<S> for Wait {
             #[serde(default)]
             wait: f64,
         }
-        let seconds = Query::<Seconds>::try_from_uri(&request.uri).ok().filter(|it| (0.0..=MAX_WAIT_SECONDS).contains(&it.wait));
-        seconds.map(|it| Self(Duration::from_secs_f64(it.wait))).ok_or_else(|| Error::Invalid("wait must be a number of seconds, from 0 to 3600".into()))
+        let seconds =
+            Query::<Seconds>::try_from_uri(&request.uri).ok().filter(|it| (0.0..=MAX_WAIT_SECONDS).contains(&it.wait));
+        seconds
+            .map(|it| Self(Duration::from_secs_f64(it.wait)))
+            .ok_or_else(|| Error::Invalid("wait must be a number of seconds, from 0 to 3600".into()))
     }
 }
 
 /// Gives every route a span that continues the caller's trace, so that each saga joins the trace of its request.
 pub fn traced(routes: Router) -> Router {
     routes.route_layer(middleware::from_fn(async |request: Request, next: Next| {
-        let (method, route) = (request.method(), request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str));
+        let (method, route) =
+            (request.method(), request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str));
         let span = tracing::info_span!("request", otel.name = format!("{method} {route}"), otel.kind = "server");
         crate::continue_trace(&span, |name| request.headers().get(name)?.to_str().ok());
         next.run(request).instrument(span).await
@@ -98,7 +105,8 @@ pub fn traced(routes: Router) -> Router {
 pub fn json_errors(routes: Router) -> Router {
     routes.layer(middleware::map_response(async |response: Response| {
         let kind = response.headers().get(header::CONTENT_TYPE);
-        if !response.status().is_client_error() || kind.is_some_and(|kind| !kind.as_bytes().starts_with(b"text/plain")) {
+        if !response.status().is_client_error() || kind.is_some_and(|kind| !kind.as_bytes().starts_with(b"text/plain"))
+        {
             return response;
         }
         let (mut head, body) = response.into_parts();
@@ -115,7 +123,9 @@ pub fn probes(services: Vec<Service>) -> Router {
     let probe = |passes: fn(&Health) -> bool| {
         let services = services.clone();
         get(async move || {
-            let health = std::collections::BTreeMap::from_iter(services.iter().map(|service| (service.name(), service.health())));
+            let health = std::collections::BTreeMap::from_iter(
+                services.iter().map(|service| (service.name(), service.health())),
+            );
             let status = if health.values().all(passes) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
             (status, Json(health)).into_response()
         })
@@ -125,7 +135,9 @@ pub fn probes(services: Vec<Service>) -> Router {
 
 /// Listens on an address, such as `127.0.0.1:8080`.
 pub async fn listen(address: &str) -> Result<TcpListener, Error> {
-    TcpListener::bind(address.trim()).await.map_err(|error| Error::Config(format!("cannot listen on {address}: {error}")))
+    TcpListener::bind(address.trim())
+        .await
+        .map_err(|error| Error::Config(format!("cannot listen on {address}: {error}")))
 }
 
 /// Serves routes until the token is cancelled, and then gives the requests in flight a moment to finish.

@@ -90,7 +90,9 @@ async fn an_old_build_writes_no_entity_back_with_fields_lost() -> Result<()> {
     let test = Harness::new();
     let service = test.service("users", |service| service).await;
     let visit = |user: &mut One<Before>, _: &mut Context| Ok(std::mem::replace(&mut user.or_default().visits, 1));
-    service.update("wider", |user: &mut One<Wider>, _| Ok(user.replace(Wider { visits: 0, credit: u64::MAX }).is_some())).await?;
+    service
+        .update("wider", |user: &mut One<Wider>, _| Ok(user.replace(Wider { visits: 0, credit: u64::MAX }).is_some()))
+        .await?;
     service.update("wider", visit).await?;
     assert_eq!(service.get("wider").await?.map(|user| user.value), Some(Wider { visits: 1, credit: u64::MAX }));
     service.update("newer", |user: &mut One<Newer>, _| Ok(user.replace(Newer {}).is_some())).await?;
@@ -181,8 +183,12 @@ impl Edge {
 async fn a_foreign_event_can_start_a_saga_and_finish_a_step() -> Result<()> {
     let test = Harness::new();
     let service = test.service("all", |service| {
-        let service = service.handle(Orders(Notes::default())).handle(Inventory(Notes::default())).handle(Payments(Notes::default()));
-        let service = service.consume(Foreign::new::<Cart>("carts", "carts.>", Identity::Field("/id"), ReadFrom::Beginning));
+        let service = service
+            .handle(Orders(Notes::default()))
+            .handle(Inventory(Notes::default()))
+            .handle(Payments(Notes::default()));
+        let service =
+            service.consume(Foreign::new::<Cart>("carts", "carts.>", Identity::Field("/id"), ReadFrom::Beginning));
         service.consume(Foreign::new::<Settlement>("bank", "bank.*", Identity::CloudEvent, ReadFrom::Now)).handle(Edge)
     });
     let service = service.await;
@@ -190,8 +196,15 @@ async fn a_foreign_event_can_start_a_saga_and_finish_a_step() -> Result<()> {
         test.publish_foreign("carts.new", &body).await;
     }
     let token = service.saga::<Checkout>("c").await?.unwrap().token();
-    test.publish_foreign("bank.done", &json!({ "specversion": "1.0", "id": "1", "source": "bank", "type": "settled", "data": { "token": token } })).await;
+    test.publish_foreign(
+        "bank.done",
+        &json!({ "specversion": "1.0", "id": "1", "source": "bank", "type": "settled", "data": { "token": token } }),
+    )
+    .await;
     assert!(test.settled::<Checkout>("c").await.is_committed());
-    assert_eq!((count(&service, "held").await, &service.parked(9).await?[0].events[0].body.0[..]), (1, &br#"{"no":"id"}"#[..]));
+    assert_eq!(
+        (count(&service, "held").await, &service.parked(9).await?[0].events[0].body.0[..]),
+        (1, &br#"{"no":"id"}"#[..])
+    );
     Ok(())
 }

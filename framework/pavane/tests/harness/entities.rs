@@ -55,7 +55,8 @@ async fn a_stale_or_blind_write_is_refused_and_versions_never_repeat() -> Result
     service.update("c", |count: &mut One<Count>, _| Ok(count.take().is_some())).await?;
     let third = service.update("c", add).await?.version;
     test.quiet().await;
-    let emitted: Vec<Option<Version>> = test.history().into_iter().filter_map(|event| event.emitter).map(|emitter| Some(emitter.version)).collect();
+    let emitted: Vec<Option<Version>> =
+        test.history().into_iter().filter_map(|event| event.emitter).map(|emitter| Some(emitter.version)).collect();
     assert!(first < second && second < third);
     assert_eq!(emitted, [first, second, third]);
     Ok(())
@@ -86,6 +87,9 @@ async fn partners_are_listed_by_their_own_entity_alone() -> Result<()> {
     for (key, other) in [("tea", "pot"), ("tea", "cup"), ("teap", "ot"), (&"k".repeat(256), &"p".repeat(256))] {
         service.update(&partner(key, other), add).await?;
     }
-    assert_eq!(Vec::from_iter(service.partners::<Count>("tea", None, 9).await?.into_iter().map(|it| it.key)), ["cup", "pot"]);
+    assert_eq!(
+        Vec::from_iter(service.partners::<Count>("tea", None, 9).await?.into_iter().map(|it| it.key)),
+        ["cup", "pot"]
+    );
     Ok(())
 }

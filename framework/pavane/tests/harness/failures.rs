@@ -20,7 +20,9 @@ async fn attempts_back_off_and_outlast_a_five_second_outage() {
     let (shop, _) = Shop::open().await;
     shop.test.inject(Checkout::Reserve, Phase::Forward, Fault::Fail(7));
     assert!(shop.run("ok").await.is_committed());
-    let times = Vec::from_iter(shop.test.history().into_iter().filter(|event| event.payload.name.ends_with(".failed")).map(|event| event.time));
+    let times = Vec::from_iter(
+        shop.test.history().into_iter().filter(|event| event.payload.name.ends_with(".failed")).map(|event| event.time),
+    );
     for (pair, doublings) in times.windows(2).zip(0..) {
         let (gap, planned) = (pair[1].since(pair[0]), Duration::from_millis(100 << doublings));
         assert!(planned <= gap && gap <= planned.mul_f64(1.25), "{gap:?} for {planned:?}");
@@ -43,7 +45,10 @@ async fn a_huge_error_or_event_parks_its_step_and_holds_up_no_other_saga() -> Re
     shop.test.start::<Checkout>("too large", &order("too large")).await;
     assert!(shop.run("ok").await.is_committed());
     let parked = shop.inventory.parked(9).await?;
-    assert!(parked.len() == 2 && parked[0].error.len() < 2100 && parked[1].error.contains("and the limit is 1048576"), "{parked:?}");
+    assert!(
+        parked.len() == 2 && parked[0].error.len() < 2100 && parked[1].error.contains("and the limit is 1048576"),
+        "{parked:?}"
+    );
 
     // The deadline aborts them, which releases what was parked.
     shop.test.advance(MINUTE).await;
@@ -56,7 +61,10 @@ async fn a_huge_error_or_event_parks_its_step_and_holds_up_no_other_saga() -> Re
 async fn a_start_whose_event_is_too_large_is_refused_whole() -> Result<()> {
     let (shop, _) = Shop::open().await;
     for bytes in [(1 << 20) - 100, 2 << 20] {
-        assert!(matches!(shop.orders.start::<Checkout>("o", &order(&"x".repeat(bytes))).await, Err(Error::TooLarge { .. })));
+        assert!(matches!(
+            shop.orders.start::<Checkout>("o", &order(&"x".repeat(bytes))).await,
+            Err(Error::TooLarge { .. })
+        ));
         assert!(shop.orders.status::<Checkout>("o").await?.is_none());
     }
     assert!(matches!(shop.orders.start::<Checkout>("", &order("ok")).await, Err(Error::Invalid(_))));
@@ -122,7 +130,10 @@ async fn each_handler_has_its_own_inbox_and_a_failure_leaves_no_write_event_or_t
     clock.emit(&Ping("fail".into())).await?;
     test.advance(DAY).await;
     test.redeliver_all().await;
-    assert_eq!([count(&clock, "first").await, count(&clock, "second").await, count(&clock, "from second").await], [1, 0, 0]);
+    assert_eq!(
+        [count(&clock, "first").await, count(&clock, "second").await, count(&clock, "from second").await],
+        [1, 0, 0]
+    );
     assert!(test.events::<Paid>().is_empty() && clock.parked(9).await?.len() == 1);
     Ok(())
 }
@@ -131,7 +142,10 @@ async fn each_handler_has_its_own_inbox_and_a_failure_leaves_no_write_event_or_t
 async fn timers_survive_a_crash_and_can_be_moved_or_cancelled() {
     let test = Harness::new();
     let clock = test.service("clock", |service| service.handle(Clock)).await;
-    with(&clock, |cx| ["kept", "moved", "cancelled"].iter().for_each(|key| cx.schedule(key, 3 * DAY, &Alarm::default()))).await;
+    with(&clock, |cx| {
+        ["kept", "moved", "cancelled"].iter().for_each(|key| cx.schedule(key, 3 * DAY, &Alarm::default()))
+    })
+    .await;
     with(&clock, |cx| cx.schedule("moved", 5 * DAY, &Alarm::default())).await;
     with(&clock, |cx| cx.unschedule::<Alarm>("cancelled")).await;
     let clock = test.crash("clock").await;
@@ -146,7 +160,10 @@ async fn timers_survive_a_crash_and_can_be_moved_or_cancelled() {
 async fn failing_timers_do_not_starve_a_healthy_one() -> Result<()> {
     let test = Harness::new();
     let clock = test.service("clock", |service| service.handle(Clock)).await;
-    with(&clock, |cx| (0..1100).for_each(|key| cx.schedule(&key.to_string(), Duration::from_millis(10), &Broken::default()))).await;
+    with(&clock, |cx| {
+        (0..1100).for_each(|key| cx.schedule(&key.to_string(), Duration::from_millis(10), &Broken::default()))
+    })
+    .await;
     with(&clock, |cx| cx.schedule("healthy", Duration::from_millis(20), &Alarm::default())).await;
     tokio::time::sleep(Duration::from_millis(100)).await;
     assert_eq!(count(&clock, "healthy").await, 1);

@@ -15,7 +15,15 @@ macro_rules! events {
     )*};
 }
 
-events!(Order = "order", Placed = "placed", Reserved = "reserved", NoStock = "no_stock", Paid = "paid", Declined = "declined", Ping = "ping");
+events!(
+    Order = "order",
+    Placed = "placed",
+    Reserved = "reserved",
+    NoStock = "no_stock",
+    Paid = "paid",
+    Declined = "declined",
+    Ping = "ping"
+);
 
 saga! {
     pub Checkout(deadline = "30s") {
@@ -77,7 +85,12 @@ pub struct Inventory(pub Notes);
 #[pavane::handlers]
 impl Inventory {
     #[step(Checkout::Reserve, complete = sell, compensate = release)]
-    fn reserve(&self, placed: &Placed, #[key("held")] held: &mut One<Count>, cx: &mut Context) -> Outcome<Reserved, NoStock> {
+    fn reserve(
+        &self,
+        placed: &Placed,
+        #[key("held")] held: &mut One<Count>,
+        cx: &mut Context,
+    ) -> Outcome<Reserved, NoStock> {
         held.or_default().0 += 1;
         cx.emit(&Ping("from reserve".into()));
         match placed.0.as_str() {
@@ -173,6 +186,9 @@ impl Shop {
 
 /// The bodies of Pavane's own events whose names end with this word.
 pub fn notices(test: &Harness, word: &str) -> Vec<serde_json::Value> {
-    let own = test.history().into_iter().filter(|event| event.topic().is_own() && event.payload.name.ends_with(&format!(".{word}")));
+    let own = test
+        .history()
+        .into_iter()
+        .filter(|event| event.topic().is_own() && event.payload.name.ends_with(&format!(".{word}")));
     own.map(|event| event.payload.body.parse::<serde_json::Value>().unwrap()).collect()
 }

@@ -28,7 +28,10 @@ async fn a_compensation_that_fails_for_good_waits_for_a_retry_which_runs_only_it
     assert!(matches!(shop.test.status::<Checkout>("o").await, Status::Settled(_)));
     assert_eq!(shop.deeds(), ["charge", "release", "cancel"]);
     let answered = &notices(&shop.test, "answered")[0]["answered"];
-    assert_eq!((answered["by"].as_str(), answered["why"].as_str(), notices(&shop.test, "unparked").len()), (Some("the test"), Some("to see"), 1));
+    assert_eq!(
+        (answered["by"].as_str(), answered["why"].as_str(), notices(&shop.test, "unparked").len()),
+        (Some("the test"), Some("to see"), 1)
+    );
 }
 
 #[tokio::test]
@@ -44,7 +47,9 @@ async fn a_waiting_step_can_be_resolved_only_with_a_body_that_fits() {
     let (shop, _) = Shop::open().await;
     shop.test.start::<Checkout>("o", &order("wait")).await;
     let target = Target::Step(shop.token("o").await, "checkout.Charge".into());
-    let resolve = async |body: &'static str| shop.test.order("payments", Action::Resolve(target.clone(), Resolution::Succeeded(Json(body.into())))).await;
+    let resolve = async |body: &'static str| {
+        shop.test.order("payments", Action::Resolve(target.clone(), Resolution::Succeeded(Json(body.into())))).await
+    };
     assert!(resolve("7").await.unwrap_err().contains("`paid` cannot be read"));
     resolve(r#""by phone""#).await.unwrap();
     assert!(matches!(shop.test.status::<Checkout>("o").await, Status::Settled(Verdict::Committed)));
@@ -61,6 +66,8 @@ async fn discarding_a_step_or_ordering_an_abort_aborts_the_saga() {
     shop.test.order("orders", abort("wait")).await.unwrap();
     assert!(shop.test.order("orders", abort("unknown")).await.is_err());
     for id in ["fatal", "wait"] {
-        assert!(matches!(shop.test.status::<Checkout>(id).await, Status::Settled(Verdict::Aborted(Abort::Requested { by, .. })) if by == "the test"));
+        assert!(
+            matches!(shop.test.status::<Checkout>(id).await, Status::Settled(Verdict::Aborted(Abort::Requested { by, .. })) if by == "the test")
+        );
     }
 }

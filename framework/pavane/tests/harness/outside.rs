@@ -115,7 +115,10 @@ async fn calls_overlap_up_to_their_limit_and_each_write_commits_once() -> Result
         service.emit(&Ping("100".into())).await?;
     }
     sleep(Duration::from_secs(2)).await;
-    assert_eq!((count(&service, "done").await, gauge.most.load(Ordering::Relaxed), gauge.calls.load(Ordering::Relaxed)), (100, 7, 100));
+    assert_eq!(
+        (count(&service, "done").await, gauge.most.load(Ordering::Relaxed), gauge.calls.load(Ordering::Relaxed)),
+        (100, 7, 100)
+    );
     Ok(())
 }
 
@@ -138,7 +141,9 @@ async fn an_at_most_once_step_is_undone_instead_of_retried() {
     let shop = Shop::half_open().await;
     let (service, gauge) = gauge(&shop.test).await;
     shop.test.start::<Checkout>("o", &order("ok")).await;
-    assert!(matches!(shop.test.status::<Checkout>("o").await, Status::Settled(Verdict::Aborted(Abort::Failed(why))) if why.contains("connection reset")));
+    assert!(
+        matches!(shop.test.status::<Checkout>("o").await, Status::Settled(Verdict::Aborted(Abort::Failed(why))) if why.contains("connection reset"))
+    );
     // The other call is the reaction to the reservation's ping.
     assert_eq!((count(&service, "refunds").await, notices(&shop.test, "rejected").len()), (1, 1));
     assert_eq!(gauge.calls.load(Ordering::Relaxed), 2);

@@ -20,7 +20,9 @@ async fn a_commit_completes_every_step_once_however_often_events_come() {
 async fn a_rejection_undoes_the_steps_above_it_from_the_bottom_up() {
     let (shop, _) = Shop::open().await;
     let verdict = shop.run("declined").await;
-    assert!(matches!(verdict, Verdict::Aborted(Abort::Rejected(CheckoutRejection::Declined(Declined(why)))) if why == "no funds"));
+    assert!(
+        matches!(verdict, Verdict::Aborted(Abort::Rejected(CheckoutRejection::Declined(Declined(why)))) if why == "no funds")
+    );
     shop.test.redeliver_all().await;
     assert_eq!(shop.deeds(), ["charge", "release", "cancel"]);
     assert_eq!(count(&shop.inventory, "held").await, 0);
@@ -63,7 +65,8 @@ async fn a_cancel_that_overtakes_the_start_forestalls_it() {
 async fn an_id_names_one_saga_until_it_is_started_again_or_forgotten() -> Result<()> {
     let (shop, _) = Shop::open().await;
     let (declined, fine) = (order("declined"), order("ok"));
-    let (first, second) = tokio::try_join!(shop.orders.start::<Checkout>("o", &declined), shop.orders.start::<Checkout>("o", &declined))?;
+    let (first, second) =
+        tokio::try_join!(shop.orders.start::<Checkout>("o", &declined), shop.orders.start::<Checkout>("o", &declined))?;
     assert_eq!((first.token(), first.is_new(), second.is_new()), (second.token(), true, false));
     assert!(matches!(shop.orders.start::<Checkout>("o", &fine).await, Err(Error::Conflict(_))));
     assert!(!second.settled().await?.is_committed());
@@ -93,7 +96,9 @@ async fn a_steps_record_outlives_the_horizon_while_its_saga_is_open() -> Result<
 #[tokio::test]
 async fn a_participant_can_ask_for_an_abort() {
     let (shop, _) = Shop::open().await;
-    assert!(matches!(shop.run("abort").await, Verdict::Aborted(Abort::Requested { by, why }) if by == "inventory" && why == "it looks like fraud"));
+    assert!(
+        matches!(shop.run("abort").await, Verdict::Aborted(Abort::Requested { by, why }) if by == "inventory" && why == "it looks like fraud")
+    );
     assert_eq!(count(&shop.inventory, "held").await, 0);
 }
 
@@ -202,7 +207,20 @@ async fn a_step_slower_than_its_deadline_brings_one_compensation_and_no_completi
     assert_eq!(notes.all(), ["confirm", "cancel"]);
 }
 
-events!(A = "a", B = "b", C = "c", Sub = "sub", X = "x", Y = "y", D = "d", E = "e", F = "f", G = "g", NoF = "no_f", NoY = "no_y");
+events!(
+    A = "a",
+    B = "b",
+    C = "c",
+    Sub = "sub",
+    X = "x",
+    Y = "y",
+    D = "d",
+    E = "e",
+    F = "f",
+    G = "g",
+    NoF = "no_f",
+    NoY = "no_y"
+);
 
 saga! {
     Big {
@@ -328,7 +346,10 @@ async fn if_the_first_undo_fails_too_six_are_undone_and_both_errors_show() -> Re
     test.start::<Big>("b", &order("no")).await;
     test.advance(MINUTE).await;
     assert_eq!(undone(&notes).len(), 6);
-    assert!(matches!(test.status::<Big>("b").await, Status::Decided(Verdict::Aborted(Abort::Rejected(BigRejection::NoF(_))))));
+    assert!(matches!(
+        test.status::<Big>("b").await,
+        Status::Decided(Verdict::Aborted(Abort::Rejected(BigRejection::NoF(_))))
+    ));
     assert_eq!(test.replica("first").await.parked(9).await?[0].error, "the test made this attempt fail");
     Ok(())
 }
@@ -409,7 +430,12 @@ async fn an_early_compensation_does_not_wait_for_a_silent_service_but_its_settle
 #[tokio::test]
 async fn another_teams_step_can_be_stubbed() {
     let shop = Shop::half_open().await;
-    shop.test.stub(Checkout::Charge, |call| if call.saga_id() == "ok" { Ok(Paid::default()) } else { reject(Declined::default()) }).await;
+    shop.test
+        .stub(
+            Checkout::Charge,
+            |call| if call.saga_id() == "ok" { Ok(Paid::default()) } else { reject(Declined::default()) },
+        )
+        .await;
     assert!(shop.run("ok").await.is_committed() && !shop.run("other").await.is_committed());
     assert!(shop.test.timeline().contains("orders.pavane.saga.checkout.aborted"));
 }

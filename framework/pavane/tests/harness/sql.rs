@@ -32,7 +32,11 @@ impl Stock {
     }
 
     async fn release(&self, call: &Call, sql: Sql<'_>) -> sqlx::Result<()> {
-        on_either!(sql, Sql, |db| sqlx::query("DELETE FROM holds WHERE saga = $1").bind(call.saga_id()).execute(db).await.map(drop))
+        on_either!(sql, Sql, |db| sqlx::query("DELETE FROM holds WHERE saga = $1")
+            .bind(call.saga_id())
+            .execute(db)
+            .await
+            .map(drop))
     }
 }
 
@@ -48,11 +52,20 @@ struct Pings;
 impl Pings {
     #[on]
     async fn add(&self, ping: &Ping, call: &Call, sql: Sql<'_>) -> sqlx::Result<()> {
-        on_either!(sql, Sql, |db| sqlx::query("INSERT INTO pings VALUES ($1, $2)").bind(call.generation() as i32).bind(&ping.0).execute(db).await.map(drop))
+        on_either!(sql, Sql, |db| sqlx::query("INSERT INTO pings VALUES ($1, $2)")
+            .bind(call.generation() as i32)
+            .bind(&ping.0)
+            .execute(db)
+            .await
+            .map(drop))
     }
 
     async fn clear(&self, call: &Call, sql: Sql<'_>) -> sqlx::Result<()> {
-        on_either!(sql, Sql, |db| sqlx::query("DELETE FROM pings WHERE generation = $1").bind(call.generation() as i32).execute(db).await.map(drop))
+        on_either!(sql, Sql, |db| sqlx::query("DELETE FROM pings WHERE generation = $1")
+            .bind(call.generation() as i32)
+            .execute(db)
+            .await
+            .map(drop))
     }
 }
 
@@ -63,7 +76,11 @@ async fn texts(pool: &Pool, select: &'static str) -> Vec<String> {
 async fn suite(config: Config) -> Result<()> {
     let (test, pool) = (Harness::with_databases(), Pool::for_service("shop", &config)?);
     let its_pool = pool.clone();
-    let shop = test.service("shop", move |service| service.pool(its_pool.clone()).set_up(TABLES).handle(Orders(Notes::default())).handle(Stock).handle(Pings)).await;
+    let shop = test
+        .service("shop", move |service| {
+            service.pool(its_pool.clone()).set_up(TABLES).handle(Orders(Notes::default())).handle(Stock).handle(Pings)
+        })
+        .await;
     test.service("payments", |service| service.handle(Payments(Notes::default()))).await;
 
     // Rows are kept by a success, and by nothing else. That includes a constraint that fails only at the commit.
@@ -84,7 +101,10 @@ async fn suite(config: Config) -> Result<()> {
             if commits { transaction.commit().await? } else { transaction.rollback().await? }
         });
     }
-    assert!(test.settled::<Checkout>("committed").await.is_committed() && shop.status::<Checkout>("rolled back").await?.is_none());
+    assert!(
+        test.settled::<Checkout>("committed").await.is_committed()
+            && shop.status::<Checkout>("rolled back").await?.is_none()
+    );
     assert_eq!(test.events::<Ping>(), [Ping("committed".into())]);
 
     // A SQL view is rebuilt beside its old rows, which are then cleared.

@@ -80,7 +80,8 @@ async fn a_replay_or_rebuild_repeats_no_side_effect_even_once_the_inbox_is_prune
     for pings in [&[][..], &["1"], &["1", "2", "3"]] {
         let (test, notes) = (Harness::new(), Notes::default());
         let its_notes = notes.clone();
-        let service = test.service("reader", move |service| service.handle(Tally).handle(Mailer(its_notes.clone()))).await;
+        let service =
+            test.service("reader", move |service| service.handle(Tally).handle(Mailer(its_notes.clone()))).await;
         pinged(&test, pings).await;
         test.advance(9 * DAY).await;
         tokio::time::sleep(MINUTE).await;
@@ -102,7 +103,10 @@ async fn a_reaction_added_later_starts_from_then_until_history_is_replayed_to_it
     let (test, notes) = (Harness::new(), Notes::default());
     pinged(&test, &["old"]).await;
     let its_notes = notes.clone();
-    test.service("source", move |service| service.handle(Mailer(its_notes.clone()))).await.emit(&Ping("new".into())).await?;
+    test.service("source", move |service| service.handle(Mailer(its_notes.clone())))
+        .await
+        .emit(&Ping("new".into()))
+        .await?;
     tokio::time::sleep(MINUTE).await;
     assert_eq!(notes.all(), ["new"]);
     test.order("source", Action::Replay { handler: "on:ping".into(), from: 1, saga: None }).await?;

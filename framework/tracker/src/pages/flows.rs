@@ -26,12 +26,19 @@ async fn content(app: &App) -> Result<Markup, Error> {
         }
     }
     let label = |kind: &str, step: &str| {
-        let (waiting, done) = (tallies.current(kind, &format!("awaits {step}")), tallies.sum(kind, &format!("step {step}"), 1..));
+        let (waiting, done) =
+            (tallies.current(kind, &format!("awaits {step}")), tallies.sum(kind, &format!("step {step}"), 1..));
         let (service, mean) = (server(&manifests, kind, step), done.mean().map_or("–".into(), span));
         Label {
             service: service.map_or("nobody serves this".into(), |service| format!("{service} · {mean}")),
             note: format!("{} done · {} waiting", number(done.count), number(waiting)),
-            class: if service.is_none() { "parked" } else if waiting > 0 { "running" } else { "pending" },
+            class: if service.is_none() {
+                "parked"
+            } else if waiting > 0 {
+                "running"
+            } else {
+                "pending"
+            },
             link: Some(format!("/sagas?kind={}&awaits={}", escaped(kind), escaped(step))),
         }
     };

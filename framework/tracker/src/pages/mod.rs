@@ -58,7 +58,8 @@ async fn changes(State(app): State<Arc<App>>) -> impl IntoResponse {
 fn frame(app: &App, section: &str, title: &str, content: Result<Markup, Error>) -> Response {
     let status = content.as_ref().err().map(|error| error.clone().into_response().status()).unwrap_or_default();
     let content = content.unwrap_or_else(|error| html! { h1 { (title) } p.notice.bad { (error) } });
-    let sections = [("/", "Overview"), ("/sagas", "Sagas"), ("/flows", "Flows"), ("/parked", "Parked"), ("/services", "Services")];
+    let sections =
+        [("/", "Overview"), ("/sagas", "Sagas"), ("/flows", "Flows"), ("/parked", "Parked"), ("/services", "Services")];
     let page = html! {
         (DOCTYPE)
         html lang="en" {

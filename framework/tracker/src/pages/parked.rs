@@ -26,7 +26,10 @@ fn cause(error: &str) -> String {
 fn content(list: &ParkedList) -> Markup {
     let mut groups = BTreeMap::<_, Vec<&ParkedItem>>::new();
     for item in &list.parked {
-        groups.entry((&item.service, &item.handler, item.phase.to_string(), cause(&item.error))).or_default().push(item);
+        groups
+            .entry((&item.service, &item.handler, item.phase.to_string(), cause(&item.error)))
+            .or_default()
+            .push(item);
     }
     let mut groups = Vec::from_iter(groups.into_values());
     groups.sort_by_key(|items| std::cmp::Reverse(items.len()));

@@ -17,7 +17,11 @@ pub struct Label {
 }
 
 fn short(text: &str) -> String {
-    if text.chars().count() > MOST_CHARS { text.chars().take(MOST_CHARS - 1).chain(['…']).collect() } else { text.into() }
+    if text.chars().count() > MOST_CHARS {
+        text.chars().take(MOST_CHARS - 1).chain(['…']).collect()
+    } else {
+        text.into()
+    }
 }
 
 /// Each step stands one column to the right of the last of its parents.
@@ -30,7 +34,8 @@ pub fn draw(plan: &Plan, label: impl Fn(StepIndex) -> Label) -> Markup {
         places[usize::from(step)] = (column, heights[column]);
         heights[column] += 1;
     }
-    let (columns, rows) = (heights.iter().filter(|&&height| height > 0).count(), heights.iter().copied().max().unwrap_or(1));
+    let (columns, rows) =
+        (heights.iter().filter(|&&height| height > 0).count(), heights.iter().copied().max().unwrap_or(1));
     let corner = |step: StepIndex| {
         let (column, row) = places[usize::from(step)];
         (2 + column * (WIDTH + GAP.0), 2 + (2 * row + rows - heights[column]) * (HEIGHT + GAP.1) / 2)

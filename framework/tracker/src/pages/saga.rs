@@ -18,7 +18,11 @@ use crate::{App, Awaited, SagaDetail};
 /// A larger body is for the API.
 const MOST_BODY_CHARS: usize = 20_000;
 
-pub async fn page(State(app): State<Arc<App>>, Path((kind, id)): Path<(String, String)>, Query(which): Query<WhichRun>) -> Response {
+pub async fn page(
+    State(app): State<Arc<App>>,
+    Path((kind, id)): Path<(String, String)>,
+    Query(which): Query<WhichRun>,
+) -> Response {
     super::frame(&app, "Sagas", &id, content(&app, &kind, &id, which.run).await)
 }
 
@@ -27,9 +31,19 @@ async fn content(app: &App, kind: &str, id: &str, run: Option<RunId>) -> Result<
     let waits = futures_util::future::join_all(saga.waiting_for.iter().map(|awaited| wait(app, &track, awaited))).await;
     let label = |step| {
         let detail = &saga.steps[usize::from(step)];
-        let took = track.answered.get(&step).zip(track.triggered(step)).filter(|_| step > 0).map(|(at, from)| format!(" · {}", span(at.since(from))));
+        let took = track
+            .answered
+            .get(&step)
+            .zip(track.triggered(step))
+            .filter(|_| step > 0)
+            .map(|(at, from)| format!(" · {}", span(at.since(from))));
         let service = detail.service.as_deref().unwrap_or("nobody serves this").into();
-        Label { service, note: format!("{}{}", detail.state.as_str(), took.unwrap_or_default()), class: detail.state.as_str(), link: None }
+        Label {
+            service,
+            note: format!("{}{}", detail.state.as_str(), took.unwrap_or_default()),
+            class: detail.state.as_str(),
+            link: None,
+        }
     };
     Ok(html! {
         .title {
@@ -96,12 +110,17 @@ async fn wait(app: &App, track: &Track, Awaited { step, service, due, error }: &
 
 fn timeline(saga: &SagaDetail) -> Markup {
     let mut lanes: Vec<&Name> = Vec::new();
-    for service in saga.steps.iter().flat_map(|step| &step.service).chain(saga.events.iter().map(|event| &event.service)) {
+    for service in
+        saga.steps.iter().flat_map(|step| &step.service).chain(saga.events.iter().map(|event| &event.service))
+    {
         lanes.extend((!lanes.contains(&service)).then_some(service));
     }
     let body = |event: &crate::EventDetail| {
-        let pretty = event.body.parse::<serde_json::Value>().ok().and_then(|body| serde_json::to_string_pretty(&body).ok());
-        String::from_iter(pretty.unwrap_or_else(|| String::from_utf8_lossy(&event.body.0).into()).chars().take(MOST_BODY_CHARS))
+        let pretty =
+            event.body.parse::<serde_json::Value>().ok().and_then(|body| serde_json::to_string_pretty(&body).ok());
+        String::from_iter(
+            pretty.unwrap_or_else(|| String::from_utf8_lossy(&event.body.0).into()).chars().take(MOST_BODY_CHARS),
+        )
     };
     html! {
         .scroll { table.lanes {

@@ -18,8 +18,18 @@ pub async fn page(State(app): State<Arc<App>>, Query(search): Query<Search>) -> 
 async fn content(app: &App, search: Search) -> Result<Markup, Error> {
     let (found, tallies) = (app.search(&search).await, app.tallies(0).await?);
     let Search { kind, status, q, awaits, since, until, limit, .. } = &search;
-    let same = [("q", q), ("kind", kind), ("status", status), ("awaits", awaits), ("since", since), ("until", until), ("limit", limit)];
-    let same = String::from_iter(same.iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| format!("{name}={}&", escaped(value))));
+    let same = [
+        ("q", q),
+        ("kind", kind),
+        ("status", status),
+        ("awaits", awaits),
+        ("since", since),
+        ("until", until),
+        ("limit", limit),
+    ];
+    let same = String::from_iter(
+        same.iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| format!("{name}={}&", escaped(value))),
+    );
     Ok(html! {
         h1 { "Sagas" }
         form.filters {

@@ -15,7 +15,8 @@ pub async fn page(State(app): State<Arc<App>>) -> Response {
 }
 
 fn content(services: &[ServiceDetail]) -> Markup {
-    let age = |seconds: f64| Duration::try_from_secs_f64(seconds).ok().filter(|age| !age.is_zero()).map_or("–".into(), span);
+    let age =
+        |seconds: f64| Duration::try_from_secs_f64(seconds).ok().filter(|age| !age.is_zero()).map_or("–".into(), span);
     html! {
         h1 { "Services" }
         section.card { .scroll { table {

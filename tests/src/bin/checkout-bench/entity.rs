@@ -53,7 +53,11 @@ pub struct Payments;
 #[pavane::handlers]
 impl Payments {
     #[step(Checkout::Charge, compensate = refund)]
-    fn charge(&self, order: &Reserved, #[key(&order.0.customer)] charged: &mut One<Total>) -> Outcome<Charged, Declined> {
+    fn charge(
+        &self,
+        order: &Reserved,
+        #[key(&order.0.customer)] charged: &mut One<Total>,
+    ) -> Outcome<Charged, Declined> {
         if order.0.decline {
             return reject(Declined {});
         }
@@ -70,7 +74,10 @@ impl Payments {
 pub async fn totals(service: &Service, name: Option<&str>) -> Result<BTreeMap<String, i64>> {
     let (mut totals, mut after) = (BTreeMap::new(), None);
     if let Some(name) = name {
-        totals.insert(name.into(), service.list::<Total>(None, usize::MAX).await?.iter().map(|total| total.value.0).sum());
+        totals.insert(
+            name.into(),
+            service.list::<Total>(None, usize::MAX).await?.iter().map(|total| total.value.0).sum(),
+        );
     }
     loop {
         let page = service.list::<Status>(after.as_deref(), 10_000).await?;
