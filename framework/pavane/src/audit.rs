@@ -119,7 +119,7 @@ async fn round(
             consumer = shared.bus.subscribe(&subscription).await?;
         }
         if !shared.passive {
-            repair(shared, standing, &state, now).await?;
+            repair(shared, standing, state.holes() > audit.holes, &state, now).await?;
         }
     }
     views_may_start();
@@ -197,7 +197,13 @@ where
 }
 
 /// Publishes again whatever was sent after `standing` and is not in the stream.
-async fn repair(shared: &Shared, standing: u64, state: &StreamState, now: Timestamp) -> Result<(), Error> {
+async fn repair(
+    shared: &Shared,
+    standing: u64,
+    has_new_holes: bool,
+    state: &StreamState,
+    now: Timestamp,
+) -> Result<(), Error> {
     shared.save_all_marks().await?;
     let mut rows = shared.store.session().await?.sent_after(standing).await?;
     rows.retain(|&id| id >= Version::at(now - shared.config.stream_retention));
@@ -215,7 +221,10 @@ async fn repair(shared: &Shared, standing: u64, state: &StreamState, now: Timest
         async { Ok(()) }
     })
     .await?;
-    let count = relay::republish(shared, &rows, last, |event| !seen.contains(&event.id)).await?;
+    let count = relay::republish(shared, &rows, (last, has_new_holes.then_some(state.holes())), |event| {
+        !seen.contains(&event.id)
+    })
+    .await?;
     if count > 0 {
         tracing::warn!(service = %shared.name, "{count} events were not found in the stream, and were published again");
         shared.metrics.repaired(count);

@@ -149,7 +149,7 @@ async fn relay(shared: &Shared, journal: &mut Journal, log: Vec<LogRow>) -> Resu
     announce(shared, &rows).await;
 
     let _publishing = shared.marks.publishing.lock().await;
-    let marks = publish(shared, rows.into_iter().map(|(id, row)| (id, row.events)).collect()).await?;
+    let marks = publish(shared, rows.into_iter().map(|(id, row)| (id, row.events)).collect(), None).await?;
     journal.note_sent(&marks);
     let mut pending = shared.marks.pending.lock();
     pending.marks.extend(marks);
@@ -179,9 +179,13 @@ async fn announce(shared: &Shared, rows: &[(Version, Row)]) {
 }
 
 /// Publishes rows' events in order. One that the server will never take is parked, so that the rest flow on.
-pub(crate) async fn publish(shared: &Shared, rows: Vec<(Version, Vec<Envelope>)>) -> Result<Vec<Mark>, Error> {
+pub(crate) async fn publish(
+    shared: &Shared,
+    rows: Vec<(Version, Vec<Envelope>)>,
+    salt: Option<u64>,
+) -> Result<Vec<Mark>, Error> {
     let events = rows.iter().flat_map(|(_, events)| events);
-    let messages = Vec::from_iter(events.map(|event| Message::of(&shared.config.namespace, event)));
+    let messages = Vec::from_iter(events.map(|event| Message::of(&shared.config.namespace, event).salted(salt)));
     shared.metrics.sent(messages.len());
     let mut results = shared.bus.publish(messages).await.into_iter();
     let mut marks = Vec::with_capacity(rows.len());
@@ -208,7 +212,7 @@ pub(crate) async fn publish(shared: &Shared, rows: Vec<(Version, Vec<Envelope>)>
 pub(crate) async fn republish(
     shared: &Shared,
     mut ids: &[Version],
-    found_by: u64,
+    (found_by, salt): (u64, Option<u64>),
     is_missing: impl Fn(&Envelope) -> bool,
 ) -> Result<usize, Error> {
     let mut count = 0;
@@ -225,7 +229,8 @@ pub(crate) async fn republish(
             rows.push((row.id, events));
         }
         // A mark speaks for all of a row's events, also those that were not published again.
-        let marks = Vec::from_iter(publish(shared, rows).await?.into_iter().map(|(id, last)| (id, last.max(found_by))));
+        let marks =
+            Vec::from_iter(publish(shared, rows, salt).await?.into_iter().map(|(id, last)| (id, last.max(found_by))));
         if !marks.is_empty() {
             let mut session = shared.store.session().await?;
             Records::new(session.begin().await?).commit(None, Changes { marks, ..Changes::default() }).await?;

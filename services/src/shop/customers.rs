@@ -75,7 +75,7 @@ async fn write(
 
     let change = move |customer: &mut One<Customer>, cx: &mut Context| {
         customer.set(new.clone());
-        cx.send(&cx.key()?.to_owned(), &CustomerChanged { name: new.name.clone(), email: new.email.clone() });
+        cx.send(customer.key(), &CustomerChanged { name: new.name.clone(), email: new.email.clone() });
         Ok(new.clone())
     };
     let update = customers.update(&id, change).expecting(read);

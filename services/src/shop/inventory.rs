@@ -94,13 +94,13 @@ fn end_holds(
 /// Sets a product's price, and how much of it is available.
 pub async fn list(inventory: &Service, sku: &str, price_cents: u64, stock: u64) -> Result<Product, Error> {
     let change = move |product: &mut One<Product>, cx: &mut Context| {
+        cx.send(product.key(), &ProductListed { price_cents });
         let product = product.or_default();
         require(
             stock.checked_add(product.held + product.sold).is_some(),
             "stock is too large, with what is held and sold",
         )?;
         (product.price_cents, product.available) = (price_cents, stock);
-        cx.send(&cx.key()?.to_owned(), &ProductListed { price_cents });
         Ok(product.clone())
     };
     Ok(inventory.update(sku, change).await?.answer)

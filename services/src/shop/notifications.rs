@@ -42,7 +42,8 @@ impl Mailer {
     #[on]
     async fn mail(&self, order: &OrderConfirmed, #[key(&order.customer)] contact: &One<Contact>, cx: &mut Context) {
         let to = contact.as_ref().map_or(&order.customer, |contact| &contact.email).clone();
-        cx.update(&cx.saga_id().to_owned(), move |mail: &mut One<Mail>| {
+        let order = cx.saga_id().to_owned();
+        cx.update(&order, move |mail: &mut One<Mail>| {
             let mail = mail.or_default();
             (mail.to, mail.sent) = (to.clone(), mail.sent + 1);
         });

@@ -1,6 +1,7 @@
 //! Real processes on real servers.
 
 mod crashes;
+mod deploy;
 mod examples;
 mod gateway;
 mod install;

@@ -2,11 +2,13 @@
 
 use std::io::{BufRead, BufReader, Write};
 
+use base64::prelude::*;
 use pavane::{Config, Service};
 use pavane_dev::{Nats, free_port};
 use pavane_tests::books::{self, Load};
 use pavane_tests::system::{CHECKOUT, Replica, System};
 use pavane_tests::{http, program, source};
+use serde_json::json;
 
 use crate::printed;
 
@@ -46,6 +48,16 @@ fn a_server_without_jetstream_or_too_old_gets_one_clear_line() {
     assert!(shop_says(&url).contains("is version 2.9.10, and Pavane needs 2.14"));
 }
 
+fn jwt(issuer: &nkeys::KeyPair, subject: &nkeys::KeyPair, mut claims: serde_json::Value) -> String {
+    claims["version"] = 2.into();
+    let parts = [
+        json!({ "typ": "JWT", "alg": "ed25519-nkey" }),
+        json!({ "iss": issuer.public_key(), "sub": subject.public_key(), "iat": 1, "nats": claims }),
+    ];
+    let signed = parts.map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
+    format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(issuer.sign(signed.as_bytes()).unwrap()))
+}
+
 #[tokio::test]
 async fn each_kind_of_credential_works_and_a_wrong_one_is_never_shown() {
     let folder = tempfile::tempdir().unwrap();
@@ -56,8 +68,23 @@ async fn each_kind_of_credential_works_and_a_wrong_one_is_never_shown() {
     let (key, tls) = (nkeys::KeyPair::new_user(), rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
     let (certificate, seed) = (file("cert.pem", tls.cert.pem()), key.seed().unwrap());
     let private = file("key.pem", tls.signing_key.serialize_pem());
+    let (operator, account) = (nkeys::KeyPair::new_operator(), nkeys::KeyPair::new_account());
+    let (system, no_limits) = (
+        nkeys::KeyPair::new_account(),
+        json!({ "subs": -1, "data": -1, "payload": -1, "conn": -1, "disk_storage": -1, "mem_storage": -1, "streams": -1, "consumer": -1 }),
+    );
+    let user = jwt(&account, &key, json!({ "type": "user", "subs": -1, "data": -1, "payload": -1 }));
     let credentials = format!(
-        "-----BEGIN NATS USER JWT-----\nunused\n------END NATS USER JWT------\n\n-----BEGIN USER NKEY SEED-----\n{seed}\n------END USER NKEY SEED------\n"
+        "-----BEGIN NATS USER JWT-----\n{user}\n------END NATS USER JWT------\n\n-----BEGIN USER NKEY SEED-----\n{seed}\n------END USER NKEY SEED------\n"
+    );
+    let accounts = [(&account, no_limits), (&system, json!({}))].map(|(it, limits)| {
+        format!("{}: {}", it.public_key(), jwt(&operator, it, json!({ "type": "account", "limits": limits })))
+    });
+    let by_jwt = format!(
+        "operator: {}\nsystem_account: {}\nresolver: MEMORY\nresolver_preload {{ {} }}",
+        jwt(&operator, &operator, json!({ "type": "operator" })),
+        system.public_key(),
+        accounts.join(", ")
     );
     let by_key = format!("authorization {{ users: [{{ nkey: {} }}] }}", key.public_key());
     type Set<'a> = &'a dyn Fn(&mut pavane::Nats);
@@ -66,8 +93,8 @@ async fn each_kind_of_credential_works_and_a_wrong_one_is_never_shown() {
         ("authorization { user: app, password: 'p@ss' }".into(), &|nats| {
             nats.url = nats.url.replace("//", "//app:p%40ss@")
         }),
-        (by_key.clone(), &|nats| nats.nkey_file = Some(file("seed", format!("{seed}\r\n")))),
-        (by_key, &|nats| nats.credentials_file = Some(file("user.creds", credentials.clone()))),
+        (by_key, &|nats| nats.nkey_file = Some(file("seed", format!("{seed}\r\n")))),
+        (by_jwt, &|nats| nats.credentials_file = Some(file("user.creds", credentials.clone()))),
         (
             format!(
                 "tls {{ cert_file: {certificate:?}, key_file: {private:?}, ca_file: {certificate:?}, verify: true }}"

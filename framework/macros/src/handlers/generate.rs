@@ -61,7 +61,7 @@ fn spec(
 fn event_checks(method: &Method, check: impl Fn(bool) -> &'static str, against: &impl quote::ToTokens) -> TokenStream {
     let checks = method.events().map(|(event, optional)| {
         let check = Ident::new(check(optional), event.span());
-        quote_spanned!(event.span()=> __p::#check(#against, ::std::marker::PhantomData::<#event>);)
+        quote_spanned!(event.span()=> __p::#check::<#event, _>(#against);)
     });
     quote!(#(#checks)*)
 }

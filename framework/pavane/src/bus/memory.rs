@@ -91,7 +91,7 @@ impl Bus for MemoryBus {
 
     async fn trim(&self, before: u64) -> BusResult<()> {
         self.request(|state| {
-            Ok(state.stream(&self.name(&Stream::Journal))?.messages.retain(|&sequence, _| sequence >= before))
+            state.stream(&self.name(&Stream::Journal)).map(|log| log.messages.retain(|&sequence, _| sequence >= before))
         })
         .await
     }

@@ -30,6 +30,15 @@ impl Message {
         Self { subject: subject.into(), headers, body }
     }
 
+    /// Gives the message another `Nats-Msg-Id`. A running server remembers the id of one that was deleted, and would
+    /// drop its replacement as a duplicate.
+    pub fn salted(mut self, salt: Option<u64>) -> Self {
+        if let Some((salt, id)) = salt.and_then(|salt| Some((salt, self.headers.get(NATS_MESSAGE_ID)?))) {
+            self.headers.insert(NATS_MESSAGE_ID, format!("{id}.{salt}"));
+        }
+        self
+    }
+
     pub fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
         self.headers.iter().filter_map(|(name, values)| Some((name.as_ref(), values.first()?.as_str())))
     }

@@ -58,12 +58,12 @@ pub trait Is<E> {}
 #[diagnostic::do_not_recommend]
 impl<E> Is<E> for E {}
 
-pub fn triggered_by<E, T: TriggeredBy<E>>(_: T, _: PhantomData<E>) {}
-pub fn recalls<E, T: Recalls<E>>(_: T, _: PhantomData<E>) {}
-pub fn surely_recalls<E, T: SurelyRecalls<E>>(_: T, _: PhantomData<E>) {}
-pub fn ends_with<E, T: Spawns<Child: EndsWith<E>>>(_: T, _: PhantomData<E>) {}
-pub fn emitted_in<E, S: EmittedIn<E>>(_: S, _: PhantomData<E>) {}
-pub fn same_event<E, F: Is<E>>(_: PhantomData<F>, _: PhantomData<E>) {}
+pub fn triggered_by<E, T: TriggeredBy<E>>(_: T) {}
+pub fn recalls<E, T: Recalls<E>>(_: T) {}
+pub fn surely_recalls<E, T: SurelyRecalls<E>>(_: T) {}
+pub fn ends_with<E, T: Spawns<Child: EndsWith<E>>>(_: T) {}
+pub fn emitted_in<E, S: EmittedIn<E>>(_: S) {}
+pub fn same_event<E, F: Is<E>>(_: PhantomData<F>) {}
 pub fn acts(_: impl Acts) {}
 pub fn reversible(_: impl Reversible) {}
 

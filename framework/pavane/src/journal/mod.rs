@@ -20,6 +20,19 @@ use crate::shared::Shared;
 use crate::store::{LogRow, Mark, Session};
 use crate::{Error, record};
 
+/// Reads bytes as each thing that a journal holds. Whatever they are, it must not panic or allocate without bound.
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub fn read_journal_bytes(bytes: &[u8]) {
+    let mut items = Default::default();
+    frame::Frame::read(bytes)
+        .into_iter()
+        .flatten()
+        .for_each(|frame| frame::Assembler::default().take(1, frame, &mut items));
+    let _ = (record::unpack::<record::Row>("", bytes), record::decode::<record::Row>("", bytes));
+    let _ = (record::decode::<record::Work>("", bytes), record::decode::<record::SagaRecord>("", bytes));
+}
+
 const SNAPSHOT_RECORDS: usize = 2048;
 
 /// Which store this is, and how far its journal has got.

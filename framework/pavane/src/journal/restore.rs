@@ -116,7 +116,7 @@ pub(super) async fn restore(
     batch.apply().await?;
     progress.finish_and_clear();
     // Left to the relay they would be journalled again, out of their order.
-    relay::republish(shared, &Vec::from_iter(unpublished), 1, |_| true).await?;
+    relay::republish(shared, &Vec::from_iter(unpublished), (1, None), |_| true).await?;
     tracing::warn!(service = %shared.name, records = batch.count, "the store has caught up");
     Ok(problem.is_none())
 }

@@ -219,7 +219,10 @@ impl ServiceBuilder {
             let guard = shared.killed.clone().drop_guard();
             driver::spawn(&shared, queue);
             match shared.stopping.run_until_cancelled(start(&shared, &self.set_up)).await {
-                Some(Ok(())) => Ok(drop(guard.disarm())),
+                Some(Ok(())) => {
+                    guard.disarm();
+                    Ok(())
+                }
                 Some(Err(error)) => Err(error),
                 None => Err(shared.standing.lock().failure.clone().unwrap_or(Error::Stopped)),
             }

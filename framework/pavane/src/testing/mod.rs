@@ -16,4 +16,5 @@ pub use pavane_protocol::{Action, Phase, Resolution, Target};
 pub use probe::Fault;
 pub use simulation::{Report, Simulation};
 
+pub use crate::journal::read_journal_bytes;
 pub use crate::shared::Flaw;

@@ -19,6 +19,7 @@ use crate::key::Key;
 use crate::saga::SagaInfo;
 use crate::{Context, Error, Result, Saga, Step};
 
+#[allow(clippy::large_enum_variant, reason = "the large one is as common as the small")]
 pub(crate) enum Input {
     Event(Arrival),
     Task(Key, Act),

@@ -158,6 +158,10 @@ impl Turn<'_> {
             self.save(&key, &work);
             return Ok(());
         }
+        if matches!(mode, Mode::Sql(_)) && self.shared.store.lanes() > 1 {
+            // Or a second copy of the event would run the handler alongside, only to be rolled back.
+            self.records.reserve(&key).await?;
+        }
         let result = self.execute(&handler, mode, prepared, &mut cx, &work.payloads).await?;
         self.record(&key, work, cx, result)
     }

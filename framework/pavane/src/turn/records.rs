@@ -70,6 +70,17 @@ impl<'t> Records<'t> {
         self.slots.entry(key).or_insert(Slot { minted: true, ..Slot::default() });
     }
 
+    /// Locks a key that was read as absent, which otherwise happens only at the write.
+    pub async fn reserve(&mut self, key: &Key) -> StoreResult<()> {
+        let slot = self.slot(key);
+        if slot.existed || slot.minted {
+            return Ok(());
+        }
+        slot.existed = true;
+        let placeholder = Record { key: key.clone(), version: Version::default(), due: None, value: Bytes::new() };
+        self.tx.write(Changes { inserts: vec![placeholder], ..Changes::default() }).await
+    }
+
     pub fn next_version(&mut self) -> Version {
         self.version.0 += 1;
         self.version

@@ -71,3 +71,37 @@ async fn discarding_a_step_or_ordering_an_abort_aborts_the_saga() {
         );
     }
 }
+
+/// An export of a declined checkout, in which inventory answered as given.
+fn export(history: &[pavane::tools::protocol::Envelope], reserved: &str) -> String {
+    let line = |event: &pavane::tools::protocol::Envelope| {
+        let mut headers = std::collections::BTreeMap::new();
+        event.write_headers(|name, value| _ = headers.insert(name, value));
+        let body =
+            if event.payload.name == "reserved" { reserved } else { str::from_utf8(&event.payload.body.0).unwrap() };
+        serde_json::json!({ "sequence": 1, "time": event.time, "name": event.payload.name, "headers": headers, "body": body }).to_string() + "\r\n"
+    };
+    history.iter().map(line).collect()
+}
+
+async fn replayed(reserved: &str) -> Notes {
+    let (shop, _) = Shop::open().await;
+    shop.run("declined").await;
+    tokio::time::resume();
+    let (test, notes) = (Harness::new(), Notes::default());
+    let its_notes = notes.clone();
+    test.service("inventory", move |service| service.handle(Inventory(its_notes.clone()))).await;
+    test.replay(&export(&shop.test.history(), reserved)).await;
+    notes
+}
+
+#[tokio::test]
+async fn an_exported_saga_plays_against_one_service() {
+    assert_eq!(replayed(r#""declined""#).await.all(), ["release"]);
+}
+
+#[tokio::test]
+#[should_panic(expected = "unlike in the export")]
+async fn an_exported_saga_fails_the_test_if_a_step_now_answers_otherwise() {
+    replayed(r#""something else""#).await;
+}
