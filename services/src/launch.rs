@@ -125,7 +125,7 @@ pub fn run(
         let common =
             web::probes(running.values().cloned().collect()).route("/metrics", get(async move || metrics.render()));
         let routes = web::json_errors(routes.fold(common, Router::merge));
-        println!("The {name} is ready.\n  Routes:  {}\n  Traces:  {traces}", setting.url);
+        println!("`{name}` is ready.\n  Routes:  {}\n  Traces:  {traces}", setting.url);
         tracker_url.inspect(|url| println!("  Tracker: {url}"));
 
         let serve = async {

@@ -24,7 +24,7 @@ pub fn print(text: &str) -> Result<()> {
 pub fn table<const N: usize>(head: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = tabwriter::TabWriter::new(Vec::new());
     for row in [head.map(str::to_uppercase)].into_iter().chain(rows) {
-        let _ = writeln!(table, "{}", row.map(|cell| text(&cell)).join("\t").trim_end());
+        let _ = writeln!(table, "{}", row.map(|cell| text(&cell)).join("\t"));
     }
     String::from_utf8_lossy(&table.into_inner().unwrap_or_default()).into()
 }

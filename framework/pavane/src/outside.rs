@@ -14,8 +14,8 @@ use crate::handler::spec::Prepared;
 use crate::key::Key;
 use crate::metrics::Measure;
 use crate::shared::{RETRY, Shared};
-use crate::turn::CLAIM;
 use crate::turn::input::{Act, Input, Reply};
+use crate::turn::{CLAIM, driver};
 use crate::{Context, trace};
 
 const RENEW_AFTER: Duration = Duration::from_secs(3);
@@ -68,11 +68,16 @@ impl Launch {
     }
 
     /// Returns once the claim can no longer be relied on. The call is then dropped, before another can start.
-    async fn keep_claim(&mut self, shared: &Shared) {
+    async fn keep_claim(&mut self, shared: &Arc<Shared>) {
         loop {
             sleep_until(self.expires - (CLAIM - RENEW_AFTER)).await;
             let asked = Instant::now();
-            match timeout_at(self.expires, shared.submit(Input::Task(self.key.clone(), Act::Renew(self.token)))).await {
+            match timeout_at(
+                self.expires,
+                driver::at_once(shared, Input::Task(self.key.clone(), Act::Renew(self.token))),
+            )
+            .await
+            {
                 Ok(Ok(Reply::Renewed(true))) => self.expires = asked + CLAIM,
                 Ok(Err(_)) if asked + RETRY < self.expires => sleep(RETRY).await,
                 _ => return,

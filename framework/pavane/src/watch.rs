@@ -21,7 +21,7 @@ const REMEMBERED_ROWS: usize = 4096;
 const FIRST_POLL: Duration = Duration::from_secs(1);
 const LAST_POLL: Duration = Duration::from_secs(8);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Decided {
     pub run: RunId,
     pub decision: Decision,
@@ -109,7 +109,11 @@ impl Watch {
                     Ok(Some(record)) if record.saga.run == run => {
                         if let Some(decided) = Decided::of(&record).filter(wanted) {
                             Box::pin(self.shared.published()).await;
-                            return Ok(decided.decision);
+                            // A database that went back meanwhile has nothing unsent either.
+                            let again = Box::pin(self.shared.read::<SagaRecord>(&self.key)).await.ok().flatten();
+                            if again.as_ref().and_then(Decided::of).is_some_and(|again| again == decided) {
+                                return Ok(decided.decision);
+                            }
                         }
                     }
                     Ok(_) => {
@@ -152,11 +156,21 @@ impl Shared {
                 more.await;
             }
         };
+        let polled = async {
+            loop {
+                self.published().await;
+                // A database that went back has nothing unsent either. The claim went with the row, and its renewal fails.
+                if async { self.store.session().await?.known(&[row]).await }.await.is_ok_and(|known| known == [row]) {
+                    return;
+                }
+                sleep(FIRST_POLL).await;
+            }
+        };
         let mut announced = std::pin::pin!(announced);
         if timeout(FIRST_POLL, &mut announced).await.is_err() {
             tokio::select! { biased;
                 () = announced => {}
-                () = Box::pin(self.published()) => {}
+                () = Box::pin(polled) => {}
             }
         }
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use pavane::Error;
 use pavane::tools::protocol::{Envelope, EventId, Manifest, Name, RunId, Status, Timestamp, Track};
 
-use crate::db::{Cell, Db};
+use crate::db::{Cell, Db, failed};
 use crate::fold::{END, minute, run_at, term};
 use crate::{App, ParkedList, SagaList, SagaSummary, Search, ServiceDetail};
 
@@ -114,6 +114,9 @@ impl App {
                 .await?;
             is_narrow = count[0].get::<i64>(0)? < FEW_MATCHES;
             filter += &if is_narrow { format!(" AND run IN ({matches})") } else { " AND has(terms)".into() };
+            if !is_narrow {
+                cells[1] = self.above_newest_match(&prefix, until).await?.into();
+            }
             cells.extend(if is_narrow { range } else { vec![[&[END], &prefix[..]].concat().into()] });
         }
 
@@ -152,6 +155,21 @@ impl App {
         }
         let next = (tracks.len() > limit).then(|| tracks[limit - 1].saga.run);
         Ok(SagaList { sagas: tracks.iter().take(limit).map(SagaSummary::of).collect(), next })
+    }
+
+    /// Where a walk for a common prefix should begin, so that it does not cross all the newer sagas without one.
+    async fn above_newest_match(&self, prefix: &[u8], until: uuid::Uuid) -> Result<uuid::Uuid, Error> {
+        let recent = "SELECT 1 FROM (SELECT terms FROM tracker_run WHERE run < ? ORDER BY run DESC LIMIT 2000) AS recent WHERE has(terms) LIMIT 1";
+        if !self.db().run(recent, vec![until.into(), [&[END], prefix].concat().into()]).await?.is_empty() {
+            return Ok(until);
+        }
+        let newest = "SELECT run FROM tracker_term WHERE term >= ? AND term < ? AND run < ? ORDER BY run DESC LIMIT 1";
+        let newest = self
+            .db()
+            .run(newest, vec![Vec::from(prefix).into(), [prefix, &[END]].concat().into(), until.into()])
+            .await?;
+        let newest = newest.first().map(|row| uuid::Uuid::from_slice(row.get(0)?).map_err(failed)).transpose()?;
+        Ok(uuid::Uuid::from_u128(newest.map_or(0, |run| run.as_u128() + 1)))
     }
 
     /// The runs of a saga's id, newest first.

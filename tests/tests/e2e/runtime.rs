@@ -264,3 +264,16 @@ async fn with_the_journal_off_an_outdated_store_is_still_refused() -> Result<()>
     assert!(counter(config).await.unwrap_err().to_string().contains("its journal is switched off"));
     Ok(())
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_leader_that_stops_hands_over_without_waiting_for_its_lease() -> Result<()> {
+    let system = System::new(1, true);
+    let (first, second) = (counter(system.config()).await?, counter(system.config()).await?);
+    let leader = second.vitals().await?.leader;
+    first.stop().await?;
+    let vitals = second.vitals().await?;
+    assert!(vitals.replicas.len() == 1 && vitals.leader != leader, "{vitals:?}");
+    second.emit(&ping("")).await?;
+    counted(&second, 1).await;
+    Ok(second.stop().await?)
+}

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::time::Instant;
 
@@ -34,6 +35,16 @@ pub(crate) fn spawn(shared: &Arc<Shared>, requests: mpsc::Receiver<Request>) {
         let lane = Lane { shared: shared.clone(), session: None };
         shared.spawn(lane.run(requests.clone(), if lanes == 1 { TURN_INPUTS } else { 1 }));
     }
+}
+
+/// Applies an input in a turn of its own, ahead of those that wait.
+pub(crate) fn at_once(shared: &Arc<Shared>, input: Input) -> BoxFuture<'_, Result<Reply, Error>> {
+    Box::pin(async move {
+        let mut sequel = Lane { shared: shared.clone(), session: None }.persist(&[&input]).await?;
+        let reply = sequel.replies.pop().unwrap_or_default();
+        shared.follow_up(sequel).await;
+        Ok(reply)
+    })
 }
 
 struct Lane {

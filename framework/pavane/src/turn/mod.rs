@@ -6,6 +6,7 @@
 pub mod driver;
 mod effects;
 mod emit;
+mod failure;
 pub mod input;
 mod job;
 mod operator;
@@ -41,6 +42,8 @@ struct Task {
 pub(crate) struct Turn<'t> {
     shared: &'t Arc<Shared>,
     pub records: Records<'t>,
+    /// No later than the store's clock was read.
+    began: tokio::time::Instant,
     /// Set where nothing can be launched after the commit: in a caller's transaction, and during a shutdown.
     pub detached: bool,
     /// Set when the same turn was refused by the database. Its SQL handlers then fail with this, without running.
@@ -79,6 +82,7 @@ impl<'t> Turn<'t> {
         Self {
             shared,
             records,
+            began: tokio::time::Instant::now(),
             detached,
             blame,
             watermark,

@@ -235,7 +235,12 @@ impl Turn<'_> {
             self.route(&Arrival { event: Arc::new(event), manner: Manner::Trusted, only: None });
         }
         self.drop_job(key, &mut work);
-        self.mark(key, work.latest);
+        // A mark would keep it from being parked again if it fails again.
+        if retry {
+            self.records.delete(key)
+        } else {
+            self.mark(key, work.latest)
+        }
         Ok(Ok(if retry { "it is being tried again" } else { "discarded" }.into()))
     }
 }

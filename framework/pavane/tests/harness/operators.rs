@@ -105,3 +105,16 @@ async fn an_exported_saga_plays_against_one_service() {
 async fn an_exported_saga_fails_the_test_if_a_step_now_answers_otherwise() {
     replayed(r#""something else""#).await;
 }
+
+#[tokio::test]
+async fn a_message_that_is_still_unreadable_after_a_retry_is_parked_again() {
+    let (shop, _) = Shop::open().await;
+    let mut garbled = shop.test.history().remove(0);
+    garbled.payload.name = "someone.pavane.order.inventory".into();
+    shop.test.deliver(&garbled).await;
+    shop.test.order("inventory", Action::Retry(job(&shop.inventory).await)).await.unwrap();
+    assert_eq!(shop.inventory.parked(9).await.unwrap().len(), 1);
+    shop.test.order("inventory", Action::Discard(job(&shop.inventory).await)).await.unwrap();
+    shop.test.deliver(&garbled).await;
+    assert!(shop.inventory.parked(9).await.unwrap().is_empty());
+}

@@ -4,28 +4,27 @@
 //! takes a restart, an election or a deletion, which change the stream's epoch. While that stands, a round only notes a
 //! checkpoint. When it changes, the auditor goes back to the newest checkpoint that still holds.
 
+mod chores;
+mod skipped;
+
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::Duration;
 
-use pavane_protocol::{EventId, Timestamp, Version};
+use pavane_protocol::{Timestamp, Version};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use crate::bus::{ConsumerState, Message, Start, Stored, Stream, StreamState, subject_matches};
+use self::chores::chores;
+use self::skipped::read;
+use crate::bus::{ConsumerState, Start, Stored, Stream, StreamState};
 use crate::key::Key;
 use crate::shared::{Flaw, Shared};
-use crate::turn::Replays;
-use crate::turn::input::{Act, Arrival, Held, Input, Manner};
 use crate::view::ViewState;
-use crate::{Error, intake, plain, relay};
+use crate::{Error, intake, relay};
 
 const ROUND: Duration = Duration::from_secs(1);
 /// How long acks are not believed after a change of epoch or of builds. Longer than any can be in flight.
 const DISTRUST: Duration = Duration::from_secs(20);
-/// A row is kept at least this long after it was published, however late that was.
-const AUDITED_FOR: Duration = Duration::from_secs(3600);
-const PRUNED_AT_ONCE: usize = 500;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Checkpoint {
@@ -232,85 +231,6 @@ async fn repair(
     Ok(())
 }
 
-/// Hands to turns whatever the consumer cannot be trusted to have delivered, and returns the new `read_to`.
-async fn read(
-    shared: &Shared,
-    audit: &mut Audit,
-    state: &StreamState,
-    consumer: &ConsumerState,
-    now: Timestamp,
-    is_in_doubt: bool,
-) -> Result<u64, Error> {
-    let newest = audit.checkpoints.last().copied().unwrap_or_default();
-    if !audit.checkpoints.is_empty() && state.first > newest.read_to + 1 {
-        report_expired(shared, newest.read_to + 1, state.first - 1, now).await?;
-    }
-    // NATS does not rewind a consumer for a new filter, and an older replica may have acknowledged for a new handler.
-    let handlers = shared.registry.handlers.values().filter(|handler| handler.view.is_none());
-    let covered = handlers
-        .flat_map(|handler| handler.filters().into_iter().map(|filter| (handler.name.to_string(), filter.into())));
-    let covered = BTreeSet::from_iter(covered);
-    let uncovered_since = covered.difference(&audit.covered).map(|(handler, _)| shared.since(handler)).min();
-    let from = uncovered_since.map_or(newest.read_to, |since| {
-        audit.checkpoints.iter().rfind(|checkpoint| checkpoint.at < since).map_or(0, |checkpoint| checkpoint.read_to)
-    });
-    audit.covered = covered;
-
-    if shared.standing.lock().is_mixed {
-        audit.distrust.0 = now + DISTRUST;
-    }
-    let is_trusted = !is_in_doubt
-        && uncovered_since.is_none()
-        && consumer.created == audit.consumer
-        && audit.distrust == Default::default();
-    // The consumer was asked before the stream, so an empty backlog speaks only for the round before.
-    let idle_to = if consumer.backlog == 0 { newest.sequence } else { 0 };
-    let floor = newest.read_to.max(state.first.saturating_sub(1));
-    if is_trusted || shared.has(Flaw::NoAuditor) {
-        return Ok(consumer.acknowledged.max(idle_to).max(floor).min(state.last));
-    }
-    let to = consumer.delivered.max(idle_to).max(floor).min(state.last);
-    let manner = if from < newest.read_to || from == 0 { Manner::History } else { Manner::Usual };
-    let filters = intake::subscription(shared, false).filters;
-    scan(shared, from, to, |batch| {
-        let inputs = batch.iter().filter_map(|stored| match stored.message.event(stored.time) {
-            Ok(event) if is_for(shared, &event) => Some(Input::event(event, manner)),
-            Err(error) if filters.iter().any(|filter| subject_matches(filter, &stored.message.subject)) => {
-                Some(intake::unreadable(stored, error))
-            }
-            _ => None,
-        });
-        shared.submit_all(inputs.collect())
-    })
-    .await?;
-    if now >= audit.distrust.0
-        && (to >= audit.distrust.1 || consumer.backlog == 0 && now >= audit.distrust.0 + 30 * DISTRUST)
-    {
-        audit.distrust = Default::default();
-    }
-    Ok(to)
-}
-
-/// A saga's events are routed by the plan that they carry, which may name events that this build does not.
-fn is_for(shared: &Shared, event: &pavane_protocol::Envelope) -> bool {
-    let registry = &shared.registry;
-    event.topic().is_own()
-        || event.saga.as_ref().is_some_and(|saga| registry.participants.contains_key(saga.kind.as_str()))
-        || registry.reactions.contains_key(&event.payload.name)
-}
-
-async fn report_expired(shared: &Shared, from: u64, to: u64, now: Timestamp) -> Result<(), Error> {
-    let error = format!(
-        "events {from} to {to} left the stream before this service had read that far, and any that it needed are lost"
-    );
-    let message = Message::plain(String::new(), "", Default::default());
-    let id = EventId::derived("expired", &from.to_be_bytes());
-    shared
-        .submit(Input::Task(Key::inbox(id, plain::HELD), Act::Hold(Held::unreadable(&message, now), error)))
-        .await
-        .map(drop)
-}
-
 /// Keeps the gaps between checkpoints at up to half their age, so a few dozen span years.
 fn thin(checkpoints: &mut Vec<Checkpoint>, now: Timestamp) {
     for at in (1..checkpoints.len().saturating_sub(1)).rev() {
@@ -319,34 +239,4 @@ fn thin(checkpoints: &mut Vec<Checkpoint>, now: Timestamp) {
             checkpoints.remove(at);
         }
     }
-}
-
-/// Prunes the log, and carries out replays.
-async fn chores(shared: &Shared, audit: &Audit, now: Timestamp) -> Result<(), Error> {
-    let retention = shared.config.outbox_retention;
-    let settled = audit.checkpoints.iter().rfind(|checkpoint| now.since(checkpoint.at) >= AUDITED_FOR.min(retention));
-    if let Some(settled) = settled {
-        let (before, sequence) = (Version::at(now - retention), settled.sequence.max(1));
-        let began = tokio::time::Instant::now();
-        while shared.store.session().await?.prune(before, sequence, PRUNED_AT_ONCE).await? as usize == PRUNED_AT_ONCE
-            && began.elapsed() < ROUND
-        {}
-    }
-    if let Some((handler, from, saga)) =
-        shared.read::<Replays>(&Replays::key()).await?.and_then(|replays| replays.0.into_iter().next())
-    {
-        scan(shared, from.saturating_sub(1), shared.bus.state(&Stream::Events).await?.last, |batch| {
-            let events = batch.iter().filter_map(|stored| stored.message.event(stored.time).ok());
-            let events = events
-                .filter(|event| saga.as_ref().is_none_or(|id| event.saga.as_ref().is_some_and(|saga| saga.id == id)));
-            let arrival =
-                |event| Arrival { event: Arc::new(event), manner: Manner::History, only: Some(handler.clone()) };
-            shared.submit_all(events.map(arrival).map(Input::Event).collect())
-        })
-        .await?;
-        shared
-            .edit(&Replays::key(), |replays: &mut Replays, _, _| drop(replays.0.drain(..replays.0.len().min(1))))
-            .await?;
-    }
-    Ok(())
 }
