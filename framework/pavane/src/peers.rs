@@ -121,6 +121,9 @@ pub(crate) async fn introduce(shared: &Shared) -> Result<(), Error> {
         Reply::Answer(answer) => match read_vitals(&answer)? {
             vitals if vitals.replicas.contains(&shared.replica) && vitals.ready => Beat::Enrolled,
             vitals if vitals.replicas.contains(&shared.replica) || shared.passive => Beat::Doubt { alone: false },
+            _ if !is_enrolled(shared).await? => {
+                return Err(Error::Store("the start was too slow to keep its place".into()));
+            }
             _ => {
                 return Err(Error::Recovery(format!(
                     "`{}` is already running on another store, and a service has one: give this replica the same \
@@ -131,4 +134,10 @@ pub(crate) async fn introduce(shared: &Shared) -> Result<(), Error> {
         },
     };
     Ok(lease::beat(shared, beat).await?)
+}
+
+/// A replica that stalls for longer than a lease is struck off, also from the roster of a store that it does share.
+async fn is_enrolled(shared: &Shared) -> Result<bool, Error> {
+    let roster: Roster = shared.read(&Roster::key()).await?.unwrap_or_default();
+    Ok(roster.replicas.iter().any(|member| member.id == shared.replica))
 }
