@@ -62,6 +62,12 @@ async fn quick(worker: &Service, round: &str, count: usize) -> Result<f64> {
     .await
 }
 
+/// A shutdown leaves a long outbox to the next replica, and here there is none.
+async fn stop_once_published(service: &Service) -> Result<()> {
+    eventually("all is published", async || service.vitals().await.ok().filter(|it| it.outbox_age == 0.0)).await;
+    Ok(service.stop().await?)
+}
+
 async fn serve(routes: axum::Router) -> Result<String> {
     let listener = web::listen("127.0.0.1:0").await?;
     let url = format!("http://{}", listener.local_addr()?);
@@ -101,7 +107,7 @@ async fn run(bench: Bench, system: &mut System) -> Result<Value> {
         Bench::View { count } => {
             rate(count, async |number| Ok(service.emit(&Sold(number)).await?)).await?;
             let last = service.emit(&Sold(0)).await?;
-            service.stop().await?;
+            stop_once_published(&service).await?;
             let (began, mut reader) =
                 (Instant::now(), system.operator().await.read(ReadFrom::Beginning, &["sold"]).await?);
             while !reader.is_at_end() {
@@ -116,7 +122,7 @@ async fn run(bench: Bench, system: &mut System) -> Result<Value> {
                 Ok(service.update(&format!("key-{number}"), |it: &mut One<Count>, _| Ok(it.or_default().0)).await?)
             })
             .await?;
-            service.stop().await?;
+            stop_once_published(&service).await?;
             std::fs::remove_dir_all(system.folder().join("worker"))?;
             let began = Instant::now();
             let rebuilt = worker(system, "").await?.get::<Count>(&format!("key-{}", count - 1)).await?.is_some();
