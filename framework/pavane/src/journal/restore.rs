@@ -19,7 +19,8 @@ use crate::turn::records::Records;
 use crate::{Context, Error, Failure, relay};
 
 const BATCH_RECORDS: usize = 8192;
-const BATCH_BYTES: usize = 8 << 20;
+/// A record takes many times its packed size in memory.
+const BATCH_BYTES: usize = 512 << 10;
 /// A row comes again only within a few batches of the first time.
 const REMEMBERED_ROWS: usize = 100_000;
 
