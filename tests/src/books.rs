@@ -146,14 +146,17 @@ async fn story(system: &System) -> Option<BTreeMap<(String, String), BTreeSet<uu
     let mut reader = operator.read(ReadFrom::Beginning, &[] as &[&str]).await.ok()?;
     while !reader.is_at_end() {
         for event in reader.next().await.ok()?.iter().map(|message| message.event().unwrap()) {
-            let what = match event.signal().unwrap() {
-                Some(Signal::Succeeded { step, .. } | Signal::Rejected { step, .. }) => format!("step {step}"),
-                Some(Signal::Decided { .. }) => "verdict".into(),
-                Some(Signal::Ended(decision)) => format!("ended {}", decision == Decision::Commit),
-                Some(Signal::Completed(step) | Signal::Compensated(step)) => format!("settled {step}"),
-                _ => continue,
+            let (Some(signal), Some(saga)) = (event.signal().unwrap(), event.saga) else { continue };
+            let what = match signal {
+                Signal::Succeeded { step, .. } | Signal::Rejected { step, .. } => Some(format!("step {step}")),
+                Signal::Decided { .. } => Some("verdict".into()),
+                Signal::Completed(step) | Signal::Compensated(step) => Some(format!("settled {step}")),
+                _ => None,
             };
-            story.entry((event.saga.unwrap().id.into(), what)).or_default().insert(event.id.0);
+            let end = signal.end(&saga.plan).map(|decision| format!("ended {}", *decision == Decision::Commit));
+            for what in what.into_iter().chain(end) {
+                story.entry((saga.id.to_string(), what)).or_default().insert(event.id.0);
+            }
         }
     }
     Some(story)

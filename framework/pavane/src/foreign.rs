@@ -42,6 +42,17 @@ pub enum ReadFrom {
     Sequence(u64),
 }
 
+impl ReadFrom {
+    pub(crate) fn start(self, now: Start) -> Start {
+        match self {
+            Self::Beginning => Start::Sequence(1),
+            Self::Now => now,
+            Self::Time(time) => Start::Time(time.into()),
+            Self::Sequence(sequence) => Start::Sequence(sequence),
+        }
+    }
+}
+
 /// A subscription to someone else's stream, whose messages reach the service's `#[on]` handlers as events of one type.
 ///
 /// Pavane adds a durable consumer to the stream, and never alters it. It cannot put back what that stream loses.
@@ -105,13 +116,8 @@ impl Foreign {
     }
 
     pub(crate) fn subscription(&self, shared: &Shared) -> Subscription {
-        let start = match self.from {
-            ReadFrom::Beginning => Start::Sequence(1),
-            // Not "new", which would skip events if the consumer ever had to be made again.
-            ReadFrom::Now => Start::Time(shared.since(&self.name())),
-            ReadFrom::Time(time) => Start::Time(time.into()),
-            ReadFrom::Sequence(sequence) => Start::Sequence(sequence),
-        };
+        // Not "new", which would skip events if the consumer ever had to be made again.
+        let start = self.from.start(Start::Time(shared.since(&self.name())));
         let name = format!("{}-{}-{}", shared.config.namespace, shared.name, self.event.name.replace('.', "-"));
         Subscription {
             stream: Stream::Foreign(self.stream.clone()),

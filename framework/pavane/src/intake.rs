@@ -83,21 +83,20 @@ async fn pump(
                 let bytes = batch.iter().map(|stored| stored.message.body.len().max(LEAST_BYTES)).sum();
                 room.held.fetch_add(bytes, Ordering::Relaxed);
                 shared.metrics.consumed(batch.len());
-                let mut held = Vec::with_capacity(batch.len());
+                let (mut held, mut passed_over) = (Vec::with_capacity(batch.len()), Vec::new());
                 for stored in batch {
                     if shared.has(Flaw::AckBeforeCommit) {
                         shared.bus.acknowledge(stored.receipt.iter().cloned().collect(), Ack::Done).await;
                     }
                     let manner = if stored.deliveries >= SUSPECT_DELIVERIES { Manner::Suspect } else { Manner::Usual };
-                    let ticket = match translate(shared, &stored, manner) {
-                        Some(input) => Some(shared.enqueue(input).await),
-                        None => None,
-                    };
-                    held.extend(stored.receipt.map(|receipt| (ticket, receipt)));
+                    match translate(shared, &stored, manner) {
+                        Some(input) => held.push((shared.enqueue(input).await, stored.receipt)),
+                        None => passed_over.extend(stored.receipt),
+                    }
                 }
                 let (owner, room) = (shared.clone(), room.clone());
                 shared.spawn_work(async move {
-                    acknowledge(&owner, held).await;
+                    acknowledge(&owner, held, passed_over).await;
                     room.held.fetch_sub(bytes, Ordering::Relaxed);
                     room.freed.notify_one();
                 });
@@ -106,23 +105,17 @@ async fn pump(
     }
 }
 
-async fn acknowledge(shared: &Shared, held: Vec<(Option<Ticket>, Subject)>) {
+async fn acknowledge(shared: &Shared, held: Vec<(Ticket, Option<Subject>)>, mut done: Vec<Subject>) {
     /// Outlasts a database's restart. After that the broker's redelivery takes over.
     const TRIES: usize = 4;
     let (tickets, receipts): (Vec<_>, Vec<_>) = held.into_iter().unzip();
-    let applied = futures_util::future::join_all(tickets.into_iter().map(|ticket| async move {
-        match ticket {
-            Some(ticket) => shared.redeem(ticket, TRIES).await.is_ok(),
-            None => true,
-        }
-    }));
-    let mut applied = std::pin::pin!(applied);
+    let mut applied = std::pin::pin!(shared.redeem(tickets, TRIES));
     let applied = loop {
         match tokio::time::timeout(STILL_WORKING, &mut applied).await {
             Ok(applied) => break applied,
-            Err(_) => shared.bus.acknowledge(receipts.clone(), Ack::Working).await,
+            Err(_) => shared.bus.acknowledge(receipts.iter().flatten().cloned().collect(), Ack::Working).await,
         }
     };
-    let done = receipts.into_iter().zip(applied).filter_map(|(receipt, applied)| applied.then_some(receipt));
-    shared.bus.acknowledge(done.collect(), Ack::Done).await;
+    done.extend(receipts.into_iter().zip(applied).filter_map(|(receipt, applied)| applied.ok().and(receipt)));
+    shared.bus.acknowledge(done, Ack::Done).await;
 }

@@ -1,8 +1,8 @@
 //! The keys of a store's records. The first byte tells what a record is.
 
-use bytes::Bytes;
 use pavane_protocol::{EventId, MAX_ID_BYTES, Name, RunId, check_id};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use smallvec::SmallVec;
 
 use crate::Error;
 
@@ -43,16 +43,39 @@ pub(crate) enum Tag {
 }
 
 #[doc(hidden)]
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Key(pub(crate) Bytes);
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(pub(crate) SmallVec<[u8; 48]>);
+
+/// `SmallVec` would clone and serialize byte by byte.
+impl Clone for Key {
+    fn clone(&self) -> Self {
+        Self::of(&self.0)
+    }
+}
+
+impl Serialize for Key {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_bytes(&self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for Key {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        Deserialize::deserialize(from).map(Self::of)
+    }
+}
 
 impl Key {
+    pub(crate) fn of(bytes: &[u8]) -> Self {
+        Self(SmallVec::from_slice(bytes))
+    }
+
     /// Names hold no NUL, so one ends them unambiguously.
     pub(crate) fn new(tag: Tag, parts: &[&[u8]]) -> Self {
-        let mut bytes = Vec::with_capacity(1 + parts.iter().map(|part| part.len()).sum::<usize>());
+        let mut bytes = SmallVec::with_capacity(1 + parts.iter().map(|part| part.len()).sum::<usize>());
         bytes.push(tag as u8);
         parts.iter().for_each(|part| bytes.extend_from_slice(part));
-        Self(bytes.into())
+        Self(bytes)
     }
 
     pub(crate) fn is(&self, tag: Tag) -> bool {

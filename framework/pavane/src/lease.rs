@@ -65,6 +65,10 @@ impl Roster {
         Key::local("roster")
     }
 
+    pub async fn read(shared: &Shared) -> StoreResult<Self> {
+        Ok(shared.read(&Self::key()).await?.unwrap_or_default())
+    }
+
     fn beat(&mut self, shared: &Shared, beat: Beat, now: Timestamp) {
         let (me, before) = (&shared.replica, self.replicas.len());
         let alone = beat == Beat::Doubt { alone: true };

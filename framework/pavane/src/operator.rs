@@ -155,14 +155,8 @@ impl Operator {
 
     /// Reads the events whose names match the filters, or with none every event.
     pub async fn read(&self, from: ReadFrom, filters: &[impl AsRef<str>]) -> Result<StreamReader, Error> {
-        let start = match from {
-            ReadFrom::Beginning => Start::Sequence(1),
-            ReadFrom::Now => Start::New,
-            ReadFrom::Time(time) => Start::Time(time.into()),
-            ReadFrom::Sequence(sequence) => Start::Sequence(sequence),
-        };
         let filters = Vec::from_iter(filters.iter().map(|name| Message::subject_of(&self.namespace, name.as_ref())));
-        self.bus.read(&Stream::Events, start, &filters).await.map(StreamReader)
+        self.bus.read(&Stream::Events, from.start(Start::New), &filters).await.map(StreamReader)
     }
 
     /// Publishes messages as they are, in order.
@@ -171,8 +165,7 @@ impl Operator {
     }
 
     async fn publish(&self, messages: Vec<Message>) -> Result<(), Error> {
-        let results = self.bus.publish(messages).await;
-        results.into_iter().try_for_each(|result| result.map(drop).map_err(|error| Error::Broker(error.to_string())))
+        self.bus.publish(messages).await.map(drop).map_err(|error| Error::Broker(error.to_string()))
     }
 
     /// Asks a service how it is. `None` means that no replica answers.

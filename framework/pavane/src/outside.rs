@@ -64,7 +64,7 @@ impl Launch {
         let result = result.map(|answer| (answer, cx.effects, cx.call.origin.trace));
         let ticket = shared.enqueue(Input::Task(self.key, Act::Return(self.token, Box::new(result)))).await;
         // If the store stays down the claim lapses, and the attempt counts as lost.
-        let _ = shared.redeem(ticket, 8).await;
+        shared.redeem(vec![ticket], 8).await;
     }
 
     /// Returns once the claim can no longer be relied on. The call is then dropped, before another can start.

@@ -52,7 +52,7 @@ pub struct Vitals {
 }
 
 pub(crate) async fn vitals(shared: &Shared) -> Result<Vitals, Error> {
-    let roster: Roster = shared.read(&Roster::key()).await?.unwrap_or_default();
+    let roster = Roster::read(shared).await?;
     let mut session = shared.store.session().await?;
     let (now, _) = session.due(0).await?;
     let unsent = session.unsent_range().await?.map(|(oldest, _)| Timestamp::from_micros(oldest.0.cast_signed()));
@@ -94,7 +94,7 @@ pub(crate) async fn listen(
         }
         match record::decode("a note", &message) {
             Ok(Note::Committed { due }) => {
-                shared.wake.relay.notify_one();
+                shared.handover.miss();
                 if due.is_some_and(|due| shared.standing.lock().next_due.is_none_or(|next| due < next)) {
                     shared.wake.scheduler.notify_one();
                 }
@@ -121,7 +121,8 @@ pub(crate) async fn introduce(shared: &Shared) -> Result<(), Error> {
         Reply::Answer(answer) => match read_vitals(&answer)? {
             vitals if vitals.replicas.contains(&shared.replica) && vitals.ready => Beat::Enrolled,
             vitals if vitals.replicas.contains(&shared.replica) || shared.passive => Beat::Doubt { alone: false },
-            _ if !is_enrolled(shared).await? => {
+            // A replica that stalls for longer than a lease is struck off, also in a store that it does share.
+            _ if Roster::read(shared).await?.replicas.iter().all(|member| member.id != shared.replica) => {
                 return Err(Error::Store("the start was too slow to keep its place".into()));
             }
             _ => {
@@ -134,10 +135,4 @@ pub(crate) async fn introduce(shared: &Shared) -> Result<(), Error> {
         },
     };
     Ok(lease::beat(shared, beat).await?)
-}
-
-/// A replica that stalls for longer than a lease is struck off, also from the roster of a store that it does share.
-async fn is_enrolled(shared: &Shared) -> Result<bool, Error> {
-    let roster: Roster = shared.read(&Roster::key()).await?.unwrap_or_default();
-    Ok(roster.replicas.iter().any(|member| member.id == shared.replica))
 }

@@ -50,7 +50,7 @@ pub(crate) fn register(registry: &mut Registry, bus: Arc<dyn Bus>) {
         let message = Message::plain(subject, call.idempotency_key(), body.0);
         Ok(Prepared::new(Vec::new(), move |_, _| {
             Box::pin(async move {
-                bus.publish(vec![message]).await.into_iter().try_for_each(|result| result.map(drop))?;
+                bus.publish(vec![message]).await?;
                 Ok(Answer::Done)
             })
         }))

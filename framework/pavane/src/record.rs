@@ -14,7 +14,7 @@ use crate::store::{Record, StoreError, StoreResult};
 const MAX_COMPRESSION: usize = 255;
 
 pub(crate) fn encode(value: &impl Serialize) -> Bytes {
-    postcard::to_extend(value, Vec::with_capacity(256)).expect("Pavane's own types always encode").into()
+    postcard::to_extend(value, Vec::with_capacity(512)).expect("Pavane's own types always encode").into()
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(what: impl std::fmt::Debug, bytes: &[u8]) -> StoreResult<T> {
@@ -133,7 +133,11 @@ pub(crate) struct Replay {
 }
 
 pub(crate) fn pack(value: &impl Serialize) -> Bytes {
-    lz4_flex::block::compress_prepend_size(&encode(value)).into()
+    compress(&encode(value))
+}
+
+pub(crate) fn compress(plain: &[u8]) -> Bytes {
+    lz4_flex::block::compress_prepend_size(plain).into()
 }
 
 pub(crate) fn unpack<T: DeserializeOwned>(what: impl std::fmt::Debug, bytes: &[u8]) -> StoreResult<T> {

@@ -22,12 +22,13 @@ use crate::metrics::Metrics;
 use crate::outside::Gate;
 use crate::peers::Note;
 use crate::record::{self, Row};
-use crate::relay::Marks;
+use crate::relay::{Handover, Marks};
 use crate::saga::SagaInfo;
 use crate::store::{Changes, Store, StoreResult};
 use crate::turn::Sequel;
 use crate::turn::driver::Request;
 use crate::turn::input::{Input, Reply};
+use crate::turn::pace::Pace;
 use crate::turn::records::Records;
 use crate::watch::Watchers;
 use crate::{Config, Error};
@@ -80,7 +81,9 @@ pub(crate) struct Shared {
     pub standing: Mutex<Standing>,
     pub beating: tokio::sync::Mutex<()>,
     pub wake: Wakes,
+    pub handover: Handover,
     pub marks: Marks,
+    pub pace: Pace,
     pub watchers: Watchers,
     pub gates: BTreeMap<Name, Gate>,
     pub metrics: Metrics,
@@ -126,7 +129,6 @@ pub(crate) struct Standing {
 #[derive(Default)]
 pub(crate) struct Wakes {
     pub lease: Notify,
-    pub relay: Notify,
     pub scheduler: Notify,
     pub auditor: Notify,
     /// Tells all who wait that `Standing::verified` may have changed.
@@ -191,36 +193,41 @@ impl Shared {
         }
     }
 
-    /// Waits for an input to be applied, and hands it in again while the store fails, up to `tries` times.
-    pub async fn redeem(&self, mut ticket: Ticket, tries: usize) -> Result<Reply, Error> {
-        let mut tried = 1;
-        loop {
-            match ticket.0.await.map_err(|_| Error::Stopped)? {
-                Ok(reply) => return Ok(reply),
-                Err(unapplied) if tried >= tries => return Err(unapplied.1),
-                Err(unapplied) => {
-                    tokio::time::sleep(RETRY).await;
-                    (ticket, tried) = (self.enqueue(unapplied.0).await, tried + 1);
+    /// Waits for inputs to be applied, and hands them in again while the store fails, up to `tries` times.
+    pub async fn redeem(&self, tickets: Vec<Ticket>, tries: usize) -> Vec<Result<(), Error>> {
+        let (mut results, mut waiting) = (vec![Ok(()); tickets.len()], Vec::from_iter(tickets.into_iter().enumerate()));
+        for tried in 1..=tries {
+            let mut unapplied = Vec::new();
+            for (at, ticket) in waiting.drain(..) {
+                match ticket.0.await {
+                    Ok(Ok(_)) => {}
+                    Ok(Err(failed)) if tried < tries => unapplied.push((at, failed.0)),
+                    Ok(Err(failed)) => results[at] = Err(failed.1),
+                    Err(_) => results[at] = Err(Error::Stopped),
                 }
             }
+            if !unapplied.is_empty() {
+                tokio::time::sleep(RETRY).await;
+            }
+            for (at, input) in unapplied {
+                waiting.push((at, self.enqueue(input).await));
+            }
         }
+        results
     }
 
     /// Applies all of the inputs, in as few turns as can be.
     pub async fn submit_all(&self, inputs: Vec<Input>) -> Result<(), Error> {
-        let (mut tickets, mut result) = (Vec::with_capacity(inputs.len()), Ok(()));
+        let mut tickets = Vec::with_capacity(inputs.len());
         for input in inputs {
             tickets.push(self.enqueue(input).await);
         }
-        for ticket in tickets {
-            result = result.and(self.redeem(ticket, 1).await.map(drop));
-        }
-        result
+        self.redeem(tickets, 1).await.into_iter().collect()
     }
 
     /// Does what a committed turn calls for.
     pub async fn follow_up(self: &Arc<Self>, sequel: Sequel) {
-        let row = sequel.written.row.map(|row| row.id);
+        let row = sequel.written.row.as_ref().map(|row| row.log.id);
         let (leads, is_sooner) = {
             let standing = self.standing.lock();
             let is_sooner =
@@ -230,10 +237,10 @@ impl Shared {
         if leads && is_sooner {
             self.wake.scheduler.notify_one();
         }
-        if leads && row.is_some() {
-            self.wake.relay.notify_one();
-        } else if row.is_some() {
-            self.bus.tell(record::encode(&Note::Committed { due: sequel.written.earliest_due })).await;
+        match sequel.written.row {
+            Some(row) if leads => self.handover.add(row),
+            Some(_) => self.bus.tell(record::encode(&Note::Committed { due: sequel.written.earliest_due })).await,
+            None => {}
         }
         sequel.launches.into_iter().for_each(|launch| self.spawn_work(launch.run(self.clone(), row)));
         sequel.queued.into_iter().for_each(|(handler, key)| self.gates[&handler].queue(key));
@@ -254,7 +261,7 @@ impl Shared {
         let result = change(&mut value, records.now, records.epoch);
         records.put(key, &value, None);
         if records.commit((!self.passive).then(Row::default), Changes::default()).await?.row.is_some() {
-            self.wake.relay.notify_one();
+            self.handover.miss();
         }
         Ok(result)
     }

@@ -1,5 +1,6 @@
 //! Keeps views up with the stream, and rebuilds them beside the old generation.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use crate::handler::spec::Policy;
 use crate::key::Key;
 use crate::record::Row;
 use crate::shared::Shared;
-use crate::store::Changes;
+use crate::store::{Changes, Waits};
 use crate::turn::Turn;
 use crate::turn::records::Records;
 use crate::{Call, Context, Error, Failure, Result, Sql};
@@ -94,7 +95,8 @@ impl View {
     pub fn filters(&self, namespace: &str) -> Vec<String> {
         match &self.folds {
             Folds::Handlers { by_event, .. } => {
-                by_event.keys().map(|name| Message::subject_of(namespace, name)).collect()
+                let names = BTreeSet::from_iter(by_event.values().flatten().flat_map(|handler| handler.filters()));
+                names.iter().map(|name| Message::subject_of(namespace, name)).collect()
             }
             Folds::Batches(_) => Vec::new(),
         }
@@ -273,10 +275,15 @@ async fn clear(shared: &Shared, view: &View, generation: Option<u32>) -> Result<
             let call = Call::direct(Origin::default(), records.now, EventId(uuid::Uuid::nil()));
             let mut cx = Context::new(Call { scope: Some((view.stored_name.clone(), generation)), ..call });
             let failed = |failure: Failure| Error::Store(failure.message);
-            clear.prepare(&cx, &[]).map_err(failed)?.run(&mut cx, records.tx.lend().await?).await.map_err(failed)?;
+            clear
+                .prepare(&cx, &[])
+                .map_err(failed)?
+                .run(&mut cx, records.lend(Waits::Freely).await?)
+                .await
+                .map_err(failed)?;
         }
         records.commit((!shared.passive).then(Row::default), Changes::default()).await?;
-        shared.wake.relay.notify_one();
+        shared.handover.miss();
         if keys.is_empty() {
             drop(session);
             let forget = |state: &mut ViewState, _, _| state.retired.retain(|&retired| retired != generation);

@@ -3,7 +3,7 @@
 use compact_str::format_compact;
 use serde::{Deserialize, Serialize};
 
-use crate::{Name, Payload, RunId, StepIndex, StepSet};
+use crate::{Name, Payload, Plan, RunId, StepIndex, StepSet};
 
 /// Why a saga was aborted.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -128,6 +128,17 @@ impl Signal {
             Self::Compensated(_) => "compensated",
             Self::Overdue(_) => "overdue",
             Self::Ended(_) => "ended",
+        }
+    }
+
+    /// The verdict, if this says that the saga has ended. A commit that leaves no step anything to do says so itself.
+    pub fn end(&self, plan: &Plan) -> Option<&Decision> {
+        match self {
+            Self::Decided { decision: commit @ Decision::Commit, settled } if settled.covers(plan.all()) => {
+                Some(commit)
+            }
+            Self::Ended(decision) => Some(decision),
+            _ => None,
         }
     }
 

@@ -171,6 +171,9 @@ impl Track {
         if let Signal::Succeeded { step, .. } | Signal::Rejected { step, .. } = signal {
             self.answered.entry(step).and_modify(|known| *known = time.min(*known)).or_insert(time);
         }
+        if signal.end(plan).is_some() {
+            keep_least(&mut self.ended, time);
+        }
         match signal {
             Signal::Succeeded { step, skipped, .. } => {
                 self.succeeded |= StepSet::of(step) | plan.ancestors(step);
@@ -187,7 +190,6 @@ impl Track {
             Signal::Ended(decision) => {
                 self.decision = Some(decision);
                 self.settled = plan.all();
-                keep_least(&mut self.ended, time);
             }
             Signal::Cancel(_) | Signal::Halt(_) => {}
         }

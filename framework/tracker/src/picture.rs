@@ -102,6 +102,7 @@ fn describe(plan: &Plan, event: Envelope) -> EventDetail {
             Signal::Waiting { step, .. } => ("plain", format!("{} is waiting", name(step))),
             Signal::Cancel(cause) => ("bad", format!("An abort was {cause}")),
             Signal::Halt(cause) => ("bad", format!("The pivot was asked to reject: {cause}")),
+            Signal::Decided { .. } if signal.end(plan).is_some() => ("good", "Committed, and settled".into()),
             Signal::Decided { decision: Decision::Commit, .. } => ("good", "Committed".into()),
             Signal::Decided { decision: Decision::Abort(cause), .. } => ("undo", format!("Aborted: {cause}")),
             Signal::Completed(step) => ("good", format!("{} completed", name(step))),

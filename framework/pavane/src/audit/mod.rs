@@ -10,7 +10,7 @@ mod skipped;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use pavane_protocol::{Timestamp, Version};
+use pavane_protocol::{Envelope, Timestamp, Version};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
@@ -220,10 +220,8 @@ async fn repair(
         async { Ok(()) }
     })
     .await?;
-    let count = relay::republish(shared, &rows, (last, has_new_holes.then_some(state.holes())), |event| {
-        !seen.contains(&event.id)
-    })
-    .await?;
+    let (picks, salt) = (|event: &Envelope| !seen.contains(&event.id), has_new_holes.then_some(state.holes()));
+    let count = relay::republish(shared, &rows, relay::Missing { picks, found_by: last, salt }).await?;
     if count > 0 {
         tracing::warn!(service = %shared.name, "{count} events were not found in the stream, and were published again");
         shared.metrics.repaired(count);

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use async_nats::jetstream::context::{PublishError, PublishErrorKind};
 use async_nats::jetstream::response::Response;
 use async_nats::jetstream::stream::RawMessageErrorKind;
 use async_nats::jetstream::{self, ErrorCode};
@@ -18,6 +17,7 @@ use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
+use super::publish::publish;
 use super::pull::{Pull, failed};
 use super::{
     Ack, Bus, BusResult, ConsumerState, Feed, Message, Refusal, Reply, Start, Stored, Stream, StreamState,
@@ -25,8 +25,6 @@ use super::{
 };
 use crate::{Config, Error};
 
-/// Well under the client's limit of 5,000 unanswered publishes, at which it would wait for ever.
-const PUBLISHES_IN_FLIGHT: usize = 2000;
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) struct JetStream {
@@ -161,18 +159,6 @@ impl JetStream {
     }
 }
 
-fn refusal(error: PublishError) -> Refusal {
-    let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<jetstream::Error>());
-    let too_large = [ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM, ErrorCode::STREAM_HEADER_EXCEEDS_MAXIMUM];
-    if error.kind() == PublishErrorKind::MaxPayloadExceeded
-        || cause.is_some_and(|cause| too_large.contains(&cause.error_code()))
-    {
-        Refusal::TooLarge(error.to_string())
-    } else {
-        Refusal::Other(error.to_string())
-    }
-}
-
 #[async_trait]
 impl Bus for JetStream {
     fn max_payload(&self) -> usize {
@@ -204,42 +190,18 @@ impl Bus for JetStream {
         }
     }
 
-    async fn publish(&self, messages: Vec<Message>) -> Vec<Result<u64, Refusal>> {
-        let mut results = Vec::with_capacity(messages.len());
-        let mut messages = messages.into_iter();
-        // One missing answer speaks for all, and waiting for each in turn would take hours.
-        let mut given_up = (!self.is_connected()).then(|| Refusal::Other("not connected".into()));
-        while messages.len() > 0 && given_up.is_none() {
-            let mut answers = Vec::new();
-            for Message { subject, headers, body } in messages.by_ref().take(PUBLISHES_IN_FLIGHT) {
-                let answer = self.context.publish_with_headers(subject, headers, body).await.map_err(refusal);
-                let is_stuck = matches!(answer, Err(Refusal::Other(_)));
-                answers.push(answer);
-                if is_stuck {
-                    break;
-                }
-            }
-            for answer in answers {
-                let result = match (answer, &given_up) {
-                    (_, Some(refusal)) => Err(refusal.clone()),
-                    (Ok(answer), None) => answer.await.map(|ack| ack.sequence).map_err(refusal),
-                    (Err(refusal), None) => Err(refusal),
-                };
-                if let Err(refusal @ Refusal::Other(_)) = &result {
-                    given_up = Some(refusal.clone());
-                }
-                results.push(result);
-            }
+    async fn publish(&self, messages: Vec<Message>) -> Result<u64, Refusal> {
+        if !self.is_connected() {
+            return Err(Refusal::Other("not connected".into()));
         }
-        results.extend(given_up.into_iter().flat_map(|refusal| vec![Err(refusal); messages.len()]));
-        results
+        publish(&self.client, messages).await
     }
 
     async fn append(&self, after: u64, body: Bytes) -> BusResult<u64> {
         let mut headers = HeaderMap::new();
         headers.insert(header::NATS_EXPECTED_LAST_SEQUENCE, after.to_string());
         let message = Message { subject: self.subject("journal", &self.service).into(), headers, body };
-        let result = self.publish(vec![message]).await.pop().ok_or_else(|| failed("no answer"))?;
+        let result = self.publish(vec![message]).await;
         result.map_err(|error| failed(format_args!("the journal was not written: {error}")))
     }
 

@@ -68,15 +68,19 @@ impl Bus for MemoryBus {
         self.request(|state| Ok(_ = state.streams.entry(self.name(stream)).or_default())).await
     }
 
-    async fn publish(&self, messages: Vec<Message>) -> Vec<Result<u64, Refusal>> {
-        let mut results = Vec::with_capacity(messages.len());
+    async fn publish(&self, messages: Vec<Message>) -> Result<u64, Refusal> {
+        let (mut highest, mut is_answered) = (0, true);
         for message in messages {
-            let result = self.request(|_| Ok(())).await.map(|()| self.broker.publish(message, true));
-            let lost = self.site.world.strikes(Mishap::AnswerLost).then(|| Error::Broker("the answer was lost".into()));
-            results.push(lost.map_or(result, Err).map_err(|error| Refusal::Other(error.to_string())));
+            // One that is lost on its way does not stop those behind it.
+            if self.request(|_| Ok(())).await.is_ok() {
+                highest = highest.max(self.broker.publish(message, true));
+            } else {
+                is_answered = false;
+            }
+            is_answered &= !self.site.world.strikes(Mishap::AnswerLost);
         }
         self.site.pass().await;
-        results
+        if is_answered { Ok(highest) } else { Err(Refusal::Other("an answer was lost".into())) }
     }
 
     async fn append(&self, after: u64, body: Bytes) -> BusResult<u64> {

@@ -5,6 +5,7 @@ pub mod jetstream;
 #[cfg(feature = "testing")]
 pub mod memory;
 mod message;
+mod publish;
 mod pull;
 mod streams;
 
@@ -123,8 +124,8 @@ pub(crate) trait Bus: Send + Sync {
     /// Creates a stream if it is missing, and checks that it suits.
     async fn prepare(&self, stream: &Stream) -> BusResult<()>;
 
-    /// Publishes in order, and answers with each message's sequence.
-    async fn publish(&self, messages: Vec<Message>) -> Vec<Result<u64, Refusal>>;
+    /// Publishes in order, and answers with the highest of their sequences. After a refusal, any may be stored.
+    async fn publish(&self, messages: Vec<Message>) -> Result<u64, Refusal>;
 
     /// Adds to the journal, only if its last sequence is `after`.
     async fn append(&self, after: u64, body: Bytes) -> BusResult<u64>;

@@ -1,8 +1,8 @@
 //! What a handler returns.
 
+use std::any::Any;
 use std::fmt;
 
-use crate::store::StoreError;
 use crate::{Error, Never, Saga};
 
 /// Errors end up in events and records, which have limits of their own.
@@ -69,15 +69,17 @@ pub(crate) enum Severity {
     Fatal,
     /// The work needs a newer build, and is put off until one runs.
     Newer,
-    /// A statement lost a deadlock or waited too long for a lock. The turn is run again, and no attempt is counted.
+    /// A statement lost a deadlock or waited too long for a lock. It is run again, and no attempt is counted.
     Conflict,
+    /// It took too long for a turn that it shared, and is run again alone.
+    Slow,
     /// A test has delayed the work, and no attempt is counted.
     #[cfg_attr(not(feature = "testing"), allow(dead_code))]
     Until(pavane_protocol::Timestamp),
 }
 
 impl Failure {
-    fn new(severity: Severity, reason: impl fmt::Display) -> Self {
+    pub(crate) fn new(severity: Severity, reason: impl fmt::Display) -> Self {
         Self { severity, message: cut_short(reason.to_string()), error: None }
     }
 
@@ -100,19 +102,18 @@ impl Failure {
         Self::new(Severity::Until(time), reason)
     }
 
-    pub(crate) fn panicked(panic: Box<dyn std::any::Any + Send>) -> Self {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Self::retry(format_args!("the handler panicked: {}", text.unwrap_or("no message")))
-    }
-
-    pub(crate) fn as_conflict(&self) -> Option<StoreError> {
-        (self.severity == Severity::Conflict).then(|| StoreError::Conflict(self.message.clone()))
+    pub(crate) fn panicked(panic: Box<dyn Any + Send>) -> Self {
+        Self::retry(format_args!("the handler panicked: {}", panic_text(&*panic)))
     }
 
     /// The failure as a caller outside any handler gets it.
     pub(crate) fn into_error(self) -> Error {
         self.error.map_or(Error::Failed(self.message), |error| *error)
     }
+}
+
+pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
+    panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }
 
 pub(crate) fn cut_short(mut text: String) -> String {

@@ -95,6 +95,10 @@ impl Handler {
         let signal = |saga: &SagaInfo, word| Topic::Saga { kind: saga.kind, word }.filter();
         match self.spec.serves {
             Serves::Timer(_) => Vec::new(),
+            // A commit may be the end too.
+            Serves::Event(EventInfo { signal: Some((kind, "ended")), .. }) => {
+                ["committed", "ended"].map(|word| Topic::Saga { kind, word }.filter()).into()
+            }
             Serves::Event(event) => vec![topic(&event)],
             Serves::Guest(saga, event) => {
                 let words = ["committed", "aborted", Topic::FORGOTTEN].map(|word| signal(saga, word));
@@ -142,7 +146,9 @@ impl Registry {
         let mut by_event = BTreeMap::<_, Vec<_>>::new();
         for spec in specs {
             let handler = self.insert(Handler::new(spec, Some(name)));
-            handler.filters().into_iter().for_each(|event| by_event.entry(event).or_default().push(handler.clone()));
+            if let Serves::Event(event) = handler.spec.serves {
+                by_event.entry(topic(&event)).or_default().push(handler);
+            }
         }
         self.insert_view(name, version, Folds::Handlers { by_event, clear });
     }

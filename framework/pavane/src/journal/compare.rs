@@ -99,7 +99,9 @@ pub(crate) async fn open(shared: &Shared) -> Result<Journal, Error> {
         journal.begin_snapshot(shared).await?;
         // A new store's first snapshot is empty, so a recovery can start from nothing and go row by row.
         let mut session = shared.store.session().await?;
-        while is_empty && journal.continue_snapshot(shared, &mut *session, None).await? {}
+        while is_empty && journal.is_snapshotting() {
+            journal.continue_snapshot(shared, &mut *session, None).await?;
+        }
     } else if last.is_some_and(|(_, frame)| frame.store != journal.identity.store) {
         // From here on, the store that this one replaces is fenced.
         journal.append(shared, &Entry::Ids(Vec::new())).await?;

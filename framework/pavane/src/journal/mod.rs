@@ -108,6 +108,10 @@ impl Journal {
         self.append(shared, &entry).await
     }
 
+    pub fn is_snapshotting(&self) -> bool {
+        self.snapshot.is_some()
+    }
+
     pub fn note_sent(&mut self, marks: &[Mark]) {
         self.sent.extend(marks);
     }
@@ -137,15 +141,14 @@ impl Journal {
         Ok(())
     }
 
-    /// Takes one step of the snapshot under way, and tells whether more remain. `lowest` is the first row of the
-    /// batch that was just relayed.
+    /// Takes one step of the snapshot under way. `lowest` is the first row of the batch that was just relayed.
     pub async fn continue_snapshot(
         &mut self,
         shared: &Shared,
         session: &mut dyn Session,
         lowest: Option<Version>,
-    ) -> Result<bool, Error> {
-        let Some(Snapshot { began, stage }) = self.snapshot.take() else { return Ok(false) };
+    ) -> Result<(), Error> {
+        let Some(Snapshot { began, stage }) = self.snapshot.take() else { return Ok(()) };
         let stage = match stage {
             Stage::Scanning(from) => {
                 let mut records = session.scan(&from, &Key::default().prefix_end(), SNAPSHOT_RECORDS).await?;
@@ -167,11 +170,10 @@ impl Journal {
                 let (keep_from, _) = self.identity.snapshot.unwrap_or(began);
                 shared.bus.trim(keep_from).await?;
                 self.identity.snapshot = Some(began);
-                shared.save_position(self).await?;
-                return Ok(false);
+                return shared.save_position(self).await;
             }
         };
         self.snapshot = Some(Snapshot { began, stage });
-        Ok(true)
+        Ok(())
     }
 }

@@ -13,7 +13,7 @@ use crate::handler::spec::Answer;
 use crate::key::Key;
 use crate::record::{self, Redo, Row};
 use crate::shared::Shared;
-use crate::store::{Changes, LogRow, Mark, Record};
+use crate::store::{Changes, LogRow, Mark, Record, Waits};
 use crate::turn::answer_hash;
 use crate::turn::records::Records;
 use crate::{Context, Error, Failure, relay};
@@ -117,7 +117,8 @@ pub(super) async fn restore(
     batch.apply().await?;
     progress.finish_and_clear();
     // Left to the relay they would be journalled again, out of their order.
-    relay::republish(shared, &Vec::from_iter(unpublished), (1, None), |_| true).await?;
+    let all = relay::Missing { picks: |_: &_| true, found_by: 1, salt: None };
+    relay::republish(shared, &Vec::from_iter(unpublished), all).await?;
     tracing::warn!(service = %shared.name, records = batch.count, "the store has caught up");
     Ok(problem.is_none())
 }
@@ -202,8 +203,8 @@ impl Batch<'_> {
         let same = |answer: Answer| {
             (answer_hash(&answer) == replay.answer).then_some(()).ok_or(Failure::fatal("it now has another outcome"))
         };
-        let result = prepared.run(&mut cx, records.tx.lend().await?).await.and_then(same);
-        let kept = records.tx.take_back(result.is_ok()).await?;
+        let result = prepared.run(&mut cx, records.lend(Waits::Freely).await?).await.and_then(same);
+        let kept = records.take_back(result.is_ok()).await?;
         Ok(result.and(kept.then_some(()).ok_or(Failure::fatal("a statement failed"))))
     }
 }

@@ -18,7 +18,7 @@ use crate::key::Key;
 use crate::metrics::{self, Metrics};
 use crate::outside::{self, Gate};
 use crate::shared::{Flaw, Probe, RETRY, Shared};
-use crate::store::{Store, StoreError};
+use crate::store::{Store, StoreError, Waits};
 use crate::turn::driver;
 use crate::turn::records::Records;
 use crate::{Config, Error, Fold, Foreign, Handlers, Sql, declare, intake, lease, peers, plain, record};
@@ -187,7 +187,7 @@ impl ServiceBuilder {
             .filter(|handler| handler.spec.methods().any(|method| method.mode == Mode::Outside));
         let gates = outside.map(|handler| (handler.name.clone(), Gate::new(handler.spec.policy.concurrency))).collect();
         let (mut random, (requests, queue)) = (fastrand::Rng::with_seed(seed), mpsc::channel(QUEUE));
-        let (standing, beating, wake, marks, watchers, tasks, in_flight) = Default::default();
+        let (standing, beating, wake, handover, marks, pace, watchers, tasks, in_flight) = Default::default();
         let shared = Arc::new(Shared {
             replica: format!("{}-{:08x}", self.name, random.u32(..)).into(),
             metrics: Metrics::new(&self.name),
@@ -205,7 +205,9 @@ impl ServiceBuilder {
             standing,
             beating,
             wake,
+            handover,
             marks,
+            pace,
             watchers,
             gates,
             flaw,
@@ -272,7 +274,7 @@ async fn run_set_up(shared: &Shared, sql: &'static str) -> Result<(), Error> {
     records.load(vec![key.clone()]).await?;
     records.put(&key, &records.now.clone(), None);
     records.write(None, Default::default()).await?;
-    let result = match records.tx.lend().await? {
+    let result = match records.lend(Waits::Freely).await? {
         Some(Sql::Sqlite(connection)) => connection.execute(sql).await.map(drop),
         #[cfg(feature = "postgres")]
         Some(Sql::Postgres(connection)) => connection.execute(sql).await.map(drop),
@@ -289,6 +291,9 @@ async fn run_set_up(shared: &Shared, sql: &'static str) -> Result<(), Error> {
 
 /// Publishes at once what callers commit in their own transactions.
 async fn watch_commits(shared: Arc<Shared>) {
-    let wake = || [&shared.wake.relay, &shared.wake.scheduler].into_iter().for_each(tokio::sync::Notify::notify_one);
+    let wake = || {
+        shared.handover.miss();
+        shared.wake.scheduler.notify_one();
+    };
     shared.supervise("listener", || async { Err(shared.store.watch_commits(&wake).await.into()) }).await;
 }

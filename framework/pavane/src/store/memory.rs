@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use pavane_protocol::{Timestamp, Version};
 use tokio::sync::OwnedMutexGuard;
 
-use super::{Changes, Loaded, LogRow, Record, Session, Shift, Store, StoreError, StoreResult, Tx};
+use super::{Changes, Loaded, LogRow, Record, Session, Shift, Store, StoreError, StoreResult, Tx, Waits};
 use crate::Sql;
 use crate::handler::spec::Database;
 use crate::key::Key;
@@ -186,7 +186,7 @@ impl Tx for MemoryTx {
     async fn load(&mut self, keys: &[Key]) -> StoreResult<Loaded> {
         let tables = self.store.disk.tables.lock();
         let last_row = tables.log.last_key_value().map(|(id, _)| *id).unwrap_or_default();
-        Ok(Loaded { records: tables.get(keys), now: self.store.now(), last_row, epoch: 0 })
+        Ok(Loaded { records: tables.get(keys), now: self.store.now(), last_row, is_serial: true, epoch: 0 })
     }
 
     async fn write(&mut self, changes: Changes) -> StoreResult<()> {
@@ -194,7 +194,7 @@ impl Tx for MemoryTx {
         Ok(())
     }
 
-    async fn lend(&mut self) -> StoreResult<Option<Sql<'_>>> {
+    async fn lend(&mut self, _: Waits) -> StoreResult<Option<Sql<'_>>> {
         Ok(None)
     }
 

@@ -12,6 +12,7 @@ pub mod sqlite;
 mod suite;
 
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -34,6 +35,13 @@ pub(crate) struct Record {
     pub value: Bytes,
 }
 
+impl Record {
+    /// Stands in for an absent record, for which there is no row to lock.
+    pub fn placeholder(key: Key) -> Self {
+        Self { key, version: Version::default(), due: None, value: Bytes::new() }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LogRow {
     /// Higher than that of any row that this one depends on.
@@ -48,6 +56,8 @@ pub(crate) struct Loaded {
     pub records: Vec<Record>,
     pub now: Timestamp,
     pub last_row: Version,
+    /// The store has one writer at a time, so no row can commit after `last_row` and before this transaction.
+    pub is_serial: bool,
     /// Changes whenever the database may have gone back in time while the service was running.
     pub epoch: i64,
 }
@@ -84,6 +94,20 @@ impl From<StoreError> for crate::Error {
 }
 
 pub(crate) type StoreResult<T> = Result<T, StoreError>;
+
+/// How long a handler's statements may wait, where transactions overlap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Waits {
+    /// It has the turn to itself.
+    Freely,
+    /// It is the first of several in its turn, and gets up to [`SHARED_TURN`].
+    Briefly,
+    /// It follows others, whose locks the turn holds. Waiting for one more could be a deadlock.
+    Never,
+}
+
+/// How long one SQL handler may hold up the others in its turn.
+pub(crate) const SHARED_TURN: Duration = Duration::from_millis(500);
 
 /// How far a test has moved a clock on.
 #[derive(Default)]
@@ -170,7 +194,7 @@ pub(crate) trait Tx: Send {
     async fn write(&mut self, changes: Changes) -> StoreResult<()>;
 
     /// Lends the connection to a user's handler, under a savepoint.
-    async fn lend(&mut self) -> StoreResult<Option<Sql<'_>>>;
+    async fn lend(&mut self, waits: Waits) -> StoreResult<Option<Sql<'_>>>;
 
     /// Ends the savepoint, and keeps or drops the handler's work. `false` means that it could not be kept.
     async fn take_back(&mut self, keep: bool) -> StoreResult<bool>;

@@ -11,7 +11,7 @@ use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions};
 use sqlx::{Connection, Executor, PgConnection, PgPool, Postgres, SqlStr, Transaction};
 
 use super::sql::{self, Reads, UNSENT, session, statement};
-use super::{Changes, Loaded, LogRow, Record, Session, Shift, Store, StoreError, StoreResult, Tx};
+use super::{Changes, Loaded, LogRow, Record, SHARED_TURN, Session, Shift, Store, StoreError, StoreResult, Tx, Waits};
 use crate::handler::spec::Database;
 use crate::key::Key;
 use crate::{Error, Sql};
@@ -26,6 +26,7 @@ ALTER TABLE {}.pavane_log ALTER body SET STORAGE EXTERNAL;"];
 
 /// The relay, the listener, a turn, and two for everything else.
 const LEAST_CONNECTIONS: u32 = 5;
+const LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '1500ms'";
 const NOW: &str = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint";
 
 #[derive(Clone)]
@@ -127,7 +128,7 @@ impl PostgresStore {
             reads: Reads::new(&format!("{schema}."), "= ANY (translate($1, '[]', '{}')::int8[])"),
             // The timeouts free the locks of a replica that froze, and let a turn go round a caller's open transaction.
             begin: statement(format!(
-                "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '1500ms'; \
+                "BEGIN ISOLATION LEVEL READ COMMITTED; {LOCK_TIMEOUT}; \
                  SET LOCAL idle_in_transaction_session_timeout = '5s'{}",
                 if unsynced { "; SET LOCAL synchronous_commit = on" } else { "" }
             )),
@@ -185,7 +186,7 @@ impl Store for PostgresStore {
         let mut transaction = connection.begin().await?;
         // PostgreSQL delivers this if and when the caller commits.
         sqlx::query("SELECT pg_notify($1, '')").bind(&self.0.channel).execute(&mut *transaction).await?;
-        Ok(Box::new(PostgresTx { store: self.0.clone(), transaction }))
+        Ok(Box::new(PostgresTx { store: self.0.clone(), transaction, savepoint: Savepoint::None }))
     }
 
     async fn watch_commits(&self, wake: &(dyn Fn() + Sync)) -> StoreError {
@@ -215,7 +216,7 @@ fn bytes(keys: &[Key]) -> Vec<&[u8]> {
 impl PostgresSession {
     async fn open(&mut self) -> StoreResult<PostgresTx<'_>> {
         let transaction = self.connection.begin_with(self.store.begin.clone()).await?;
-        Ok(PostgresTx { store: self.store.clone(), transaction })
+        Ok(PostgresTx { store: self.store.clone(), transaction, savepoint: Savepoint::None })
     }
 
     async fn select(&mut self, keys: &[Key]) -> StoreResult<Vec<Record>> {
@@ -234,6 +235,27 @@ session!(PostgresSession);
 struct PostgresTx<'c> {
     store: Arc<Inner>,
     transaction: Transaction<'c, Postgres>,
+    savepoint: Savepoint,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Savepoint {
+    None,
+    Lent(Waits),
+    /// Set up for the turn's next handler, in the round trip that ended the last one's.
+    Spare(Waits),
+}
+
+impl PostgresTx<'_> {
+    /// The connection, for a statement of Pavane's own. It must not fall under the next handler's savepoint or limits.
+    async fn own(&mut self) -> StoreResult<&mut PgConnection> {
+        if let Savepoint::Spare(_) = self.savepoint {
+            let reset = format!("{}; SET LOCAL statement_timeout TO DEFAULT; {LOCK_TIMEOUT}", sql::RELEASE);
+            self.transaction.execute(statement(reset)).await?;
+            self.savepoint = Savepoint::None;
+        }
+        Ok(&mut self.transaction)
+    }
 }
 
 type Column<T> = Option<Vec<T>>;
@@ -242,9 +264,9 @@ type LoadedColumns = (Column<Vec<u8>>, Column<i64>, Column<Option<i64>>, Column<
 #[async_trait]
 impl Tx for PostgresTx<'_> {
     async fn load(&mut self, keys: &[Key]) -> StoreResult<Loaded> {
-        let query = sqlx::query_as(self.store.load.clone()).bind(bytes(keys)).bind(&self.store.format_table);
+        let query = sqlx::query_as(self.store.load.clone()).bind(bytes(keys)).bind(self.store.format_table.clone());
         let (keys, versions, dues, values, now, last_row, epoch): LoadedColumns =
-            query.fetch_one(&mut *self.transaction).await?;
+            query.fetch_one(self.own().await?).await?;
         let columns = keys.into_iter().flatten().zip(versions.into_iter().flatten());
         let columns = columns.zip(dues.into_iter().flatten().zip(values.into_iter().flatten()));
         let records = columns.map(|((key, version), (due, value))| sql::record((key, version, due, value))).collect();
@@ -252,6 +274,7 @@ impl Tx for PostgresTx<'_> {
             records,
             now: self.store.shift.apply(Timestamp::from_micros(now)),
             last_row: sql::version(last_row),
+            is_serial: false,
             epoch,
         })
     }
@@ -259,9 +282,7 @@ impl Tx for PostgresTx<'_> {
     async fn write(&mut self, changes: Changes) -> StoreResult<()> {
         let Changes { mut inserts, updates, mut deletes, absent, rows, marks } = changes;
         // No row can be locked for a key that is absent. Inserting one collides with whoever else has, or is about to.
-        let placeholder =
-            |key: &Key| Record { key: key.clone(), version: Version(0), due: None, value: Default::default() };
-        inserts.extend(absent.iter().map(placeholder));
+        inserts.extend(absent.iter().cloned().map(Record::placeholder));
         inserts.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         deletes.extend(absent);
         if !(inserts.is_empty() && updates.is_empty() && rows.is_empty()) {
@@ -274,30 +295,49 @@ impl Tx for PostgresTx<'_> {
                         .bind(Vec::from_iter(records.iter().map(|record| &record.value[..])))
                 });
             let (ids, bodies): (Vec<_>, Vec<_>) = rows.iter().map(|row| (sql::column(row.id), &row.body[..])).unzip();
-            query.bind(ids).bind(bodies).execute(&mut *self.transaction).await?;
+            query.bind(ids).bind(bodies).execute(self.own().await?).await?;
         }
         if !deletes.is_empty() {
-            sqlx::query(self.store.delete.clone()).bind(bytes(&deletes)).execute(&mut *self.transaction).await?;
+            sqlx::query(self.store.delete.clone()).bind(bytes(&deletes)).execute(self.own().await?).await?;
         }
         if !marks.is_empty() {
             let (ids, sent): (Vec<_>, Vec<_>) =
                 marks.iter().map(|&(id, at)| (sql::column(id), UNSENT + at as i64)).unzip();
-            sqlx::query(self.store.mark.clone()).bind(ids).bind(sent).execute(&mut *self.transaction).await?;
+            sqlx::query(self.store.mark.clone()).bind(ids).bind(sent).execute(self.own().await?).await?;
         }
         Ok(())
     }
 
-    async fn lend(&mut self) -> StoreResult<Option<Sql<'_>>> {
-        self.transaction.execute(sql::SAVEPOINT).await?;
+    async fn lend(&mut self, waits: Waits) -> StoreResult<Option<Sql<'_>>> {
+        if self.savepoint != Savepoint::Spare(waits) {
+            let brief = format!("SET LOCAL statement_timeout = {}; ", SHARED_TURN.as_millis());
+            let limits = match waits {
+                Waits::Freely => String::new(),
+                Waits::Briefly => brief,
+                Waits::Never => brief + "SET LOCAL lock_timeout = 1; ",
+            };
+            self.own().await?.execute(statement(limits + sql::SAVEPOINT)).await?;
+        }
+        self.savepoint = Savepoint::Lent(waits);
         Ok(Some(Sql::Postgres(&mut self.transaction)))
     }
 
     async fn take_back(&mut self, keep: bool) -> StoreResult<bool> {
+        let (release, rollback) = match std::mem::replace(&mut self.savepoint, Savepoint::None) {
+            Savepoint::Lent(waits @ (Waits::Briefly | Waits::Never)) => {
+                self.savepoint = Savepoint::Spare(waits);
+                ("RELEASE pavane_handler; SAVEPOINT pavane_handler", "ROLLBACK TO pavane_handler")
+            }
+            _ => (sql::RELEASE, sql::ROLLBACK),
+        };
         // A handler that swallowed an error has left the transaction aborted, and the release fails.
-        if keep && self.transaction.execute(sql::RELEASE).await.is_ok() {
+        if keep && self.transaction.execute(release).await.is_ok() {
             return Ok(true);
         }
-        self.transaction.execute(sql::ROLLBACK).await?;
+        // A handler that was cut off leaves its statement's error to be read first.
+        if self.transaction.execute(rollback).await.is_err() {
+            self.transaction.execute(rollback).await?;
+        }
         Ok(false)
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use futures_util::TryStreamExt;
 use pavane_protocol::{Timestamp, Version};
 use sqlx::pool::PoolConnection;
@@ -13,7 +14,7 @@ use sqlx::{Connection, Executor, SqlStr, Sqlite, SqliteConnection, SqlitePool, T
 use tokio::sync::{Mutex, MutexGuard, Notify};
 
 use super::sql::{self, Reads, UNSENT, session, statement};
-use super::{Changes, Loaded, LogRow, Record, Session, Shift, Store, StoreError, StoreResult, Tx};
+use super::{Changes, Loaded, LogRow, Record, Session, Shift, Store, StoreError, StoreResult, Tx, Waits};
 use crate::handler::spec::Database;
 use crate::key::Key;
 use crate::{Error, Sql};
@@ -27,6 +28,8 @@ const MIGRATIONS: [&str; 1] = ["
 
 /// The most rows in one statement. Larger ones are no faster.
 const CHUNK: usize = 256;
+/// This many of the largest entities fit SQLite's limit of a gigabyte for one value.
+const SELECTED: usize = 192;
 
 #[derive(Clone)]
 pub(crate) struct SqliteStore(Arc<Inner>);
@@ -60,6 +63,8 @@ pub(crate) fn pool(options: SqliteConnectOptions) -> SqlitePool {
         .statement_cache_capacity(256)
         .row_buffer_size(2 * CHUNK)
         .pragma("fullfsync", "on")
+        // A statement of many rows keeps a journal of its own, which would otherwise be a temporary file.
+        .pragma("temp_store", "memory")
         .pragma("cache_size", "-16384")
         // Hot pages are then copied to the main file once for many commits.
         .pragma("wal_autocheckpoint", "8192")
@@ -77,6 +82,10 @@ impl SqliteStore {
             return Err(Error::Config(
                 "the SQLite pool must have `synchronous` at FULL, or a commit can be lost".into(),
             ));
+        }
+        let encoding = sqlx::query_scalar("PRAGMA encoding").fetch_one(&mut *connection).await;
+        if encoding.is_ok_and(|encoding: String| encoding != "UTF-8") {
+            return Err(Error::Config("the SQLite database must have the encoding UTF-8".into()));
         }
         let (reads, (shift, writer, joined, lists)) =
             (Reads::new("", "IN (SELECT value FROM json_each($1))"), Default::default());
@@ -102,13 +111,17 @@ impl Inner {
     /// A statement for this many rows. Sizes are rounded up, so that few statements are prepared. The parameters
     /// that are left unbound are NULL, and their rows are dropped.
     fn list(&self, list: List, rows: usize) -> SqlStr {
-        let rows = if rows <= 8 { rows } else { rows.next_multiple_of(16) };
+        let rows = if rows <= 8 { rows.max(1) } else { rows.next_multiple_of(16) };
         let values = |row: &str| vec![row; rows].join(",");
         let given = |row| format!("(VALUES {}) WHERE column1 IS NOT NULL", values(row));
         let text = || match list {
-            List::Select => {
-                format!("SELECT key, version, due, value FROM pavane_record WHERE key IN ({})", values("?"))
-            }
+            // Each row of an answer is handed from thread to thread, which costs more than finding it. So there is one.
+            List::Select => format!(
+                "SELECT (SELECT coalesce(max(id), 0) FROM pavane_log), CAST(group_concat(key || value, '') AS BLOB), \
+                   json_group_array(json_array(length(key), length(value), version, due)) \
+                 FROM (VALUES {}) CROSS JOIN pavane_record ON key = column1",
+                values("(?)")
+            ),
             List::Delete => format!("DELETE FROM pavane_record WHERE key IN ({})", values("?")),
             List::Upsert => format!(
                 "INSERT INTO pavane_record SELECT * FROM {} \
@@ -121,14 +134,27 @@ impl Inner {
         self.lists.lock().entry((list, rows)).or_insert_with(|| statement(text())).clone()
     }
 
-    async fn select(&self, connection: &mut SqliteConnection, keys: &[Key]) -> StoreResult<Vec<Record>> {
-        let mut records = Vec::with_capacity(keys.len());
-        for keys in keys.chunks(CHUNK) {
+    /// The records that exist among these, and the last row.
+    async fn select(&self, connection: &mut SqliteConnection, keys: &[Key]) -> StoreResult<(Vec<Record>, Version)> {
+        let (mut records, mut last_row) = (Vec::with_capacity(keys.len()), 0);
+        for keys in keys.chunks(SELECTED).chain(keys.is_empty().then_some(keys)) {
             let query = sqlx::query_as(self.list(List::Select, keys.len()));
             let query = keys.iter().fold(query, |query, key| query.bind(&key.0[..]));
-            records.extend(query.fetch_all(&mut *connection).await?.into_iter().map(sql::record));
+            let (last, joined, shapes): (i64, Option<Vec<u8>>, String) = query.fetch_one(&mut *connection).await?;
+            let damaged = || StoreError::Data("pavane_record holds a row that Pavane did not write".into());
+            let shapes: Vec<(usize, usize, Version, Option<i64>)> =
+                serde_json::from_str(&shapes).map_err(|_| damaged())?;
+            let mut joined = Bytes::from(joined.unwrap_or_default());
+            if shapes.iter().map(|(key, value, ..)| key + value).sum::<usize>() != joined.len() {
+                return Err(damaged());
+            }
+            records.extend(shapes.into_iter().map(|(key, value, version, due)| {
+                let (key, value) = (Key::of(&joined.split_to(key)), joined.split_to(value));
+                Record { key, version, due: due.map(Timestamp::from_micros), value }
+            }));
+            last_row = last;
         }
-        Ok(records)
+        Ok((records, sql::version(last_row)))
     }
 }
 
@@ -154,7 +180,7 @@ impl Store for SqliteStore {
         // A transaction that reads first cannot wait for the write lock later.
         transaction.execute("DELETE FROM pavane_format WHERE false").await?;
         self.0.joined.notify_one();
-        Ok(Box::new(SqliteTx { store: self.0.clone(), transaction, last_row: None, _writer: None }))
+        Ok(Box::new(SqliteTx { store: self.0.clone(), transaction, _writer: None }))
     }
 
     async fn watch_commits(&self, wake: &(dyn Fn() + Sync)) -> StoreError {
@@ -179,11 +205,11 @@ impl SqliteSession {
     async fn open(&mut self) -> StoreResult<SqliteTx<'_>> {
         let writer = Some(self.store.writer.lock().await);
         let transaction = self.connection.begin_with("BEGIN IMMEDIATE").await?;
-        Ok(SqliteTx { store: self.store.clone(), transaction, last_row: None, _writer: writer })
+        Ok(SqliteTx { store: self.store.clone(), transaction, _writer: writer })
     }
 
     async fn select(&mut self, keys: &[Key]) -> StoreResult<Vec<Record>> {
-        self.store.select(&mut self.connection, keys).await
+        Ok(self.store.select(&mut self.connection, keys).await?.0)
     }
 
     async fn now(&mut self) -> StoreResult<Timestamp> {
@@ -196,22 +222,20 @@ session!(SqliteSession);
 struct SqliteTx<'c> {
     store: Arc<Inner>,
     transaction: Transaction<'c, Sqlite>,
-    last_row: Option<Version>,
     _writer: Option<MutexGuard<'c, ()>>,
 }
 
 #[async_trait]
 impl Tx for SqliteTx<'_> {
     async fn load(&mut self, keys: &[Key]) -> StoreResult<Loaded> {
-        let last_row = match self.last_row {
-            Some(last_row) => last_row,
-            None => {
-                let last = sqlx::query_scalar("SELECT coalesce(max(id), 0) FROM pavane_log");
-                *self.last_row.insert(sql::version(last.fetch_one(&mut *self.transaction).await?))
-            }
-        };
-        let records = self.store.select(&mut self.transaction, keys).await?;
-        Ok(Loaded { records, now: self.store.shift.apply(SystemTime::now().into()), last_row, epoch: 0 })
+        let (records, last_row) = self.store.select(&mut self.transaction, keys).await?;
+        Ok(Loaded {
+            records,
+            now: self.store.shift.apply(SystemTime::now().into()),
+            last_row,
+            is_serial: true,
+            epoch: 0,
+        })
     }
 
     async fn write(&mut self, mut changes: Changes) -> StoreResult<()> {
@@ -234,7 +258,7 @@ impl Tx for SqliteTx<'_> {
         Ok(())
     }
 
-    async fn lend(&mut self) -> StoreResult<Option<Sql<'_>>> {
+    async fn lend(&mut self, _: Waits) -> StoreResult<Option<Sql<'_>>> {
         self.transaction.execute(sql::SAVEPOINT).await?;
         Ok(Some(Sql::Sqlite(&mut self.transaction)))
     }

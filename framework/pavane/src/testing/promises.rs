@@ -37,6 +37,7 @@ impl Run {
     fn hear(&mut self, signal: Signal, place: usize) {
         let step = signal.step();
         let this = step.map_or(StepSet::EMPTY, StepSet::of);
+        self.ended |= signal.end(&self.saga.plan).is_some();
         match signal {
             Signal::Succeeded { .. } | Signal::Rejected { .. } => {
                 self.require(!self.answered.covers(this), "P1, P8", step, "it was decided twice");
@@ -55,7 +56,6 @@ impl Run {
                 self.settled |= this;
                 self.places[1].extend(step.zip(Some(place)));
             }
-            Signal::Ended(_) => self.ended = true,
             _ => {}
         }
     }

@@ -11,8 +11,9 @@ use tokio::time::{sleep, timeout};
 
 use super::world::World;
 use super::{Harness, promises, timeline};
+use crate::handler::outcome::panic_text;
+use crate::record;
 use crate::shared::Flaw;
-use crate::{Failure, record};
 
 /// A storm blows out after this, so that the work in it can end whatever the dice say.
 const LONGEST_STORM: Duration = Duration::from_secs(90);
@@ -83,14 +84,14 @@ impl Simulation {
         runtime.expect("a runtime with no I/O needs nothing from the system").block_on(async {
             let world = World::new(self.seed, None);
             let harness = Harness::in_world(world.clone(), 1 + world.below(3) as usize, self.flaw);
-            let panicked = AssertUnwindSafe(scenario(&harness)).catch_unwind().await.err().map(Failure::panicked);
+            let panicked = AssertUnwindSafe(scenario(&harness)).catch_unwind().await.err();
             let history = harness.history();
             let (settled, broken) = promises::check(&harness, &history);
             let own = harness.violations.lock().clone();
             let violations = broken
                 .into_iter()
                 .chain(own)
-                .chain(panicked.map(|panic| panic.message.replace("the handler", "the scenario")));
+                .chain(panicked.map(|panic| format!("the scenario panicked: {}", panic_text(&*panic))));
             let violations = Vec::from_iter(violations.take(MOST_VIOLATIONS));
             let is_named = |id: &str| violations.iter().any(|violation| violation.contains(&format!("{id:?}")));
             let named = history

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use tokio::sync::{Mutex, mpsc, oneshot};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::input::{Act, Input, Reply};
+use super::sql::Company;
 use super::{Sequel, Turn};
 use crate::Error;
 use crate::shared::Shared;
@@ -18,6 +19,8 @@ const TURN_INPUTS: usize = 512;
 const TURN_BYTES: usize = 4 << 20;
 /// How long inputs wait for a database that cannot be reached, before their senders are told.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a turn that took all there was runs before another lane may start one.
+const HEAD_START: Duration = Duration::from_millis(20);
 /// An idle lane gives its connection back.
 const IDLE: Duration = Duration::from_secs(1);
 
@@ -29,11 +32,10 @@ pub(crate) struct Request {
 
 pub(crate) fn spawn(shared: &Arc<Shared>, requests: mpsc::Receiver<Request>) {
     let requests = Arc::new(Mutex::new(requests));
-    // Users' statements lock rows in any order and take any time, so where turns can overlap each gets its own.
+    // Users' statements take any time, so where turns can overlap a slow one leaves other lanes free.
     let lanes = if shared.registry.runs_sql() { shared.store.lanes() } else { 1 };
     for _ in 0..lanes {
-        let lane = Lane { shared: shared.clone(), session: None };
-        shared.spawn(lane.run(requests.clone(), if lanes == 1 { TURN_INPUTS } else { 1 }));
+        shared.spawn(Lane { shared: shared.clone(), session: None }.run(requests.clone(), lanes > 1));
     }
 }
 
@@ -53,35 +55,47 @@ struct Lane {
 }
 
 impl Lane {
-    async fn run(mut self, requests: Arc<Mutex<mpsc::Receiver<Request>>>, limit: usize) {
+    async fn run(mut self, requests: Arc<Mutex<mpsc::Receiver<Request>>>, overlaps: bool) {
         loop {
             let mut waiting = Vec::new();
-            let receive = async { requests.lock().await.recv_many(&mut waiting, limit).await };
-            let received = if self.session.is_some() {
-                tokio::time::timeout(IDLE, receive).await.ok()
-            } else {
-                Some(receive.await)
+            let receive = async {
+                let mut queue = requests.lock().await;
+                let limit = if overlaps { self.shared.pace.inputs() } else { TURN_INPUTS };
+                let is_full = queue.recv_many(&mut waiting, limit).await == limit;
+                (overlaps && !is_full).then_some(queue)
             };
-            match received {
-                Some(0) => return,
-                Some(_) => {}
-                None => self.session = None,
+            let received = if self.session.is_some() { timeout(IDLE, receive).await.ok() } else { Some(receive.await) };
+            let Some(queue) = received else {
+                self.session = None;
+                continue;
+            };
+            if waiting.is_empty() {
+                return;
             }
-            let (mut turn, mut bytes) = (Vec::new(), 0);
-            for request in waiting {
-                if matches!(request.input, Input::Task(_, Act::Alone(_))) {
-                    self.serve(vec![request]).await;
-                    continue;
-                }
-                bytes += request.input.bytes();
-                turn.push(request);
-                if bytes > TURN_BYTES {
-                    bytes = 0;
-                    self.serve(std::mem::take(&mut turn)).await;
-                }
+            // While this lane holds the queue, inputs pile up for one turn, and do not each take a lane.
+            let mut serving = std::pin::pin!(self.serve_all(waiting));
+            if queue.is_none() || timeout(HEAD_START, &mut serving).await.is_err() {
+                drop(queue);
+                serving.await;
             }
-            self.serve(turn).await;
         }
+    }
+
+    async fn serve_all(&mut self, waiting: Vec<Request>) {
+        let (mut turn, mut bytes) = (Vec::with_capacity(waiting.len()), 0);
+        for request in waiting {
+            if matches!(request.input, Input::Task(_, Act::Alone(_))) {
+                self.serve(vec![request]).await;
+                continue;
+            }
+            bytes += request.input.bytes();
+            turn.push(request);
+            if bytes > TURN_BYTES {
+                bytes = 0;
+                self.serve(std::mem::take(&mut turn)).await;
+            }
+        }
+        self.serve(turn).await;
     }
 
     /// Commits the requests, in halves if one of them keeps the rest from it.
@@ -143,12 +157,13 @@ impl Lane {
         };
         let mut turn = Turn::new(&self.shared, session.begin().await?);
         turn.blame = blame;
+        turn.company = (inputs.len() > 1 && self.shared.store.lanes() > 1).then(Company::default);
         turn.apply(inputs).await?;
         let (tx, sequel) = turn.write().await?;
         match (tx.commit().await, &sequel.written.row) {
             (Err(error @ StoreError::Unavailable(_)), Some(row)) => {
                 self.session = None;
-                if self.was_committed(row).await { Ok(sequel) } else { Err(error) }
+                if self.was_committed(&row.log).await { Ok(sequel) } else { Err(error) }
             }
             (result, _) => result.map(|()| sequel),
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pavane_protocol::{Emitter, Envelope, EventId, Json, Mark, Notice, Payload, Signal, Topic};
+use pavane_protocol::{Decision, Emitter, Envelope, EventId, Json, Mark, Notice, Payload, Signal, Topic};
 use serde::Serialize;
 
 use super::Turn;
@@ -46,6 +46,18 @@ impl Turn<'_> {
         event: Option<(Payload, Option<Emitter>)>,
     ) -> EventId {
         let kind = origin.saga.as_ref().map_or("", |saga| &saga.kind);
+        match (&signal, &origin.saga) {
+            (Signal::Decided { decision: Decision::Commit, .. }, Some(saga)) => {
+                self.commits.insert(saga.run, self.events.len());
+            }
+            // One event then says both, and most sagas save a message.
+            (Signal::Ended(_), Some(saga)) if let Some(at) = self.commits.remove(&saga.run) => {
+                let both = Signal::Decided { decision: Decision::Commit, settled: saga.plan.all() };
+                self.events[at].payload = self.own(Topic::Saga { kind, word: both.word() }, &both);
+                return self.events[at].id;
+            }
+            _ => {}
+        }
         let outcome = match signal {
             Signal::Succeeded { step, skipped, completing } => Some((step, Mark::Succeeded { skipped, completing })),
             Signal::Rejected { step, begun, .. } => Some((step, Mark::Rejected { begun })),

@@ -9,13 +9,15 @@ use tracing::Instrument;
 
 use super::Turn;
 use super::input::{Act, Reply, Start};
+use super::sql::Company;
 use crate::handler::context::Effects;
+use crate::handler::outcome::Severity;
 use crate::handler::registry::Handler;
 use crate::handler::spec::{Answer, Mode, Prepared};
 use crate::key::{Key, Tag};
 use crate::metrics::Measure;
 use crate::outside::{Launch, OutsideCall};
-use crate::record::{Claim, Job, JobState, Redo, Replay, Work};
+use crate::record::{Claim, Job, JobState, Work};
 use crate::store::StoreResult;
 use crate::{Call, Context, Error, Failure, Result, trace};
 
@@ -36,16 +38,6 @@ struct Ready {
     permit: Option<OwnedSemaphorePermit>,
 }
 
-pub(crate) fn answer_hash(answer: &Answer) -> u64 {
-    xxhash_rust::xxh3::xxh3_64(&crate::record::encode(&(
-        answer.keeps_effects(),
-        answer.payload().map(|event| &event.name),
-    ))) ^ answer.payload().and_then(|event| event.body.parse::<serde_json::Value>().ok()).map_or(0, |mut body| {
-        body.sort_all_objects();
-        xxhash_rust::xxh3::xxh3_64(body.to_string().as_bytes())
-    })
-}
-
 impl Turn<'_> {
     pub(super) async fn run_jobs(&mut self) -> StoreResult<()> {
         let mut touched = std::mem::take(&mut self.touched);
@@ -62,14 +54,23 @@ impl Turn<'_> {
         if !jobs.is_empty() {
             self.load(jobs.iter().flat_map(|job| job.prepared.keys.iter().cloned()).collect()).await?;
         }
+        if self.shared.store.lanes() > 1 {
+            // Or a second copy of an event would run its handler alongside, only to be rolled back.
+            let with_sql = jobs.iter().filter(|job| matches!(job.mode, Mode::Sql(_)));
+            self.records.reserve(with_sql.map(|job| job.key.clone()).collect()).await?;
+        }
         for job in jobs {
-            self.run(job).await?;
+            if matches!(job.mode, Mode::Sql(_)) && self.company.is_some_and(Company::is_closed) {
+                self.put_off(&job.key, job.work, job.call.phase, JobState::Later(self.now()));
+            } else {
+                self.run(job).await?;
+            }
         }
         Ok(())
     }
 
     /// Makes the job ready to run in this wave, or arranges for it to run later.
-    fn prepare(&mut self, key: &Key, mut work: Work, phase: Phase, suspect: bool) -> Option<Ready> {
+    fn prepare(&mut self, key: &Key, work: Work, phase: Phase, suspect: bool) -> Option<Ready> {
         let (handler, _) = self.part(&work)?;
         let method = handler.spec.method(phase)?;
         let is_trusted = work.job.as_ref().map_or(!suspect, |job| job.state == JobState::Ready { trusted: true });
@@ -88,11 +89,7 @@ impl Turn<'_> {
             _ => Some(JobState::Claimed(self.claim(key, None))),
         };
         if let Some(state) = put_off {
-            if work.job.is_none() {
-                self.show_start(&work, phase);
-            }
-            work.set(phase, state);
-            self.save(key, &work);
+            self.put_off(key, work, phase, state);
             return None;
         }
         let call = self.call(&work, phase);
@@ -113,6 +110,12 @@ impl Turn<'_> {
                 None
             }
         }
+    }
+
+    fn put_off(&mut self, key: &Key, mut work: Work, phase: Phase, state: JobState) {
+        self.show_start(&work, phase);
+        work.set(phase, state);
+        self.save(key, &work);
     }
 
     pub(super) fn call(&self, work: &Work, phase: Phase) -> Call {
@@ -136,7 +139,8 @@ impl Turn<'_> {
 
     /// A saga whose first step does not answer at once would otherwise be in no event, and so unseen.
     fn show_start(&mut self, work: &Work, phase: Phase) {
-        if phase == Phase::Forward && self.part(work).is_some_and(|(_, role)| role.index() == Some(0)) {
+        let is_first = || self.part(work).is_some_and(|(_, role)| role.index() == Some(0));
+        if phase == Phase::Forward && work.job.is_none() && is_first() {
             self.say(&work.origin, Signal::Waiting { step: 0, child: None }, None);
         }
     }
@@ -145,21 +149,21 @@ impl Turn<'_> {
         let phase = call.phase;
         let mut cx = self.context(call, &prepared.keys);
         if let Some(permit) = permit {
-            if work.job.is_none() {
-                self.show_start(&work, phase);
-            }
+            self.show_start(&work, phase);
             let call = OutsideCall { prepared, cx, timeout: handler.spec.policy.timeout, _permit: permit };
             work.set(phase, JobState::Claimed(self.claim(&key, Some(call))));
             work.step.depart();
             self.save(&key, &work);
             return Ok(());
         }
-        if matches!(mode, Mode::Sql(_)) && self.shared.store.lanes() > 1 {
-            // Or a second copy of the event would run the handler alongside, only to be rolled back.
-            self.records.reserve(&key).await?;
-        }
         let result = self.execute(&handler, mode, prepared, &mut cx, &work.payloads).await?;
-        self.record(&key, work, cx, result)
+        let state = match result.as_ref().err().map(|failure| failure.severity) {
+            Some(Severity::Conflict) if self.company.is_some() => JobState::Later(self.now()),
+            Some(Severity::Slow) => JobState::Claimed(self.claim(&key, None)),
+            _ => return self.record(&key, work, cx, result),
+        };
+        self.put_off(&key, work, phase, state);
+        Ok(())
     }
 
     pub(super) fn context(&mut self, call: Call, keys: &[Key]) -> Context {
@@ -176,40 +180,19 @@ impl Turn<'_> {
         payloads: &[pavane_protocol::Payload],
     ) -> StoreResult<Result<Answer>> {
         let (span, began) = (trace::enter(&self.shared.name, &mut cx.call), std::time::Instant::now());
-        let result = match (mode, &self.blame) {
-            (Mode::Sql(_), Some(blame)) => Err(Failure::retry(blame)),
-            (Mode::Sql(_), None) => {
-                let policy = &handler.spec.policy;
-                let entities = Vec::from_iter(cx.loaded.clone());
-                let sql = self.records.tx.lend().await?;
-                let result = prepared.run_within(policy.timeout, cx, sql).instrument(span.clone()).await;
-                let result = self.vet(cx, result).await?;
-                if let Some(conflict) = result.as_ref().err().and_then(Failure::as_conflict) {
-                    return Err(conflict);
-                }
-                let keep = result.as_ref().is_ok_and(Answer::keeps_effects);
-                let kept = self.records.tx.take_back(keep).await?;
-                if let (true, Ok(answer), None) = (kept, &result, &handler.view) {
-                    let replay = || Replay { payloads: payloads.into(), entities, answer: answer_hash(answer) };
-                    self.redo.push(Redo { call: cx.call.clone(), replay: policy.replayable.then(replay) });
-                }
-                if keep && !kept {
-                    Err(Failure::retry("the handler went on after a statement of its own had failed"))
-                } else {
-                    result
-                }
-            }
+        let result = match mode {
+            Mode::Sql(_) => self.execute_sql(handler, prepared, cx, payloads).instrument(span.clone()).await?,
             _ => {
                 let result = prepared.run(cx, None).instrument(span.clone()).await;
                 self.vet(cx, result).await?
             }
         };
         trace::leave(&span, result.as_ref().err());
-        self.sequel.measures.push(Measure::Ran {
-            handler: handler.name.clone(),
-            failed: result.is_err(),
-            took: began.elapsed(),
-        });
+        let severity = result.as_ref().err().map(|failure| failure.severity);
+        if !matches!(severity, Some(Severity::Conflict | Severity::Slow)) {
+            let (handler, failed) = (handler.name.clone(), severity.is_some());
+            self.sequel.measures.push(Measure::Ran { handler, failed, took: began.elapsed() });
+        }
         Ok(result)
     }
 

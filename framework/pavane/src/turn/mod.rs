@@ -11,8 +11,10 @@ pub mod input;
 mod job;
 mod operator;
 mod owner;
+pub mod pace;
 pub mod records;
 mod route;
+mod sql;
 mod update;
 mod view;
 mod work;
@@ -23,9 +25,11 @@ use std::sync::Arc;
 use pavane_protocol::{Envelope, EventId, Name, RunId, Timestamp};
 
 use self::input::{Act, Input, Reply};
-pub(crate) use self::job::{CLAIM, answer_hash};
+pub(crate) use self::job::CLAIM;
 pub(crate) use self::operator::Replays;
 use self::records::{Records, Written};
+use self::sql::Company;
+pub(crate) use self::sql::answer_hash;
 use crate::key::{Key, Tag};
 use crate::outside::Launch;
 use crate::record::{Redo, Row};
@@ -48,6 +52,8 @@ pub(crate) struct Turn<'t> {
     pub detached: bool,
     /// Set when the same turn was refused by the database. Its SQL handlers then fail with this, without running.
     pub blame: Option<String>,
+    /// Set where the SQL handlers of several inputs share a transaction that overlaps with others.
+    company: Option<Company>,
     /// Events from before this may have been forgotten.
     watermark: Timestamp,
     tasks: Vec<Task>,
@@ -58,6 +64,8 @@ pub(crate) struct Turn<'t> {
     events: Vec<Envelope>,
     /// First steps' settlements, which need no publishing if their sagas end in this turn.
     held_back: Vec<Envelope>,
+    /// Where in `events` this turn's commits are.
+    commits: BTreeMap<RunId, usize>,
     ended: BTreeSet<RunId>,
     forgotten: BTreeMap<Name, Vec<RunId>>,
     pub redo: Vec<Redo>,
@@ -76,8 +84,8 @@ pub(crate) struct Sequel {
 
 impl<'t> Turn<'t> {
     pub fn new(shared: &'t Arc<Shared>, tx: Box<dyn Tx + 't>) -> Self {
-        let (blame, watermark, tasks, touched, starting, events) = Default::default();
-        let (held_back, ended, forgotten, redo, sequel) = Default::default();
+        let (blame, company, watermark, tasks, touched, starting, events) = Default::default();
+        let (held_back, commits, ended, forgotten, redo, sequel) = Default::default();
         let (records, detached) = (Records::new(tx), shared.stopping.is_cancelled());
         Self {
             shared,
@@ -85,12 +93,14 @@ impl<'t> Turn<'t> {
             began: tokio::time::Instant::now(),
             detached,
             blame,
+            company,
             watermark,
             tasks,
             touched,
             starting,
             events,
             held_back,
+            commits,
             ended,
             forgotten,
             redo,

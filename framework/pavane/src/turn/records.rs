@@ -7,9 +7,10 @@ use pavane_protocol::{Timestamp, Version};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::Sql;
 use crate::key::Key;
 use crate::record::{self, Row};
-use crate::store::{Changes, LogRow, Record, StoreError, StoreResult, Tx};
+use crate::store::{Changes, LogRow, Record, StoreError, StoreResult, Tx, Waits};
 
 #[derive(Default)]
 struct Slot {
@@ -30,18 +31,33 @@ pub(crate) struct Records<'t> {
     pub epoch: Option<i64>,
     /// At least as high as every version that this transaction has seen.
     version: Version,
+    /// See [`Logged::follows`].
+    last_row: Option<Version>,
+    /// While a handler has the connection: the keys that were loaded under its savepoint.
+    lent: Option<Vec<Key>>,
+}
+
+/// A log row, as it was written and as it reads.
+pub(crate) struct Logged {
+    pub log: LogRow,
+    pub row: Row,
+    /// The row before it, in a store whose rows commit in the order of their ids.
+    pub follows: Option<Version>,
+    /// The size of `row`.
+    pub bytes: usize,
 }
 
 /// What a transaction is about to commit.
 #[derive(Default)]
 pub(crate) struct Written {
-    pub row: Option<LogRow>,
+    pub row: Option<Logged>,
     pub earliest_due: Option<Timestamp>,
 }
 
 impl<'t> Records<'t> {
     pub fn new(tx: Box<dyn Tx + 't>) -> Self {
-        Self { tx, slots: BTreeMap::new(), now: Timestamp::default(), epoch: None, version: Version::default() }
+        let (slots, now, epoch, version, last_row, lent) = Default::default();
+        Self { tx, slots, now, epoch, version, last_row, lent }
     }
 
     /// Loads and locks those of the keys that are not loaded yet.
@@ -56,6 +72,8 @@ impl<'t> Records<'t> {
         if self.epoch.replace(loaded.epoch).is_none() {
             self.now = loaded.now;
         }
+        self.last_row = loaded.is_serial.then_some(loaded.last_row);
+        self.lent.iter_mut().for_each(|lent| lent.extend_from_slice(&keys));
         self.version = self.version.max(loaded.last_row).max(Version::at(loaded.now));
         for Record { key, version, due, value } in loaded.records {
             self.version = self.version.max(version);
@@ -70,15 +88,30 @@ impl<'t> Records<'t> {
         self.slots.entry(key).or_insert(Slot { minted: true, ..Slot::default() });
     }
 
-    /// Locks a key that was read as absent, which otherwise happens only at the write.
-    pub async fn reserve(&mut self, key: &Key) -> StoreResult<()> {
-        let slot = self.slot(key);
-        if slot.existed || slot.minted {
-            return Ok(());
+    /// Locks those of the keys that were read as absent, which otherwise happens only at the write.
+    pub async fn reserve(&mut self, keys: Vec<Key>) -> StoreResult<()> {
+        let mut inserts = Vec::new();
+        for key in keys {
+            let slot = self.slot(&key);
+            if !slot.minted && !std::mem::replace(&mut slot.existed, true) {
+                inserts.push(Record::placeholder(key));
+            }
         }
-        slot.existed = true;
-        let placeholder = Record { key: key.clone(), version: Version::default(), due: None, value: Bytes::new() };
-        self.tx.write(Changes { inserts: vec![placeholder], ..Changes::default() }).await
+        if inserts.is_empty() { Ok(()) } else { self.tx.write(Changes { inserts, ..Changes::default() }).await }
+    }
+
+    /// Lends the connection to a user's handler, under a savepoint.
+    pub async fn lend(&mut self, waits: Waits) -> StoreResult<Option<Sql<'_>>> {
+        self.lent = Some(Vec::new());
+        self.tx.lend(waits).await
+    }
+
+    /// Ends the savepoint, and keeps or drops the handler's work. `false` means that it was not kept.
+    pub async fn take_back(&mut self, keep: bool) -> StoreResult<bool> {
+        let kept = self.tx.take_back(keep).await?;
+        // Their locks went with the savepoint, so they have to be loaded again.
+        self.lent.take().into_iter().flatten().filter(|_| !kept).for_each(|key| _ = self.slots.remove(&key));
+        Ok(kept)
     }
 
     pub fn next_version(&mut self) -> Version {
@@ -161,9 +194,12 @@ impl<'t> Records<'t> {
         }
         let is_empty =
             |row: &Row| row.writes.is_empty() && row.deletes.is_empty() && row.events.is_empty() && row.redo.is_empty();
-        written.row =
-            row.filter(|row| !is_empty(row)).map(|row| LogRow { id: self.next_version(), body: record::pack(&row) });
-        changes.rows.extend(written.row.clone());
+        written.row = row.filter(|row| !is_empty(row)).map(|row| {
+            let plain = record::encode(&row);
+            let log = LogRow { id: self.next_version(), body: record::compress(&plain) };
+            changes.rows.push(log.clone());
+            Logged { log, row, follows: self.last_row, bytes: plain.len() }
+        });
         self.tx.write(changes).await?;
         Ok(written)
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pavane_protocol::{Envelope, Json, Order, RunId, Signal, Step, Topic};
+use pavane_protocol::{Envelope, Json, Name, Order, Payload, RunId, Signal, Step, Topic};
 
 use super::Turn;
 use super::input::{Act, Arrival, Held, Manner};
@@ -57,9 +57,11 @@ impl Turn<'_> {
             }
         }
         if !registry.reactions.is_empty() {
-            for handler in registry.reactions.get(&topic_of(&event.payload.name)).into_iter().flatten() {
-                let event = announcement(event, signal.as_ref()).map_or_else(|| event.clone(), Arc::new);
-                self.invite(Key::inbox(event.id, &handler.name), handler, &Arrival { event, ..arrival.clone() });
+            for (topic, payload) in readings(event, signal.as_ref()) {
+                for handler in registry.reactions.get(&topic).into_iter().flatten() {
+                    let event = Arc::new(Envelope { payload: payload.clone(), ..(**event).clone() });
+                    self.invite(Key::inbox(event.id, &handler.name), handler, &Arrival { event, ..arrival.clone() });
+                }
             }
         }
         if let Some(signal) = signal {
@@ -108,12 +110,18 @@ impl Turn<'_> {
     }
 }
 
-/// A verdict, in the form in which `Committed`, `Aborted` and `Settled` read it.
-pub(super) fn announcement(event: &Envelope, signal: Option<&Signal>) -> Option<Envelope> {
-    let signal = signal?;
-    let (Signal::Decided { decision, .. } | Signal::Ended(decision)) = signal else { return None };
-    let body = Json::of(&Announcement { id: event.saga.as_ref()?.id.to_string(), decision: decision.clone() }).ok()?;
-    Some(Envelope { payload: pavane_protocol::Payload::new(signal.word(), body), ..event.clone() })
+/// What an event is to reactions and views, and the topic under which they take it. A verdict comes in the form in
+/// which `Committed`, `Aborted` and `Settled` read it, and may be two of them.
+pub(super) fn readings(event: &Envelope, signal: Option<&Signal>) -> Vec<(Name, Payload)> {
+    let (Some(saga), Some(signal @ (Signal::Decided { decision, .. } | Signal::Ended(decision)))) =
+        (&event.saga, signal)
+    else {
+        return vec![(topic_of(&event.payload.name), event.payload.clone())];
+    };
+    let body = Json::of(&Announcement { id: saga.id.to_string(), decision: decision.clone() }).unwrap_or_default();
+    let verdict = matches!(signal, Signal::Decided { .. }).then(|| signal.word());
+    let words = verdict.into_iter().chain(signal.end(&saga.plan).map(|_| "ended"));
+    words.map(|word| (Topic::Saga { kind: &saga.kind, word }.filter(), Payload::new(word, body.clone()))).collect()
 }
 
 impl Held {

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use pavane_protocol::{Envelope, EventId, Name, Payload, Phase};
 
 use super::Turn;
-use super::route::announcement;
+use super::route::readings;
 use crate::Failure;
 use crate::handler::call::Origin;
 use crate::handler::outcome::Severity;
-use crate::handler::registry::{Folds, Handler, View, topic_of};
+use crate::handler::registry::{Folds, Handler, View};
 use crate::key::Key;
 use crate::record::Work;
-use crate::store::StoreResult;
+use crate::store::{StoreResult, Waits};
 use crate::view::{Recorded, Stall};
 
 impl Turn<'_> {
@@ -29,11 +29,11 @@ impl Turn<'_> {
             Folds::Handlers { by_event, .. } => self.fold_each(view, by_event, generation, events, given_up).await,
             Folds::Batches(fold) => {
                 let none = || Failure::fatal("this store has no SQL");
-                let result = match self.records.tx.lend().await? {
+                let result = match self.records.lend(Waits::Freely).await? {
                     Some(sql) => fold.fold(events, sql).await,
                     None => Err(none()),
                 };
-                if result.is_ok() && !self.records.tx.take_back(true).await? {
+                if result.is_ok() && !self.records.take_back(true).await? {
                     return Ok(Some(Stall { event: None, failure: Failure::retry("a statement failed") }));
                 }
                 Ok(result.err().map(|failure| Stall { event: None, failure }))
@@ -51,13 +51,13 @@ impl Turn<'_> {
     ) -> StoreResult<Option<Stall>> {
         let mut jobs = Vec::new();
         for event in self.unseen(view, generation, events).await? {
-            let payload = announcement(event, event.signal().ok().flatten().as_ref())
-                .map_or_else(|| event.payload.clone(), |event| event.payload);
-            for handler in by_event.get(&topic_of(&event.payload.name)).into_iter().flatten() {
-                let work = work(handler, (view.stored_name.clone(), generation), event, payload.clone());
-                let call = self.call(&work, Phase::Forward);
-                let prepared = handler.spec.forward.prepare(&call, &work.payloads);
-                jobs.push((event.id, handler, work, call, prepared));
+            for (topic, payload) in readings(event, event.signal().ok().flatten().as_ref()) {
+                for handler in by_event.get(&topic).into_iter().flatten() {
+                    let work = work(handler, (view.stored_name.clone(), generation), event, payload.clone());
+                    let call = self.call(&work, Phase::Forward);
+                    let prepared = handler.spec.forward.prepare(&call, &work.payloads);
+                    jobs.push((event.id, handler, work, call, prepared));
+                }
             }
         }
         let keys =

@@ -1,0 +1,134 @@
+//! Takes committed rows from the log to the journal, and then their events to the stream.
+
+mod handover;
+mod marks;
+mod publish;
+
+use std::time::Duration;
+
+use pavane_protocol::Version;
+use tokio::time::{Instant, timeout_at};
+
+pub(crate) use self::handover::Handover;
+pub(crate) use self::marks::Marks;
+use self::publish::publish;
+pub(crate) use self::publish::{Missing, republish};
+use crate::Error;
+use crate::bus::Stream;
+use crate::journal::{self, Journal};
+use crate::key::{Key, Tag};
+use crate::lease::{self, Beat};
+use crate::peers::Note;
+use crate::record::{self, Row, SagaRecord};
+use crate::shared::Shared;
+use crate::store::{LogRow, READ_BYTES, Session, StoreResult};
+use crate::watch::Decided;
+
+const BATCH: usize = 512;
+/// Finds a commit whose wake-up was lost, and a loss in an idle journal.
+const POLL: Duration = Duration::from_secs(1);
+const VERDICTS_PER_NOTE: usize = 256;
+
+pub(crate) async fn run(shared: &Shared) {
+    // A later leader may have audited a loss since an earlier term's marks were made.
+    shared.marks.clear();
+    let relay = || async {
+        shared.bus.prepare(&Stream::Events).await?;
+        if shared.passive {
+            let epoch = shared.edit(&Key::local("passive"), |(): &mut (), _, epoch| epoch).await?;
+            lease::beat(shared, Beat::Verify(epoch)).await?;
+            shared.until_verified(false).await;
+        } else {
+            // Marks that cannot be saved are dropped, and their rows published again.
+            let _ = shared.save_marks().await;
+            shared.marks.clear();
+            let journal = journal::open(shared).await?;
+            lease::beat(shared, Beat::Verify(journal.epoch)).await?;
+            tokio::select! { biased;
+                () = shared.until_verified(false) => {}
+                Err(error) = marks::keep(shared) => return Err(error),
+                Err(error) = pump(shared, journal) => return Err(error),
+            }
+        }
+        Err(Error::Store("it has to be compared with the stream again".into()))
+    };
+    shared.supervise("relay", relay).await;
+}
+
+async fn pump(shared: &Shared, mut journal: Journal) -> Result<(), Error> {
+    let (mut session, mut checked, mut last) = (None, Instant::now(), None);
+    loop {
+        // A snapshot has to know the lowest row that is unsent, which only the store does.
+        let handed = shared.handover.take(last.filter(|_| !journal.is_snapshotting()));
+        let rows = match handed {
+            Some(rows) => rows,
+            None => read(shared, connected(shared, &mut session).await?).await?,
+        };
+        let lowest = rows.first().map(|(log, _)| log.id);
+        last = last.max(rows.last().map(|(log, _)| log.id));
+        if !rows.is_empty() {
+            relay(shared, &mut journal, rows).await?;
+        }
+        if checked.elapsed() >= POLL {
+            journal.check(shared).await?;
+            checked = Instant::now();
+            shared.handover.miss();
+        }
+        if journal.is_snapshotting() {
+            journal.continue_snapshot(shared, connected(shared, &mut session).await?, lowest).await?;
+        } else if timeout_at(checked + POLL, shared.handover.changed()).await.is_err() {
+            session = None;
+        }
+    }
+}
+
+async fn connected<'s>(shared: &Shared, session: &'s mut Option<Box<dyn Session>>) -> StoreResult<&'s mut dyn Session> {
+    Ok(match session {
+        Some(session) => session.as_mut(),
+        none => none.insert(shared.store.session().await?).as_mut(),
+    })
+}
+
+/// Selecting what is unsent, and not what lies above a cursor, finds a row that commits late.
+async fn read(shared: &Shared, session: &mut dyn Session) -> StoreResult<Vec<(LogRow, Row)>> {
+    let rows = session.unsent(&shared.marks.ids(), BATCH).await?;
+    if rows.len() == BATCH || rows.iter().map(|row| row.body.len()).sum::<usize>() >= READ_BYTES {
+        shared.handover.miss();
+    }
+    rows.into_iter().map(|log| record::unpack(log.id, &log.body).map(|row| (log, row))).collect()
+}
+
+async fn relay(shared: &Shared, journal: &mut Journal, rows: Vec<(LogRow, Row)>) -> Result<(), Error> {
+    let (log, rows): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
+    let ids = Vec::from_iter(log.iter().map(|row| row.id));
+    journal.add_rows(shared, log, rows.iter().any(|row| !row.redo.is_empty())).await?;
+    announce(shared, &ids, &rows).await;
+
+    let _publishing = shared.marks.publishing.lock().await;
+    let last = publish(shared, &Vec::from_iter(rows.iter().flat_map(|row| &row.events)), None).await?;
+    let mark = |(id, row): (Version, &Row)| (id, if row.events.is_empty() { 1 } else { last });
+    let marks = Vec::from_iter(ids.into_iter().zip(&rows).map(mark));
+    journal.note_sent(&marks);
+    shared.marks.add(marks, journal);
+    Ok(())
+}
+
+/// Tells those who wait, here and on the other replicas, what is now in the journal.
+async fn announce(shared: &Shared, ids: &[Version], rows: &[Row]) {
+    let has_peers = shared.standing.lock().has_peers;
+    let sagas = rows.iter().flat_map(|row| &row.writes);
+    let sagas = sagas.filter(|write| write.key.is(Tag::Owner) && (has_peers || shared.watchers.is_watched(&write.key)));
+    let sagas = sagas.filter_map(|write| {
+        let record: SagaRecord = record::decode(&write.key, &write.value).ok()?;
+        Some((write.key.clone(), Decided::of(&record)?))
+    });
+    let sagas = Vec::from_iter(sagas);
+    if has_peers {
+        let mut parts = sagas.chunks(VERDICTS_PER_NOTE);
+        shared.bus.tell(record::encode(&Note::Journalled(ids.into(), parts.next().unwrap_or_default().into()))).await;
+        for part in parts {
+            shared.bus.tell(record::encode(&Note::Journalled(Vec::new(), part.into()))).await;
+        }
+    }
+    shared.watchers.announce(ids, sagas);
+}
