@@ -56,13 +56,43 @@ impl Message {
 
 /// Whether a filter with NATS wildcards matches a subject.
 pub(crate) fn subject_matches(filter: &str, subject: &str) -> bool {
-    let mut words = subject.split('.');
-    for wanted in filter.split('.') {
-        match words.next() {
-            Some(_) if wanted == ">" => return true,
-            Some(word) if wanted == "*" || wanted == word => {}
+    let (mut filter, mut subject) = (filter.as_bytes(), subject.as_bytes());
+    loop {
+        let same = filter.iter().zip(subject).take_while(|&(wanted, byte)| wanted == byte && *wanted != b'*').count();
+        let starts_word = same == 0 || filter[same - 1] == b'.';
+        match (&filter[same..], &subject[same..]) {
+            ([], rest) => return rest.is_empty(),
+            ([b'>'], [_, ..]) => return starts_word,
+            ([b'*', after @ ..], rest @ [_, ..]) if starts_word && matches!(after, [] | [b'.', ..]) => {
+                (filter, subject) = (after, &rest[rest.iter().take_while(|&&byte| byte != b'.').count()..]);
+            }
             _ => return false,
         }
     }
-    words.next().is_none()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    fn by_words(filter: &[&str], subject: &[&str]) -> bool {
+        match (filter, subject) {
+            ([], []) | ([">"], [_, ..]) => true,
+            ([wanted, filter @ ..], [word, subject @ ..]) => (*wanted == "*" || wanted == word) && by_words(filter, subject),
+            _ => false,
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
+
+        #[test]
+        fn a_filter_matches_word_by_word(
+            filter in r"((a|ab|\*)\.){0,2}(a|ab|\*|>)",
+            subject in r"((a|ab|\*)\.){0,2}(a|ab|\*|>)",
+        ) {
+            let [filter_words, subject_words] = [&filter, &subject].map(|text| Vec::from_iter(text.split('.')));
+            prop_assert_eq!(super::subject_matches(&filter, &subject), by_words(&filter_words, &subject_words));
+        }
+    }
 }

@@ -55,6 +55,8 @@ pub(crate) struct Consumer {
     filters: Vec<String>,
     created: Timestamp,
     delivered: u64,
+    /// No message between `delivered` and this matches, so none need be looked at again.
+    scanned: u64,
     /// When each is delivered again, and how often it has been.
     pending: BTreeMap<u64, (Instant, u64)>,
 }
@@ -107,34 +109,40 @@ impl Log {
             filters: Vec::new(),
             created: now,
             delivered: self.before(subscription.start),
+            scanned: 0,
             pending: BTreeMap::new(),
         };
-        let filters = &mut self.consumers.entry(subscription.name.clone()).or_insert(new).filters;
-        *filters = crate::bus::union(&filters.iter().cloned().collect(), &subscription.filters).into_iter().collect();
+        let Consumer { filters, scanned, .. } = self.consumers.entry(subscription.name.clone()).or_insert(new);
+        if !subscription.filters.iter().all(|wanted| filters.contains(wanted)) {
+            let all = crate::bus::union(&filters.iter().cloned().collect(), &subscription.filters);
+            (*filters, *scanned) = (all.into_iter().collect(), 0);
+        }
         self.progress(&self.consumers[&subscription.name])
     }
 
     fn progress(&self, consumer: &Consumer) -> ConsumerState {
-        let Consumer { filters, created, delivered, pending } = consumer;
+        let Consumer { filters, created, delivered, scanned, pending } = consumer;
         let acknowledged = pending.first_key_value().map_or(*delivered, |(sequence, _)| sequence - 1);
         ConsumerState {
             created: *created,
             delivered: *delivered,
             acknowledged,
-            backlog: (pending.len() + self.matching(*delivered, filters).count()) as u64,
+            backlog: (pending.len() + self.matching(*delivered.max(scanned), filters).count()) as u64,
         }
     }
 
     pub fn deliver(&mut self, stream: &str, name: &str, world: &World) -> BusResult<Vec<Stored>> {
         let mut consumer = self.consumers.remove(name).ok_or_else(|| Error::Broker("the consumer is gone".into()))?;
         let now = Instant::now();
-        for stored in self.matching(consumer.delivered, &consumer.filters).take(256) {
+        let mut new = self.matching(consumer.delivered.max(consumer.scanned), &consumer.filters);
+        for stored in new.by_ref().take(256) {
             let delay =
                 if world.strikes(Mishap::Reorder) { world.up_to(Duration::from_secs(3)) } else { Duration::ZERO };
             consumer.pending.insert(stored.sequence, (now + delay, 0));
             consumer.delivered = stored.sequence;
         }
-        consumer.pending.retain(|sequence, _| self.messages.contains_key(sequence));
+        consumer.scanned = new.next().map_or(self.last, |next| next.sequence - 1);
+        drop(new);
         let mut batch = Vec::new();
         for (sequence, (due, deliveries)) in consumer.pending.iter_mut().filter(|(_, (due, _))| *due <= now) {
             (*due, *deliveries) = (now + ACK_WAIT, *deliveries + 1);
@@ -203,6 +211,10 @@ impl Broker {
             log.last -= self.world.below(log.last.min(60) + 1);
             log.messages.split_off(&(log.last + 1));
             log.ids.retain(|_, sequence| *sequence <= log.last);
+            for consumer in log.consumers.values_mut() {
+                consumer.scanned = consumer.scanned.min(log.last);
+                consumer.pending.split_off(&(log.last + 1));
+            }
         }
         self.published.notify_waiters();
     }
