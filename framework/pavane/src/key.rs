@@ -1,10 +1,11 @@
 //! The keys of a store's records. The first byte tells what a record is.
 
-use pavane_protocol::{EventId, MAX_ID_BYTES, Name, RunId, check_id};
+use pavane_protocol::{EventId, MAX_ID_BYTES, Name, RunId, SagaRef, check_id};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smallvec::SmallVec;
 
 use crate::Error;
+use crate::saga::handler_name;
 
 /// The view and generation that an entity belongs to, if any.
 pub(crate) type Scope = Option<(Name, u32)>;
@@ -126,6 +127,10 @@ impl Key {
     /// Run ids rise with time, so new steps are written side by side.
     pub(crate) fn step(run: RunId, handler: &str) -> Self {
         Self::new(Tag::Step, &[run.0.as_bytes(), handler.as_bytes()])
+    }
+
+    pub(crate) fn first_step(saga: &SagaRef) -> Self {
+        Self::step(saga.run, &handler_name(&saga.kind, &saga.plan.step(0).name))
     }
 
     pub(crate) fn inbox(event: EventId, handler: &str) -> Self {

@@ -1,5 +1,7 @@
 //! What Pavane's own records and log rows hold. Changing any type here changes the store's format.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use pavane_protocol::{Envelope, EventId, Name, Owner, Payload, Phase, SagaRef, Step, Timestamp, Trace, Version};
 use serde::de::DeserializeOwned;
@@ -112,7 +114,7 @@ impl Work {
 pub(crate) struct Row {
     pub writes: Vec<Record>,
     pub deletes: Vec<(Key, Version)>,
-    pub events: Vec<Envelope>,
+    pub events: Vec<Arc<Envelope>>,
     pub redo: Vec<Redo>,
 }
 

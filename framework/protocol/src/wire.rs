@@ -97,7 +97,7 @@ impl Envelope {
     /// Hands each header to `put`.
     pub fn write_headers(&self, mut put: impl FnMut(&'static str, String)) {
         put("ce-specversion", "1.0".into());
-        put("ce-id", self.id.to_string());
+        put("ce-id", self.id.0.into());
         put("ce-source", encode_attribute(&self.source).into());
         put("ce-type", encode_attribute(&self.payload.name).into());
         put("ce-time", self.time.to_string());
@@ -108,7 +108,7 @@ impl Envelope {
             put("ce-fields", encode_attribute(&self.payload.fields).into());
         }
         if let Some(cause) = self.cause {
-            put("ce-causationid", cause.to_string());
+            put("ce-causationid", cause.0.into());
         }
         if let Some(to) = &self.to {
             put("ce-partitionkey", encode_attribute(to).into());
@@ -118,7 +118,7 @@ impl Envelope {
         }
         if let Some(saga) = &self.saga {
             put("ce-subject", encode_attribute(&saga.id).into());
-            put("ce-correlationid", saga.run.to_string());
+            put("ce-correlationid", saga.run.0.into());
             put("ce-saga", write_saga(saga, self.outcome));
         }
         let Trace { parent, state, baggage } = &self.trace;

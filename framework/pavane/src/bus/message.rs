@@ -1,7 +1,7 @@
 //! A NATS message, and the event in it.
 
 use async_nats::header::NATS_MESSAGE_ID;
-use async_nats::{HeaderMap, HeaderName, Subject};
+use async_nats::{HeaderMap, HeaderName, HeaderValue, Subject};
 use bytes::Bytes;
 use pavane_protocol::{Envelope, Timestamp};
 
@@ -20,7 +20,12 @@ impl Message {
     pub fn of(namespace: &str, event: &Envelope) -> Self {
         let mut message =
             Self::plain(Self::subject_of(namespace, &event.payload.name), event.id, event.payload.body.0.clone());
-        event.write_headers(|name, value| message.headers.insert(HeaderName::from_static(name), value));
+        // `insert` would copy the text. Only trace context is not escaped, and one with a line break is no use.
+        event.write_headers(|name, value| {
+            HeaderValue::try_from(value)
+                .into_iter()
+                .for_each(|value| message.headers.insert(HeaderName::from_static(name), value))
+        });
         message
     }
 
@@ -78,7 +83,9 @@ mod tests {
     fn by_words(filter: &[&str], subject: &[&str]) -> bool {
         match (filter, subject) {
             ([], []) | ([">"], [_, ..]) => true,
-            ([wanted, filter @ ..], [word, subject @ ..]) => (*wanted == "*" || wanted == word) && by_words(filter, subject),
+            ([wanted, filter @ ..], [word, subject @ ..]) => {
+                (*wanted == "*" || wanted == word) && by_words(filter, subject)
+            }
             _ => false,
         }
     }

@@ -1,5 +1,7 @@
 //! Publishes the events of journalled rows, for the first time or again.
 
+use std::sync::Arc;
+
 use pavane_protocol::{Envelope, Version};
 
 use super::BATCH;
@@ -14,7 +16,7 @@ use crate::{Error, plain};
 
 /// Returns a sequence that none of the events lies above. One that the server will never take is parked, so that the
 /// rest flow on.
-pub(super) async fn publish(shared: &Shared, events: &[&Envelope], salt: Option<u64>) -> Result<u64, Error> {
+pub(super) async fn publish(shared: &Shared, events: &[&Arc<Envelope>], salt: Option<u64>) -> Result<u64, Error> {
     shared.metrics.sent(events.len());
     let (mut parts, mut last) = (vec![events], 1);
     while let Some(part) = parts.pop().filter(|part| !part.is_empty()) {
@@ -24,7 +26,7 @@ pub(super) async fn publish(shared: &Shared, events: &[&Envelope], salt: Option<
             (Err(Refusal::Other(error)), _) => return Err(Error::Broker(error)),
             (Err(Refusal::TooLarge(error)), &[event]) => {
                 let error = format!("the server refused `{}`: {error}", event.payload.name);
-                let held = Act::Hold(Held::Unsendable(Box::new(event.clone())), error);
+                let held = Act::Hold(Held::Unsendable(Box::new(Envelope::clone(event))), error);
                 shared.submit(Input::Task(Key::inbox(event.id, plain::HELD), held)).await?;
             }
             (Err(Refusal::TooLarge(_)), _) => parts.extend([&part[part.len() / 2..], &part[..part.len() / 2]]),

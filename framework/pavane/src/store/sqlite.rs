@@ -21,7 +21,7 @@ use crate::{Error, Sql};
 
 /// Each entry raises the format by one.
 const MIGRATIONS: [&str; 1] = ["
-    CREATE TABLE pavane_record (key BLOB PRIMARY KEY, version INTEGER NOT NULL, due INTEGER, value BLOB NOT NULL) WITHOUT ROWID;
+    CREATE TABLE pavane_record (key BLOB NOT NULL PRIMARY KEY, version INTEGER NOT NULL, due INTEGER, value BLOB NOT NULL);
     CREATE INDEX pavane_record_due ON pavane_record (due) WHERE due IS NOT NULL;
     CREATE TABLE pavane_log (id INTEGER PRIMARY KEY, sent INTEGER NOT NULL, body BLOB NOT NULL);
     CREATE INDEX pavane_log_sent ON pavane_log (sent);"];
@@ -67,7 +67,7 @@ pub(crate) fn pool(options: SqliteConnectOptions) -> SqlitePool {
         .pragma("temp_store", "memory")
         .pragma("cache_size", "-16384")
         // Hot pages are then copied to the main file once for many commits.
-        .pragma("wal_autocheckpoint", "8192")
+        .pragma("wal_autocheckpoint", "4096")
         .pragma("journal_size_limit", "67108864");
     SqlitePoolOptions::new().max_connections(8).test_before_acquire(false).connect_lazy_with(options)
 }

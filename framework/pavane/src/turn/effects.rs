@@ -76,7 +76,7 @@ impl Turn<'_> {
         for (to, payload) in effects.events {
             let event = Envelope { to, emitter: emitter.clone(), ..self.envelope(origin, payload) };
             ids.push(event.id);
-            self.events.push(event);
+            self.events.push(Arc::new(event));
         }
         for timer in effects.timers {
             let origin = Origin { to: Some(timer.key.clone()), emitter: None, ..origin.clone() };

@@ -53,7 +53,8 @@ impl Turn<'_> {
             // One event then says both, and most sagas save a message.
             (Signal::Ended(_), Some(saga)) if let Some(at) = self.commits.remove(&saga.run) => {
                 let both = Signal::Decided { decision: Decision::Commit, settled: saga.plan.all() };
-                self.events[at].payload = self.own(Topic::Saga { kind, word: both.word() }, &both);
+                let payload = self.own(Topic::Saga { kind, word: both.word() }, &both);
+                Arc::make_mut(&mut self.events[at]).payload = payload;
                 return self.events[at].id;
             }
             _ => {}
@@ -63,39 +64,39 @@ impl Turn<'_> {
             Signal::Rejected { step, begun, .. } => Some((step, Mark::Rejected { begun })),
             _ => None,
         };
-        let mut event = match event.zip(outcome) {
+        let event = match event.zip(outcome) {
             Some(((payload, emitter), outcome)) => {
                 Envelope { outcome: Some(outcome), emitter, ..self.envelope(origin, payload) }
             }
             None => self.envelope(origin, self.own(Topic::Saga { kind, word: signal.word() }, &signal)),
         };
-        let id = event.id;
+        let (id, mut event) = (event.id, Arc::new(event));
         if matches!(signal, Signal::Completed(0) | Signal::Compensated(0)) {
             self.held_back.push(event.clone());
             // What follows must not name as its cause an event that may never be published.
-            event.id = origin.event.unwrap_or(id);
+            Arc::make_mut(&mut event).id = origin.event.unwrap_or(id);
         } else {
             self.events.push(event.clone());
         }
-        self.route_signal(&Arrival { event: Arc::new(event), manner: Manner::Trusted, only: None }, signal);
+        self.route_signal(&Arrival { event, manner: Manner::Trusted, only: None }, signal);
         id
     }
 
     pub fn notify(&mut self, origin: &Origin, notice: &Notice) -> EventId {
         let event = self.envelope(origin, self.own(Topic::Notice(notice.word()), notice));
         let id = event.id;
-        self.events.push(event);
+        self.events.push(Arc::new(event));
         id
     }
 
     pub(super) fn emit_leftovers(&mut self) {
-        let is_open = |event: &Envelope| event.saga.as_ref().is_some_and(|saga| !self.ended.contains(&saga.run));
+        let is_open = |event: &Arc<Envelope>| event.saga.as_ref().is_some_and(|saga| !self.ended.contains(&saga.run));
         self.events.extend(std::mem::take(&mut self.held_back).into_iter().filter(is_open));
         for (kind, runs) in std::mem::take(&mut self.forgotten) {
             for runs in runs.chunks(RUNS_PER_EVENT) {
                 let event = self
                     .envelope(&Origin::default(), self.own(Topic::Saga { kind: &kind, word: Topic::FORGOTTEN }, &runs));
-                self.events.push(event);
+                self.events.push(Arc::new(event));
             }
         }
     }

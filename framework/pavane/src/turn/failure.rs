@@ -53,7 +53,7 @@ impl Turn<'_> {
             }
             return self.save(key, &work);
         }
-        self.touch(key, &work, false);
+        self.touch(key, work, false);
     }
 
     pub(super) fn park(&mut self, key: &Key, work: &mut Work, phase: Phase, step: Option<StepIndex>, error: String) {

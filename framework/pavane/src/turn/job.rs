@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::{HashSet, HashSetExt};
 use pavane_protocol::{Cause, Ending, EventId, Notice, Phase, Role, Signal};
 use tokio::sync::OwnedSemaphorePermit;
 use tracing::Instrument;
@@ -43,9 +44,8 @@ impl Turn<'_> {
         let mut touched = std::mem::take(&mut self.touched);
         // A timer that is due has fired, before anything in the same turn can cancel it.
         touched.sort_by_key(|(key, _)| !key.is(Tag::Timer));
-        let suspects =
-            std::collections::BTreeSet::from_iter(touched.iter().filter(|(_, suspect)| *suspect).map(|(key, _)| key));
-        let (mut seen, mut jobs) = (std::collections::BTreeSet::new(), Vec::new());
+        let suspects = HashSet::from_iter(touched.iter().filter(|(_, suspect)| *suspect).map(|(key, _)| key));
+        let (mut seen, mut jobs) = (HashSet::with_capacity(touched.len()), Vec::new());
         for (key, _) in touched.iter().filter(|(key, _)| seen.insert(key)) {
             if let Some((work, phase)) = self.advance(key)? {
                 jobs.extend(self.prepare(key, work, phase, suspects.contains(key)));
@@ -63,14 +63,14 @@ impl Turn<'_> {
             if matches!(job.mode, Mode::Sql(_)) && self.company.is_some_and(Company::is_closed) {
                 self.put_off(&job.key, job.work, job.call.phase, JobState::Later(self.now()));
             } else {
-                self.run(job).await?;
+                self.run(*job).await?;
             }
         }
         Ok(())
     }
 
     /// Makes the job ready to run in this wave, or arranges for it to run later.
-    fn prepare(&mut self, key: &Key, work: Work, phase: Phase, suspect: bool) -> Option<Ready> {
+    fn prepare(&mut self, key: &Key, work: Work, phase: Phase, suspect: bool) -> Option<Box<Ready>> {
         let (handler, _) = self.part(&work)?;
         let method = handler.spec.method(phase)?;
         let is_trusted = work.job.as_ref().map_or(!suspect, |job| job.state == JobState::Ready { trusted: true });
@@ -96,7 +96,7 @@ impl Turn<'_> {
         let probed =
             |prepared| self.shared.probe.iter().fold(prepared, |prepared, probe| probe.wrap(method.mode, prepared));
         match method.prepare(&call, &work.payloads).map(probed) {
-            Ok(prepared) => Some(Ready {
+            Ok(prepared) => Some(Box::new(Ready {
                 key: key.clone(),
                 work,
                 mode: method.mode,
@@ -104,7 +104,7 @@ impl Turn<'_> {
                 prepared,
                 permit,
                 handler: handler.clone(),
-            }),
+            })),
             Err(failure) => {
                 self.fail(key, work, phase, failure);
                 None
@@ -238,7 +238,7 @@ impl Turn<'_> {
             _ => return Ok(()),
         };
         work.set(phase, JobState::Ready { trusted: true });
-        self.touch(key, &work, false);
+        self.touch(key, work, false);
         Ok(())
     }
 
@@ -269,7 +269,7 @@ impl Turn<'_> {
         let (ending, event) = match answer {
             _ if matches!(phase, Phase::Complete | Phase::Compensate) => {
                 work.step.closed();
-                self.touch(key, &work, false);
+                self.touch(key, work, false);
                 return Ok(());
             }
             Answer::Done => (Ending::Succeeded, None),
@@ -283,7 +283,7 @@ impl Turn<'_> {
             }
         };
         self.conclude(&mut work, &handler, &role, ending, event.map(|event| (event, emitter)));
-        self.touch(key, &work, false);
+        self.touch(key, work, false);
         Ok(())
     }
 

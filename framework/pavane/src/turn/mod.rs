@@ -22,7 +22,7 @@ mod work;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pavane_protocol::{Envelope, EventId, Name, RunId, Timestamp};
+use pavane_protocol::{Envelope, EventId, Name, RunId, Signal, Timestamp};
 
 use self::input::{Act, Input, Reply};
 pub(crate) use self::job::CLAIM;
@@ -60,10 +60,10 @@ pub(crate) struct Turn<'t> {
     /// Work that may have something to do, and whether a suspect event touched it.
     touched: Vec<(Key, bool)>,
     /// The first steps of sagas that callers started in this turn, with the caller and the saga's record.
-    starting: BTreeMap<Key, (usize, Key)>,
-    events: Vec<Envelope>,
+    starting: foldhash::HashMap<Key, (usize, Key)>,
+    events: Vec<Arc<Envelope>>,
     /// First steps' settlements, which need no publishing if their sagas end in this turn.
-    held_back: Vec<Envelope>,
+    held_back: Vec<Arc<Envelope>>,
     /// Where in `events` this turn's commits are.
     commits: BTreeMap<RunId, usize>,
     ended: BTreeSet<RunId>,
@@ -137,8 +137,10 @@ impl<'t> Turn<'t> {
     async fn settle(&mut self) -> StoreResult<()> {
         while !(self.tasks.is_empty() && self.touched.is_empty()) {
             let tasks = std::mem::take(&mut self.tasks);
-            let keys = tasks.iter().flat_map(|task| [Some(&task.key), task.act.second_key()]).flatten();
-            self.load(keys.filter(|key| !key.0.is_empty()).cloned().collect()).await?;
+            let mut keys = Vec::with_capacity(2 * tasks.len());
+            keys.extend(tasks.iter().flat_map(|task| [Some(task.key.clone()), task.act.second_key()]).flatten());
+            keys.retain(|key| !key.0.is_empty());
+            self.load(keys).await?;
             for Task { key, act, asker } in tasks {
                 let reply = self.act(&key, act, asker).await?;
                 asker.into_iter().zip([reply]).for_each(|(asker, reply)| self.sequel.replies[asker] = reply);
@@ -210,7 +212,15 @@ impl<'t> Turn<'t> {
 }
 
 impl Act {
-    fn second_key(&self) -> Option<&Key> {
-        if let Self::Update(update) = self { update.answer.as_ref() } else { None }
+    /// Another record that it will need.
+    fn second_key(&self) -> Option<Key> {
+        match self {
+            Self::Update(update) => update.answer.clone(),
+            // The verdict that this may bring on would otherwise take a wave of its own to load the first step.
+            Self::Report(event, Signal::Succeeded { completing, .. }) if completing.contains(0) => {
+                event.saga.as_ref().map(Key::first_step)
+            }
+            _ => None,
+        }
     }
 }

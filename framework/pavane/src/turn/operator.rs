@@ -168,7 +168,7 @@ impl Turn<'_> {
                 self.drop_job(key, &mut work);
                 work.job =
                     Some(Job { phase, attempts: 0, error: String::new(), state: JobState::Ready { trusted: false } });
-                self.touch(key, &work, false);
+                self.touch(key, work, false);
                 return Ok(Ok("it is being tried again".into()));
             }
             (Action::Discard(_), Some(_)) if may_reject => (Ending::Rejected(cause), None),
@@ -202,7 +202,7 @@ impl Turn<'_> {
             Phase::Complete | Phase::Compensate => work.step.closed(),
             _ => self.conclude(&mut work, &handler, &role, ending, event.map(|(_, event)| (event, None))),
         }
-        self.touch(key, &work, false);
+        self.touch(key, work, false);
         Ok(Ok(format!("its {phase} phase is over")))
     }
 
@@ -214,7 +214,7 @@ impl Turn<'_> {
             Some(Held::TooOld(event)) => Some(*event),
             Some(Held::Unsendable(event)) => match self.check_size(&event) {
                 Ok(()) => {
-                    self.events.push(*event);
+                    self.events.push(event.into());
                     None
                 }
                 Err(error) => return Ok(Err(error.to_string())),

@@ -41,13 +41,13 @@ impl Turn<'_> {
         record.request = Some(request);
         let saga = record.saga.clone();
         let (run, handler) = (saga.run, handler_name(&saga.kind, &saga.plan.step(0).name));
-        let first = Key::step(run, &handler);
+        let first = Key::first_step(&saga);
         let origin = Origin { event: start.cause, saga: Some(saga), trace: start.trace, ..Origin::default() };
         let (identity, payloads, latest) = (Some(EventId(run.0)), vec![start.request], self.now());
         let mut work = Work { handler, identity, origin, payloads, latest, ..Work::default() };
         work.step.invite();
         self.records.mint(first.clone());
-        self.touch(&first, &work, false);
+        self.touch(&first, work, false);
         self.save_saga(key, &record);
         if let Some(asker) = asker.filter(|_| earlier.is_none()) {
             self.starting.insert(first, (asker, key.clone()));

@@ -1,7 +1,5 @@
 //! A transaction's working copy of the records: each is loaded once, changed in memory, and written once.
 
-use std::collections::BTreeMap;
-
 use bytes::Bytes;
 use pavane_protocol::{Timestamp, Version};
 use serde::Serialize;
@@ -9,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::Sql;
 use crate::key::Key;
-use crate::record::{self, Row};
+use crate::record::{self, Row, Work};
 use crate::store::{Changes, LogRow, Record, StoreError, StoreResult, Tx, Waits};
 
 #[derive(Default)]
@@ -21,11 +19,14 @@ struct Slot {
     version: Version,
     due: Option<Timestamp>,
     value: Option<Bytes>,
+    /// What `value` decodes to, for work that is about to be looked at again.
+    work: Option<Box<Work>>,
 }
 
 pub(crate) struct Records<'t> {
     pub tx: Box<dyn Tx + 't>,
-    slots: BTreeMap<Key, Slot>,
+    /// Its order is never used, as that would make simulated runs differ.
+    slots: foldhash::HashMap<Key, Slot>,
     /// The store's clock at the first load.
     pub now: Timestamp,
     pub epoch: Option<i64>,
@@ -68,6 +69,7 @@ impl<'t> Records<'t> {
         }
         keys.sort_unstable();
         keys.dedup();
+        self.slots.reserve(keys.len());
         let loaded = self.tx.load(&keys).await?;
         if self.epoch.replace(loaded.epoch).is_none() {
             self.now = loaded.now;
@@ -143,10 +145,22 @@ impl<'t> Records<'t> {
         value.map(|value| record::decode(key, value)).transpose()
     }
 
+    /// Like [`Self::get`], but without decoding what [`Self::remember`] was given.
+    pub fn work(&mut self, key: &Key) -> StoreResult<Option<Work>> {
+        self.slot(key).work.take().map_or_else(|| self.get(key), |work| Ok(Some(*work)))
+    }
+
+    /// Keeps the work that the record was just set from, unless all that is left of it is a mark or nothing.
+    pub fn remember(&mut self, key: &Key, work: Work) {
+        let slot = self.slot(key);
+        slot.work = slot.value.as_ref().is_some_and(|value| !value.is_empty()).then(|| Box::new(work));
+    }
+
     /// Sets or deletes a record, and returns its version. Writing what is already there changes nothing.
     pub fn set(&mut self, key: &Key, value: Option<Bytes>, due: Option<Timestamp>) -> Version {
         let next = Version(self.version.0 + 1);
         let slot = self.slot(key);
+        slot.work = None;
         if slot.value == value && slot.due == due {
             return slot.version;
         }
@@ -175,9 +189,12 @@ impl<'t> Records<'t> {
     /// Sends the changed records to the store, with `changes` besides. Given a `row`, it logs them in it.
     pub async fn write(&mut self, mut row: Option<Row>, mut changes: Changes) -> StoreResult<Written> {
         let mut written = Written::default();
-        for (key, slot) in std::mem::take(&mut self.slots) {
+        let mut slots = Vec::from_iter(&mut self.slots);
+        slots.sort_unstable_by_key(|&(key, _)| key);
+        for (key, slot) in slots {
+            let key = key.clone();
             let row = row.as_mut().filter(|_| key.is_journalled());
-            match slot.value {
+            match slot.value.take() {
                 Some(value) if slot.changed => {
                     written.earliest_due = written.earliest_due.into_iter().chain(slot.due).min();
                     let record = Record { key, version: slot.version, due: slot.due, value };
@@ -192,6 +209,7 @@ impl<'t> Records<'t> {
                 _ => {}
             }
         }
+        self.slots.clear();
         let is_empty =
             |row: &Row| row.writes.is_empty() && row.deletes.is_empty() && row.events.is_empty() && row.redo.is_empty();
         written.row = row.filter(|row| !is_empty(row)).map(|row| {

@@ -70,8 +70,9 @@ impl Turn<'_> {
         let to = work.origin.to.take().or(event.to.clone());
         work.origin = Origin { to, ..Origin::of(event) };
         work.latest = work.latest.max(event.time).max(self.now());
-        self.touch(key, &work, arrival.manner == Manner::Suspect);
-        if self.shared.has(Flaw::NoFence) && work.step.is_fenced() && before == Default::default() {
+        let drops_fence = self.shared.has(Flaw::NoFence) && work.step.is_fenced() && before == Default::default();
+        self.touch(key, work, arrival.manner == Manner::Suspect);
+        if drops_fence {
             self.advance(key)?;
             self.records.delete(key);
         }
@@ -89,7 +90,7 @@ impl Turn<'_> {
         let answer = work.step.finish();
         if answer == Finish::Accepted {
             work.answer = Some((succeeded, envelope.payload));
-            self.touch(key, &work, false);
+            self.touch(key, work, false);
         }
         Ok(Reply::Finished(answer))
     }
@@ -101,7 +102,7 @@ impl Turn<'_> {
         let answer = work.step.finish();
         if let (Finish::Accepted, Some((handler, role))) = (answer, self.part(&work)) {
             self.conclude(&mut work, &handler, &role, Ending::Succeeded, Some((event, None)));
-            self.touch(key, &work, false);
+            self.touch(key, work, false);
         }
         Ok(answer)
     }
@@ -111,7 +112,7 @@ impl Turn<'_> {
         work.step.child_ready();
         work.payloads.extend(outputs);
         work.origin.trace = origin.trace;
-        self.touch(key, &work, false);
+        self.touch(key, work, false);
         Ok(())
     }
 
@@ -133,7 +134,7 @@ impl Turn<'_> {
         if ended {
             work.step.child_ended();
         }
-        self.touch(key, &work, false);
+        self.touch(key, work, false);
         Ok(())
     }
 
@@ -177,7 +178,7 @@ impl Turn<'_> {
                 // Work that fell due before this process started may be what ended the last one.
                 let trusted = attempts == 0 && !self.shared.may_have_crashed_on(due);
                 work.set(phase, JobState::Ready { trusted });
-                self.touch(key, &work, false);
+                self.touch(key, work, false);
             }
             _ => self.save(key, &work),
         }
@@ -185,8 +186,9 @@ impl Turn<'_> {
     }
 
     /// Stores the work, and has it looked at in this wave.
-    pub(super) fn touch(&mut self, key: &Key, work: &Work, suspect: bool) {
-        self.save(key, work);
+    pub(super) fn touch(&mut self, key: &Key, work: Work, suspect: bool) {
+        self.save(key, &work);
+        self.records.remember(key, work);
         self.touched.push((key.clone(), suspect));
     }
 
@@ -215,7 +217,7 @@ impl Turn<'_> {
 
     /// Follows the state machine until it is at rest, or calls for a method that is free to run.
     pub(super) fn advance(&mut self, key: &Key) -> StoreResult<Option<(Work, Phase)>> {
-        let Some(mut work) = self.records.get::<Work>(key)? else { return Ok(None) };
+        let Some(mut work) = self.records.work(key)? else { return Ok(None) };
         let is_ready = |work: &Work| work.job.as_ref().is_none_or(|job| matches!(job.state, JobState::Ready { .. }));
         let Some((handler, role)) = self.part(&work) else {
             if !self.shared.registry.handlers.contains_key(&work.handler) && is_ready(&work) {
