@@ -2,7 +2,13 @@
 
 use std::time::Duration;
 
+use pavane::Config;
 use pavane::prelude::*;
+use pavane_tests::http;
+
+use crate::measure::{CALLERS, rate};
+
+pub const KEYS: usize = 1000;
 
 macro_rules! events {
     ($($name:ident = $wire:literal),*) => {$(
@@ -30,9 +36,20 @@ saga! { pub Calling { Call: Job => Taken; } }
 #[entity("count")]
 pub struct Count(pub usize);
 
-pub struct Worker {
-    pub participant: String,
-    pub http: reqwest::Client,
+struct Worker {
+    participant: String,
+    http: reqwest::Client,
+}
+
+pub async fn worker(config: Config, participant: &str) -> Result<Service> {
+    let worker = Worker { participant: participant.into(), http: http::builder().build()? };
+    Ok(Service::builder("worker", config).handle(worker).spawn().await?)
+}
+
+/// Runs sagas of three steps within the worker, and returns how many a second.
+pub async fn quick(worker: &Service, count: usize, id: impl Fn(usize) -> String) -> Result<u64> {
+    rate(count, CALLERS, async |number| Ok(worker.start::<Quick>(&id(number), &Job(number)).await?.settled().await?))
+        .await
 }
 
 #[pavane::handlers]
@@ -73,12 +90,22 @@ impl Worker {
     }
 }
 
+pub struct Tally;
+
+#[pavane::handlers]
+impl Tally {
+    #[on]
+    fn sold(&self, sold: &Sold, #[keys(["all".into(), (sold.0 % KEYS).to_string()])] counts: &mut Many<Count>) {
+        counts.iter_mut().for_each(|count| count.or_default().0 += 1);
+    }
+}
+
 pub struct Sales;
 
 #[pavane::view("sales")]
 impl Sales {
     #[on]
-    fn sold(&self, sold: &Sold, #[key((sold.0 % 1000).to_string())] count: &mut One<Count>) {
+    fn sold(&self, sold: &Sold, #[key((sold.0 % KEYS).to_string())] count: &mut One<Count>) {
         count.or_default().0 += 1;
     }
 }
