@@ -1,12 +1,8 @@
 //! What the end-to-end tests, the chaos command and the benchmarks share: real processes, a load, and a checker.
 
-/// Compiles the README's example.
-#[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-struct Readme;
-
 pub mod books;
 pub mod chaos;
+pub mod fixture;
 pub mod http;
 pub mod system;
 

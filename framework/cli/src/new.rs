@@ -17,11 +17,12 @@ const FILES: [(&str, &str); 9] = [
 ];
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("source").args(["git", "path"]).required(true))]
 pub struct New {
     /// The project's name, and the folder to write it to
     name: String,
     /// Take Pavane from this git repository
-    #[arg(long, value_name = "URL", conflicts_with = "path")]
+    #[arg(long, value_name = "URL")]
     git: Option<String>,
     /// Take Pavane from this checkout
     #[arg(long, value_name = "DIR")]
@@ -46,12 +47,11 @@ impl New {
             checkout.as_ref().is_none_or(|path| path.join("framework/pavane").is_dir()),
             "--path must be the root of a checkout of Pavane"
         );
-        let source = |folder: &str| match (&self.git, &checkout) {
-            (Some(url), _) => format!("git = {}", toml::Value::from(url.as_str())),
-            (_, Some(path)) => {
+        let source = |folder: &str| match &checkout {
+            Some(path) => {
                 format!("path = {}", toml::Value::from(path.join("framework").join(folder).to_string_lossy().as_ref()))
             }
-            _ => format!("version = \"{}\"", env!("CARGO_PKG_VERSION")),
+            None => format!("git = {}", toml::Value::from(self.git.as_deref().unwrap_or_default())),
         };
         std::fs::create_dir(name).with_context(|| format!("the folder {name} cannot be made"))?;
         for (file, text) in FILES {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use pavane::tools::protocol::{Action, Status, Target};
-use pavane_tracker::{EventDetail, SagaDetail, SagaList, Search};
+use pavane_tracker::{EventDetail, SagaDetail, SagaList, SagaSummary, Search};
 
 use crate::client::{Ending, Signature, Tracker};
 use crate::output::{Output, table, text};
@@ -81,7 +81,7 @@ impl Command {
             Self::Show(which) => which.get(tracker).await.and_then(|saga| output.show(&saga, || describe(&saga))),
             Self::Watch(which) => watch(tracker, &which, output).await,
             Self::Abort { which, signature } => {
-                let SagaDetail { kind, id, steps, .. } = which.get(tracker).await?;
+                let SagaDetail { summary: SagaSummary { kind, id, .. }, steps, .. } = which.get(tracker).await?;
                 let owner = steps[0].service.as_deref().context("the saga's owner is not known")?.into();
                 output.outcomes(&tracker.order(signature, vec![(owner, Action::Abort { kind, id: id.into() })]).await?)
             }
@@ -93,7 +93,7 @@ impl Command {
                     .find(|each| each.name.eq_ignore_ascii_case(&step))
                     .with_context(|| format!("the saga has no step {step:?}"))?;
                 let service = step.service.as_deref().context("no service is known to serve the step")?.into();
-                let target = Target::Step(saga.run, format!("{}.{}", saga.kind, step.name).into());
+                let target = Target::Step(saga.summary.run, format!("{}.{}", saga.summary.kind, step.name).into());
                 output.outcomes(
                     &tracker.order(signature, vec![(service, Action::Resolve(target, ending.resolution()))]).await?,
                 )
@@ -123,8 +123,9 @@ async fn list(tracker: &Tracker, mut search: Search, limit: usize, output: Outpu
 }
 
 fn describe(saga: &SagaDetail) -> String {
-    let mut head = format!("{} {}: {}\n", saga.kind, text(&saga.id), saga.status.as_str());
+    let mut head = format!("{} {}: {}\n", saga.summary.kind, text(&saga.summary.id), saga.summary.status.as_str());
     let notes = saga
+        .summary
         .cause
         .iter()
         .map(|cause| format!("Aborted: {cause}"))
@@ -147,7 +148,7 @@ fn describe(saga: &SagaDetail) -> String {
 }
 
 fn after(saga: &SagaDetail, event: &EventDetail) -> String {
-    format!("{:.3}s", event.time.since(saga.started).as_secs_f64())
+    format!("{:.3}s", event.time.since(saga.summary.started).as_secs_f64())
 }
 
 async fn watch(tracker: &Tracker, which: &Which, output: Output) -> Result<()> {
@@ -159,8 +160,8 @@ async fn watch(tracker: &Tracker, which: &Which, output: Output) -> Result<()> {
                 format!("{:>10}  {:<16} {}\n", after(&saga, event), text(&event.service), text(&event.summary))
             })?;
         }
-        ensure!(saga.status != Status::Compensated, "the saga was compensated");
-        if saga.status == Status::Completed {
+        ensure!(saga.summary.status != Status::Compensated, "the saga was compensated");
+        if saga.summary.status == Status::Completed {
             return Ok(());
         }
         tokio::time::sleep(WATCH_PERIOD).await;

@@ -1,7 +1,6 @@
 //! Reading the event stream directly, for the commands that need no tracker.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
 
 use anyhow::Result;
 use pavane::tools::protocol::{Manifest, Name, Notice, Timestamp, Topic};
@@ -14,24 +13,14 @@ pub type Manifests = BTreeMap<Name, Manifest>;
 #[derive(clap::Args)]
 pub struct Stretch {
     /// From this time (RFC 3339) or age, such as 2h
-    #[arg(long, value_name = "TIME", value_parser = time, conflicts_with = "from_sequence")]
-    pub from_time: Option<SystemTime>,
+    #[arg(long, value_name = "TIME", value_parser = pavane_tracker::time_or_age, conflicts_with = "from_sequence")]
+    pub from_time: Option<Timestamp>,
     /// From this stream sequence
     #[arg(long, value_name = "N")]
     pub from_sequence: Option<u64>,
     /// Only the events of the saga with this id
     #[arg(long, value_name = "ID")]
     pub saga: Option<String>,
-}
-
-fn time(text: &str) -> Result<SystemTime, &'static str> {
-    let age = || Some(Timestamp::from(SystemTime::now()) - humantime::parse_duration(text.trim()).ok()?);
-    let time = text
-        .parse::<Timestamp>()
-        .ok()
-        .or_else(age)
-        .ok_or("expected a time such as 2030-01-31T08:00:00Z, or an age such as 2h")?;
-    Ok(SystemTime::UNIX_EPOCH + time.since(Timestamp::default()))
 }
 
 impl Stretch {
@@ -43,7 +32,7 @@ impl Stretch {
     ) -> Result<()> {
         let from = self
             .from_time
-            .map(ReadFrom::Time)
+            .map(|time| ReadFrom::Time(time.into()))
             .or(self.from_sequence.map(ReadFrom::Sequence))
             .unwrap_or(ReadFrom::Beginning);
         let is_wanted = |message: &RawMessage| {

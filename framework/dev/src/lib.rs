@@ -11,9 +11,12 @@ mod postgres;
 mod process;
 mod servers;
 
+// For Pavane's own tests.
+#[doc(hidden)]
 pub use install::{NATS_VERSION, NatsInstaller, apt_get, cache, once, run};
 pub use jaeger::Jaeger;
 pub use nats::Nats;
 pub use postgres::Postgres;
+#[doc(hidden)]
 pub use process::{Process, free_port};
 pub use servers::Servers;

@@ -7,9 +7,8 @@ use std::time::SystemTime;
 use base64::prelude::*;
 use hmac::{Hmac, Mac};
 use pavane::__private::{Answer, Method, Mode, Payload, Prepared, Registry, Serves, Spec, StepInfo};
-use pavane::tools::protocol::{Json, Phase};
+use pavane::tools::protocol::{Json, Phase, saga_path};
 use pavane::{Call, Error, Failure, Handlers, Result};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{StatusCode, Url, redirect};
 use serde::Serialize;
 
@@ -19,11 +18,6 @@ const LEAST_KEY_BYTES: usize = 16;
 /// No larger answer could become an event.
 const MAX_ANSWER_BYTES: usize = 8 << 20;
 const QUOTED_BYTES: usize = 200;
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
-
-pub fn saga_uri(gateway: &str, kind: &str, id: &str) -> String {
-    format!("{gateway}/sagas/{kind}/{}", utf8_percent_encode(id, ESCAPED))
-}
 
 /// A secret that starts with `whsec_` is in base64, as Standard Webhooks libraries write it. Any other is used as it is.
 pub fn signing_key(secret: Option<&str>) -> Result<Vec<u8>, Error> {
@@ -74,7 +68,7 @@ impl Caller {
     }
 
     async fn call(&self, target: &Target, call: &Call, payloads: &[Payload]) -> Result<Answer> {
-        let (uri, run) = (saga_uri(&self.gateway, target.kind, call.saga_id()), call.token());
+        let (uri, run) = (self.gateway.clone() + &saga_path(target.kind, call.saga_id()), call.token());
         let body = serde_json::to_vec(&Request {
             saga: format!("{uri}?run={run}"),
             kind: target.kind,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pavane::__private::{EventInfo, Policy, SagaInfo, StepInfo};
 use pavane::Error;
-use pavane::tools::protocol::{Plan, PlanStep, StepIndex, check_event_name, check_token};
+use pavane::tools::protocol::{Draft, Plan, StepIndex, check_event_name, check_token};
 use reqwest::Url;
 use serde::Deserialize;
 use toml::Spanned;
@@ -36,7 +36,7 @@ struct WrittenSaga {
 #[serde(deny_unknown_fields)]
 struct WrittenStep {
     name: Text,
-    on: Spanned<Vec<Text>>,
+    on: Vec<Text>,
     #[serde(default)]
     after: Vec<Text>,
     emits: Text,
@@ -170,11 +170,7 @@ impl Source<'_> {
         let (kind, plan) = (self.token(&saga.kind)?, self.plan(saga)?);
         let (mut infos, mut steps) = (Vec::new(), Vec::new());
         for (at, step) in (0..).zip(&saga.step) {
-            if let Some(rejects) = step.rejects.as_ref().filter(|_| !plan.may_reject(at)) {
-                return self.refuse(rejects, "this step could reject once the pivot has run");
-            }
-            let triggers =
-                step.on.get_ref().iter().map(|event| self.event(event)).collect::<Result<Vec<_>, _>>()?.leak();
+            let triggers = step.on.iter().map(|event| self.event(event)).collect::<Result<Vec<_>, _>>()?.leak();
             let rejection = step.rejects.as_ref().map(|event| self.event(event)).transpose()?;
             infos.push(StepInfo { triggers, output: self.event(&step.emits)?, rejection, child: None });
             steps.extend(self.participant(step)?.map(|participant| (at, participant)));
@@ -199,36 +195,20 @@ impl Source<'_> {
     }
 
     fn plan(&self, saga: &WrittenSaga) -> Result<Plan, Error> {
-        self.unique(saga.step.iter().flat_map(|step| [&step.emits].into_iter().chain(&step.rejects)))?;
-        let find = |wanted: &Text, of: fn(&WrittenStep) -> &Text, problem: &str| {
-            let at = saga.step.iter().position(|step| of(step).get_ref().trim() == wanted.get_ref().trim());
-            at.map_or_else(
-                || self.refuse(wanted, format_args!("{problem} {:?}", wanted.get_ref())),
-                |at| Ok(at as StepIndex),
-            )
-        };
-        let steps = saga.step.iter().enumerate().map(|(at, step)| {
-            let triggers = step.on.get_ref();
-            if triggers.is_empty() || (at == 0 && (triggers.len() > 1 || !step.after.is_empty())) {
-                return Err(self.error(
-                    step.on.span(),
-                    "a step needs a trigger, and the first step takes its request and nothing else",
-                ));
-            }
-            let triggers =
-                triggers.iter().filter(|_| at > 0).map(|event| find(event, |step| &step.emits, "no step emits"));
-            let parents = triggers
-                .chain(step.after.iter().map(|name| find(name, |step| &step.name, "there is no step")))
-                .collect::<Result<_, _>>()?;
-            Ok(PlanStep {
-                name: self.token(&step.name)?.into(),
-                parents,
+        let word = |text: &Text| (text.get_ref().trim().to_owned(), text.span());
+        let drafts = saga.step.iter().map(|step| {
+            Ok(Draft {
+                name: word(&step.name),
+                triggers: step.on.iter().map(word).collect(),
+                after: step.after.iter().map(word).collect(),
+                output: word(&step.emits),
+                rejection: step.rejects.as_ref().map(word),
                 pivot: step.pivot,
                 deadline: self.duration(step.deadline.as_ref())?,
             })
         });
-        Plan::new(steps.collect::<Result<_, _>>()?)
-            .or_else(|error| self.refuse(saga.step.get(error.step).map_or(&saga.kind, |step| &step.name), error))
+        let drafts = drafts.collect::<Result<Vec<_>, Error>>()?;
+        Plan::from_drafts(&word(&saga.kind), &drafts).map_err(|(span, problem)| self.error(span, problem))
     }
 
     /// `None` for a step that another service serves.

@@ -35,7 +35,7 @@ impl Secrets {
     }
 }
 
-/// The service that the file describes, not yet started, for its [manifest](ServiceBuilder::manifest).
+/// The service that the file describes, not yet started, for [`pavane::manifests`].
 pub fn describe(file: &File) -> Result<ServiceBuilder, Error> {
     let caller = calls::Caller::new(String::new(), Vec::new())?;
     Ok(Service::builder(&file.service, Config::default())

@@ -8,14 +8,13 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, put};
-use pavane::tools::protocol::{Cause, Decision, Json};
+use pavane::tools::protocol::{Cause, Decision, Json, saga_path};
 use pavane::tools::{Untyped, UntypedStatus};
 use pavane::web::{Body, Wait};
 use pavane::{Cancellation, Error, Finish, Service, Token};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::calls::saga_uri;
 use crate::file::Saga;
 
 pub struct Gateway {
@@ -104,7 +103,7 @@ impl Gateway {
             Some(_) => (Some("failed"), None),
         };
         axum::Json(Standing {
-            saga: format!("{}?run={run}", saga_uri(&self.url, kind, id)),
+            saga: format!("{}{}?run={run}", self.url, saga_path(kind, id)),
             kind,
             id,
             status,

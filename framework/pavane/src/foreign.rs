@@ -100,25 +100,33 @@ impl Foreign {
         format!("foreign:{}:{}", self.stream, self.event.name).into()
     }
 
-    pub(crate) fn check(&self, registry: &crate::handler::registry::Registry) -> Result<(), Error> {
+    /// NATS allows no dot in it.
+    fn consumer(&self) -> String {
+        self.event.name.replace('.', "-")
+    }
+
+    pub(crate) fn check(&self, all: &[Self], registry: &crate::handler::registry::Registry) -> Result<(), Error> {
         let (stream, event) = (&self.stream, self.event.name);
-        let problem =
-            if stream.is_empty() || stream.contains(|char: char| !char.is_ascii_graphic() || ".*>/\\".contains(char)) {
-                format!("{stream:?} is not the name of a stream")
-            } else if !registry.reactions.contains_key(event) {
-                format!("`{event}` is read from {stream}, and has no `#[on]` handler")
-            } else if matches!(self.identity, Identity::Field(pointer) if !pointer.starts_with('/')) {
-                format!("the field that identifies `{event}` must be a JSON pointer, such as \"/id\"")
-            } else {
-                return Ok(());
-            };
+        let problem = if stream.is_empty()
+            || stream.contains(|char: char| !char.is_ascii_graphic() || ".*>/\\".contains(char))
+        {
+            format!("{stream:?} is not the name of a stream")
+        } else if !registry.reactions.contains_key(event) {
+            format!("`{event}` is read from {stream}, and has no `#[on]` handler")
+        } else if all.iter().filter(|other| other.stream == stream && other.consumer() == self.consumer()).count() > 1 {
+            format!("`{event}` is read from {stream} twice: use one subject with wildcards, or an event type for each")
+        } else if matches!(self.identity, Identity::Field(pointer) if !pointer.starts_with('/')) {
+            format!("the field that identifies `{event}` must be a JSON pointer, such as \"/id\"")
+        } else {
+            return Ok(());
+        };
         Err(Error::Config(problem))
     }
 
     pub(crate) fn subscription(&self, shared: &Shared) -> Subscription {
         // Not "new", which would skip events if the consumer ever had to be made again.
         let start = self.from.start(Start::Time(shared.since(&self.name())));
-        let name = format!("{}-{}-{}", shared.config.namespace, shared.name, self.event.name.replace('.', "-"));
+        let name = format!("{}-{}-{}", shared.config.namespace, shared.name, self.consumer());
         Subscription {
             stream: Stream::Foreign(self.stream.clone()),
             name,

@@ -3,7 +3,7 @@
 //! Services react to each other's events. Each commits its state and the events that it emits in one transaction, so a
 //! saga either completes or is undone, once, whatever crashes.
 //!
-//! ```no_run
+//! ```
 //! use pavane::prelude::*;
 //!
 //! #[derive(Event, Serialize, Deserialize)]
@@ -44,11 +44,16 @@
 //!     }
 //! }
 //!
-//! # async fn run() -> Result<()> {
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<()> {
+//! # let folder = tempfile::tempdir()?;
+//! # let nats = pavane_dev::Nats::start(folder.path())?;
+//! # // SAFETY: no other thread is running yet.
+//! # unsafe { std::env::set_var("NATS_URL", nats.url()); std::env::set_var("PAVANE_DATA", folder.path()) };
 //! let bank = Service::from_env("bank")?.handle(Bank).spawn().await?;
-//! let transfer = Transfer { from: "ann".into(), to: "bo".into(), cents: 500 };
+//! let transfer = Transfer { from: "a".into(), to: "b".into(), cents: 500 };
 //! let verdict = bank.start::<Payment>("t-1", &transfer).await?.settled().await?;
-//! # Ok(()) }
+//! assert!(!verdict.is_committed(), "the account is empty");
+//! # Ok(bank.stop().await?) }
 //! ```
 //!
 //! | To | See |
@@ -119,7 +124,7 @@ pub use pavane_macros::handlers;
 pub use pavane_macros::saga;
 #[doc = include_str!("macros/view.md")]
 pub use pavane_macros::view;
-pub use pavane_protocol::{Cancellation, EventId, Finish, MAX_ID_BYTES, Version};
+pub use pavane_protocol::{Cancellation, EventId, Finish, MAX_ID_BYTES, Payload, Phase, Version};
 pub use peers::Vitals;
 pub use saga::{Abort, Aborted, Committed, Never, Saga, Settled, Status, Step, Verdict};
 pub use service::{
@@ -144,12 +149,12 @@ pub mod prelude {
     };
 }
 
-/// What tools such as the tracker and the `pavane` command are built on.
+/// For the tracker, the gateway and the `pavane` command, which are released along with this crate.
+#[doc(hidden)]
 pub mod tools {
     pub use pavane_protocol as protocol;
 
     pub use crate::operator::{Operator, RawMessage, StreamExtent, StreamReader};
-    #[doc(hidden)]
     pub use crate::service::{Untyped, UntypedStatus};
     pub use crate::view::{Fold, Recorded};
 }

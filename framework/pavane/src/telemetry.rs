@@ -2,6 +2,7 @@
 //!
 //! A program with its own `tracing` subscriber and OpenTelemetry providers needs none of this: Pavane uses the global ones.
 
+use opentelemetry::KeyValue;
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_otlp::{MetricExporter, SpanExporter, WithExportConfig};
 use opentelemetry_sdk::Resource;
@@ -61,10 +62,15 @@ impl Telemetry {
     pub fn with_collector(name: &str, collector: Option<&str>) -> Result<Self, Error> {
         crate::install_tls_provider();
         let is_on = variable("OTEL_SDK_DISABLED").is_none_or(|disabled| disabled != "true");
-        let resource = match variable("OTEL_SERVICE_NAME") {
-            Some(_) => Resource::builder().build(),
-            None => Resource::builder().with_service_name(name.to_owned()).build(),
-        };
+        let (mut resource, given) = (Resource::builder(), variable("OTEL_RESOURCE_ATTRIBUTES").unwrap_or_default());
+        if variable("OTEL_SERVICE_NAME").is_none() && !given.contains("service.name") {
+            resource = resource.with_service_name(name.to_owned());
+        }
+        // Replicas that pushed their counters under one identity would overwrite each other.
+        if !given.contains("service.instance.id") {
+            resource = resource.with_attribute(KeyValue::new("service.instance.id", uuid::Uuid::now_v7().to_string()));
+        }
+        let resource = resource.build();
         // Spans wait in a bounded queue for a thread of their own, so a dead collector holds nothing up.
         let mut tracer = SdkTracerProvider::builder().with_resource(resource.clone());
         let collector =

@@ -1,15 +1,17 @@
 //! Pavane's wire format and saga state machines.
 //!
 //! Nothing here does I/O or reads a clock: the machines are told the time, and answer with what to do.
-//! Services use the `pavane` crate, which drives them.
+//! Services use the `pavane` crate, which drives them. This one may change in any release.
 
 #![warn(missing_docs)]
 
+mod draft;
 mod envelope;
 mod id;
 mod json;
 mod notice;
 mod owner;
+mod path;
 mod plan;
 mod signal;
 mod step;
@@ -18,11 +20,13 @@ mod time;
 mod track;
 mod wire;
 
+pub use draft::{Draft, Word};
 pub use envelope::{Emitter, Envelope, Payload, SagaRef, Trace};
 pub use id::{EventId, IdError, MAX_ID_BYTES, Name, RunId, Version, check_event_name, check_id, check_token};
 pub use json::Json;
 pub use notice::{Action, EventShape, HandlerInfo, HandlerKind, Manifest, Notice, Order, Resolution, Target, Trouble};
 pub use owner::{Cancellation, Owner, OwnerSays};
+pub use path::{escaped, saga_path};
 pub use plan::{MAX_STEPS, Plan, PlanError, PlanStep};
 pub use signal::{Cause, Decision, Mark, Signal, Topic};
 pub use step::{Conduct, Ending, Finish, Next, Phase, Role, Step};

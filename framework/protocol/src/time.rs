@@ -56,6 +56,12 @@ impl From<std::time::SystemTime> for Timestamp {
     }
 }
 
+impl From<Timestamp> for std::time::SystemTime {
+    fn from(time: Timestamp) -> Self {
+        std::time::UNIX_EPOCH + time.since(Timestamp(0))
+    }
+}
+
 impl std::fmt::Display for Timestamp {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         jiff::Timestamp::from_microsecond(self.0).map_err(|_| std::fmt::Error)?.fmt(f)

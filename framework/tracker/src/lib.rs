@@ -19,13 +19,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-pub use graph::{dot, mermaid, plans};
-pub use model::*;
 use pavane::tools::Operator;
 use pavane::web::Guard;
 use pavane::{CancellationToken, Config, Error, Pool, Service};
 use tokio::net::TcpListener;
 use tokio::sync::Notify;
+
+// For the `pavane` command, which is released along with this crate.
+#[doc(hidden)]
+pub use crate::{
+    graph::{dot, mermaid, plans},
+    model::*,
+    query::time_or_age,
+};
 
 /// The tracker's own settings.
 #[derive(Clone)]

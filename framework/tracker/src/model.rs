@@ -74,20 +74,9 @@ impl SagaSummary {
 /// A saga, in full. It depends on nothing but the stream.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SagaDetail {
-    /// Its kind.
-    pub kind: Name,
-    /// Its business id.
-    pub id: Name,
-    /// Which run of that id.
-    pub run: RunId,
-    /// Where it stands.
-    pub status: Status,
-    /// Why it was aborted, if it was.
-    pub cause: Option<String>,
-    /// The time of its first event.
-    pub started: Timestamp,
-    /// When it was settled.
-    pub ended: Option<Timestamp>,
+    /// All that a list says of it.
+    #[serde(flatten)]
+    pub summary: SagaSummary,
     /// When its owner gives up.
     pub deadline: Option<Timestamp>,
     /// Its plan's steps.

@@ -66,7 +66,6 @@ impl App {
             state: track.state(step),
             after: plan.step(step).parents.iter().map(name).collect(),
         };
-        let SagaSummary { kind, id, run, status, cause, started, ended, .. } = SagaSummary::of(&track);
         let detail = SagaDetail {
             steps: plan.all().iter().map(step).collect(),
             waiting_for: track.waiting_for().iter().map(awaited).collect(),
@@ -74,13 +73,7 @@ impl App {
             other_runs: runs.iter().map(|other| other.saga.run).collect(),
             trace_id: track.trace_id().map(String::from),
             deadline: track.saga.deadline,
-            kind,
-            id,
-            run,
-            status,
-            cause,
-            started,
-            ended,
+            summary: SagaSummary::of(&track),
             parked,
             parent,
             children,

@@ -69,9 +69,16 @@ fn optional<T, E>(
         .transpose()
 }
 
+const TIME_OR_AGE: &str = "a time such as 2030-01-31T08:00:00Z, or an age such as 15m";
+
+/// Reads a time in RFC 3339, or an age.
+pub fn time_or_age(text: &str) -> Result<Timestamp, String> {
+    let age = |_| humantime::parse_duration(text.trim()).map(|age| now() - age);
+    text.parse().or_else(age).map_err(|_| format!("expected {TIME_OR_AGE}"))
+}
+
 fn time(name: &str, text: &str) -> Result<Option<Timestamp>, Error> {
-    let parse = |text: &str| text.parse().or_else(|_| humantime::parse_duration(text).map(|age| now() - age));
-    optional(name, text, "a time such as 2030-01-31T08:00:00Z, or an age such as 15m", parse)
+    optional(name, text, TIME_OR_AGE, time_or_age)
 }
 
 impl App {

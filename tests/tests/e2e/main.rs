@@ -3,11 +3,13 @@
 mod crashes;
 mod deploy;
 mod examples;
+mod formats;
 mod gateway;
 mod install;
 mod recovery;
 mod runtime;
 mod security;
+mod shared_turns;
 mod tracker;
 
 use std::process::Output;

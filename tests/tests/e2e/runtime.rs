@@ -134,6 +134,36 @@ async fn foreign_cloudevents_are_read_in_both_modes_and_plain_messages_published
     Ok(service.stop().await?)
 }
 
+#[tokio::test]
+async fn a_servers_lower_limits_on_consumers_are_kept_to() -> Result<()> {
+    let mut system = System::new(1, false);
+    let (file, data) = (system.folder().join("limits.conf"), system.folder().join("limited"));
+    let limits = "jetstream { store_dir: $NATS_DATA, limits { max_ack_pending: 10, max_request_batch: 3 } }";
+    std::fs::write(&file, limits)?;
+    let server = pavane_dev::Nats::new(&data, pavane_dev::free_port()?);
+    system.nats = vec![server.with(["-c".into(), file.display().to_string()]).started()?];
+    let service = counter(system.config()).await?;
+    for _ in 0..30 {
+        service.emit(&ping("")).await?;
+    }
+    counted(&service, 30).await;
+    // A reader's first pull is refused, and an empty pull is not the stream's end.
+    let (mut reader, mut read) = (system.operator().await.read(ReadFrom::Beginning, &["ping"]).await?, 0);
+    while !reader.is_at_end() {
+        read += reader.next().await?.len();
+    }
+    assert_eq!(read, 30);
+    Ok(service.stop().await?)
+}
+
+#[tokio::test]
+async fn two_subscriptions_that_would_share_a_consumer_are_refused() {
+    let system = System::new(1, false);
+    let read = |kind| Foreign::new::<Ping>("THEIRS", "theirs.in", Identity::CloudEvent, ReadFrom::Now).only_type(kind);
+    let service = Service::builder("counter", system.config()).handle(Counter).consume(read("a")).consume(read("b"));
+    assert!(service.spawn().await.unwrap_err().to_string().contains("`ping` is read from THEIRS twice"));
+}
+
 #[derive(Default)]
 struct Ledger {
     runs: AtomicU32,

@@ -141,11 +141,16 @@ impl JetStream {
     }
 
     async fn create_consumer(&self, stream: &str, name: &str, config: Value) -> BusResult<ConsumerInfo> {
-        self.call(format!("CONSUMER.CREATE.{stream}.{name}"), json!({ "stream_name": stream, "config": config })).await
-    }
-
-    fn next(&self, stream: &str, consumer: &str) -> String {
-        format!("{}.CONSUMER.MSG.NEXT.{stream}.{consumer}", self.api)
+        let call = format!("CONSUMER.CREATE.{stream}.{name}");
+        let mut body = json!({ "stream_name": stream, "config": config });
+        match self.try_call(call.clone(), body.clone()).await? {
+            // The server, account or stream has a lower limit, which is then the default.
+            Err(error) if error.error_code() == ErrorCode::CONSUMER_MAX_PENDING_ACK_EXCESS => {
+                body["config"]["max_ack_pending"] = 0.into();
+                self.call(call, body).await
+            }
+            info => info.map_err(|error| failed(format_args!("{call}: {error}"))),
+        }
     }
 
     pub async fn ask_service(&self, service: &str, question: Bytes) -> BusResult<Reply> {
@@ -255,7 +260,7 @@ impl Bus for JetStream {
         let (stream, name) = (self.name(stream), format!("{}-{}", self.service, uuid::Uuid::now_v7().simple()));
         let info =
             self.create_consumer(&stream, &name, streams::consumer(start, filters, streams::reader(&name))).await?;
-        Pull::open(&self.client, self.next(&stream, &name), Some(info.num_pending)).await
+        Pull::open(&self.client, &self.api, format!("{stream}.{name}"), Some(info.num_pending)).await
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> BusResult<ConsumerState> {
@@ -292,7 +297,7 @@ impl Bus for JetStream {
     }
 
     async fn pull(&self, Subscription { stream, name, .. }: &Subscription) -> BusResult<Box<dyn Feed>> {
-        Pull::open(&self.client, self.next(&self.name(stream), name), None).await
+        Pull::open(&self.client, &self.api, format!("{}.{name}", self.name(stream)), None).await
     }
 
     async fn acknowledge(&self, receipts: Vec<Subject>, ack: Ack) {

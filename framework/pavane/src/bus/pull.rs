@@ -20,7 +20,11 @@ const EXPIRY: Duration = Duration::from_secs(1);
 pub(super) struct Pull {
     client: Client,
     subject: Subject,
+    /// Where to ask how the consumer stands.
+    info: String,
     inbox: Subject,
+    /// The most to ask for at once.
+    batch: usize,
     messages: Subscriber,
     /// Asked for and not yet come.
     expected: usize,
@@ -34,13 +38,27 @@ pub(super) fn failed(error: impl std::fmt::Display) -> Error {
 }
 
 impl Pull {
-    /// `pending` is given for a reader that must miss nothing.
-    pub async fn open(client: &Client, subject: String, pending: Option<u64>) -> BusResult<Box<dyn Feed>> {
+    /// `consumer` is `<stream>.<name>`. `pending` is given for a reader that must miss nothing.
+    pub async fn open(client: &Client, api: &str, consumer: String, pending: Option<u64>) -> BusResult<Box<dyn Feed>> {
         let inbox = Subject::from(client.new_inbox());
-        let messages = client.subscribe(inbox.clone()).await.map_err(failed)?;
-        let (client, subject, count, pending) =
-            (client.clone(), subject.into(), pending.map(|_| 0), pending.unwrap_or(0));
-        Ok(Box::new(Self { client, subject, inbox, messages, expected: 0, count, pending }))
+        Ok(Box::new(Self {
+            client: client.clone(),
+            subject: format!("{api}.CONSUMER.MSG.NEXT.{consumer}").into(),
+            info: format!("{api}.CONSUMER.INFO.{consumer}"),
+            messages: client.subscribe(inbox.clone()).await.map_err(failed)?,
+            inbox,
+            batch: BATCH,
+            expected: 0,
+            count: pending.map(|_| 0),
+            pending: pending.unwrap_or(0),
+        }))
+    }
+
+    /// A pull may come back empty because the rest has expired, or only because the server is slow.
+    async fn ask_what_is_left(&self) -> BusResult<u64> {
+        let answer = self.client.request(self.info.clone(), Default::default()).await.map_err(failed)?;
+        let info: serde_json::Value = serde_json::from_slice(&answer.payload).map_err(failed)?;
+        info["num_pending"].as_u64().ok_or_else(|| failed(format_args!("a reader is gone: {}", info["error"])))
     }
 
     fn take(&mut self, message: async_nats::Message, batch: &mut Vec<Stored>) -> BusResult<()> {
@@ -49,6 +67,10 @@ impl Pull {
         let Some([deliveries, sequence, count, nanos, pending]) = reply.as_deref().and_then(numbers) else {
             let unserved = headers.as_ref().and_then(|headers| headers.get("Nats-Pending-Messages"));
             let description = description.unwrap_or_default();
+            if let Some(Ok(limit @ 1..)) = description.strip_prefix("Exceeded MaxRequestBatch of ").map(str::parse) {
+                (self.batch, self.expected) = (limit, 0);
+                return Ok(());
+            }
             let is_spent = status == Some(StatusCode::TIMEOUT)
                 || description.contains("MaxBytes")
                 || description.contains("Completed");
@@ -84,12 +106,12 @@ fn numbers(reply: &str) -> Option<[u64; 5]> {
 #[async_trait]
 impl Feed for Pull {
     async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<Stored>> {
-        if ask_for_more && self.expected <= BATCH / 2 {
-            let bytes = BATCH_BYTES.max(2 * self.client.max_payload());
-            let request = format!(r#"{{"batch":{BATCH},"max_bytes":{bytes},"expires":{}}}"#, EXPIRY.as_nanos());
+        if ask_for_more && self.expected <= self.batch / 2 {
+            let (batch, bytes) = (self.batch, BATCH_BYTES.max(2 * self.client.max_payload()));
+            let request = format!(r#"{{"batch":{batch},"max_bytes":{bytes},"expires":{}}}"#, EXPIRY.as_nanos());
             let sent = self.client.publish_with_reply(self.subject.clone(), self.inbox.clone(), request.into());
             sent.await.map_err(failed)?;
-            self.expected += BATCH;
+            self.expected += batch;
         }
         let mut batch = Vec::new();
         while self.expected > 0 && batch.is_empty() {
@@ -99,8 +121,8 @@ impl Feed for Pull {
                 self.take(message, &mut batch)?;
             }
         }
-        if batch.is_empty() && ask_for_more {
-            self.pending = 0;
+        if batch.is_empty() && ask_for_more && self.count.is_some() && self.pending > 0 {
+            self.pending = self.ask_what_is_left().await?;
         }
         Ok(batch)
     }

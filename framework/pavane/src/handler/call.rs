@@ -98,7 +98,7 @@ impl Call {
 
     /// The time by the store's clock, which tests control.
     pub fn now(&self) -> SystemTime {
-        std::time::UNIX_EPOCH + self.now.since(Timestamp::default())
+        self.now.into()
     }
 
     /// A key for the outside world, the same in each attempt of this phase and different from any other's.

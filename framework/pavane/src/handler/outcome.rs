@@ -71,8 +71,8 @@ pub(crate) enum Severity {
     Newer,
     /// A statement lost a deadlock or waited too long for a lock. It is run again, and no attempt is counted.
     Conflict,
-    /// It took too long for a turn that it shared, and is run again alone.
-    Slow,
+    /// It may have failed only by the limits of a shared turn. It is run again alone, and no attempt is counted.
+    Crowded,
     /// A test has delayed the work, and no attempt is counted.
     #[cfg_attr(not(feature = "testing"), allow(dead_code))]
     Until(pavane_protocol::Timestamp),

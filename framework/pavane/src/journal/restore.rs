@@ -13,7 +13,7 @@ use crate::handler::spec::Answer;
 use crate::key::Key;
 use crate::record::{self, Redo, Row};
 use crate::shared::Shared;
-use crate::store::{Changes, LogRow, Mark, Record, Waits};
+use crate::store::{Changes, Fate, LogRow, Mark, Record, Waits};
 use crate::turn::answer_hash;
 use crate::turn::records::Records;
 use crate::{Context, Error, Failure, relay};
@@ -204,7 +204,7 @@ impl Batch<'_> {
             (answer_hash(&answer) == replay.answer).then_some(()).ok_or(Failure::fatal("it now has another outcome"))
         };
         let result = prepared.run(&mut cx, records.lend(Waits::Freely).await?).await.and_then(same);
-        let kept = records.take_back(result.is_ok()).await?;
+        let kept = records.take_back(result.is_ok()).await? == Fate::Kept;
         Ok(result.and(kept.then_some(()).ok_or(Failure::fatal("a statement failed"))))
     }
 }

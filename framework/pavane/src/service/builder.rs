@@ -96,6 +96,7 @@ impl ServiceBuilder {
     }
 
     /// Adds a view that takes every event, in batches.
+    #[doc(hidden)]
     pub fn fold(mut self, name: &str, fold: impl Fold) -> Self {
         self.registry.insert_view(name, 1, Folds::Batches(Box::new(fold)));
         self
@@ -130,7 +131,7 @@ impl ServiceBuilder {
     }
 
     /// What the service handles. It needs no server.
-    pub fn manifest(&self) -> Manifest {
+    pub(crate) fn manifest(&self) -> Manifest {
         self.registry.manifest()
     }
 
@@ -147,10 +148,11 @@ impl ServiceBuilder {
     pub async fn spawn(mut self) -> Result<Service, Error> {
         check_token(&self.name).map_err(|error| Error::Config(format!("the service's name {error}")))?;
         self.config.check()?;
+        let is_own = self.pool.is_none();
         let pool = self.pool.take().map_or_else(|| Pool::for_service(&self.name, &self.config), Ok)?;
         let connect = async {
             let bus = Arc::new(patiently(&self.name, || JetStream::connect(&self.config, &self.name)).await?);
-            let store = patiently(&self.name, || pool.open(&self.name, &self.config)).await?;
+            let store = patiently(&self.name, || pool.open(&self.name, &self.config, is_own)).await?;
             Ok::<_, Error>(Ground {
                 store,
                 bus,
@@ -174,7 +176,7 @@ impl ServiceBuilder {
     ) -> Result<(Service, impl Future<Output = Result<(), Error>> + Send), Error> {
         let Ground { store, bus, seed, killed, flaw, probe } = ground;
         self.registry.check(store.database())?;
-        self.foreign.iter().try_for_each(|foreign| foreign.check(&self.registry))?;
+        self.foreign.iter().try_for_each(|foreign| foreign.check(&self.foreign, &self.registry))?;
         if self.passive && self.registry.handlers.values().any(|handler| handler.view.is_none()) {
             return Err(Error::Config("a passive service can only have views".into()));
         }

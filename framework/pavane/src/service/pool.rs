@@ -63,13 +63,15 @@ impl Pool {
         }
     }
 
+    /// `is_own` says that [`Self::for_service`] made it, so that its connections have no settings of the user's.
     #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
-    pub(crate) async fn open(&self, service: &str, config: &Config) -> Result<Arc<dyn Store>, Error> {
+    pub(crate) async fn open(&self, service: &str, config: &Config, is_own: bool) -> Result<Arc<dyn Store>, Error> {
         Ok(match self.clone() {
             Self::Sqlite(pool) => Arc::new(SqliteStore::open(pool).await?),
             #[cfg(feature = "postgres")]
             Self::Postgres(pool) => Arc::new(
-                crate::store::postgres::PostgresStore::open(pool, config.schema.as_deref().unwrap_or(service)).await?,
+                crate::store::postgres::PostgresStore::open(pool, config.schema.as_deref().unwrap_or(service), is_own)
+                    .await?,
             ),
         })
     }

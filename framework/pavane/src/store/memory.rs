@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use pavane_protocol::{Timestamp, Version};
 use tokio::sync::OwnedMutexGuard;
 
-use super::{Changes, Loaded, LogRow, Record, Session, Shift, Store, StoreError, StoreResult, Tx, Waits};
+use super::{Changes, Fate, Loaded, LogRow, Record, Session, Shift, Store, StoreError, StoreResult, Tx, Waits};
 use crate::Sql;
 use crate::handler::spec::Database;
 use crate::key::Key;
@@ -198,8 +198,8 @@ impl Tx for MemoryTx {
         Ok(None)
     }
 
-    async fn take_back(&mut self, keep: bool) -> StoreResult<bool> {
-        Ok(keep)
+    async fn take_back(&mut self, keep: bool) -> StoreResult<Fate> {
+        Ok(if keep { Fate::Kept } else { Fate::Dropped })
     }
 
     async fn commit(self: Box<Self>) -> StoreResult<()> {

@@ -106,6 +106,18 @@ pub(crate) enum Waits {
     Never,
 }
 
+/// What became of a handler's statements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fate {
+    Kept,
+    Dropped,
+    /// Dropped, because one of them failed or was cut off.
+    Failed,
+}
+
+/// How long a transaction may stand idle on PostgreSQL, and a handler hold the only writer on SQLite. It is less than
+/// a lease or claim has left when it is renewed.
+pub(crate) const STALLED_TURN: Duration = Duration::from_secs(4);
 /// How long one SQL handler may hold up the others in its turn.
 pub(crate) const SHARED_TURN: Duration = Duration::from_millis(500);
 
@@ -138,6 +150,11 @@ pub(crate) trait Store: Send + Sync {
     /// How many turns can usefully run at once.
     fn lanes(&self) -> usize {
         1
+    }
+
+    /// Whether what one handler sets for its transaction can be kept from the next, where turns overlap.
+    fn can_share_turns(&self) -> bool {
+        false
     }
 
     async fn session(&self) -> StoreResult<Box<dyn Session>>;
@@ -196,8 +213,8 @@ pub(crate) trait Tx: Send {
     /// Lends the connection to a user's handler, under a savepoint.
     async fn lend(&mut self, waits: Waits) -> StoreResult<Option<Sql<'_>>>;
 
-    /// Ends the savepoint, and keeps or drops the handler's work. `false` means that it could not be kept.
-    async fn take_back(&mut self, keep: bool) -> StoreResult<bool>;
+    /// Ends the savepoint, and keeps or drops the handler's work.
+    async fn take_back(&mut self, keep: bool) -> StoreResult<Fate>;
 
     async fn commit(self: Box<Self>) -> StoreResult<()>;
 }

@@ -82,8 +82,9 @@ impl From<sqlx::Error> for StoreError {
         let ours = refusal.table().unwrap_or(refusal.message()).contains("pavane_");
         match (code.len(), code.get(..2).unwrap_or_default(), code.parse().map(|code: u32| code & 0xff)) {
             _ if refusal.is_unique_violation() && ours => Self::Conflict(text),
-            // PostgreSQL: serialization failures and deadlocks, and a lock timeout.
+            // PostgreSQL: serialization failures and deadlocks, and a lock's or statement's timeout.
             (5, "40", _) | (5, "55", _) => Self::Conflict(text),
+            (5, ..) if code == "57014" => Self::Conflict(text),
             // PostgreSQL: data, constraints, a failed transaction, program limits and triggers.
             (5, "22" | "23" | "54" | "P0", _) => Self::Data(text),
             (5, ..) if code == "25P02" => Self::Data(text),

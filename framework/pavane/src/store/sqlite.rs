@@ -14,7 +14,7 @@ use sqlx::{Connection, Executor, SqlStr, Sqlite, SqliteConnection, SqlitePool, T
 use tokio::sync::{Mutex, MutexGuard, Notify};
 
 use super::sql::{self, Reads, UNSENT, session, statement};
-use super::{Changes, Loaded, LogRow, Record, Session, Shift, Store, StoreError, StoreResult, Tx, Waits};
+use super::{Changes, Fate, Loaded, LogRow, Record, Session, Shift, Store, StoreError, StoreResult, Tx, Waits};
 use crate::handler::spec::Database;
 use crate::key::Key;
 use crate::{Error, Sql};
@@ -263,11 +263,11 @@ impl Tx for SqliteTx<'_> {
         Ok(Some(Sql::Sqlite(&mut self.transaction)))
     }
 
-    async fn take_back(&mut self, keep: bool) -> StoreResult<bool> {
+    async fn take_back(&mut self, keep: bool) -> StoreResult<Fate> {
         // If the savepoint is gone, the handler ended the transaction, and the turn must not go on without one.
         let ended = |error| StoreError::Data(format!("the handler ended its transaction: {error}"));
         self.transaction.execute(if keep { sql::RELEASE } else { sql::ROLLBACK }).await.map_err(ended)?;
-        Ok(keep)
+        Ok(if keep { Fate::Kept } else { Fate::Dropped })
     }
 
     async fn commit(self: Box<Self>) -> StoreResult<()> {

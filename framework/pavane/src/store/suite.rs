@@ -93,7 +93,7 @@ async fn open(url: Option<String>, data: &std::path::Path) -> Result<Arc<dyn Sto
         schema: Some("a \"quoted\" schema".into()),
         ..Config::default()
     };
-    Pool::for_service("suite", &config)?.open("suite", &config).await
+    Pool::for_service("suite", &config)?.open("suite", &config, true).await
 }
 
 #[tokio::test]
@@ -152,7 +152,7 @@ async fn on_postgres() {
     let grants = "CREATE USER app; GRANT USAGE ON SCHEMA suite TO app; GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA suite TO app";
     server.sql(&(crate::migration_sql("suite", 0).unwrap() + grants)).unwrap();
     let pool = Pool::from(sqlx::PgPool::connect(&server.url().replace("pavane@", "app@")).await.unwrap());
-    suite(pool.open("suite", &Config::default()).await.unwrap()).await.unwrap();
+    suite(pool.open("suite", &Config::default(), false).await.unwrap()).await.unwrap();
     server.sql("INSERT INTO suite.pavane_format VALUES (99)").unwrap();
-    assert!(pool.open("suite", &Config::default()).await.err().unwrap().to_string().contains("has format 99"));
+    assert!(pool.open("suite", &Config::default(), false).await.err().unwrap().to_string().contains("has format 99"));
 }

@@ -89,7 +89,7 @@ impl Cluster {
         let site = Arc::new(Site { world: self.world.clone(), killed: self.ended.child_token() });
         let store: Arc<dyn Store> = match &builder.pool {
             Some(pool) => {
-                let store = pool.open(&member.name, &builder.config).await?;
+                let store = pool.open(&member.name, &builder.config, false).await?;
                 store.shift().add(self.broker.shift.micros());
                 store
             }

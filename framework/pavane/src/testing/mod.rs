@@ -12,9 +12,9 @@ mod timeline;
 pub(crate) mod world;
 
 pub use harness::Harness;
-pub use pavane_protocol::{Action, Phase, Resolution, Target};
+pub use pavane_protocol::{Action, Envelope, Phase, Resolution, Target};
 pub use probe::Fault;
 pub use simulation::{Report, Simulation};
 
-pub use crate::journal::read_journal_bytes;
-pub use crate::shared::Flaw;
+#[doc(hidden)]
+pub use crate::{journal::read_journal_bytes, shared::Flaw};

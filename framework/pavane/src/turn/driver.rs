@@ -8,7 +8,6 @@ use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::time::{Instant, timeout};
 
 use super::input::{Act, Input, Reply};
-use super::sql::Company;
 use super::{Sequel, Turn};
 use crate::Error;
 use crate::shared::Shared;
@@ -60,7 +59,11 @@ impl Lane {
             let mut waiting = Vec::new();
             let receive = async {
                 let mut queue = requests.lock().await;
-                let limit = if overlaps { self.shared.pace.inputs() } else { TURN_INPUTS };
+                let limit = match (overlaps, self.shared.store.can_share_turns()) {
+                    (false, _) => TURN_INPUTS,
+                    (true, true) => self.shared.pace.inputs(),
+                    (true, false) => 1,
+                };
                 let is_full = queue.recv_many(&mut waiting, limit).await == limit;
                 (overlaps && !is_full).then_some(queue)
             };
@@ -157,7 +160,7 @@ impl Lane {
         };
         let mut turn = Turn::new(&self.shared, session.begin().await?);
         turn.blame = blame;
-        turn.company = (inputs.len() > 1 && self.shared.store.lanes() > 1).then(Company::default);
+        turn.sql.is_shared = inputs.len() > 1 && self.shared.store.can_share_turns();
         turn.apply(inputs).await?;
         let (tx, sequel) = turn.write().await?;
         match (tx.commit().await, &sequel.written.row) {

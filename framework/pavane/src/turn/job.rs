@@ -10,7 +10,6 @@ use tracing::Instrument;
 
 use super::Turn;
 use super::input::{Act, Reply, Start};
-use super::sql::Company;
 use crate::handler::context::Effects;
 use crate::handler::outcome::Severity;
 use crate::handler::registry::Handler;
@@ -60,7 +59,7 @@ impl Turn<'_> {
             self.records.reserve(with_sql.map(|job| job.key.clone()).collect()).await?;
         }
         for job in jobs {
-            if matches!(job.mode, Mode::Sql(_)) && self.company.is_some_and(Company::is_closed) {
+            if matches!(job.mode, Mode::Sql(_)) && self.sql.is_over() {
                 self.put_off(&job.key, job.work, job.call.phase, JobState::Later(self.now()));
             } else {
                 self.run(*job).await?;
@@ -158,8 +157,8 @@ impl Turn<'_> {
         }
         let result = self.execute(&handler, mode, prepared, &mut cx, &work.payloads).await?;
         let state = match result.as_ref().err().map(|failure| failure.severity) {
-            Some(Severity::Conflict) if self.company.is_some() => JobState::Later(self.now()),
-            Some(Severity::Slow) => JobState::Claimed(self.claim(&key, None)),
+            Some(Severity::Conflict) if self.sql.is_shared => JobState::Later(self.now()),
+            Some(Severity::Crowded) => JobState::Claimed(self.claim(&key, None)),
             _ => return self.record(&key, work, cx, result),
         };
         self.put_off(&key, work, phase, state);
@@ -189,7 +188,7 @@ impl Turn<'_> {
         };
         trace::leave(&span, result.as_ref().err());
         let severity = result.as_ref().err().map(|failure| failure.severity);
-        if !matches!(severity, Some(Severity::Conflict | Severity::Slow)) {
+        if !matches!(severity, Some(Severity::Conflict | Severity::Crowded)) {
             let (handler, failed) = (handler.name.clone(), severity.is_some());
             self.sequel.measures.push(Measure::Ran { handler, failed, took: began.elapsed() });
         }

@@ -28,7 +28,7 @@ use self::input::{Act, Input, Reply};
 pub(crate) use self::job::CLAIM;
 pub(crate) use self::operator::Replays;
 use self::records::{Records, Written};
-use self::sql::Company;
+use self::sql::SqlRuns;
 pub(crate) use self::sql::answer_hash;
 use crate::key::{Key, Tag};
 use crate::outside::Launch;
@@ -52,8 +52,7 @@ pub(crate) struct Turn<'t> {
     pub detached: bool,
     /// Set when the same turn was refused by the database. Its SQL handlers then fail with this, without running.
     pub blame: Option<String>,
-    /// Set where the SQL handlers of several inputs share a transaction that overlaps with others.
-    company: Option<Company>,
+    sql: SqlRuns,
     /// Events from before this may have been forgotten.
     watermark: Timestamp,
     tasks: Vec<Task>,
@@ -84,7 +83,7 @@ pub(crate) struct Sequel {
 
 impl<'t> Turn<'t> {
     pub fn new(shared: &'t Arc<Shared>, tx: Box<dyn Tx + 't>) -> Self {
-        let (blame, company, watermark, tasks, touched, starting, events) = Default::default();
+        let (blame, sql, watermark, tasks, touched, starting, events) = Default::default();
         let (held_back, commits, ended, forgotten, redo, sequel) = Default::default();
         let (records, detached) = (Records::new(tx), shared.stopping.is_cancelled());
         Self {
@@ -93,7 +92,7 @@ impl<'t> Turn<'t> {
             began: tokio::time::Instant::now(),
             detached,
             blame,
-            company,
+            sql,
             watermark,
             tasks,
             touched,

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use crate::Sql;
 use crate::key::Key;
 use crate::record::{self, Row, Work};
-use crate::store::{Changes, LogRow, Record, StoreError, StoreResult, Tx, Waits};
+use crate::store::{Changes, Fate, LogRow, Record, StoreError, StoreResult, Tx, Waits};
 
 #[derive(Default)]
 struct Slot {
@@ -108,12 +108,17 @@ impl<'t> Records<'t> {
         self.tx.lend(waits).await
     }
 
-    /// Ends the savepoint, and keeps or drops the handler's work. `false` means that it was not kept.
-    pub async fn take_back(&mut self, keep: bool) -> StoreResult<bool> {
-        let kept = self.tx.take_back(keep).await?;
+    /// Ends the savepoint, and keeps or drops the handler's work.
+    pub async fn take_back(&mut self, keep: bool) -> StoreResult<Fate> {
+        let fate = self.tx.take_back(keep).await?;
         // Their locks went with the savepoint, so they have to be loaded again.
-        self.lent.take().into_iter().flatten().filter(|_| !kept).for_each(|key| _ = self.slots.remove(&key));
-        Ok(kept)
+        self.lent
+            .take()
+            .into_iter()
+            .flatten()
+            .filter(|_| fate != Fate::Kept)
+            .for_each(|key| _ = self.slots.remove(&key));
+        Ok(fate)
     }
 
     pub fn next_version(&mut self) -> Version {

@@ -1,6 +1,6 @@
 //! Runs a SQL handler in the turn's transaction, so that neither its failure nor its waiting harms the others there.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pavane_protocol::Payload;
 
@@ -10,20 +10,24 @@ use crate::handler::outcome::Severity;
 use crate::handler::registry::Handler;
 use crate::handler::spec::{Answer, Prepared};
 use crate::record::{self, Redo, Replay};
-use crate::store::{SHARED_TURN, StoreError, StoreResult, Waits};
+use crate::store::{Fate, SHARED_TURN, STALLED_TURN, StoreError, StoreResult, Waits};
 use crate::{Context, Failure, Result};
 
-/// The SQL handlers that have run in a turn of several inputs.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Company {
-    handlers: usize,
-    was_held_up: bool,
+const WENT_ON: &str = "the handler went on after a statement of its own had failed";
+
+/// The SQL handlers that have run in a turn.
+#[derive(Default)]
+pub(super) struct SqlRuns {
+    /// The turn has several inputs, and overlaps with others.
+    pub is_shared: bool,
+    count: usize,
+    took: Duration,
 }
 
-impl Company {
+impl SqlRuns {
     /// Whether further handlers have to wait for another turn.
-    pub fn is_closed(self) -> bool {
-        self.was_held_up || self.handlers >= MOST_HANDLERS
+    pub fn is_over(&self) -> bool {
+        self.took >= SHARED_TURN || (self.is_shared && self.count >= MOST_HANDLERS)
     }
 }
 
@@ -38,7 +42,7 @@ pub(crate) fn answer_hash(answer: &Answer) -> u64 {
 }
 
 impl Turn<'_> {
-    /// In company, a failure that is a `Conflict` or `Slow` is no attempt, and the job is to run in another turn.
+    /// In a shared turn, a failure that is a `Conflict` or `Crowded` is no attempt, and the job is to run in another turn.
     pub(super) async fn execute_sql(
         &mut self,
         handler: &Handler,
@@ -50,48 +54,56 @@ impl Turn<'_> {
             return Ok(Err(Failure::retry(blame)));
         }
         let policy = &handler.spec.policy;
-        let (waits, limit) = match self.company {
-            None => (Waits::Freely, policy.timeout),
-            Some(Company { handlers: 0, .. }) => (Waits::Briefly, policy.timeout.min(SHARED_TURN)),
-            Some(_) => (Waits::Never, policy.timeout.min(SHARED_TURN)),
+        let (waits, limit) = match (self.sql.is_shared, self.sql.count) {
+            (false, _) if self.shared.store.lanes() == 1 => (Waits::Freely, policy.timeout.min(STALLED_TURN)),
+            (false, _) => (Waits::Freely, policy.timeout),
+            (true, 0) => (Waits::Briefly, policy.timeout.min(SHARED_TURN)),
+            (true, _) => (Waits::Never, policy.timeout.min(SHARED_TURN)),
         };
         let entities = policy.replayable.then(|| Vec::from_iter(cx.loaded.clone()));
         let sql = self.records.lend(waits).await?;
         let began = Instant::now();
         let result = prepared.run_within(limit, cx, sql).await;
         let took = began.elapsed();
-        let result = match self.vet(cx, result).await {
-            Err(StoreError::Conflict(why)) => Err(Failure::new(Severity::Conflict, why)),
-            result => result?,
-        };
+        (self.sql.count, self.sql.took) = (self.sql.count + 1, self.sql.took + took);
         if handler.view.is_none() {
             self.shared.pace.note(took);
         }
-        let result = match (result, &mut self.company) {
-            (result, Some(company)) => {
-                (company.handlers, company.was_held_up) = (company.handlers + 1, took >= SHARED_TURN);
-                let slow = |failure| {
-                    if company.was_held_up { Failure { severity: Severity::Slow, ..failure } } else { failure }
-                };
-                result.map_err(slow)
+        let (result, fate) = self.end_sql(cx, result).await.map_err(|error| match error {
+            // The database ends a session that idles. Unless that uses up attempts, the job comes back for ever.
+            StoreError::Unavailable(why) if took >= STALLED_TURN => {
+                StoreError::Data(format!("the connection was lost, as it is when a handler leaves it idle: {why}"))
             }
-            (Err(Failure { severity: Severity::Conflict, message, .. }), None) => {
-                return Err(StoreError::Conflict(message));
-            }
-            (result, None) => result,
-        };
-        let keep = result.as_ref().is_ok_and(Answer::keeps_effects);
-        let kept = self.records.take_back(keep).await?;
-        if let (true, Ok(answer), None) = (kept, &result, &handler.view) {
-            let replay =
-                entities.map(|entities| Replay { payloads: payloads.into(), entities, answer: answer_hash(answer) });
-            self.redo.push(Redo { call: cx.call.clone(), replay });
-        }
+            error => error,
+        })?;
+        // A handler may hide the error of a statement that met the turn's limits, or reject because of it.
+        let may_be_crowded = waits == Waits::Never || (waits == Waits::Briefly && took >= SHARED_TURN);
         Ok(match result {
-            Ok(_) if keep && !kept => {
-                Err(Failure::retry("the handler went on after a statement of its own had failed"))
+            Err(failure) if failure.severity == Severity::Conflict && took < SHARED_TURN => Err(failure),
+            result if may_be_crowded && (result.is_err() || fate == Fate::Failed) => {
+                Err(Failure::new(Severity::Crowded, "it is run again in a transaction of its own"))
+            }
+            Ok(answer) if answer.keeps_effects() && fate == Fate::Failed => Err(Failure::retry(WENT_ON)),
+            Ok(answer) if fate == Fate::Kept && handler.view.is_none() => {
+                let replay = |entities| Replay { payloads: payloads.into(), entities, answer: answer_hash(&answer) };
+                self.redo.push(Redo { call: cx.call.clone(), replay: entities.map(replay) });
+                Ok(answer)
             }
             result => result,
         })
+    }
+
+    async fn end_sql(&mut self, cx: &mut Context, result: Result<Answer>) -> StoreResult<(Result<Answer>, Fate)> {
+        let result = match self.vet(cx, result).await {
+            Err(StoreError::Conflict(why)) => Err(Failure::new(Severity::Conflict, why)),
+            // Loading what the handler changes is the first statement since it returned.
+            Err(StoreError::Data(why)) => Err(Failure::retry(format_args!("{WENT_ON}: {why}"))),
+            result => result?,
+        };
+        if let (Err(Failure { severity: Severity::Conflict, message, .. }), false) = (&result, self.sql.is_shared) {
+            return Err(StoreError::Conflict(message.clone()));
+        }
+        let fate = self.records.take_back(result.as_ref().is_ok_and(Answer::keeps_effects)).await?;
+        Ok((result, fate))
     }
 }

@@ -13,7 +13,7 @@ use crate::handler::outcome::Severity;
 use crate::handler::registry::{Folds, Handler, View};
 use crate::key::Key;
 use crate::record::Work;
-use crate::store::{StoreResult, Waits};
+use crate::store::{Fate, StoreResult, Waits};
 use crate::view::{Recorded, Stall};
 
 impl Turn<'_> {
@@ -33,7 +33,7 @@ impl Turn<'_> {
                     Some(sql) => fold.fold(events, sql).await,
                     None => Err(none()),
                 };
-                if result.is_ok() && !self.records.take_back(true).await? {
+                if result.is_ok() && self.records.take_back(true).await? != Fate::Kept {
                     return Ok(Some(Stall { event: None, failure: Failure::retry("a statement failed") }));
                 }
                 Ok(result.err().map(|failure| Stall { event: None, failure }))

@@ -4,20 +4,10 @@ use std::time::Duration;
 
 use maud::{Markup, html};
 use pavane::tools::protocol::Timestamp;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+pub use pavane::tools::protocol::{escaped, saga_path};
 
 use crate::query::now;
 use crate::{ParkedItem, SagaSummary};
-
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
-
-pub fn escaped(text: &str) -> impl std::fmt::Display {
-    utf8_percent_encode(text, ESCAPED)
-}
-
-pub fn saga_path(kind: &str, id: &str) -> String {
-    format!("/sagas/{}/{}", escaped(kind), escaped(id))
-}
 
 pub fn span(duration: Duration) -> String {
     match duration.as_secs_f64() {

@@ -47,16 +47,16 @@ async fn content(app: &App, kind: &str, id: &str, run: Option<RunId>) -> Result<
     };
     Ok(html! {
         .title {
-            h1.id { span.muted { (saga.kind) " " } (saga.id) }
-            (badge(saga.status.as_str()))
+            h1.id { span.muted { (saga.summary.kind) " " } (saga.summary.id) }
+            (badge(saga.summary.status.as_str()))
             @if let (None, Some(owner)) = (&track.decision, &saga.steps[0].service) {
-                .actions data-targets=(json!([[owner, { "kind": saga.kind, "id": saga.id }]])) { button.danger data-action="abort" { "Abort" } }
+                .actions data-targets=(json!([[owner, { "kind": saga.summary.kind, "id": saga.summary.id }]])) { button.danger data-action="abort" { "Abort" } }
             }
         }
         p.facts {
-            span { "Started " (ago(saga.started)) }
-            @if let Some(ended) = saga.ended { span { "Settled in " (span(ended.since(saga.started))) } }
-            @if let Some(cause) = &saga.cause { span { "Aborted: " b { (cause) } } }
+            span { "Started " (ago(saga.summary.started)) }
+            @if let Some(ended) = saga.summary.ended { span { "Settled in " (span(ended.since(saga.summary.started))) } }
+            @if let Some(cause) = &saga.summary.cause { span { "Aborted: " b { (cause) } } }
             @if let Some((kind, id)) = &saga.parent { span { "Step of " a href=(saga_path(kind, id)) { (kind) " " (id) } } }
             @for (kind, id) in &saga.children { span { "Child " a href=(saga_path(kind, id)) { (kind) } } }
             @for run in &saga.other_runs { a href={ "?run=" (run) } { "Another run" } }
@@ -126,7 +126,7 @@ fn timeline(saga: &SagaDetail) -> Markup {
         .scroll { table.lanes {
             thead { tr { th.right { "After" } @for lane in &lanes { th { (lane) } } } }
             tbody { @for event in &saga.events { tr {
-                td.right.muted title=(event.time) { (span(event.time.since(saga.started))) }
+                td.right.muted title=(event.time) { (span(event.time.since(saga.summary.started))) }
                 @for lane in &lanes { td { @if **lane == event.service {
                     details class=(event.tone) id=(event.id) { summary { (event.summary) } p { code { (event.name) } } pre { (body(event)) } }
                 } } }
