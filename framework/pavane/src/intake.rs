@@ -35,18 +35,13 @@ pub(crate) fn subscription(shared: &Shared, is_new: bool) -> Subscription {
 }
 
 pub(crate) fn translate(_: &Shared, stored: &Stored, manner: Manner) -> Option<Input> {
-    Some(
-        stored
-            .message
-            .event(stored.time)
-            .map_or_else(|error| unreadable(stored, error), |event| Input::event(event, manner)),
-    )
+    Some(stored.event().map_or_else(|error| unreadable(stored, error), |event| Input::event(event, manner)))
 }
 
 pub(crate) fn unreadable(stored: &Stored, error: String) -> Input {
-    let id = EventId::derived(&stored.message.subject, format!("{}@{}", stored.sequence, stored.time).as_bytes());
-    let error = format!("message {} on {} cannot be read: {error}", stored.sequence, stored.message.subject);
-    Input::Task(Key::inbox(id, plain::HELD), Act::Hold(Held::unreadable(&stored.message, stored.time), error))
+    let id = EventId::derived(&stored.message().subject, format!("{}@{}", stored.sequence, stored.time).as_bytes());
+    let error = format!("message {} on {} cannot be read: {error}", stored.sequence, stored.message().subject);
+    Input::Task(Key::inbox(id, plain::HELD), Act::Hold(Held::unreadable(stored.message(), stored.time), error))
 }
 
 #[derive(Default)]
@@ -80,7 +75,7 @@ async fn pump(
             (true, false) => room.freed.notified().await,
             (true, true) => {}
             (false, _) => {
-                let bytes = batch.iter().map(|stored| stored.message.body.len().max(LEAST_BYTES)).sum();
+                let bytes = batch.iter().map(|stored| stored.message().body.len().max(LEAST_BYTES)).sum();
                 room.held.fetch_add(bytes, Ordering::Relaxed);
                 shared.metrics.consumed(batch.len());
                 let (mut held, mut passed_over) = (Vec::with_capacity(batch.len()), Vec::new());

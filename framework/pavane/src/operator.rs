@@ -112,9 +112,9 @@ impl StreamReader {
         let batch = self.0.next(true).await?.into_iter().map(|stored| RawMessage {
             sequence: stored.sequence,
             time: stored.time,
-            name: stored.message.subject.splitn(3, '.').nth(2).unwrap_or_default().into(),
-            headers: stored.message.pairs().map(|(name, value)| (name.into(), value.into())).collect(),
-            body: stored.message.body,
+            name: stored.message().subject.splitn(3, '.').nth(2).unwrap_or_default().into(),
+            headers: stored.message().pairs().map(|(name, value)| (name.into(), value.into())).collect(),
+            body: stored.message().body.clone(),
         });
         Ok(batch.collect())
     }

@@ -34,7 +34,7 @@ pub struct Recorded {
     /// Its sequence. After the broker has lost data, a sequence may be used again.
     pub sequence: u64,
     /// The event.
-    pub event: Envelope,
+    pub event: Arc<Envelope>,
 }
 
 /// A view that takes every event of the namespace in batches, for tools such as the tracker.
@@ -165,7 +165,7 @@ impl Follower<'_> {
             let mut batch = feed.next(true).await?;
             let is_small = |batch: &[Stored]| {
                 batch.len() < CATCH_UP_EVENTS
-                    && batch.iter().map(|each| each.message.body.len()).sum::<usize>() < CATCH_UP_BYTES
+                    && batch.iter().map(|each| each.message().body.len()).sum::<usize>() < CATCH_UP_BYTES
             };
             while !feed.is_at_end() && is_small(&batch) {
                 batch.extend(feed.next(true).await?);
@@ -196,7 +196,7 @@ impl Follower<'_> {
             |stored: &Stored| stored.sequence <= sequence && stored.time <= time && stored.time < watermark;
         let mut events = Vec::with_capacity(batch.len());
         for stored in batch.iter().filter(|stored| !is_forgotten(stored)) {
-            match stored.message.event(stored.time) {
+            match stored.event() {
                 Ok(event) => events.push(Recorded { sequence: stored.sequence, event }),
                 Err(error) if shared.passive => {
                     tracing::warn!(service = %shared.name, "message {} is passed over: {error}", stored.sequence)

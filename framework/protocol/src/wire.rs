@@ -35,9 +35,10 @@ pub fn encode_attribute(value: &str) -> Cow<'_, str> {
 
 /// Reads an attribute from a header.
 pub fn decode_attribute(value: &str) -> Result<Cow<'_, str>, std::str::Utf8Error> {
-    let value = value.trim();
+    let value = value.trim_ascii();
     match value.strip_prefix('"').and_then(|value| value.strip_suffix('"')) {
         Some(quoted) => Ok(percent_decode_str(&unquote(quoted)).decode_utf8()?.into_owned().into()),
+        None if !value.contains('%') => Ok(value.into()),
         None => percent_decode_str(value).decode_utf8(),
     }
 }

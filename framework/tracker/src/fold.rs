@@ -109,7 +109,7 @@ async fn fold_sagas(
 ) -> Result<(), Error> {
     let mut by_run = BTreeMap::<RunId, Vec<Envelope>>::new();
     for Recorded { event, .. } in events {
-        event.saga.iter().for_each(|saga| by_run.entry(saga.run).or_default().push(event.clone()));
+        event.saga.iter().for_each(|saga| by_run.entry(saga.run).or_default().push(Envelope::clone(event)));
     }
     let known = db
         .each(

@@ -1,6 +1,5 @@
 //! What the auditor does between rounds.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use pavane_protocol::{Timestamp, Version};
@@ -31,11 +30,10 @@ pub(super) async fn chores(shared: &Shared, audit: &Audit, now: Timestamp) -> Re
         shared.read::<Replays>(&Replays::key()).await?.and_then(|replays| replays.0.into_iter().next())
     {
         scan(shared, from.saturating_sub(1), shared.bus.state(&Stream::Events).await?.last, |batch| {
-            let events = batch.iter().filter_map(|stored| stored.message.event(stored.time).ok());
+            let events = batch.iter().filter_map(|stored| stored.event().ok());
             let events = events
                 .filter(|event| saga.as_ref().is_none_or(|id| event.saga.as_ref().is_some_and(|saga| saga.id == id)));
-            let arrival =
-                |event| Arrival { event: Arc::new(event), manner: Manner::History, only: Some(handler.clone()) };
+            let arrival = |event| Arrival { event, manner: Manner::History, only: Some(handler.clone()) };
             shared.submit_all(events.map(arrival).map(Input::Event).collect())
         })
         .await?;

@@ -212,10 +212,7 @@ async fn repair(
     // Rows may have been sent since the stream's state was read.
     let (mut seen, last) = (BTreeSet::new(), shared.bus.state(&Stream::Events).await?.last.max(state.last));
     scan(shared, standing, last, |batch| {
-        let own = batch
-            .iter()
-            .filter_map(|stored| stored.message.event(stored.time).ok())
-            .filter(|event| event.source == shared.name);
+        let own = batch.iter().filter_map(|stored| stored.event().ok()).filter(|event| event.source == shared.name);
         seen.extend(own.map(|event| event.id));
         async { Ok(()) }
     })

@@ -52,9 +52,9 @@ pub(super) async fn read(
     let manner = if from < newest.read_to || from == 0 { Manner::History } else { Manner::Usual };
     let filters = intake::subscription(shared, false).filters;
     scan(shared, from, to, |batch| {
-        let inputs = batch.iter().filter_map(|stored| match stored.message.event(stored.time) {
+        let inputs = batch.iter().filter_map(|stored| match stored.event() {
             Ok(event) if is_for(shared, &event) => Some(Input::event(event, manner)),
-            Err(error) if filters.iter().any(|filter| subject_matches(filter, &stored.message.subject)) => {
+            Err(error) if filters.iter().any(|filter| subject_matches(filter, &stored.message().subject)) => {
                 Some(intake::unreadable(stored, error))
             }
             _ => None,

@@ -249,7 +249,7 @@ impl Bus for JetStream {
             Ok(found) => {
                 let message = Message { subject: found.subject, headers: found.headers, body: found.payload };
                 let time = std::time::SystemTime::from(found.time).into();
-                Ok(Some(Stored { sequence, time, message, deliveries: 1, receipt: None }))
+                Ok(Some(Stored::new(sequence, time, message)))
             }
             Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => Ok(None),
             Err(error) => Err(failed(error)),

@@ -69,18 +69,18 @@ impl Bus for MemoryBus {
     }
 
     async fn publish(&self, messages: Vec<Message>) -> Result<u64, Refusal> {
-        let (mut highest, mut is_answered) = (0, true);
-        for message in messages {
-            // One that is lost on its way does not stop those behind it.
-            if self.request(|_| Ok(())).await.is_ok() {
+        let world = &self.site.world;
+        // The one whose answer is lost may be lost itself, which does not stop those behind it.
+        let unanswered = world.strikes(Mishap::AnswerLost).then(|| world.below(2 * messages.len() as u64));
+        let mut highest = 0;
+        for (at, message) in (0..).zip(messages) {
+            self.site.pass().await;
+            if unanswered != Some(at) {
                 highest = highest.max(self.broker.publish(message, true));
-            } else {
-                is_answered = false;
             }
-            is_answered &= !self.site.world.strikes(Mishap::AnswerLost);
         }
         self.site.pass().await;
-        if is_answered { Ok(highest) } else { Err(Refusal::Other("an answer was lost".into())) }
+        unanswered.map_or(Ok(highest), |_| Err(Refusal::Other("an answer was lost".into())))
     }
 
     async fn append(&self, after: u64, body: Bytes) -> BusResult<u64> {

@@ -10,13 +10,14 @@ mod pull;
 mod streams;
 
 use std::collections::BTreeSet;
+use std::sync::{Arc, OnceLock};
 
 use async_nats::Subject;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 pub(crate) use message::{Message, subject_matches};
-use pavane_protocol::{Name, Timestamp};
+use pavane_protocol::{Envelope, Name, Timestamp};
 #[cfg(feature = "testing")]
 pub(crate) use streams::{ACK_WAIT, union};
 
@@ -80,15 +81,37 @@ pub(crate) struct ConsumerState {
     pub backlog: u64,
 }
 
-/// A message as a stream holds it.
+/// A message as a stream holds it. Cloning is cheap.
 #[derive(Clone, Debug)]
 pub(crate) struct Stored {
     pub sequence: u64,
     pub time: Timestamp,
-    pub message: Message,
     pub deliveries: u64,
     /// What to acknowledge it by.
     pub receipt: Option<Subject>,
+    content: Arc<(Message, OnceLock<Reading>)>,
+}
+
+type Reading = Result<Arc<Envelope>, String>;
+
+impl Stored {
+    pub fn new(sequence: u64, time: Timestamp, message: Message) -> Self {
+        Self { sequence, time, deliveries: 1, receipt: None, content: Arc::new((message, OnceLock::new())) }
+    }
+
+    /// The same message, as a consumer gives it.
+    pub fn delivered(self, deliveries: u64, receipt: Option<Subject>) -> Self {
+        Self { deliveries, receipt, ..self }
+    }
+
+    pub fn message(&self) -> &Message {
+        &self.content.0
+    }
+
+    /// The event in it. It is read once, however many simulated services are given it.
+    pub fn event(&self) -> Reading {
+        self.content.1.get_or_init(|| self.message().event(self.time).map(Arc::new)).clone()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

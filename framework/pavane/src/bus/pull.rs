@@ -91,7 +91,7 @@ impl Pull {
         self.pending = pending;
         let message = Message { subject, headers: headers.unwrap_or_default(), body: payload };
         let time = Timestamp::from_micros((nanos / 1000) as i64);
-        batch.push(Stored { sequence, time, message, deliveries, receipt: reply });
+        batch.push(Stored::new(sequence, time, message).delivered(deliveries, reply));
         Ok(())
     }
 }

@@ -21,7 +21,7 @@ async fn last_frame(shared: &Shared, state: &StreamState) -> Result<Option<(u64,
     let (mut feed, mut last) = (shared.bus.read(&Stream::Journal, Start::Sequence(1), &[]).await?, None);
     while !feed.is_at_end() {
         for stored in feed.next(true).await? {
-            last = Frame::read(&stored.message.body)?.map(|frame| (stored.sequence, frame)).or(last);
+            last = Frame::read(&stored.message().body)?.map(|frame| (stored.sequence, frame)).or(last);
         }
     }
     Ok(last)
@@ -29,7 +29,7 @@ async fn last_frame(shared: &Shared, state: &StreamState) -> Result<Option<(u64,
 
 async fn frame_at(shared: &Shared, sequence: u64) -> Result<Option<Frame>, Error> {
     let stored = if sequence == 0 { None } else { shared.bus.get(&Stream::Journal, sequence).await? };
-    Ok(stored.map(|stored| Frame::read(&stored.message.body)).transpose()?.flatten())
+    Ok(stored.map(|stored| Frame::read(&stored.message().body)).transpose()?.flatten())
 }
 
 /// Returns a journal that can be appended to, once the store holds all that the journal does.

@@ -7,7 +7,7 @@ use pavane_protocol::Version;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::bus::{Feed, Start, Stored, Stream};
+use crate::bus::{Feed, Start, Stream};
 use crate::shared::Shared;
 use crate::store::{LogRow, Mark};
 use crate::{Error, record};
@@ -128,10 +128,10 @@ impl Reader {
 
     pub async fn next(&mut self) -> Result<Option<Item>, Error> {
         while self.items.is_empty() && self.at < self.last && !self.feed.is_at_end() {
-            for Stored { sequence, message, .. } in self.feed.next(true).await? {
-                self.at = sequence;
-                if let Some(frame) = Frame::read(&message.body)?.filter(|_| sequence <= self.last) {
-                    self.assembler.take(sequence, frame, &mut self.items);
+            for stored in self.feed.next(true).await? {
+                self.at = stored.sequence;
+                if let Some(frame) = Frame::read(&stored.message().body)?.filter(|_| self.at <= self.last) {
+                    self.assembler.take(self.at, frame, &mut self.items);
                 }
             }
         }

@@ -47,7 +47,7 @@ pub(crate) struct Listener {
 pub(crate) struct Log {
     pub messages: BTreeMap<u64, Stored>,
     pub last: u64,
-    ids: BTreeMap<String, u64>,
+    ids: foldhash::HashMap<String, u64>,
     pub consumers: BTreeMap<String, Consumer>,
 }
 
@@ -73,7 +73,7 @@ impl Log {
         let time =
             time.max(self.messages.last_key_value().map_or(time, |(_, last)| last.time + Duration::from_micros(1)));
         self.last += 1;
-        self.messages.insert(self.last, Stored { sequence: self.last, time, message, deliveries: 1, receipt: None });
+        self.messages.insert(self.last, Stored::new(self.last, time, message));
         self.last
     }
 
@@ -99,7 +99,7 @@ impl Log {
 
     pub fn matching<'a>(&'a self, after: u64, filters: &'a [String]) -> impl Iterator<Item = &'a Stored> {
         let matches = |stored: &&Stored| {
-            filters.is_empty() || filters.iter().any(|filter| subject_matches(filter, &stored.message.subject))
+            filters.is_empty() || filters.iter().any(|filter| subject_matches(filter, &stored.message().subject))
         };
         self.messages.range(after + 1..).map(|(_, stored)| stored).filter(matches)
     }
@@ -147,7 +147,7 @@ impl Log {
         for (sequence, (due, deliveries)) in consumer.pending.iter_mut().filter(|(_, (due, _))| *due <= now) {
             (*due, *deliveries) = (now + ACK_WAIT, *deliveries + 1);
             let receipt = Some(format!("{stream} {name} {sequence}").into());
-            let stored = Stored { deliveries: *deliveries, receipt, ..self.messages[sequence].clone() };
+            let stored = self.messages[sequence].clone().delivered(*deliveries, receipt);
             batch.extend(world.strikes(Mishap::Duplicate).then(|| stored.clone()));
             batch.push(stored);
         }
@@ -181,8 +181,9 @@ impl Broker {
         if let Some(&first) = log.ids.get(&id).filter(|_| dedupe && !self.world.strikes(Mishap::Duplicate)) {
             return first;
         }
-        state.history.extend(message.event(now).ok().filter(|event| state.seen.insert(event.id)));
         let sequence = log.push(now, message);
+        let event = log.messages[&sequence].event().ok().filter(|event| state.seen.insert(event.id));
+        state.history.extend(event.as_deref().cloned());
         log.ids.insert(id, sequence);
         self.published.notify_waiters();
         sequence

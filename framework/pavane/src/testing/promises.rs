@@ -141,8 +141,7 @@ pub(super) fn check(harness: &Harness, history: &[Envelope]) -> (usize, Vec<Stri
     }
     let mut state = harness.cluster.broker.state.lock();
     let stored = state.stream(Broker::EVENTS).into_iter().flat_map(|log| log.messages.values());
-    let kept =
-        BTreeSet::from_iter(stored.filter_map(|stored| stored.message.event(stored.time).ok()).map(|event| event.id));
+    let kept = BTreeSet::from_iter(stored.filter_map(|stored| stored.event().ok()).map(|event| event.id));
     let lost = history
         .iter()
         .filter(|event| !kept.contains(&event.id) && services.iter().any(|service| service.name() == event.source));

@@ -45,8 +45,8 @@ pub(crate) enum Manner {
 }
 
 impl Input {
-    pub fn event(event: Envelope, manner: Manner) -> Self {
-        Self::Event(Arrival { event: Arc::new(event), manner, only: None })
+    pub fn event(event: impl Into<Arc<Envelope>>, manner: Manner) -> Self {
+        Self::Event(Arrival { event: event.into(), manner, only: None })
     }
 
     /// Roughly what it adds to a turn.

@@ -101,7 +101,7 @@ impl Turn<'_> {
                 marks.insert(key.clone(), self.records.get(&key)?.unwrap_or_default());
             }
             if marks.entry(key).or_default().insert(event.id) {
-                unseen.push(event);
+                unseen.push(&**event);
             }
         }
         if !unseen.is_empty() {

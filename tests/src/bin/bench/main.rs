@@ -19,7 +19,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const ALL: &str = "shape; shape --keys 1; shape --aborts; shape --bytes 500000 --count 300 --callers 16; \
     shape --long --count 1500; shape --postgres; shape --postgres --replicas 3; shape --nodes 3; \
     shop; shop --lines 1000 --count 100 --callers 16; tracing; trip; cli; idle; \
-    calls 1000; gateway 20000; waiting 100000; tracker 1000000; stored 1000000; \
+    calls 1000; gateway 20000; waiting 100000; tracker 1000000; stored 1000000; stored 1000000 --alone; \
     backlog 100000; backlog 1000000; store 100000; store 1000000";
 
 /// Times Pavane's features. Build first with `cargo build --release --workspace`.
@@ -52,7 +52,12 @@ enum Bench {
     /// The tracker's fold, and then its slowest page or search
     Tracker { count: usize },
     /// What stored sagas cost new ones, and a start
-    Stored { count: usize },
+    Stored {
+        count: usize,
+        /// Sagas of one service that change no entity, so that its store is all the work
+        #[arg(long)]
+        alone: bool,
+    },
     /// A handler and a view that catch up with a stream, beside a bare reader
     Backlog { count: usize },
     /// Rebuilding a store from its journal
@@ -74,7 +79,7 @@ async fn run(bench: Bench) -> Result<Value> {
         Bench::Gateway { count } => features::gateway(count).await,
         Bench::Waiting { count } => scale::waiting(count).await,
         Bench::Tracker { count } => features::tracker(count).await,
-        Bench::Stored { count } => scale::stored(count).await,
+        Bench::Stored { count, alone } => scale::stored(count, alone).await,
         Bench::Backlog { count } => scale::backlog(count).await,
         Bench::Store { count } => scale::store(count).await,
         Bench::Apart { part, count } => scale::apart(part, count).await,

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use crate::features::counted;
 use crate::measure::{CALLERS, id, median, megabytes, per_second, printed, rate};
+use crate::shapes::{Asked, Receiver, Sender, Short};
 use crate::work::*;
 
 const ROUND: usize = 20_000;
@@ -75,25 +76,32 @@ pub async fn waiting(count: usize) -> Result<Value> {
 }
 
 /// The two stores take turns, since the machine's speed drifts while one is filled.
-pub async fn stored(count: usize) -> Result<Value> {
-    let full = System::new(1, false);
-    let service = worker(full.config(), "").await?;
-    quick(&service, count, |_| id()).await?;
-    let mut rates = Vec::new();
+pub async fn stored(count: usize, alone: bool) -> Result<Value> {
+    let open = async |system: &System| {
+        let owner = || Service::builder("sender", system.config()).handle(Sender).spawn();
+        Ok::<_, pavane::Failure>(if alone { worker(system.config(), "").await? } else { owner().await? })
+    };
+    let receiver = async |system: &System| Service::builder("receiver", system.config()).handle(Receiver).spawn().await;
+    let run = async |owner: &Service, count| {
+        let one = async |_| Ok(owner.start::<Short>(&id(), &Asked::usual()).await?.settled().await?);
+        if alone { quick(owner, count, |_| id()).await } else { rate(count, CALLERS, one).await }
+    };
+    let (full, mut rates) = (System::new(1, false), Vec::new());
+    let (owner, _receiver) = (open(&full).await?, receiver(&full).await?);
+    run(&owner, count).await?;
     let percent = median(async || {
         let empty = System::new(1, false);
-        let new = worker(empty.config(), "").await?;
-        let pair = (quick(&service, 3 * ROUND, |_| id()).await?, quick(&new, 3 * ROUND, |_| id()).await?);
+        let (new, other) = (open(&empty).await?, receiver(&empty).await?);
+        let pair = (run(&owner, 2 * ROUND).await?, run(&new, 2 * ROUND).await?);
         rates.push(pair);
-        Ok(new.stop().await.map(|()| 100 * pair.0 / pair.1)?)
+        Ok(tokio::try_join!(new.stop(), other.stop()).map(|_| 100 * pair.0 / pair.1)?)
     });
     let percent = percent.await?;
-    stop_once_published(service).await?;
+    stop_once_published(owner).await?;
     let start = median(async || {
         let began = Instant::now();
-        let service = worker(full.config(), "").await?;
-        let took = began.elapsed().as_millis() as u64;
-        Ok(service.stop().await.map(|()| took)?)
+        let (owner, took) = (open(&full).await?, began.elapsed().as_millis() as u64);
+        Ok(owner.stop().await.map(|()| took)?)
     });
     Ok(json!({ "percent_of_empty": percent, "sagas_per_s_full_and_empty": rates, "start_ms": start.await? }))
 }

@@ -10,6 +10,9 @@ use crate::long::{Even, Hop, Long, Odd};
 use crate::measure::{CALLERS, id, median, megabytes, rate};
 use crate::work::Count;
 
+const KEYS: usize = 10_000;
+const BYTES: usize = 100;
+
 #[derive(clap::Args)]
 pub struct Shape {
     /// Sagas in each of three rounds
@@ -18,10 +21,10 @@ pub struct Shape {
     #[arg(long, default_value_t = CALLERS)]
     callers: usize,
     /// How many entities the sagas are spread over
-    #[arg(long, default_value_t = 10_000)]
+    #[arg(long, default_value_t = KEYS)]
     keys: usize,
     /// Random text in each event
-    #[arg(long, default_value_t = 100)]
+    #[arg(long, default_value_t = BYTES)]
     bytes: usize,
     /// Every saga is rejected at its last step
     #[arg(long)]
@@ -47,6 +50,13 @@ pub struct Asked {
     aborts: bool,
 }
 
+impl Asked {
+    pub fn usual() -> Self {
+        let text = (0..BYTES).map(|_| fastrand::alphanumeric()).collect();
+        Self { key: fastrand::usize(..KEYS).to_string(), text, aborts: false }
+    }
+}
+
 #[derive(Event, Serialize, Deserialize)]
 #[event("sent")]
 pub struct Sent(Asked);
@@ -61,7 +71,7 @@ pub struct Refused;
 
 saga! { pub Short { Send: Asked => Sent; Receive: Sent => Received | Refused; } }
 
-struct Sender;
+pub struct Sender;
 
 #[pavane::handlers]
 impl Sender {
@@ -76,7 +86,7 @@ impl Sender {
     }
 }
 
-struct Receiver;
+pub struct Receiver;
 
 #[pavane::handlers]
 impl Receiver {
