@@ -89,7 +89,7 @@ fn a_new_project_the_tutorial_and_the_readme_do_as_they_say() {
             _ => assert_eq!(label, "sh", "`.ci/package` runs those, and nothing would run this"),
         }
     }
-    assert!(printed(&mut project.cargo(&["test"]), true).contains("1 passed"));
+    assert!(printed(&mut project.cargo(&["test"]), true).matches("1 passed").count() == 2);
     let [first, _] = project.run();
     assert!(first.contains("the connection was reset") && first.contains("Print succeeded"), "{first}");
     project.replace("src/wallet.rs", "+= it.cents", "+= it.cents - 1");

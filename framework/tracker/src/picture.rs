@@ -4,10 +4,14 @@ use std::collections::BTreeMap;
 
 use pavane::Error;
 use pavane::tools::protocol::{
-    Decision, Envelope, HandlerKind, Manifest, Name, Notice, Plan, RunId, Signal, StepIndex, Topic, Track, causal_order,
+    Cause, Decision, Envelope, HandlerKind, Manifest, Name, Notice, Plan, RunId, Signal, StepIndex, Topic, Track,
+    causal_order,
 };
 
 use crate::{App, Awaited, EventDetail, ParkedItem, SagaDetail, SagaSummary, StepDetail};
+
+/// Enough of a rejection to tell its reason.
+const QUOTED_CHARS: usize = 100;
 
 /// The service whose manifest says that it serves a step.
 pub fn server<'a>(manifests: &'a BTreeMap<Name, Manifest>, kind: &str, name: &str) -> Option<&'a Name> {
@@ -88,6 +92,10 @@ fn describe(plan: &Plan, event: Envelope) -> EventDetail {
         (Some(signal), _) => match signal {
             Signal::Succeeded { step, skipped: true, .. } => ("plain", format!("{} was skipped", name(step))),
             Signal::Succeeded { step, .. } => ("good", format!("{} succeeded", name(step))),
+            Signal::Rejected { step, cause: Cause::Rejected(event), .. } => {
+                let body = String::from_iter(String::from_utf8_lossy(&event.body.0).chars().take(QUOTED_CHARS));
+                ("bad", format!("{}: rejected with {} {body}", name(step), event.name))
+            }
             Signal::Rejected { step, cause, .. } => ("bad", format!("{}: {cause}", name(step))),
             Signal::Waiting { step, child: Some((kind, _)) } => {
                 ("plain", format!("{} started a {kind} saga", name(step)))

@@ -61,3 +61,14 @@ async fn every_table_empties_again_once_its_rows_are_old() {
     }
     assert!((0..3).all(|at| !shop.log(at).contains("an attempt failed")));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_collector_that_never_answers_holds_nothing_up() {
+    let (mut shop, silent) = (System::new(1, false), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    shop.environment.push(("OTEL_EXPORTER_OTLP_ENDPOINT".into(), format!("http://{}", silent.local_addr().unwrap())));
+    shop.add([CHECKOUT.join(",").as_str()]).await;
+    books::seed(&shop).await;
+    // Their spans are more than the exporter's queue holds.
+    books::check(&shop, Load::start(&shop, 600, 32, 30.0).end_at(600).await).await;
+    assert!(shop.process(0).stop().success());
+}

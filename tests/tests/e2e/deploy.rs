@@ -55,7 +55,7 @@ macro_rules! build {
 
         #[pavane::handlers]
         impl Payments {
-            #[step(Checkout::Charge, compensate = none)]
+            #[step(Checkout::Charge, compensate = keep)]
             fn charge(&self, placed: &Placed, #[key("sum")] sum: &mut One<Sum>) -> Outcome<Charged, Declined> {
                 sum.or_default().0 += placed.$field;
                 if placed.$field.is_multiple_of(5) { reject(Declined) } else { Ok(Charged) }
@@ -84,7 +84,7 @@ mod new {
 
     #[pavane::handlers]
     impl Fraud {
-        #[step(Checkout::Review, compensate = none)]
+        #[step(Checkout::Review, compensate = keep)]
         fn review(&self, _: &Placed, #[key("sum")] reviews: &mut One<Sum>) -> Outcome<Reviewed> {
             reviews.or_default().0 += 1;
             Ok(Reviewed)

@@ -31,7 +31,7 @@ pub struct Refused;
 #[entity("count")]
 struct Count(usize);
 
-saga! { pub Transfer { Move: Asked => Moved | Refused; } }
+saga! { pub Transfer { Move: Asked => Moved | Refused, pivot; } }
 
 struct Bank;
 

@@ -1,5 +1,5 @@
 //! Runs both services in one process, for development. In production each is a program of its own:
-//! `Service::from_env("wallet")?.handle(Wallet).run().await`.
+//! `Telemetry::init("wallet")` for its logs, and then `Service::from_env("wallet")?.handle(Wallet).run().await`.
 
 use app::flow::{BookSeat, Booking};
 use app::seats::Seats;

@@ -34,8 +34,9 @@ pub fn handlers(view: Option<&View>, block: &ItemImpl) -> Result<Vec<Handler>> {
     for function in functions(block) {
         for marking in function.attrs.iter().filter_map(Marking::read) {
             let marking = marking?;
-            let find =
-                |name: &Option<Ident>| name.as_ref().filter(|name| *name != "none").map(|name| named(block, name));
+            let find = |name: &Option<Ident>| {
+                name.as_ref().filter(|name| *name != "none" && *name != "keep").map(|name| named(block, name))
+            };
             let [then, complete, compensate] = [&marking.then, &marking.complete, &marking.compensate].map(find);
             let (then, complete, compensate) = (then.transpose()?, complete.transpose()?, compensate.transpose()?);
             let handler = Handler { marking, forward: Method::read(function)?, then, complete, compensate };

@@ -73,9 +73,13 @@ fn step(handler: &Handler, step: &Path) -> TokenStream {
         None => (quote!(outcome), quote_spanned!(step.span()=> __p::acts(#step);)),
     };
     checks.extend(event_checks(forward, |_| "triggered_by", step));
-    if let (Some(name), Some(_)) = (&handler.marking.compensate, &handler.compensate) {
-        checks.extend(quote_spanned!(name.span()=> __p::reversible(#step);));
-    }
+    checks.extend(match (&handler.marking.compensate, &handler.compensate) {
+        (Some(name), Some(_)) => quote_spanned!(name.span()=> __p::reversible(#step);),
+        (Some(name), None) if name == "none" && forward.can_write() => {
+            quote_spanned!(name.span()=> __p::is_final(#step);)
+        }
+        _ => quote!(),
+    });
     let against = quote!(#step,);
     // A step that was begun and never answered is undone too, and has no output then.
     let unsure = forward.is_outside() || forward.may_wait();

@@ -74,6 +74,10 @@ impl Method {
         })
     }
 
+    pub fn can_write(&self) -> bool {
+        self.parameters.iter().any(|it| matches!(it, Parameter::Sql(..) | Parameter::Entities { mutable: true, .. }))
+    }
+
     pub fn is_outside(&self) -> bool {
         self.is_async && self.database().is_none()
     }

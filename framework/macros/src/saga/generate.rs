@@ -106,6 +106,13 @@ fn marker(saga: &Saga, plan: &Plan, at: StepIndex, step: &Step) -> TokenStream {
         }
         None => quote!(impl ::pavane::__private::Acts for #marker {}),
     });
+    if plan.pivot().is_some_and(|pivot| pivot == at || plan.ancestors(at).contains(pivot)) {
+        checks.extend(quote!(impl ::pavane::__private::Final for #marker {}));
+    }
+    if at == 0 {
+        let request = &step.triggers[0];
+        checks.extend(quote_spanned!(request.span()=> const _: () = ::pavane::__private::request::<#request>();));
+    }
     if !step.pivot {
         checks.extend(quote!(impl ::pavane::__private::Reversible for #marker {}));
     }

@@ -52,6 +52,14 @@ pub trait Spawns: Step {
 #[diagnostic::on_unimplemented(message = "the pivot cannot be undone", label = "write `compensate = none`")]
 pub trait Reversible {}
 
+#[diagnostic::on_unimplemented(
+    message = "this step can write, and its saga may still be aborted after it has succeeded",
+    label = "its writes would stand while the other steps are undone",
+    note = "name a compensation, or mark the step `pivot` in `saga!`",
+    note = "if it only reads, or its writes should outlast an abort, write `compensate = keep`"
+)]
+pub trait Final {}
+
 #[diagnostic::on_unimplemented(message = "a guest recalls only the event that it reacted to, `{Self}`, and not `{E}`")]
 pub trait Is<E> {}
 
@@ -66,6 +74,15 @@ pub fn emitted_in<E, S: EmittedIn<E>>(_: S) {}
 pub fn same_event<E, F: Is<E>>(_: PhantomData<F>) {}
 pub fn acts(_: impl Acts) {}
 pub fn reversible(_: impl Reversible) {}
+pub fn is_final(_: impl Final) {}
+
+pub const fn request<E: Event>() {
+    let mut fields = E::FIELDS.as_bytes();
+    while let [sign, rest @ ..] = fields {
+        assert!(*sign != b'?', "a request is never published, so make the first step's event `searchable` instead");
+        fields = rest;
+    }
+}
 
 #[diagnostic::on_unimplemented(
     message = "this step must return `Outcome<{T}, {R}>`",

@@ -186,7 +186,10 @@ impl Registry {
                 match (method.mode, database) {
                     (Mode::Sql(_), None) => problems.push(format!("`{name}` runs SQL, and this store has none")),
                     (Mode::Sql(wanted), Some(store)) if wanted != Database::Any && wanted != store => {
-                        problems.push(format!("`{name}` takes a {wanted:?} connection, and the store is {store:?}"));
+                        let advice = "set DATABASE_URL, or give the service a pool";
+                        problems.push(format!(
+                            "`{name}` takes a {wanted:?} connection, and the store is {store:?}: {advice}"
+                        ));
                     }
                     _ => {}
                 }

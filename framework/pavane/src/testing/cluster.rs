@@ -1,6 +1,7 @@
 //! The simulated services, each with a disk and replicas that are started again when they die.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -12,6 +13,7 @@ use super::broker::Broker;
 use super::probe::Probe;
 use super::world::{Site, World};
 use crate::bus::memory::MemoryBus;
+use crate::journal::Identity;
 use crate::key::Key;
 use crate::service::Ground;
 use crate::shared::Flaw;
@@ -26,6 +28,7 @@ pub(crate) struct Member {
     pub name: Name,
     pub recipe: Mutex<Recipe>,
     pub disk: Arc<Disk>,
+    has_run: AtomicBool,
     /// Each replica's present life, and whether it is ready.
     pub replicas: Mutex<Vec<Option<(Service, bool)>>>,
 }
@@ -64,6 +67,7 @@ impl Cluster {
             name: name.into(),
             recipe: recipe.into(),
             disk: Arc::default(),
+            has_run: false.into(),
             replicas: vec![None; replicas].into(),
         });
         member.disk.shift.add(self.broker.shift.micros());
@@ -90,6 +94,11 @@ impl Cluster {
         let store: Arc<dyn Store> = match &builder.pool {
             Some(pool) => {
                 let store = pool.open(&member.name, &builder.config, false).await?;
+                let is_used = !store.session().await?.get(&[Identity::key()]).await?.is_empty();
+                if !member.has_run.swap(true, Ordering::Relaxed) && is_used {
+                    let problem = "its database holds an earlier run's sagas, which the test would find again";
+                    return Err(Error::Config(format!("{problem}: give each test a fresh database")));
+                }
                 store.shift().add(self.broker.shift.micros());
                 store
             }

@@ -439,3 +439,14 @@ async fn another_teams_step_can_be_stubbed() {
     assert!(shop.run("ok").await.is_committed() && !shop.run("other").await.is_committed());
     assert!(shop.test.timeline().contains("orders.pavane.saga.checkout.aborted"));
 }
+
+#[tokio::test]
+async fn a_commit_that_is_also_the_end_is_one_event_and_settles_once() {
+    let (shop, _) = Shop::open().await;
+    let loyalty = shop.test.service("loyalty", |service| service.handle(Loyalty(Notes::default()))).await;
+    // With Reserve skipped, only the owner has anything to complete.
+    assert!(shop.run("skip").await.is_committed());
+    shop.test.redeliver_all().await;
+    assert_eq!((notices(&shop.test, "committed").len(), notices(&shop.test, "ended").len()), (1, 0));
+    assert_eq!(count(&loyalty, "committed").await, 1);
+}

@@ -131,3 +131,14 @@ async fn on_postgres() -> Result<()> {
     config.database_url = Some(server.url());
     suite(config).await
 }
+
+#[tokio::test]
+#[should_panic = "give each test a fresh database"]
+async fn a_database_that_an_earlier_test_used_is_refused() {
+    let (folder, mut config) = (tempfile::tempdir().unwrap(), Config::default());
+    config.data = folder.path().into();
+    for _ in 0..2 {
+        let pool = Pool::for_service("shop", &config).unwrap();
+        Harness::with_databases().service("shop", move |service| service.pool(pool.clone())).await;
+    }
+}

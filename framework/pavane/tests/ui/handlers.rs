@@ -51,3 +51,15 @@ impl ViewThatEmits {
     #[on]
     fn count(&self, _: &Paid, _: &mut Context) {}
 }
+
+saga! { LastIsNotFinal { Place: Order => Placed; Charge: Placed => Paid; } }
+
+struct WritesWithNoUndo;
+
+#[pavane::handlers]
+impl WritesWithNoUndo {
+    #[step(LastIsNotFinal::Charge, compensate = none)]
+    async fn charge(&self, _: pavane::Sql<'_>) -> Outcome<Paid> {
+        Ok(Paid)
+    }
+}

@@ -69,7 +69,7 @@ pub struct Received(Asked);
 #[event("refused")]
 pub struct Refused;
 
-saga! { pub Short { Send: Asked => Sent; Receive: Sent => Received | Refused; } }
+saga! { pub Short { Send: Asked => Sent; Receive: Sent => Received | Refused, pivot; } }
 
 pub struct Sender;
 
