@@ -75,22 +75,29 @@ pub async fn waiting(count: usize) -> Result<Value> {
     Ok(json!({ "sagas_per_s_and_mb": { "before": before, "after": after } }))
 }
 
-/// The two stores take turns, since the machine's speed drifts while one is filled.
+/// The two stores take turns, since the machine's speed drifts. They share one NATS server, whose own speed depends on
+/// how many messages it has had in the last two minutes.
 pub async fn stored(count: usize, alone: bool) -> Result<Value> {
-    let open = async |system: &System| {
-        let owner = || Service::builder("sender", system.config()).handle(Sender).spawn();
-        Ok::<_, pavane::Failure>(if alone { worker(system.config(), "").await? } else { owner().await? })
+    let (system, mut rates) = (System::new(1, false), Vec::new());
+    let config = |namespace: &str| {
+        let mut config = system.config();
+        (config.namespace, config.data) = (namespace.into(), system.folder().join(namespace));
+        config
     };
-    let receiver = async |system: &System| Service::builder("receiver", system.config()).handle(Receiver).spawn().await;
+    let open = async |namespace: &str| {
+        let owner = || Service::builder("sender", config(namespace)).handle(Sender).spawn();
+        Ok::<_, pavane::Failure>(if alone { worker(config(namespace), "").await? } else { owner().await? })
+    };
+    let receiver =
+        async |namespace: &str| Service::builder("receiver", config(namespace)).handle(Receiver).spawn().await;
     let run = async |owner: &Service, count| {
         let one = async |_| Ok(owner.start::<Short>(&id(), &Asked::usual()).await?.settled().await?);
         if alone { quick(owner, count, |_| id()).await } else { rate(count, CALLERS, one).await }
     };
-    let (full, mut rates) = (System::new(1, false), Vec::new());
-    let (owner, _receiver) = (open(&full).await?, receiver(&full).await?);
+    let (owner, _receiver) = (open("full").await?, receiver("full").await?);
     run(&owner, count).await?;
     let percent = median(async || {
-        let empty = System::new(1, false);
+        let empty = id();
         let (new, other) = (open(&empty).await?, receiver(&empty).await?);
         let pair = (run(&owner, 2 * ROUND).await?, run(&new, 2 * ROUND).await?);
         rates.push(pair);
@@ -100,7 +107,7 @@ pub async fn stored(count: usize, alone: bool) -> Result<Value> {
     stop_once_published(owner).await?;
     let start = median(async || {
         let began = Instant::now();
-        let (owner, took) = (open(&full).await?, began.elapsed().as_millis() as u64);
+        let (owner, took) = (open("full").await?, began.elapsed().as_millis() as u64);
         Ok(owner.stop().await.map(|()| took)?)
     });
     Ok(json!({ "percent_of_empty": percent, "sagas_per_s_full_and_empty": rates, "start_ms": start.await? }))

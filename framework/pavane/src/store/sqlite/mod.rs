@@ -1,5 +1,7 @@
 //! The SQLite store: write-ahead logging, a sync at each commit, and one writer at a time.
 
+mod checkpoint;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -40,6 +42,7 @@ struct Inner {
     shift: Shift,
     /// SQLite's own waiting is by sleeps, and unfair. This queues the writers of one process.
     writer: Mutex<()>,
+    checkpointing: Arc<Mutex<()>>,
     joined: Notify,
     lists: parking_lot::Mutex<BTreeMap<(List, usize), SqlStr>>,
 }
@@ -66,8 +69,7 @@ pub(crate) fn pool(options: SqliteConnectOptions) -> SqlitePool {
         // A statement of many rows keeps a journal of its own, which would otherwise be a temporary file.
         .pragma("temp_store", "memory")
         .pragma("cache_size", "-16384")
-        // Hot pages are then copied to the main file once for many commits.
-        .pragma("wal_autocheckpoint", "4096")
+        .pragma("wal_autocheckpoint", checkpoint::FALLBACK_PAGES.to_string())
         .pragma("journal_size_limit", "67108864");
     SqlitePoolOptions::new().max_connections(8).test_before_acquire(false).connect_lazy_with(options)
 }
@@ -87,9 +89,9 @@ impl SqliteStore {
         if encoding.is_ok_and(|encoding: String| encoding != "UTF-8") {
             return Err(Error::Config("the SQLite database must have the encoding UTF-8".into()));
         }
-        let (reads, (shift, writer, joined, lists)) =
+        let (reads, (shift, writer, checkpointing, joined, lists)) =
             (Reads::new("", "IN (SELECT value FROM json_each($1))"), Default::default());
-        Ok(Self(Arc::new(Inner { pool, reads, shift, writer, joined, lists })))
+        Ok(Self(Arc::new(Inner { pool, reads, shift, writer, checkpointing, joined, lists })))
     }
 }
 
@@ -271,6 +273,8 @@ impl Tx for SqliteTx<'_> {
     }
 
     async fn commit(self: Box<Self>) -> StoreResult<()> {
-        Ok(self.transaction.commit().await?)
+        self.transaction.commit().await?;
+        checkpoint::after_commit(&self.store);
+        Ok(())
     }
 }
