@@ -111,7 +111,10 @@ fn marker(saga: &Saga, plan: &Plan, at: StepIndex, step: &Step) -> TokenStream {
     }
     if at == 0 {
         let request = &step.triggers[0];
-        checks.extend(quote_spanned!(request.span()=> const _: () = ::pavane::__private::request::<#request>();));
+        let message = "a request is never published, so make the first step's event `searchable` instead";
+        checks.extend(quote_spanned! {request.span()=>
+            const _: () = assert!(!::pavane::__private::is_searchable::<#request>(), #message);
+        });
     }
     if !step.pivot {
         checks.extend(quote!(impl ::pavane::__private::Reversible for #marker {}));

@@ -76,12 +76,14 @@ pub fn acts(_: impl Acts) {}
 pub fn reversible(_: impl Reversible) {}
 pub fn is_final(_: impl Final) {}
 
-pub const fn request<E: Event>() {
+pub const fn is_searchable<E: Event>() -> bool {
     let mut fields = E::FIELDS.as_bytes();
-    while let [sign, rest @ ..] = fields {
-        assert!(*sign != b'?', "a request is never published, so make the first step's event `searchable` instead");
+    while let [sign, rest @ ..] = fields
+        && *sign != b'?'
+    {
         fields = rest;
     }
+    !fields.is_empty()
 }
 
 #[diagnostic::on_unimplemented(
