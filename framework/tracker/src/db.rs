@@ -1,61 +1,28 @@
 //! The tracker's tables, and one way to run a statement on either database.
 
+use std::sync::LazyLock;
+
 use pavane::sqlx::{self, AssertSqlSafe, Row as _};
 use pavane::{Error, Pool, Sql};
 
-macro_rules! tables {
-    ($bytes:literal, $clustered:literal) => {
-        concat!(
-            // `run` is a UUIDv7, so its order is that of the sagas' starts.
-            "CREATE TABLE IF NOT EXISTS tracker_run (run ",
-            $bytes,
-            " PRIMARY KEY, kind text NOT NULL, status text NOT NULL,
-               ended bigint NOT NULL, waiting ",
-            $bytes,
-            " NOT NULL, terms ",
-            $bytes,
-            " NOT NULL, track ",
-            $bytes,
-            " NOT NULL)",
-            $clustered,
-            ";
-             CREATE INDEX IF NOT EXISTS tracker_run_status ON tracker_run (kind, status, run);
-             CREATE TABLE IF NOT EXISTS tracker_events (run ",
-            $bytes,
-            ", event ",
-            $bytes,
-            ", events ",
-            $bytes,
-            " NOT NULL, PRIMARY KEY (run, event));
-             CREATE TABLE IF NOT EXISTS tracker_term (term ",
-            $bytes,
-            ", run ",
-            $bytes,
-            ", PRIMARY KEY (term, run))",
-            $clustered,
-            ";
-             CREATE TABLE IF NOT EXISTS tracker_tally (minute bigint, kind text, name text, count bigint NOT NULL,
-               micros bigint NOT NULL, PRIMARY KEY (minute, kind, name))",
-            $clustered,
-            ";
-             CREATE TABLE IF NOT EXISTS tracker_parked (id ",
-            $bytes,
-            " PRIMARY KEY, is_open bigint NOT NULL, item ",
-            $bytes,
-            " NOT NULL);
-             CREATE INDEX IF NOT EXISTS tracker_parked_open ON tracker_parked (is_open, id);
-             CREATE TABLE IF NOT EXISTS tracker_service (name ",
-            $bytes,
-            " PRIMARY KEY, time bigint NOT NULL, manifest ",
-            $bytes,
-            " NOT NULL)"
-        )
-    };
-}
+/// `run` is a UUIDv7, so its order is that of the sagas' starts.
+const TABLES: &str = "
+    CREATE TABLE IF NOT EXISTS tracker_run (run blob PRIMARY KEY, kind text NOT NULL, status text NOT NULL,
+        ended bigint NOT NULL, waiting blob NOT NULL, terms blob NOT NULL, track blob NOT NULL) WITHOUT ROWID;
+    CREATE INDEX IF NOT EXISTS tracker_run_status ON tracker_run (kind, status, run);
+    CREATE TABLE IF NOT EXISTS tracker_events (run blob, event blob, events blob NOT NULL, PRIMARY KEY (run, event));
+    CREATE TABLE IF NOT EXISTS tracker_term (term blob, run blob, PRIMARY KEY (term, run)) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS tracker_tally (minute bigint, kind text, name text, count bigint NOT NULL,
+        micros bigint NOT NULL, PRIMARY KEY (minute, kind, name)) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS tracker_parked (id blob PRIMARY KEY, is_open bigint NOT NULL, item blob NOT NULL);
+    CREATE INDEX IF NOT EXISTS tracker_parked_open ON tracker_parked (is_open, id);
+    CREATE TABLE IF NOT EXISTS tracker_service (name blob PRIMARY KEY, time bigint NOT NULL, manifest blob NOT NULL)";
 
 /// They hold nothing that the stream did not, so a new shape gets new tables and is filled again.
 pub fn tables(pool: &Pool) -> &'static str {
-    if matches!(pool, Pool::Sqlite(_)) { tables!("blob", " WITHOUT ROWID") } else { tables!("bytea", "") }
+    static ON_POSTGRES: LazyLock<String> =
+        LazyLock::new(|| TABLES.replace("blob", "bytea").replace("WITHOUT ROWID", ""));
+    if matches!(pool, Pool::Sqlite(_)) { TABLES } else { &ON_POSTGRES }
 }
 
 /// Users' text is always `Bytes`, since PostgreSQL's text cannot hold a NUL.

@@ -35,6 +35,8 @@ impl Registry {
                 step.rejection.inspect(|event| shapes.note(event).emitted_by.push((handler.name.clone(), true)));
             }
             let events = events.iter().map(|event| shapes.note(event).name.clone()).collect();
+            // A saga's end comes under two names, and a replay has to offer both.
+            let events = if matches!(handler.spec.serves, Serves::Event(_)) { handler.filters() } else { events };
             HandlerInfo { name: handler.name.clone(), kind, events }
         });
         let handlers = handlers.collect();

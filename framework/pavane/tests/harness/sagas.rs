@@ -449,4 +449,7 @@ async fn a_commit_that_is_also_the_end_is_one_event_and_settles_once() {
     shop.test.redeliver_all().await;
     assert_eq!((notices(&shop.test, "committed").len(), notices(&shop.test, "ended").len()), (1, 0));
     assert_eq!(count(&loyalty, "committed").await, 1);
+    let manifest = &notices(&shop.test, "manifest").pop().unwrap()["manifest"];
+    let settled = manifest["handlers"].as_array().unwrap().iter().find(|it| it["name"] == "on:checkout.ended").unwrap();
+    assert_eq!(settled["events"][0], "*.pavane.saga.checkout.committed");
 }
