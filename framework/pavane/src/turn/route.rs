@@ -58,9 +58,14 @@ impl Turn<'_> {
         }
         if !registry.reactions.is_empty() {
             for (topic, payload) in readings(event, signal.as_ref()) {
-                for handler in registry.reactions.get(&topic).into_iter().flatten() {
-                    let event = Arc::new(Envelope { payload: payload.clone(), ..(**event).clone() });
-                    self.invite(Key::inbox(event.id, &handler.name), handler, &Arrival { event, ..arrival.clone() });
+                let Some(handlers) = registry.reactions.get(&topic) else { continue };
+                let mut arrival = arrival.clone();
+                // Only a verdict is read under another name, and needs an envelope of its own.
+                if payload.name != event.payload.name {
+                    Arc::make_mut(&mut arrival.event).payload = payload;
+                }
+                for handler in handlers {
+                    self.invite(Key::inbox(event.id, &handler.name), handler, &arrival);
                 }
             }
         }
