@@ -151,9 +151,7 @@ impl Foreign {
         let header = |name: &str| {
             stored.message().pairs().find(|(other, _)| other.eq_ignore_ascii_case(name)).map(|(_, value)| value.trim())
         };
-        let [parent, state, baggage] =
-            ["traceparent", "tracestate", "baggage"].map(|name| header(name).unwrap_or_default().to_owned());
-        let (mut trace, mut body) = (Trace { parent, state, baggage }, Json(stored.message().body.clone()));
+        let (mut trace, mut body) = (Trace::from_headers(header), Json(stored.message().body.clone()));
         let required = |name: &str| {
             header(name).filter(|value| !value.is_empty()).ok_or_else(|| format!("it has no {name} header"))
         };

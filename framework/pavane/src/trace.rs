@@ -65,10 +65,8 @@ pub(crate) fn current() -> Trace {
 ///
 /// `header` looks up `traceparent`, `tracestate` and `baggage`.
 pub fn continue_trace<'a>(span: &Span, header: impl Fn(&str) -> Option<&'a str>) {
-    let [parent, state, baggage] =
-        ["traceparent", "tracestate", "baggage"].map(|name| header(name).unwrap_or_default().to_owned());
     // It fails only where no tracer is installed.
-    let _ = span.set_parent(context(&Trace { parent, state, baggage }));
+    let _ = span.set_parent(context(&Trace::from_headers(header)));
 }
 
 /// Opens the span of one attempt. What the call emits then descends from that span.

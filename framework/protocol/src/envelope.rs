@@ -81,6 +81,13 @@ pub struct Trace {
 }
 
 impl Trace {
+    /// Reads it from the headers that `header` looks up.
+    pub fn from_headers<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Self {
+        let [parent, state, baggage] =
+            ["traceparent", "tracestate", "baggage"].map(|name| header(name).unwrap_or_default().to_owned());
+        Self { parent, state, baggage }
+    }
+
     /// The trace's id, in hexadecimal.
     pub fn id(&self) -> Option<&str> {
         self.parent.split('-').nth(1).filter(|id| id.len() == 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))

@@ -50,7 +50,8 @@ fn clean_payload(payload: &mut Payload) -> Vec<String> {
 pub fn clean(event: &mut Envelope) -> Vec<String> {
     let quotes = event.topic().is_own()
         && ["aborted", "ended", "rejected"].iter().any(|word| event.payload.name.ends_with(word));
-    if let (true, Ok(Some(mut signal))) = (quotes, if quotes { event.signal() } else { Ok(None) })
+    if quotes
+        && let Ok(Some(mut signal)) = event.signal()
         && let Signal::Rejected { cause: Cause::Rejected(quoted), .. }
         | Signal::Decided { decision: Decision::Abort(Cause::Rejected(quoted)), .. }
         | Signal::Ended(Decision::Abort(Cause::Rejected(quoted))) = &mut signal

@@ -12,13 +12,9 @@ use crate::key::Key;
 use crate::testing::world::{Site, World};
 use crate::{Config, Pool};
 
-fn key(text: &[u8]) -> Key {
-    Key(text.to_vec().into())
-}
-
 fn record(name: &[u8], version: u64, due: Option<i64>) -> Record {
     Record {
-        key: key(name),
+        key: Key::of(name),
         version: Version(version),
         due: due.map(Timestamp::from_micros),
         value: [name, b"\0"].concat().into(),
@@ -43,13 +39,13 @@ async fn suite(store: Arc<dyn Store>) -> Result<(), StoreError> {
     let keys = Vec::from_iter(many.iter().map(|record| record.key.clone()));
     let inserts = [many.clone(), vec![record(b"late", 1, Some(20)), record(b"soon", 1, Some(10))]].concat();
     commit(store, Changes { inserts, rows: vec![row(30), row(10)], ..Changes::default() }).await?;
-    let mut loaded = session.begin().await?.load(&[keys.clone(), vec![key(b"none")]].concat()).await?;
+    let mut loaded = session.begin().await?.load(&[keys.clone(), vec![Key::of(b"none")]].concat()).await?;
     loaded.records.sort_by(|a, b| a.key.cmp(&b.key));
     assert_eq!((&loaded.records, loaded.last_row), (&many, Version(30)));
-    assert_eq!(session.scan(&keys[5], &key(b"l"), 3).await?, many[5..8]);
+    assert_eq!(session.scan(&keys[5], &Key::of(b"l"), 3).await?, many[5..8]);
     assert_eq!(
         session.due(5).await?.1,
-        [(key(b"soon"), Timestamp::from_micros(10)), (key(b"late"), Timestamp::from_micros(20))]
+        [(Key::of(b"soon"), Timestamp::from_micros(10)), (Key::of(b"late"), Timestamp::from_micros(20))]
     );
 
     // A transaction that is dropped leaves nothing.
@@ -62,13 +58,13 @@ async fn suite(store: Arc<dyn Store>) -> Result<(), StoreError> {
         Changes {
             updates: vec![record(b"soon", 2, None)],
             deletes: keys.clone(),
-            absent: vec![key(b"none")],
+            absent: vec![Key::of(b"none")],
             ..Changes::default()
         },
     )
     .await?;
     assert_eq!(
-        session.scan(&key(b""), &key(b"z"), 10).await?,
+        session.scan(&Key::of(b""), &Key::of(b"z"), 10).await?,
         [record(b"late", 1, Some(20)), record(b"soon", 2, None)]
     );
 
@@ -124,10 +120,10 @@ async fn on_postgres() {
     // A turn checks the keys that it read as absent.
     let mut session = store.session().await.unwrap();
     let mut tx = session.begin().await.unwrap();
-    assert!(tx.load(&[key(b"absent")]).await.unwrap().records.is_empty());
+    assert!(tx.load(&[Key::of(b"absent")]).await.unwrap().records.is_empty());
     commit(&*store, Changes { inserts: vec![record(b"absent", 3, None)], ..Changes::default() }).await.unwrap();
     assert!(matches!(
-        tx.write(Changes { absent: vec![key(b"absent")], ..Changes::default() }).await,
+        tx.write(Changes { absent: vec![Key::of(b"absent")], ..Changes::default() }).await,
         Err(StoreError::Conflict(_))
     ));
     drop(tx);
