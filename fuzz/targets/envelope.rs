@@ -18,8 +18,16 @@ const SOUND: [(&str, &str); 10] = [
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let (lines, body) = text.rsplit_once('\n').unwrap_or((text, "{}"));
-    let given = SOUND.iter().map(|(name, _)| *name).zip(lines.lines()).filter(|(_, value)| !value.is_empty());
-    let Ok(event) = Envelope::read(SOUND.into_iter().chain(given), body.to_owned().into(), Timestamp::default()) else {
+    let given = SOUND
+        .iter()
+        .map(|(name, _)| *name)
+        .zip(lines.lines())
+        .filter(|(_, value)| !value.is_empty());
+    let Ok(event) = Envelope::read(
+        SOUND.into_iter().chain(given),
+        body.to_owned().into(),
+        Timestamp::default(),
+    ) else {
         return;
     };
     let mut track = Track::new(event.saga.clone().unwrap());
@@ -28,5 +36,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let mut headers = Vec::new();
     event.write_headers(|name, value| headers.push((name, value)));
     let pairs = headers.iter().map(|(name, value)| (*name, value.as_str()));
-    assert_eq!(Envelope::read(pairs, event.payload.body.0.clone(), Timestamp::default()), Ok(event));
+    assert_eq!(
+        Envelope::read(pairs, event.payload.body.0.clone(), Timestamp::default()),
+        Ok(event)
+    );
 });

@@ -8,7 +8,9 @@ use pavane::prelude::*;
 /// names may not be there to move, and then the work is parked for that operator to finish.
 pub fn transfer(amount: u64, from: &mut u64, to: &mut u64) -> Result<()> {
     let Some(left) = from.checked_sub(amount) else {
-        return fatal(format_args!("{amount} cannot be taken from {from}: was the step resolved by hand?"));
+        return fatal(format_args!(
+            "{amount} cannot be taken from {from}: was the step resolved by hand?"
+        ));
     };
     let Some(sum) = to.checked_add(amount) else {
         return fatal(format_args!("{amount} more than {to} is too much to count"));
@@ -20,5 +22,8 @@ pub fn transfer(amount: u64, from: &mut u64, to: &mut u64) -> Result<()> {
 
 /// Whether the amounts together can still be counted, so that any of them can be moved to another.
 pub fn fit_together(amounts: &[u64]) -> bool {
-    amounts.iter().try_fold(0u64, |sum, &amount| sum.checked_add(amount)).is_some()
+    amounts
+        .iter()
+        .try_fold(0u64, |sum, &amount| sum.checked_add(amount))
+        .is_some()
 }

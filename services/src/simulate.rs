@@ -20,9 +20,13 @@ impl Simulate {
     /// Prints a line of JSON for each seed, and fails at the first that breaks a promise.
     pub fn run(&self, program: &str, scenario: impl AsyncFn(&Harness, usize)) -> Result<()> {
         for seed in (0..self.seeds).map(|offset| self.seed.wrapping_add(offset)) {
-            let report = Simulation::new(seed).run(async |harness| scenario(harness, self.sagas as usize).await);
+            let report = Simulation::new(seed)
+                .run(async |harness| scenario(harness, self.sagas as usize).await);
             let mut line = serde_json::to_value(&report)?;
-            (line["violations"], line["details"]) = (report.violations.len().into(), report.violations.clone().into());
+            (line["violations"], line["details"]) = (
+                report.violations.len().into(),
+                report.violations.clone().into(),
+            );
             println!("{line}");
             if !report.violations.is_empty() {
                 return fatal(format_args!(

@@ -21,16 +21,26 @@ pub fn lost_start(error: Error) -> Error {
 }
 
 pub fn require(holds: bool, problem: impl Into<String>) -> Result<(), Error> {
-    if holds { Ok(()) } else { Err(Error::Invalid(problem.into())) }
+    if holds {
+        Ok(())
+    } else {
+        Err(Error::Invalid(problem.into()))
+    }
 }
 
 pub fn require_id(name: &str, id: &str) -> Result<(), Error> {
-    require((1..=MAX_ID_BYTES).contains(&id.len()), format!("{name} must be 1 to {MAX_ID_BYTES} bytes long"))
+    require(
+        (1..=MAX_ID_BYTES).contains(&id.len()),
+        format!("{name} must be 1 to {MAX_ID_BYTES} bytes long"),
+    )
 }
 
 /// The entity, or a 404.
 pub async fn found<T: Entity>(service: &Service, key: &str) -> Result<pavane::Versioned<T>, Error> {
-    service.get(key).await?.ok_or_else(|| Error::NotFound(format!("there is no {} {key:?}", T::NAME)))
+    service
+        .get(key)
+        .await?
+        .ok_or_else(|| Error::NotFound(format!("there is no {} {key:?}", T::NAME)))
 }
 
 /// How an order or a trip has turned out.

@@ -20,31 +20,72 @@ struct Shop {
 }
 
 fn order() -> PlaceOrder {
-    PlaceOrder { customer: "ann".into(), country: "NZ".into(), lines: vec![Line { sku: "tea".into(), quantity: 1 }] }
+    PlaceOrder {
+        customer: "ann".into(),
+        country: "NZ".into(),
+        lines: vec![Line {
+            sku: "tea".into(),
+            quantity: 1,
+        }],
+    }
 }
 
 impl Shop {
     async fn open() -> Result<Self> {
         let test = Harness::new();
-        let orders = test.service("orders", |service| service.handle(Orders)).await;
-        test.service("shipping", |service| service.handle(Shipping)).await;
-        let inventory = test.service("inventory", |service| service.handle(Inventory)).await;
-        let payments = test.service("payments", |service| service.handle(Payments)).await;
+        let orders = test
+            .service("orders", |service| service.handle(Orders))
+            .await;
+        test.service("shipping", |service| service.handle(Shipping))
+            .await;
+        let inventory = test
+            .service("inventory", |service| service.handle(Inventory))
+            .await;
+        let payments = test
+            .service("payments", |service| service.handle(Payments))
+            .await;
         inventory::list(&inventory, "tea", 100, 10).await?;
         payments::fund(&payments, "ann", 1000).await?;
-        Ok(Self { test, orders, inventory, payments })
+        Ok(Self {
+            test,
+            orders,
+            inventory,
+            payments,
+        })
     }
 
     /// Places an order whose step does not run in time, and resolves that step with `event`. Then places an ordinary order.
-    async fn resolve<T: Step>(&self, service: &Service, step: T, handler: &str, event: T::Output) -> Result<()> {
-        self.test.inject(step, Phase::Forward, Fault::Delay(Duration::from_secs(10)));
+    async fn resolve<T: Step>(
+        &self,
+        service: &Service,
+        step: T,
+        handler: &str,
+        event: T::Output,
+    ) -> Result<()> {
+        self.test
+            .inject(step, Phase::Forward, Fault::Delay(Duration::from_secs(10)));
         self.test.start::<Checkout>("by hand", &order()).await;
         self.test.quiet().await;
-        let run = self.orders.saga::<Checkout>("by hand").await?.expect("it has started").token();
+        let run = self
+            .orders
+            .saga::<Checkout>("by hand")
+            .await?
+            .expect("it has started")
+            .token();
         let job = Target::Step(run, handler.into());
-        self.test.order(service.name(), Action::Resolve(job, Resolution::Succeeded(Json::of(&event)?))).await?;
+        self.test
+            .order(
+                service.name(),
+                Action::Resolve(job, Resolution::Succeeded(Json::of(&event)?)),
+            )
+            .await?;
         self.test.quiet().await;
-        assert!(self.test.run::<Checkout>("ordinary", &order()).await.is_committed());
+        assert!(
+            self.test
+                .run::<Checkout>("ordinary", &order())
+                .await
+                .is_committed()
+        );
         Ok(())
     }
 }
@@ -56,21 +97,61 @@ async fn money_that_was_never_held_is_not_captured() -> Result<()> {
         &shop.payments,
         Checkout::Charge,
         "checkout.Charge",
-        PaymentHeld { customer: "ann".into(), cents: 100 },
+        PaymentHeld {
+            customer: "ann".into(),
+            cents: 100,
+        },
     )
     .await?;
-    let account = shop.payments.get::<Account>("ann").await?.map(|account| account.value);
-    assert_eq!(account, Some(Account { available_cents: 900, held_cents: 0, spent_cents: 100 }));
-    assert!(shop.payments.parked(1).await?[0].error.contains("resolved by hand"));
+    let account = shop
+        .payments
+        .get::<Account>("ann")
+        .await?
+        .map(|account| account.value);
+    assert_eq!(
+        account,
+        Some(Account {
+            available_cents: 900,
+            held_cents: 0,
+            spent_cents: 100
+        })
+    );
+    assert!(
+        shop.payments.parked(1).await?[0]
+            .error
+            .contains("resolved by hand")
+    );
     Ok(())
 }
 
 #[tokio::test]
 async fn stock_that_was_never_held_is_not_sold() -> Result<()> {
     let shop = Shop::open().await?;
-    let reserved = StockReserved { customer: "ann".into(), lines: order().lines, total_cents: 100 };
-    shop.resolve(&shop.inventory, Checkout::Reserve, "checkout.Reserve", reserved).await?;
-    let product = shop.inventory.get::<Product>("tea").await?.map(|product| product.value);
-    assert_eq!(product, Some(Product { price_cents: 100, available: 9, held: 0, sold: 1 }));
+    let reserved = StockReserved {
+        customer: "ann".into(),
+        lines: order().lines,
+        total_cents: 100,
+    };
+    shop.resolve(
+        &shop.inventory,
+        Checkout::Reserve,
+        "checkout.Reserve",
+        reserved,
+    )
+    .await?;
+    let product = shop
+        .inventory
+        .get::<Product>("tea")
+        .await?
+        .map(|product| product.value);
+    assert_eq!(
+        product,
+        Some(Product {
+            price_cents: 100,
+            available: 9,
+            held: 0,
+            sold: 1
+        })
+    );
     Ok(())
 }

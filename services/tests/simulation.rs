@@ -30,15 +30,25 @@ fn the_trip_keeps_its_books() {
 #[test]
 fn the_same_seed_gives_the_same_run() {
     for seed in 0..2 {
-        assert_eq!(Simulation::new(seed).run(trip), Simulation::new(seed).run(trip));
-        assert_ne!(Simulation::new(seed).run(shop).digest, Simulation::new(seed + 1).run(shop).digest);
+        assert_eq!(
+            Simulation::new(seed).run(trip),
+            Simulation::new(seed).run(trip)
+        );
+        assert_ne!(
+            Simulation::new(seed).run(shop).digest,
+            Simulation::new(seed + 1).run(shop).digest
+        );
     }
 }
 
 /// Runs seeds until one reports this violation. Crashes and delays are enough for these.
 fn assert_caught(violation: &str, run: impl Fn(Simulation) -> Report) {
-    let is_caught =
-        |seed| run(Simulation::new(seed).with_hazards(&[])).violations.iter().any(|found| found.contains(violation));
+    let is_caught = |seed| {
+        run(Simulation::new(seed).with_hazards(&[]))
+            .violations
+            .iter()
+            .any(|found| found.contains(violation))
+    };
     assert!((0..200).any(is_caught), "no seed reports {violation}");
 }
 
@@ -62,12 +72,26 @@ impl ShortChange {
         Payments.hold(order, account)
     }
 
-    fn capture(&self, held: &PaymentHeld, #[key(&held.customer)] account: &mut One<Account>) -> Result<()> {
+    fn capture(
+        &self,
+        held: &PaymentHeld,
+        #[key(&held.customer)] account: &mut One<Account>,
+    ) -> Result<()> {
         Payments.capture(held, account)
     }
 
-    fn release(&self, held: &PaymentHeld, #[key(&held.customer)] account: &mut One<Account>) -> Result<()> {
-        Payments.release(&PaymentHeld { customer: held.customer.clone(), cents: held.cents - 1 }, account)
+    fn release(
+        &self,
+        held: &PaymentHeld,
+        #[key(&held.customer)] account: &mut One<Account>,
+    ) -> Result<()> {
+        Payments.release(
+            &PaymentHeld {
+                customer: held.customer.clone(),
+                cents: held.cents - 1,
+            },
+            account,
+        )
     }
 }
 
@@ -76,7 +100,8 @@ fn it_catches_a_refund_of_the_wrong_amount() {
     assert_caught("and should have", |simulation| {
         simulation.run(async |test| {
             shop::simulation::open(test).await;
-            test.service("payments", |service| service.handle(ShortChange)).await;
+            test.service("payments", |service| service.handle(ShortChange))
+                .await;
             shop::simulation::trade(test, SAGAS).await;
         })
     });

@@ -2,7 +2,10 @@
 
 #[tokio::main]
 async fn main() {
-    let format = std::env::args().nth(1).and_then(|format| format.parse().ok()).expect("give the format's number");
+    let format = std::env::args()
+        .nth(1)
+        .and_then(|format| format.parse().ok())
+        .expect("give the format's number");
     for has_postgres in [false, true] {
         pavane_tests::fixture::write(format, has_postgres).await;
     }

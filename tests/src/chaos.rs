@@ -91,20 +91,36 @@ fn absolute_path(path: &str) -> std::io::Result<String> {
 
 /// Runs every kind of fault in turn, and returns how many sagas ran.
 pub async fn run(sagas: usize, faults: usize, seed: u64) -> usize {
-    Chaos { sagas, faults, seed, ..Chaos::default() }.run().await.orders
+    Chaos {
+        sagas,
+        faults,
+        seed,
+        ..Chaos::default()
+    }
+    .run()
+    .await
+    .orders
 }
 
 impl Chaos {
     /// Three replicas of each service on PostgreSQL and three NATS nodes. It ends after both counts are reached. It
     /// panics unless the books are exact, if a replica stops to ask for a person, and if work stops with no cause named.
     pub async fn run(self) -> Tally {
-        let kinds = if self.only.is_empty() { &FAULTS[..] } else { &self.only };
+        let kinds = if self.only.is_empty() {
+            &FAULTS[..]
+        } else {
+            &self.only
+        };
         let faults = Vec::from_iter(kinds.iter().copied().cycle().take(self.faults));
         let mut random = fastrand::Rng::with_seed(self.seed);
 
         let mut system = System::new(3, false);
         system.postgres = Some(Postgres::start_with_movable_address().unwrap());
-        system.nats_proxies = system.nats.iter().map(|node| Proxy::start(node.port()).unwrap()).collect();
+        system.nats_proxies = system
+            .nats
+            .iter()
+            .map(|node| Proxy::start(node.port()).unwrap())
+            .collect();
         system.deadline = "2h";
         let mut next_build = system.example;
         if let Some(other) = self.other_shop {
@@ -124,7 +140,10 @@ impl Chaos {
             if fault != Fault::Failover || random.u8(..4) > 0 {
                 system.ready().await;
                 // A cause that is left from the fault before would pass for this one's.
-                eventually("no problem is left", async || system.problems().await.is_empty().then_some(())).await;
+                eventually("no problem is left", async || {
+                    system.problems().await.is_empty().then_some(())
+                })
+                .await;
                 load.advance(orders_between).await;
             }
             eprintln!("{fault:?} after {} orders", load.placed());
@@ -140,7 +159,10 @@ impl Chaos {
             if matches!(fault, Fault::SilenceDatabase | Fault::SilenceSome) {
                 // The services have to get over these with no help.
                 let goal = ended(&system).await + WORK;
-                eventually("orders end again", async || (ended(&system).await >= goal).then_some(())).await;
+                eventually("orders end again", async || {
+                    (ended(&system).await >= goal).then_some(())
+                })
+                .await;
                 eprintln!("  after {:.1} s: orders end", began.elapsed().as_secs_f64());
             }
             proxies(&system).for_each(Proxy::heal);
@@ -166,8 +188,13 @@ async fn ended(system: &System) -> usize {
     let mut count = 0;
     for replica in &system.replicas {
         let request = http::client().get(format!("http://127.0.0.1:{}/metrics", replica.port));
-        let metrics = async { request.send().await?.text().await }.await.unwrap_or_default();
-        for line in metrics.lines().filter(|line| line.starts_with("pavane_saga_duration_seconds_count")) {
+        let metrics = async { request.send().await?.text().await }
+            .await
+            .unwrap_or_default();
+        for line in metrics
+            .lines()
+            .filter(|line| line.starts_with("pavane_saga_duration_seconds_count"))
+        {
             count += line.rsplit(' ').next().unwrap().parse::<usize>().unwrap();
         }
     }
@@ -182,7 +209,10 @@ async fn work_or_cause(system: &System) -> String {
         if let Some(problem) = system.problems().await.pop() {
             return format!("health says that {problem}");
         }
-        assert!(began.elapsed() < NOTICED_WITHIN, "no orders end, and every replica says that it is well");
+        assert!(
+            began.elapsed() < NOTICED_WITHIN,
+            "no orders end, and every replica says that it is well"
+        );
         sleep(Duration::from_millis(250)).await;
     }
     "work goes on".into()
@@ -210,13 +240,23 @@ async fn strike(system: &mut System, load: &Load, fault: Fault, random: &mut fas
             let standby = primary.standby().unwrap();
             standby.promote().unwrap();
             // One standby in ten is further behind than any lease lasts.
-            sleep(if random.u8(..10) == 0 { Duration::from_secs(7) } else { 3 * moment }).await;
+            sleep(if random.u8(..10) == 0 {
+                Duration::from_secs(7)
+            } else {
+                3 * moment
+            })
+            .await;
             primary.fail_over(standby);
         }
         Fault::FreezeReplica => {
             system.process(at).freeze();
             // One freeze in four outlasts every lease and lock.
-            sleep(if random.u8(..4) == 0 { Duration::from_secs(9) } else { moment }).await;
+            sleep(if random.u8(..4) == 0 {
+                Duration::from_secs(9)
+            } else {
+                moment
+            })
+            .await;
             system.process(at).thaw();
         }
         Fault::SilenceDatabase => database_proxy(system).silence(database_proxy(system).links()),
@@ -226,7 +266,10 @@ async fn strike(system: &mut System, load: &Load, fault: Fault, random: &mut fas
             }
         }
         Fault::CutSome => {
-            for link in proxies(system).flat_map(Proxy::links).filter(|_| random.bool()) {
+            for link in proxies(system)
+                .flat_map(Proxy::links)
+                .filter(|_| random.bool())
+            {
                 link.cut();
             }
         }
@@ -244,14 +287,27 @@ async fn strike(system: &mut System, load: &Load, fault: Fault, random: &mut fas
             let nodes = [at, (at + 1) % 3];
             nodes.iter().for_each(|&node| system.nats[node].kill());
             sleep(2 * moment).await;
-            nodes.iter().for_each(|&node| system.nats[node].restart().unwrap());
+            nodes
+                .iter()
+                .for_each(|&node| system.nats[node].restart().unwrap());
         }
     }
 }
 
 async fn stream_leader(system: &System) -> Option<usize> {
     let client = async_nats::connect(system.nats[0].url()).await.ok()?;
-    let stream = async_nats::jetstream::new(client).get_stream("pavane-events").await.ok()?;
+    let stream = async_nats::jetstream::new(client)
+        .get_stream("pavane-events")
+        .await
+        .ok()?;
     assert_eq!(stream.cached_info().config.num_replicas, 3);
-    stream.cached_info().cluster.as_ref()?.leader.as_ref()?.strip_prefix("node-")?.parse().ok()
+    stream
+        .cached_info()
+        .cluster
+        .as_ref()?
+        .leader
+        .as_ref()?
+        .strip_prefix("node-")?
+        .parse()
+        .ok()
 }

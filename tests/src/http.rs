@@ -8,19 +8,25 @@ use serde_json::Value;
 
 /// A client that keeps no connection, and so can be used from any runtime.
 pub fn client() -> &'static Client {
-    static CLIENT: LazyLock<Client> = LazyLock::new(|| builder().pool_max_idle_per_host(0).build().unwrap());
+    static CLIENT: LazyLock<Client> =
+        LazyLock::new(|| builder().pool_max_idle_per_host(0).build().unwrap());
     &CLIENT
 }
 
 pub fn builder() -> reqwest::ClientBuilder {
     pavane::install_tls_provider();
-    Client::builder().no_proxy().timeout(Duration::from_secs(70))
+    Client::builder()
+        .no_proxy()
+        .timeout(Duration::from_secs(70))
 }
 
 /// The status and body. The status is 0 if there was no answer.
 pub async fn send(request: RequestBuilder) -> (u16, Value) {
     match request.send().await {
-        Ok(response) => (response.status().as_u16(), response.json().await.unwrap_or_default()),
+        Ok(response) => (
+            response.status().as_u16(),
+            response.json().await.unwrap_or_default(),
+        ),
         Err(_) => (0, Value::Null),
     }
 }

@@ -38,25 +38,36 @@ struct Shared {
 
 impl Shared {
     fn url(&self, number: usize) -> String {
-        format!("http://127.0.0.1:{}/orders/order-{number}", fastrand::choice(&self.ports).unwrap())
+        format!(
+            "http://127.0.0.1:{}/orders/order-{number}",
+            fastrand::choice(&self.ports).unwrap()
+        )
     }
 
     fn take_number(&self) -> Option<usize> {
         let advance = |at| (at < self.limit.load(Ordering::SeqCst)).then_some(at + 1);
-        self.next.fetch_update(Ordering::SeqCst, Ordering::SeqCst, advance).ok()
+        self.next
+            .fetch_update(Ordering::SeqCst, Ordering::SeqCst, advance)
+            .ok()
     }
 
     async fn place(&self, number: usize) {
         for _ in 0..3000 {
             let asked = Instant::now();
-            let request = self.client.put(format!("{}?wait={}", self.url(number), self.wait));
+            let request = self
+                .client
+                .put(format!("{}?wait={}", self.url(number), self.wait));
             match http::send(request.json(&order(number).0)).await {
                 (200, body) if body["status"] == "pending" => {
                     self.pending.lock().insert(number);
                     return;
                 }
                 (200, body) => {
-                    assert_eq!(body["status"], final_status(number), "order {number}: {body}");
+                    assert_eq!(
+                        body["status"],
+                        final_status(number),
+                        "order {number}: {body}"
+                    );
                     // An answer at the end of the wait is a plain read, which may be ahead of the journal.
                     if asked.elapsed().as_secs_f64() < self.wait {
                         *self.last_settled.lock() = Some(number);
@@ -75,10 +86,15 @@ impl Shared {
     async fn reread_settled(&self) {
         loop {
             sleep(Duration::from_millis(20)).await;
-            let Some(number) = *self.last_settled.lock() else { continue };
+            let Some(number) = *self.last_settled.lock() else {
+                continue;
+            };
             let (status, body) = http::send(self.client.get(self.url(number))).await;
             let holds = matches!(status, 0 | 503) || body["status"] == final_status(number);
-            assert!(holds, "order {number} was settled, and is now answered with {status} {body}");
+            assert!(
+                holds,
+                "order {number} was settled, and is now answered with {status} {body}"
+            );
         }
     }
 
@@ -103,14 +119,28 @@ impl Load {
     pub fn through_failovers(system: &System, callers: usize, wait: f64) -> Self {
         let mut load = Self::new(system, usize::MAX, callers, wait, true);
         let shared = load.shared.clone();
-        load.reader.spawn(async move { shared.reread_settled().await });
+        load.reader
+            .spawn(async move { shared.reread_settled().await });
         load
     }
 
-    fn new(system: &System, orders: usize, callers: usize, wait: f64, may_lose_starts: bool) -> Self {
+    fn new(
+        system: &System,
+        orders: usize,
+        callers: usize,
+        wait: f64,
+        may_lose_starts: bool,
+    ) -> Self {
         let shared = Arc::new(Shared {
-            client: http::builder().timeout(Duration::from_secs_f64(wait + 3.0)).build().unwrap(),
-            ports: system.of("orders").into_iter().map(|at| system.replicas[at].port).collect(),
+            client: http::builder()
+                .timeout(Duration::from_secs_f64(wait + 3.0))
+                .build()
+                .unwrap(),
+            ports: system
+                .of("orders")
+                .into_iter()
+                .map(|at| system.replicas[at].port)
+                .collect(),
             wait,
             may_lose_starts,
             next: 0.into(),
@@ -119,7 +149,11 @@ impl Load {
             lost: Mutex::default(),
             last_settled: Mutex::default(),
         });
-        let mut load = Self { callers: JoinSet::new(), reader: JoinSet::new(), shared };
+        let mut load = Self {
+            callers: JoinSet::new(),
+            reader: JoinSet::new(),
+            shared,
+        };
         for _ in 0..callers {
             let shared = load.shared.clone();
             load.callers.spawn(async move {
@@ -138,7 +172,10 @@ impl Load {
     /// Waits until this many more orders have been placed.
     pub async fn advance(&self, more: usize) {
         let goal = (self.placed() + more).min(self.shared.limit.load(Ordering::SeqCst));
-        eventually("the load moves on", async || (self.placed() >= goal).then_some(())).await;
+        eventually("the load moves on", async || {
+            (self.placed() >= goal).then_some(())
+        })
+        .await;
     }
 
     /// Lets the load go on until it has placed at least this many orders, and returns how many it did.
@@ -163,7 +200,10 @@ impl Load {
                 }
             }
         }
-        Tally { orders: self.placed(), lost_starts: shared.lost.lock().len() }
+        Tally {
+            orders: self.placed(),
+            lost_starts: shared.lost.lock().len(),
+        }
     }
 }
 

@@ -20,7 +20,11 @@ pub struct PgBouncer {
 }
 
 fn pgbouncer() -> PathBuf {
-    let find = || which::which("pgbouncer").or_else(|_| which::which("/usr/sbin/pgbouncer")).ok();
+    let find = || {
+        which::which("pgbouncer")
+            .or_else(|_| which::which("/usr/sbin/pgbouncer"))
+            .ok()
+    };
     if find().is_none() {
         apt_get(&["pgbouncer"]).unwrap();
     }
@@ -41,16 +45,25 @@ impl PgBouncer {
         let file = server.folder().join(format!("pgbouncer-{port}.ini"));
         std::fs::write(&file, settings).unwrap();
         let mut command: Command = server.program(pgbouncer().to_str().unwrap());
-        let mut process = Process::start(command.arg(file), &folder.path().join("pgbouncer.log")).unwrap();
-        process.wait_until(|| std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()).unwrap();
-        Self { url: url_at(port), _process: process, _folder: folder }
+        let mut process =
+            Process::start(command.arg(file), &folder.path().join("pgbouncer.log")).unwrap();
+        process
+            .wait_until(|| std::net::TcpStream::connect(("127.0.0.1", port)).is_ok())
+            .unwrap();
+        Self {
+            url: url_at(port),
+            _process: process,
+            _folder: folder,
+        }
     }
 
     /// Since 1.24 it keeps its clients' prepared statements by default, also in transaction mode.
     pub fn keeps_prepared_statements() -> bool {
         let output = Command::new(pgbouncer()).arg("--version").output().unwrap();
         let text = String::from_utf8_lossy(&output.stdout);
-        let mut numbers = text.split([' ', '.']).filter_map(|word| word.parse::<u32>().ok());
+        let mut numbers = text
+            .split([' ', '.'])
+            .filter_map(|word| word.parse::<u32>().ok());
         (numbers.next(), numbers.next()) >= (Some(1), Some(24))
     }
 }
@@ -86,7 +99,9 @@ async fn relay(client: TcpStream, port: u16) -> std::io::Result<()> {
         let answer = read_until(&mut server, &[READY_FOR_QUERY]).await?;
         if answer.last() == Some(&OUTSIDE_TRANSACTION) {
             let reset = b"RESET ALL; UNLISTEN *; DISCARD TEMP; SELECT pg_advisory_unlock_all()\0";
-            server.write_all(&[&[QUERY][..], &(reset.len() as u32 + 4).to_be_bytes(), reset].concat()).await?;
+            server
+                .write_all(&[&[QUERY][..], &(reset.len() as u32 + 4).to_be_bytes(), reset].concat())
+                .await?;
             read_until(&mut server, &[READY_FOR_QUERY]).await?;
         }
         client.write_all(&answer).await?;

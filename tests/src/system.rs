@@ -38,8 +38,10 @@ pub struct System {
 pub fn cluster(folder: &Path) -> Vec<Nats> {
     let routes = [(); 3].map(|()| format!("127.0.0.1:{}", free_port().unwrap()));
     let node = |at: usize| {
-        let node = Nats::new(&folder.join(format!("nats-{at}")), free_port().unwrap())
-            .with(["-c".into(), source("nats/cluster.conf").display().to_string()]);
+        let node = Nats::new(&folder.join(format!("nats-{at}")), free_port().unwrap()).with([
+            "-c".into(),
+            source("nats/cluster.conf").display().to_string(),
+        ]);
         // Clients then keep to the addresses that they were given, which may be those of proxies.
         let node = node.with(["--no_advertise"]);
         let node = node
@@ -47,7 +49,10 @@ pub fn cluster(folder: &Path) -> Vec<Nats> {
             .with_variable("NATS_HOST", "127.0.0.1")
             .with_variable("NATS_CLUSTER_LISTEN", format!("\"{}\"", routes[at]));
         (1..).zip(&routes).fold(node, |node, (number, route)| {
-            node.with_variable(&format!("NATS_ROUTE_{number}"), format!("\"nats://{route}\""))
+            node.with_variable(
+                &format!("NATS_ROUTE_{number}"),
+                format!("\"nats://{route}\""),
+            )
         })
     };
     (0..3).map(|at| node(at).started().unwrap()).collect()
@@ -55,7 +60,14 @@ pub fn cluster(folder: &Path) -> Vec<Nats> {
 
 pub fn copy(from: &Path, to: &Path) {
     let _ = std::fs::remove_dir_all(to);
-    assert!(Command::new("cp").arg("-R").args([from, to]).status().unwrap().success());
+    assert!(
+        Command::new("cp")
+            .arg("-R")
+            .args([from, to])
+            .status()
+            .unwrap()
+            .success()
+    );
 }
 
 impl System {
@@ -63,10 +75,16 @@ impl System {
     pub fn new(nodes: usize, has_postgres: bool) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let single = || {
-            Nats::new(&folder.path().join("nats"), free_port().unwrap())
-                .with(["-c".into(), source("nats/single.conf").display().to_string()])
+            Nats::new(&folder.path().join("nats"), free_port().unwrap()).with([
+                "-c".into(),
+                source("nats/single.conf").display().to_string(),
+            ])
         };
-        let nats = if nodes == 1 { vec![single().started().unwrap()] } else { cluster(folder.path()) };
+        let nats = if nodes == 1 {
+            vec![single().started().unwrap()]
+        } else {
+            cluster(folder.path())
+        };
         let postgres = has_postgres.then(|| Postgres::start().unwrap());
         Self {
             replicas: Vec::new(),
@@ -93,11 +111,18 @@ impl System {
         if self.nats_proxies.is_empty() {
             return self.nats_url();
         }
-        Vec::from_iter(self.nats_proxies.iter().map(|proxy| format!("nats://127.0.0.1:{}", proxy.port()))).join(",")
+        Vec::from_iter(
+            self.nats_proxies
+                .iter()
+                .map(|proxy| format!("nats://127.0.0.1:{}", proxy.port())),
+        )
+        .join(",")
     }
 
     fn database_url(&self) -> Option<String> {
-        self.pooler_url.clone().or(self.postgres.as_ref().map(Postgres::url))
+        self.pooler_url
+            .clone()
+            .or(self.postgres.as_ref().map(Postgres::url))
     }
 
     pub fn config(&self) -> Config {
@@ -114,7 +139,12 @@ impl System {
     /// Adds a replica without starting it, and returns its place.
     pub fn define(&mut self, only: &str) -> usize {
         let (port, tracker_port) = (free_port().unwrap(), free_port().unwrap());
-        self.replicas.push(Replica { only: only.into(), port, tracker_port, process: None });
+        self.replicas.push(Replica {
+            only: only.into(),
+            port,
+            tracker_port,
+            process: None,
+        });
         self.replicas.len() - 1
     }
 
@@ -138,10 +168,17 @@ impl System {
             "--deadline",
             self.deadline,
         ]);
-        command.args(["--http", &format!("127.0.0.1:{port}"), "--tracker", &format!("127.0.0.1:{tracker_port}")]);
-        command
-            .env("PAVANE_DATA", self.folder())
-            .args(self.database_url().into_iter().flat_map(|url| ["--postgres".into(), url]));
+        command.args([
+            "--http",
+            &format!("127.0.0.1:{port}"),
+            "--tracker",
+            &format!("127.0.0.1:{tracker_port}"),
+        ]);
+        command.env("PAVANE_DATA", self.folder()).args(
+            self.database_url()
+                .into_iter()
+                .flat_map(|url| ["--postgres".into(), url]),
+        );
         command.envs(self.environment.clone());
         command
     }
@@ -153,7 +190,12 @@ impl System {
 
     fn launch_with(&mut self, at: usize, resume: Option<&str>) {
         self.kill(at);
-        let Replica { only, port, tracker_port, .. } = &self.replicas[at];
+        let Replica {
+            only,
+            port,
+            tracker_port,
+            ..
+        } = &self.replicas[at];
         let mut command = self.command(only, *port, *tracker_port);
         command.envs(resume.map(|codes| ("PAVANE_RESUME", codes)));
         let log = self.folder().join(format!("{at}.log"));
@@ -166,12 +208,18 @@ impl System {
         let status = eventually("it refuses to start", async || self.process(at).exited()).await;
         let log = self.log(at);
         assert_eq!(status.code(), Some(1), "{log}");
-        let (_, codes) = log.rsplit_once("PAVANE_RESUME=").unwrap_or_else(|| panic!("it printed no code:\n{log}"));
+        let (_, codes) = log
+            .rsplit_once("PAVANE_RESUME=")
+            .unwrap_or_else(|| panic!("it printed no code:\n{log}"));
         self.launch_with(at, codes.lines().next());
     }
 
     pub fn kill(&mut self, at: usize) {
-        self.replicas[at].process.take().into_iter().for_each(|mut process| process.kill());
+        self.replicas[at]
+            .process
+            .take()
+            .into_iter()
+            .for_each(|mut process| process.kill());
     }
 
     pub fn process(&mut self, at: usize) -> &mut Process {
@@ -183,10 +231,20 @@ impl System {
     }
 
     pub async fn ready(&mut self) {
-        for Replica { only, port, process, .. } in &mut self.replicas {
+        for Replica {
+            only,
+            port,
+            process,
+            ..
+        } in &mut self.replicas
+        {
             let Some(process) = process else { continue };
             eventually(&format!("{only} is ready"), async || {
-                assert!(process.exited().is_none(), "{only} has ended:\n{}", process.log_tail());
+                assert!(
+                    process.exited().is_none(),
+                    "{only} has ended:\n{}",
+                    process.log_tail()
+                );
                 let probe = http::client()
                     .get(format!("http://127.0.0.1:{port}/healthz"))
                     .timeout(std::time::Duration::from_secs(2));
@@ -199,23 +257,46 @@ impl System {
     /// What the running replicas' health says is wrong.
     pub async fn problems(&self) -> Vec<String> {
         let mut problems = Vec::new();
-        for replica in self.replicas.iter().filter(|replica| replica.process.is_some()) {
+        for replica in self
+            .replicas
+            .iter()
+            .filter(|replica| replica.process.is_some())
+        {
             let probe = http::client().get(format!("http://127.0.0.1:{}/healthz", replica.port));
             let (_, health) = http::send(probe.timeout(std::time::Duration::from_secs(2))).await;
-            let services = health.as_object().into_iter().flat_map(|services| services.values());
-            problems.extend(services.filter_map(|service| service["problem"].as_str().map(String::from)));
+            let services = health
+                .as_object()
+                .into_iter()
+                .flat_map(|services| services.values());
+            problems.extend(
+                services.filter_map(|service| service["problem"].as_str().map(String::from)),
+            );
         }
         problems
     }
 
     /// The places of the replicas that run a service.
     pub fn of(&self, service: &str) -> Vec<usize> {
-        (0..self.replicas.len()).filter(|&at| self.replicas[at].only.split(',').any(|name| name == service)).collect()
+        (0..self.replicas.len())
+            .filter(|&at| {
+                self.replicas[at]
+                    .only
+                    .split(',')
+                    .any(|name| name == service)
+            })
+            .collect()
     }
 
     pub fn url(&self, service: &str, path: &str) -> String {
         let replica = &self.replicas[self.of(service)[0]];
-        format!("http://127.0.0.1:{}{path}", if service == "tracker" { replica.tracker_port } else { replica.port })
+        format!(
+            "http://127.0.0.1:{}{path}",
+            if service == "tracker" {
+                replica.tracker_port
+            } else {
+                replica.port
+            }
+        )
     }
 
     /// Runs the `pavane` command against this system.
@@ -224,7 +305,11 @@ impl System {
         command
             .args(arguments)
             .env("NATS_URL", self.nats_url())
-            .envs(self.of("tracker").first().map(|_| ("PAVANE_TRACKER_URL", self.url("tracker", ""))));
+            .envs(
+                self.of("tracker")
+                    .first()
+                    .map(|_| ("PAVANE_TRACKER_URL", self.url("tracker", ""))),
+            );
         command.envs(self.environment.clone()).output().unwrap()
     }
 }
@@ -232,10 +317,18 @@ impl System {
 impl Drop for System {
     fn drop(&mut self) {
         for (at, replica) in self.replicas.iter_mut().enumerate() {
-            if let Some(process) = replica.process.as_mut().filter(|_| std::thread::panicking()) {
+            if let Some(process) = replica
+                .process
+                .as_mut()
+                .filter(|_| std::thread::panicking())
+            {
                 eprintln!("--- {at}: {}\n{}", replica.only, process.log_tail());
             }
-            replica.process.take().into_iter().for_each(|mut process| process.kill());
+            replica
+                .process
+                .take()
+                .into_iter()
+                .for_each(|mut process| process.kill());
         }
     }
 }

@@ -38,7 +38,13 @@ struct Arguments {
     #[arg(long, global = true)]
     json: bool,
     /// The NATS server
-    #[arg(long, global = true, value_name = "URL", env = "NATS_URL", hide_env_values = true)]
+    #[arg(
+        long,
+        global = true,
+        value_name = "URL",
+        env = "NATS_URL",
+        hide_env_values = true
+    )]
     nats: Option<String>,
     /// The tracker, for `sagas` and `parked`. Its token is read from PAVANE_TRACKER_TOKEN
     #[arg(
@@ -113,23 +119,40 @@ enum Format {
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run(Arguments::parse()) else { return ExitCode::SUCCESS };
-    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
+    let Err(error) = run(Arguments::parse()) else {
+        return ExitCode::SUCCESS;
+    };
+    if error
+        .downcast_ref::<std::io::Error>()
+        .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+    {
         return ExitCode::SUCCESS;
     }
     eprintln!("error: {}", output::text(&format!("{error:#}")));
-    let is_unreachable = error.is::<reqwest::Error>() || error.downcast_ref().is_some_and(pavane::Error::is_transient);
+    let is_unreachable = error.is::<reqwest::Error>()
+        || error
+            .downcast_ref()
+            .is_some_and(pavane::Error::is_transient);
     ExitCode::from(if is_unreachable { 3 } else { 1 })
 }
 
-fn run(Arguments { command, json, nats, tracker }: Arguments) -> Result<()> {
+fn run(
+    Arguments {
+        command,
+        json,
+        nats,
+        tracker,
+    }: Arguments,
+) -> Result<()> {
     let output = Output { json };
     let config = || {
         let mut config = Config::from_env()?;
         nats.iter().for_each(|url| config.nats.url.clone_from(url));
         anyhow::Ok(config)
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     match command {
         Command::New(new) => new.run(),
         Command::Dev(dev) => dev.run(config()?, &runtime),
@@ -138,17 +161,28 @@ fn run(Arguments { command, json, nats, tracker }: Arguments) -> Result<()> {
         Command::Sagas(command) => runtime.block_on(command.run(&Tracker::new(&tracker)?, output)),
         Command::Parked(command) => runtime.block_on(command.run(&Tracker::new(&tracker)?, output)),
         Command::Graph { format } => {
-            let manifests = runtime.block_on(async { stream::manifests(&stream::connect(&config()?).await?).await })?;
-            let draw = if matches!(format, Format::Dot) { pavane_tracker::dot } else { pavane_tracker::mermaid };
+            let manifests = runtime
+                .block_on(async { stream::manifests(&stream::connect(&config()?).await?).await })?;
+            let draw = if matches!(format, Format::Dot) {
+                pavane_tracker::dot
+            } else {
+                pavane_tracker::mermaid
+            };
             output.show(&manifests, || draw(&manifests))
         }
         Command::Doctor => runtime.block_on(doctor::run(&config()?, output)),
-        Command::Check { manifests } => runtime.block_on(check::run(&config()?, &manifests, output)),
+        Command::Check { manifests } => {
+            runtime.block_on(check::run(&config()?, &manifests, output))
+        }
         Command::Replay(replay) => runtime.block_on(replay.run(&config()?, output)),
         Command::Export(export) => runtime.block_on(export.run(&config()?)),
         Command::Import(import) => runtime.block_on(import.run(&config()?, output)),
         Command::Streams { services } => runtime.block_on(stream::create(&config()?, &services)),
-        Command::Migrations { schema, from, with_tracker } => {
+        Command::Migrations {
+            schema,
+            from,
+            with_tracker,
+        } => {
             let mut sql = pavane::migration_sql(&schema, from)?;
             if with_tracker || schema == "tracker" {
                 sql += &pavane_tracker::migration_sql(&schema);

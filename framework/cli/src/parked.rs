@@ -54,8 +54,13 @@ impl Filter {
         loop {
             let page: ParkedList = tracker.get(&["parked"], &[("cursor", cursor)]).await?;
             items.extend(page.parked.into_iter().filter(|item| {
-                self.service.as_ref().is_none_or(|service| item.service.eq_ignore_ascii_case(service.trim()))
-                    && self.error.as_ref().is_none_or(|text| item.error.to_lowercase().contains(&text.to_lowercase()))
+                self.service
+                    .as_ref()
+                    .is_none_or(|service| item.service.eq_ignore_ascii_case(service.trim()))
+                    && self
+                        .error
+                        .as_ref()
+                        .is_none_or(|text| item.error.to_lowercase().contains(&text.to_lowercase()))
             }));
             cursor = page.next;
             if cursor.is_none() {
@@ -66,14 +71,29 @@ impl Filter {
 }
 
 impl Choice {
-    async fn order(self, tracker: &Tracker, output: Output, action: impl Fn(Target) -> Action) -> Result<()> {
+    async fn order(
+        self,
+        tracker: &Tracker,
+        output: Output,
+        action: impl Fn(Target) -> Action,
+    ) -> Result<()> {
         let mut items = self.filter.find(tracker).await?;
-        if let Some(id) = self.ids.iter().find(|id| !items.iter().any(|item| item.id == **id)) {
+        if let Some(id) = self
+            .ids
+            .iter()
+            .find(|id| !items.iter().any(|item| item.id == **id))
+        {
             bail!("nothing is parked under {id}: work that is parked again gets a new id");
         }
         items.retain(|item| self.all || self.ids.contains(&item.id));
-        let actions = items.into_iter().map(|item| (item.service.into(), action(Target::Job(item.job))));
-        output.outcomes(&tracker.order(self.signature, actions.collect(), None).await?)
+        let actions = items
+            .into_iter()
+            .map(|item| (item.service.into(), action(Target::Job(item.job))));
+        output.outcomes(
+            &tracker
+                .order(self.signature, actions.collect(), None)
+                .await?,
+        )
     }
 }
 
@@ -83,12 +103,23 @@ impl Command {
             Self::Retry(choice) => choice.order(tracker, output, Action::Retry).await,
             Self::Discard(choice) => choice.order(tracker, output, Action::Discard).await,
             Self::Resolve { choice, ending } => {
-                choice.order(tracker, output, |target| Action::Resolve(target, ending.resolution())).await
+                choice
+                    .order(tracker, output, |target| {
+                        Action::Resolve(target, ending.resolution())
+                    })
+                    .await
             }
             Self::List(filter) => {
-                let list = ParkedList { parked: filter.find(tracker).await?, next: None };
+                let list = ParkedList {
+                    parked: filter.find(tracker).await?,
+                    next: None,
+                };
                 let rows = list.parked.iter().map(|item| {
-                    let saga = item.saga.as_ref().map(|(kind, id)| format!("{kind} {id}")).unwrap_or_default();
+                    let saga = item
+                        .saga
+                        .as_ref()
+                        .map(|(kind, id)| format!("{kind} {id}"))
+                        .unwrap_or_default();
                     [
                         item.id.to_string(),
                         item.service.to_string(),
@@ -97,7 +128,9 @@ impl Command {
                         item.error.chars().take(120).collect(),
                     ]
                 });
-                output.show(&list, || table(["id", "service", "handler", "saga", "error"], rows))
+                output.show(&list, || {
+                    table(["id", "service", "handler", "saga", "error"], rows)
+                })
             }
         }
     }

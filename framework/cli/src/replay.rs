@@ -39,22 +39,48 @@ pub struct Replay {
 
 impl Replay {
     pub async fn run(self, config: &Config, output: Output) -> Result<()> {
-        let Self { service, name, stretch, why, by, .. } = self;
+        let Self {
+            service,
+            name,
+            stretch,
+            why,
+            by,
+            ..
+        } = self;
         let operator = stream::connect(config).await?;
         let manifest = stream::manifests(&operator)
             .await?
             .remove(service.as_str())
             .with_context(|| format!("no service {service:?} has run"))?;
         let target = |handler: &pavane::tools::protocol::HandlerInfo| match handler.kind {
-            HandlerKind::View => handler.name.split(':').next().unwrap_or_default().to_owned(),
+            HandlerKind::View => handler
+                .name
+                .split(':')
+                .next()
+                .unwrap_or_default()
+                .to_owned(),
             _ => handler.name.to_string(),
         };
-        let handlers = Vec::from_iter(manifest.handlers.iter().filter(|handler| handler.kind != HandlerKind::Timer));
-        let events = BTreeSet::from_iter(
-            handlers.iter().filter(|handler| target(handler) == name).flat_map(|handler| handler.events.clone()),
+        let handlers = Vec::from_iter(
+            manifest
+                .handlers
+                .iter()
+                .filter(|handler| handler.kind != HandlerKind::Timer),
         );
-        let known = Vec::from_iter(BTreeSet::from_iter(handlers.iter().map(|handler| target(handler)))).join(", ");
-        ensure!(!events.is_empty(), "{service} has no view or handler {name:?}, only: {known}");
+        let events = BTreeSet::from_iter(
+            handlers
+                .iter()
+                .filter(|handler| target(handler) == name)
+                .flat_map(|handler| handler.events.clone()),
+        );
+        let known = Vec::from_iter(BTreeSet::from_iter(
+            handlers.iter().map(|handler| target(handler)),
+        ))
+        .join(", ");
+        ensure!(
+            !events.is_empty(),
+            "{service} has no view or handler {name:?}, only: {known}"
+        );
         let first = operator.extent().await?.first;
         ensure!(
             !self.rebuild || self.force || first <= 1,
@@ -67,19 +93,31 @@ impl Replay {
                 (count, from) = (count + 1, from.or(Some(message.sequence)));
                 Ok(())
             };
-            stretch.each(&operator, &Vec::<Name>::from_iter(events), note).await?;
+            stretch
+                .each(&operator, &Vec::<Name>::from_iter(events), note)
+                .await?;
         }
         let action = match from {
             _ if self.dry_run => None,
             _ if self.rebuild => Some(Action::Rebuild(name.as_str().into())),
-            from => from.map(|from| Action::Replay { handler: name.as_str().into(), from, saga: stretch.saga }),
+            from => from.map(|from| Action::Replay {
+                handler: name.as_str().into(),
+                from,
+                saga: stretch.saga,
+            }),
         };
         let Some(action) = action else {
-            return output.show(&serde_json::json!({ "events": count, "from": from }), || {
-                format!("{count} events would be offered to {name}.\n")
-            });
+            return output.show(
+                &serde_json::json!({ "events": count, "from": from }),
+                || format!("{count} events would be offered to {name}.\n"),
+            );
         };
-        let answers = operator.order(&[(service, Order::new(by, why, action))], Duration::from_secs(5)).await?;
+        let answers = operator
+            .order(
+                &[(service, Order::new(by, why, action))],
+                Duration::from_secs(5),
+            )
+            .await?;
         output.outcomes(&Vec::from_iter(answers.into_iter().map(Outcome::from)))
     }
 }

@@ -74,28 +74,81 @@ impl Which {
 impl Command {
     pub async fn run(self, tracker: &Tracker, output: Output) -> Result<()> {
         match self {
-            Self::List { query, kind, status, awaits, since, limit } => {
+            Self::List {
+                query,
+                kind,
+                status,
+                awaits,
+                since,
+                limit,
+            } => {
                 let [q, kind, status, awaits, since] =
                     [query, kind, status, awaits, since].map(Option::unwrap_or_default);
-                list(tracker, Search { q, kind, status, awaits, since, ..Search::default() }, limit, output).await
+                list(
+                    tracker,
+                    Search {
+                        q,
+                        kind,
+                        status,
+                        awaits,
+                        since,
+                        ..Search::default()
+                    },
+                    limit,
+                    output,
+                )
+                .await
             }
-            Self::Show(which) => which.get(tracker).await.and_then(|saga| output.show(&saga, || describe(&saga))),
+            Self::Show(which) => which
+                .get(tracker)
+                .await
+                .and_then(|saga| output.show(&saga, || describe(&saga))),
             Self::Watch(which) => watch(tracker, &which, output).await,
             Self::Abort { which, signature } => {
-                let SagaDetail { summary: SagaSummary { kind, id, run, .. }, steps, .. } = which.get(tracker).await?;
-                let owner = steps[0].service.as_deref().context("the saga's owner is not known")?.into();
-                let actions = vec![(owner, Action::Abort { kind, id: id.into() })];
-                output.outcomes(&tracker.order(signature, actions, Some(Seen::Run(run))).await?)
+                let SagaDetail {
+                    summary: SagaSummary { kind, id, run, .. },
+                    steps,
+                    ..
+                } = which.get(tracker).await?;
+                let owner = steps[0]
+                    .service
+                    .as_deref()
+                    .context("the saga's owner is not known")?
+                    .into();
+                let actions = vec![(
+                    owner,
+                    Action::Abort {
+                        kind,
+                        id: id.into(),
+                    },
+                )];
+                output.outcomes(
+                    &tracker
+                        .order(signature, actions, Some(Seen::Run(run)))
+                        .await?,
+                )
             }
-            Self::Resolve { which, step, ending, signature } => {
+            Self::Resolve {
+                which,
+                step,
+                ending,
+                signature,
+            } => {
                 let saga = which.get(tracker).await?;
                 let step = saga
                     .steps
                     .iter()
                     .find(|each| each.name.eq_ignore_ascii_case(&step))
                     .with_context(|| format!("the saga has no step {step:?}"))?;
-                let service = step.service.as_deref().context("no service is known to serve the step")?.into();
-                let target = Target::Step(saga.summary.run, format!("{}.{}", saga.summary.kind, step.name).into());
+                let service = step
+                    .service
+                    .as_deref()
+                    .context("no service is known to serve the step")?
+                    .into();
+                let target = Target::Step(
+                    saga.summary.run,
+                    format!("{}.{}", saga.summary.kind, step.name).into(),
+                );
                 let actions = vec![(service, Action::Resolve(target, ending.resolution()))];
                 output.outcomes(&tracker.order(signature, actions, Some(step.seen)).await?)
             }
@@ -104,11 +157,17 @@ impl Command {
 }
 
 async fn list(tracker: &Tracker, mut search: Search, limit: usize, output: Output) -> Result<()> {
-    let mut found = SagaList { sagas: Vec::new(), next: None };
+    let mut found = SagaList {
+        sagas: Vec::new(),
+        next: None,
+    };
     while found.sagas.len() < limit {
         search.limit = (limit - found.sagas.len()).min(1000).to_string();
         let page: SagaList = tracker.get(&["sagas"], &search).await?;
-        found = SagaList { sagas: [found.sagas, page.sagas].concat(), next: page.next };
+        found = SagaList {
+            sagas: [found.sagas, page.sagas].concat(),
+            next: page.next,
+        };
         let Some(next) = page.next else { break };
         search.cursor = next.to_string();
     }
@@ -118,13 +177,26 @@ async fn list(tracker: &Tracker, mut search: Search, limit: usize, output: Outpu
         } else {
             format!("waits for {}", saga.awaits.join(", "))
         };
-        [saga.kind.to_string(), saga.id.to_string(), saga.status.as_str().into(), saga.started.to_string(), note]
+        [
+            saga.kind.to_string(),
+            saga.id.to_string(),
+            saga.status.as_str().into(),
+            saga.started.to_string(),
+            note,
+        ]
     });
-    output.show(&found, || table(["kind", "id", "status", "started", "note"], rows))
+    output.show(&found, || {
+        table(["kind", "id", "status", "started", "note"], rows)
+    })
 }
 
 fn describe(saga: &SagaDetail) -> String {
-    let mut head = format!("{} {}: {}\n", saga.summary.kind, text(&saga.summary.id), saga.summary.status.as_str());
+    let mut head = format!(
+        "{} {}: {}\n",
+        saga.summary.kind,
+        text(&saga.summary.id),
+        saga.summary.status.as_str()
+    );
     let notes = saga
         .summary
         .cause
@@ -137,20 +209,41 @@ fn describe(saga: &SagaDetail) -> String {
             "Waiting for {} ({}){}",
             it.service.as_deref().unwrap_or("nobody"),
             it.step,
-            it.error.iter().fold(String::new(), |_, error| format!(": {error}"))
+            it.error
+                .iter()
+                .fold(String::new(), |_, error| format!(": {error}"))
         )
     });
-    notes.chain(waits).for_each(|note| head += &(text(&note) + "\n"));
-    let steps = saga
-        .steps
-        .iter()
-        .map(|step| [step.name.to_string(), step.service.as_deref().unwrap_or("?").into(), step.state.as_str().into()]);
-    let events = saga.events.iter().map(|event| [after(saga, event), event.service.to_string(), event.summary.clone()]);
-    [head, table(["step", "service", "state"], steps), table(["after", "service", "event"], events)].join("\n")
+    notes
+        .chain(waits)
+        .for_each(|note| head += &(text(&note) + "\n"));
+    let steps = saga.steps.iter().map(|step| {
+        [
+            step.name.to_string(),
+            step.service.as_deref().unwrap_or("?").into(),
+            step.state.as_str().into(),
+        ]
+    });
+    let events = saga.events.iter().map(|event| {
+        [
+            after(saga, event),
+            event.service.to_string(),
+            event.summary.clone(),
+        ]
+    });
+    [
+        head,
+        table(["step", "service", "state"], steps),
+        table(["after", "service", "event"], events),
+    ]
+    .join("\n")
 }
 
 fn after(saga: &SagaDetail, event: &EventDetail) -> String {
-    format!("{:.3}s", event.time.since(saga.summary.started).as_secs_f64())
+    format!(
+        "{:.3}s",
+        event.time.since(saga.summary.started).as_secs_f64()
+    )
 }
 
 async fn watch(tracker: &Tracker, which: &Which, output: Output) -> Result<()> {
@@ -159,13 +252,25 @@ async fn watch(tracker: &Tracker, which: &Which, output: Output) -> Result<()> {
         let saga = which.get(tracker).await?;
         for event in saga.events.iter().filter(|event| shown.insert(event.id)) {
             output.show(event, || {
-                format!("{:>10}  {:<16} {}\n", after(&saga, event), text(&event.service), text(&event.summary))
+                format!(
+                    "{:>10}  {:<16} {}\n",
+                    after(&saga, event),
+                    text(&event.service),
+                    text(&event.summary)
+                )
             })?;
         }
-        if let Some(shortfall) = saga.summary.shortfall().filter(|_| saga.summary.ended.is_some()) {
+        if let Some(shortfall) = saga
+            .summary
+            .shortfall()
+            .filter(|_| saga.summary.ended.is_some())
+        {
             bail!("the saga is settled, but {shortfall}");
         }
-        ensure!(saga.summary.status != Status::Compensated, "the saga was compensated");
+        ensure!(
+            saga.summary.status != Status::Compensated,
+            "the saga was compensated"
+        );
         if saga.summary.status == Status::Completed {
             return Ok(());
         }

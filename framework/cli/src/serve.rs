@@ -54,8 +54,11 @@ impl Tracking {
     pub async fn run(self, mut config: Config, jaeger_url: Option<String>) -> Result<()> {
         let _telemetry = Telemetry::init("tracker")?;
         let mut options = Options::default();
-        (options.token, options.jaeger_url, options.retention) =
-            (std::env::var("PAVANE_TRACKER_TOKEN").ok(), self.jaeger_url.or(jaeger_url), self.retention);
+        (options.token, options.jaeger_url, options.retention) = (
+            std::env::var("PAVANE_TRACKER_TOKEN").ok(),
+            self.jaeger_url.or(jaeger_url),
+            self.retention,
+        );
         config.data = self.data;
         let listener = web::listen(&self.listen).await?;
         let address = listener.local_addr()?;
@@ -85,17 +88,32 @@ impl Dev {
 
 impl Gateway {
     pub fn run(self, config: Config, runtime: &Runtime) -> Result<()> {
-        let Some(path) = self.file.filter(|_| !self.openapi) else { return print(pavane_gateway::OPENAPI) };
+        let Some(path) = self.file.filter(|_| !self.openapi) else {
+            return print(pavane_gateway::OPENAPI);
+        };
         let read = || anyhow::Ok(File::parse(&std::fs::read_to_string(&path)?)?);
         let file = read().with_context(|| path.display().to_string())?;
         if self.manifest {
-            return print(&format!("{:#}\n", pavane::manifests(&[pavane_gateway::describe(&file)?])));
+            return print(&format!(
+                "{:#}\n",
+                pavane::manifests(&[pavane_gateway::describe(&file)?])
+            ));
         }
         let telemetry = Telemetry::init("gateway")?;
         let metrics = telemetry.prometheus();
-        let metrics = axum::Router::new().route("/metrics", axum::routing::get(async move || metrics.render()));
+        let metrics = axum::Router::new().route(
+            "/metrics",
+            axum::routing::get(async move || metrics.render()),
+        );
         runtime.block_on(async {
-            Ok(pavane_gateway::run(file, Secrets::from_env(), config, metrics, pavane::shutdown_signal()).await?)
+            Ok(pavane_gateway::run(
+                file,
+                Secrets::from_env(),
+                config,
+                metrics,
+                pavane::shutdown_signal(),
+            )
+            .await?)
         })
     }
 }

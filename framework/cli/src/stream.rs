@@ -36,11 +36,20 @@ impl Stretch {
             .or(self.from_sequence.map(ReadFrom::Sequence))
             .unwrap_or(ReadFrom::Beginning);
         let is_wanted = |message: &RawMessage| {
-            self.saga
-                .as_ref()
-                .is_none_or(|id| message.event().is_ok_and(|event| event.saga.is_some_and(|saga| saga.id == id)))
+            self.saga.as_ref().is_none_or(|id| {
+                message
+                    .event()
+                    .is_ok_and(|event| event.saga.is_some_and(|saga| saga.id == id))
+            })
         };
-        each(operator, from, filters, |message| if is_wanted(&message) { visit(message) } else { Ok(()) }).await
+        each(operator, from, filters, |message| {
+            if is_wanted(&message) {
+                visit(message)
+            } else {
+                Ok(())
+            }
+        })
+        .await
     }
 }
 
@@ -55,7 +64,10 @@ pub async fn each(
     filters: &[Name],
     mut visit: impl FnMut(RawMessage) -> Result<()>,
 ) -> Result<()> {
-    let (last, mut reader) = (operator.extent().await?.last, operator.read(from, filters).await?);
+    let (last, mut reader) = (
+        operator.extent().await?.last,
+        operator.read(from, filters).await?,
+    );
     while !reader.is_at_end() {
         for message in reader.next().await? {
             if message.sequence > last {
@@ -70,23 +82,36 @@ pub async fn each(
 /// What each service last said that it handles.
 pub async fn manifests(operator: &Operator) -> Result<Manifests> {
     let mut latest = BTreeMap::new();
-    each(operator, ReadFrom::Beginning, &[Topic::Notice("manifest").filter()], |message| {
-        if let Ok(event) = message.event()
-            && let Ok(Notice::Manifest(manifest)) = event.payload.body.parse()
-            && latest.get(&event.source).is_none_or(|(time, _)| *time <= event.time)
-        {
-            latest.insert(event.source, (event.time, manifest));
-        }
-        Ok(())
-    })
+    each(
+        operator,
+        ReadFrom::Beginning,
+        &[Topic::Notice("manifest").filter()],
+        |message| {
+            if let Ok(event) = message.event()
+                && let Ok(Notice::Manifest(manifest)) = event.payload.body.parse()
+                && latest
+                    .get(&event.source)
+                    .is_none_or(|(time, _)| *time <= event.time)
+            {
+                latest.insert(event.source, (event.time, manifest));
+            }
+            Ok(())
+        },
+    )
     .await?;
-    Ok(latest.into_iter().map(|(service, (_, manifest))| (service, manifest)).collect())
+    Ok(latest
+        .into_iter()
+        .map(|(service, (_, manifest))| (service, manifest))
+        .collect())
 }
 
 pub async fn create(config: &Config, services: &[String]) -> Result<()> {
     connect(config).await?.prepare().await?;
     for service in services {
-        Operator::connect(service, config).await?.prepare_journal().await?;
+        Operator::connect(service, config)
+            .await?
+            .prepare_journal()
+            .await?;
     }
     Ok(())
 }

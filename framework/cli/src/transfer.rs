@@ -37,7 +37,10 @@ pub struct Import {
 
 impl Export {
     pub async fn run(self, config: &Config) -> Result<()> {
-        let (operator, mut out) = (stream::connect(config).await?, BufWriter::new(std::io::stdout()));
+        let (operator, mut out) = (
+            stream::connect(config).await?,
+            BufWriter::new(std::io::stdout()),
+        );
         let write = |mut message: RawMessage| {
             if !self.with_secrets {
                 message.mask();
@@ -56,15 +59,24 @@ fn messages(mut file: &File) -> Result<impl Iterator<Item = Result<RawMessage>>>
         .zip(1..)
         .filter(|(line, _)| !line.as_ref().is_ok_and(|line| line.trim().is_empty()));
     Ok(lines.map(|(line, number)| {
-        let read = || anyhow::Ok(serde_json::from_str::<RawMessage>(line?.trim_start_matches('\u{feff}'))?.checked()?);
+        let read = || {
+            anyhow::Ok(
+                serde_json::from_str::<RawMessage>(line?.trim_start_matches('\u{feff}'))?
+                    .checked()?,
+            )
+        };
         read().with_context(|| format!("line {number}"))
     }))
 }
 
 impl Import {
     pub async fn run(self, config: &Config, output: Output) -> Result<()> {
-        let mut file = if self.file == *"-" { tempfile::tempfile() } else { File::open(&self.file) }
-            .with_context(|| format!("{} cannot be read", self.file.display()))?;
+        let mut file = if self.file == *"-" {
+            tempfile::tempfile()
+        } else {
+            File::open(&self.file)
+        }
+        .with_context(|| format!("{} cannot be read", self.file.display()))?;
         if self.file == *"-" {
             std::io::copy(&mut std::io::stdin(), &mut file)?;
         }
@@ -74,7 +86,10 @@ impl Import {
         let mut unseen = HashSet::new();
         for message in messages(&file)? {
             count += 1;
-            if message?.id().is_some_and(|id| !unseen.insert(id.to_owned())) {
+            if message?
+                .id()
+                .is_some_and(|id| !unseen.insert(id.to_owned()))
+            {
                 repeats += 1;
             }
         }

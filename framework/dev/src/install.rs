@@ -21,14 +21,22 @@ const MAX_DOWNLOAD_BYTES: u64 = 200 << 20;
 
 /// Where installed servers are kept: `PAVANE_CACHE`, or else `pavane` in the user's cache folder.
 pub fn cache() -> PathBuf {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let user = || variable("XDG_CACHE_HOME").unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"));
+    let variable = |name| {
+        std::env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
+    let user = || {
+        variable("XDG_CACHE_HOME")
+            .unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"))
+    };
     variable("PAVANE_CACHE").unwrap_or_else(|| user().join("pavane"))
 }
 
 /// Returns `cache/name`, after `fill` has made it once. Other processes wait meanwhile, and never see half of it.
 pub fn once(cache: &Path, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-    std::fs::create_dir_all(cache).with_context(|| format!("{} cannot be made", cache.display()))?;
+    std::fs::create_dir_all(cache)
+        .with_context(|| format!("{} cannot be made", cache.display()))?;
     let lock = File::create(cache.join(format!("{name}.lock")))?;
     lock.lock()?;
     let (folder, done) = (cache.join(name), cache.join(name).join("installed"));
@@ -48,7 +56,11 @@ pub fn run(what: &str, command: &mut Command) -> Result<()> {
     let output = command.output();
     spinner.finish_and_clear();
     let output = output.with_context(|| format!("{what} failed"))?;
-    ensure!(output.status.success(), "{what} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    ensure!(
+        output.status.success(),
+        "{what} failed: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
     Ok(())
 }
 
@@ -60,9 +72,15 @@ pub fn apt_get(packages: &[&str]) -> Result<bool> {
     std::fs::create_dir_all(cache())?;
     let turn = File::create(cache().join("apt.lock"))?;
     turn.lock()?;
-    run("Updating the package lists", Command::new("apt-get").arg("update"))?;
+    run(
+        "Updating the package lists",
+        Command::new("apt-get").arg("update"),
+    )?;
     let mut install = Command::new("apt-get");
-    install.args(["install", "-y", "--no-install-recommends"]).args(packages).env("DEBIAN_FRONTEND", "noninteractive");
+    install
+        .args(["install", "-y", "--no-install-recommends"])
+        .args(packages)
+        .env("DEBIAN_FRONTEND", "noninteractive");
     run(&format!("Installing {}", packages.join(", ")), &mut install).map(|()| true)
 }
 
@@ -79,14 +97,24 @@ pub struct NatsInstaller {
 
 impl Default for NatsInstaller {
     fn default() -> Self {
-        Self { path: std::env::var_os("PATH").unwrap_or_default(), cache: cache(), releases: RELEASES.into() }
+        Self {
+            path: std::env::var_os("PATH").unwrap_or_default(),
+            cache: cache(),
+            releases: RELEASES.into(),
+        }
     }
 }
 
 fn is_new_enough(server: &Path) -> bool {
     let version = || {
-        let output = String::from_utf8(Command::new(server).arg("--version").output().ok()?.stdout).ok()?;
-        let mut numbers = output.split_whitespace().last()?.trim_start_matches('v').split('.').map(str::parse::<u32>);
+        let output =
+            String::from_utf8(Command::new(server).arg("--version").output().ok()?.stdout).ok()?;
+        let mut numbers = output
+            .split_whitespace()
+            .last()?
+            .trim_start_matches('v')
+            .split('.')
+            .map(str::parse::<u32>);
         Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
     };
     version().is_some_and(|version| version >= OLDEST)
@@ -95,24 +123,39 @@ fn is_new_enough(server: &Path) -> bool {
 impl NatsInstaller {
     /// The server on the path if it is 2.14 or later, else the cached one, else one built by Go, else a download.
     pub fn find(&self) -> Result<PathBuf> {
-        let search = |program| which::which_in_all(program, Some(&self.path), ".").into_iter().flatten();
+        let search = |program| {
+            which::which_in_all(program, Some(&self.path), ".")
+                .into_iter()
+                .flatten()
+        };
         if let Some(server) = search("nats-server").find(|server| is_new_enough(server)) {
             return Ok(server);
         }
-        let folder = once(&self.cache, &format!("nats-server-{NATS_VERSION}"), |folder| {
-            let module = format!("github.com/nats-io/nats-server/v2@{NATS_VERSION}");
-            let what = format!("Building nats-server {NATS_VERSION} with Go");
-            let folder = std::path::absolute(folder)?;
-            match search("go")
-                .next()
-                .map(|go| run(&what, Command::new(go).args(["install", &module]).env("GOBIN", &folder)))
-            {
-                Some(Ok(())) => Ok(()),
-                Some(Err(error)) => self.download(&folder).with_context(|| format!("{error:#}")),
-                None => self.download(&folder),
-            }
-        });
-        let folder = folder.context("nats-server could not be installed: put version 2.14 or later on PATH")?;
+        let folder = once(
+            &self.cache,
+            &format!("nats-server-{NATS_VERSION}"),
+            |folder| {
+                let module = format!("github.com/nats-io/nats-server/v2@{NATS_VERSION}");
+                let what = format!("Building nats-server {NATS_VERSION} with Go");
+                let folder = std::path::absolute(folder)?;
+                match search("go").next().map(|go| {
+                    run(
+                        &what,
+                        Command::new(go)
+                            .args(["install", &module])
+                            .env("GOBIN", &folder),
+                    )
+                }) {
+                    Some(Ok(())) => Ok(()),
+                    Some(Err(error)) => {
+                        self.download(&folder).with_context(|| format!("{error:#}"))
+                    }
+                    None => self.download(&folder),
+                }
+            },
+        );
+        let folder = folder
+            .context("nats-server could not be installed: put version 2.14 or later on PATH")?;
         Ok(folder.join("nats-server").with_extension(EXE_EXTENSION))
     }
 
@@ -128,14 +171,18 @@ impl NatsInstaller {
             "aarch64" => "arm64",
             other => bail!("there is no release of nats-server for {other}"),
         };
-        Ok(format!("nats-server-{NATS_VERSION}-{system}-{processor}.tar.gz"))
+        Ok(format!(
+            "nats-server-{NATS_VERSION}-{system}-{processor}.tar.gz"
+        ))
     }
 
     fn download(&self, folder: &Path) -> Result<()> {
         let name = Self::archive()?;
         eprintln!("Downloading {name} (only this once)");
         let sums = String::from_utf8(self.fetch("SHA256SUMS")?)?;
-        let lines = sums.lines().filter_map(|line| line.split_once(char::is_whitespace));
+        let lines = sums
+            .lines()
+            .filter_map(|line| line.split_once(char::is_whitespace));
         let (expected, _) = { lines }
             .find(|(_, file)| file.trim().trim_start_matches('*') == name)
             .context("the release has no checksum for it")?;
@@ -147,7 +194,10 @@ impl NatsInstaller {
         for entry in tar::Archive::new(flate2::read::GzDecoder::new(&archive[..])).entries()? {
             let mut entry = entry?;
             if entry.header().entry_type().is_file()
-                && entry.path()?.file_name().is_some_and(|file| file == "nats-server")
+                && entry
+                    .path()?
+                    .file_name()
+                    .is_some_and(|file| file == "nats-server")
             {
                 std::fs::create_dir_all(folder)?;
                 return Ok(entry.unpack(folder.join("nats-server")).map(drop)?);
@@ -156,7 +206,10 @@ impl NatsInstaller {
         bail!("{name} holds no nats-server")
     }
 
-    #[allow(deprecated, reason = "`ring` is the provider that the rest of Pavane links")]
+    #[allow(
+        deprecated,
+        reason = "`ring` is the provider that the rest of Pavane links"
+    )]
     fn fetch(&self, file: &str) -> Result<Vec<u8>> {
         let _ = rustls::crypto::ring::default_provider().install_default();
         let url = format!("{}/{NATS_VERSION}/{file}", self.releases);
@@ -164,9 +217,13 @@ impl NatsInstaller {
             .timeout(Duration::from_secs(600))
             .connect_timeout(Duration::from_secs(20));
         let response = client.build()?.get(&url).send()?.error_for_status()?;
-        let progress = response.content_length().map_or_else(ProgressBar::new_spinner, ProgressBar::new);
+        let progress = response
+            .content_length()
+            .map_or_else(ProgressBar::new_spinner, ProgressBar::new);
         let mut bytes = Vec::new();
-        progress.wrap_read(response.take(MAX_DOWNLOAD_BYTES)).read_to_end(&mut bytes)?;
+        progress
+            .wrap_read(response.take(MAX_DOWNLOAD_BYTES))
+            .read_to_end(&mut bytes)?;
         progress.finish_and_clear();
         Ok(bytes)
     }

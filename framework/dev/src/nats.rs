@@ -28,12 +28,19 @@ impl Nats {
 
     /// A server that is not running yet, and has no JetStream unless its arguments say so.
     pub fn new(folder: &Path, port: u16) -> Self {
-        Self { folder: folder.into(), port, arguments: Vec::new(), environment: Vec::new(), process: None }
+        Self {
+            folder: folder.into(),
+            port,
+            arguments: Vec::new(),
+            environment: Vec::new(),
+            process: None,
+        }
     }
 
     /// Adds command-line arguments.
     pub fn with(mut self, arguments: impl IntoIterator<Item: ToString>) -> Self {
-        self.arguments.extend(arguments.into_iter().map(|argument| argument.to_string()));
+        self.arguments
+            .extend(arguments.into_iter().map(|argument| argument.to_string()));
         self
     }
 
@@ -51,24 +58,34 @@ impl Nats {
     /// Starts it, after killing it if it is running.
     pub fn restart(&mut self) -> Result<()> {
         self.kill();
-        std::fs::create_dir_all(&self.folder).with_context(|| format!("{} cannot be made", self.folder.display()))?;
+        std::fs::create_dir_all(&self.folder)
+            .with_context(|| format!("{} cannot be made", self.folder.display()))?;
         let is_listening = || TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).is_ok();
         ensure!(!is_listening(), "port {} is taken", self.port);
         let mut command = Command::new(NatsInstaller::default().find()?);
-        command.args(&self.arguments).args(["-a", "127.0.0.1", "-p", &self.port.to_string()]);
+        command
+            .args(&self.arguments)
+            .args(["-a", "127.0.0.1", "-p", &self.port.to_string()]);
         if !self.arguments.iter().any(|argument| argument == "-c") {
             command.arg("-sd").arg(&self.folder);
         }
-        command.env("NATS_DATA", &self.folder).envs(self.environment.clone());
+        command
+            .env("NATS_DATA", &self.folder)
+            .envs(self.environment.clone());
         let mut process = Process::start(&mut command, &self.folder.join("nats.log"))?;
-        process.wait_until(is_listening).context("nats-server did not start")?;
+        process
+            .wait_until(is_listening)
+            .context("nats-server did not start")?;
         self.process = Some(process);
         Ok(())
     }
 
     /// Ends it with SIGKILL.
     pub fn kill(&mut self) {
-        self.process.take().into_iter().for_each(|mut process| process.kill());
+        self.process
+            .take()
+            .into_iter()
+            .for_each(|mut process| process.kill());
     }
 
     /// Shuts it down cleanly.
@@ -89,10 +106,16 @@ impl Nats {
         let headers = format!("NATS/1.0\r\n{header_lines}\r\n");
         let sizes = format!("{} {}", headers.len(), headers.len() + body.len());
         write!(socket, "CONNECT {{\"headers\":true}}\r\nSUB answer 1\r\n")?;
-        write!(socket, "HPUB {subject} answer {sizes}\r\n{headers}{body}\r\n")?;
+        write!(
+            socket,
+            "HPUB {subject} answer {sizes}\r\n{headers}{body}\r\n"
+        )?;
         for line in BufReader::new(socket).lines() {
             let line = line.context("no stream answered")?;
-            ensure!(!line.starts_with("-ERR") && !line.starts_with("{\"error\""), "the server refused it: {line}");
+            ensure!(
+                !line.starts_with("-ERR") && !line.starts_with("{\"error\""),
+                "the server refused it: {line}"
+            );
             if line.starts_with("{\"stream\"") {
                 return Ok(());
             }

@@ -23,7 +23,9 @@ pub struct Postgres {
 }
 
 fn installed() -> Option<PathBuf> {
-    let on_path = which::which("initdb").ok().and_then(|initdb| Some(initdb.canonicalize().ok()?.parent()?.to_owned()));
+    let on_path = which::which("initdb")
+        .ok()
+        .and_then(|initdb| Some(initdb.canonicalize().ok()?.parent()?.to_owned()));
     let packaged = std::fs::read_dir("/usr/lib/postgresql")
         .into_iter()
         .flatten()
@@ -45,12 +47,17 @@ fn programs() -> Result<PathBuf> {
         if apt_get(&["postgresql"])? {
             return Ok(std::fs::create_dir_all(folder)?);
         }
-        let conda = ["micromamba", "mamba", "conda"].into_iter().find_map(|program| which::which(program).ok());
-        let mut conda =
-            Command::new(conda.context("PostgreSQL is not installed: install it, or micromamba, and put it on PATH")?);
+        let conda = ["micromamba", "mamba", "conda"]
+            .into_iter()
+            .find_map(|program| which::which(program).ok());
+        let mut conda = Command::new(conda.context(
+            "PostgreSQL is not installed: install it, or micromamba, and put it on PATH",
+        )?);
         run(
             "Installing PostgreSQL from conda-forge",
-            conda.args(["create", "-y", "-c", "conda-forge", "postgresql", "-p"]).arg(folder),
+            conda
+                .args(["create", "-y", "-c", "conda-forge", "postgresql", "-p"])
+                .arg(folder),
         )
     })?;
     Ok(installed().unwrap_or(folder.join("bin")))
@@ -60,7 +67,17 @@ impl Postgres {
     /// Makes a cluster, and starts its server on a free port.
     pub fn start() -> Result<Self> {
         let mut server = Self::without_data()?;
-        let arguments = ["-U", "pavane", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync", "-D"];
+        let arguments = [
+            "-U",
+            "pavane",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "--locale=C",
+            "--no-sync",
+            "-D",
+        ];
         finish(server.program("initdb").args(arguments).arg(server.data()))?;
         server.restart().map(|()| server)
     }
@@ -75,21 +92,42 @@ impl Postgres {
     fn without_data() -> Result<Self> {
         let folder = TempDir::with_prefix("pavane-postgres-")?;
         os::hand_over(folder.path())?;
-        Ok(Self { process: None, programs: programs()?, folder, port: free_port()?, front: None })
+        Ok(Self {
+            process: None,
+            programs: programs()?,
+            folder,
+            port: free_port()?,
+            front: None,
+        })
     }
 
     /// Starts a streaming standby of this server, which has all that is committed so far.
     pub fn standby(&self) -> Result<Self> {
         let mut standby = Self::without_data()?;
-        let arguments = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--no-manifest", "-D"];
-        finish(self.program("pg_basebackup").args(arguments).arg(standby.data()))?;
+        let arguments = [
+            "--write-recovery-conf",
+            "--checkpoint=fast",
+            "--no-sync",
+            "--no-manifest",
+            "-D",
+        ];
+        finish(
+            self.program("pg_basebackup")
+                .args(arguments)
+                .arg(standby.data()),
+        )?;
         standby.restart().map(|()| standby)
     }
 
     /// Makes a standby writable. It hears no more from its primary, and so falls behind if that runs on.
     pub fn promote(&self) -> Result<()> {
         // A query that waits in `pg_promote()` can hold up the very replay that it waits for.
-        finish(self.program("pg_ctl").args(["promote", "--wait", "-D"]).arg(self.data())).map(drop)
+        finish(
+            self.program("pg_ctl")
+                .args(["promote", "--wait", "-D"])
+                .arg(self.data()),
+        )
+        .map(drop)
     }
 
     /// Crashes this server, and puts a promoted standby in its place. A movable address moves there at once.
@@ -105,8 +143,13 @@ impl Postgres {
     /// One of PostgreSQL's programs, such as `pg_dump`, set to reach this server.
     pub fn program(&self, name: &str) -> Command {
         let mut command = Command::new(self.programs.join(name));
-        command.current_dir(self.folder.path()).env("PGHOST", "127.0.0.1").env("PGPORT", self.port.to_string());
-        command.env("PGUSER", "pavane").env("PGDATABASE", "postgres");
+        command
+            .current_dir(self.folder.path())
+            .env("PGHOST", "127.0.0.1")
+            .env("PGPORT", self.port.to_string());
+        command
+            .env("PGUSER", "pavane")
+            .env("PGDATABASE", "postgres");
         // PostgreSQL refuses to run as root.
         os::drop_privileges(&mut command);
         command
@@ -123,10 +166,15 @@ impl Postgres {
             "timezone=Asia/Kathmandu",
         ];
         let mut command = self.program("postgres");
-        command.arg("-D").arg(self.data()).args(settings.into_iter().flat_map(|setting| ["-c", setting]));
-        let mut process =
-            Process::start(&mut command, &self.folder.path().join("postgres.log"))?.stopped_by(Stop::Quit);
-        process.wait_until(|| finish(&mut self.program("pg_isready")).is_ok()).context("PostgreSQL did not start")?;
+        command
+            .arg("-D")
+            .arg(self.data())
+            .args(settings.into_iter().flat_map(|setting| ["-c", setting]));
+        let mut process = Process::start(&mut command, &self.folder.path().join("postgres.log"))?
+            .stopped_by(Stop::Quit);
+        process
+            .wait_until(|| finish(&mut self.program("pg_isready")).is_ok())
+            .context("PostgreSQL did not start")?;
         self.process = Some(process);
         Ok(())
     }
@@ -138,7 +186,10 @@ impl Postgres {
 
     /// Runs statements, and returns what they select, with `|` between columns.
     pub fn sql(&self, statements: &str) -> Result<String> {
-        finish(self.program("psql").args(["-XAtq", "-v", "ON_ERROR_STOP=1", "-c", statements]))
+        finish(
+            self.program("psql")
+                .args(["-XAtq", "-v", "ON_ERROR_STOP=1", "-c", statements]),
+        )
     }
 
     /// The URL of its database.

@@ -20,8 +20,10 @@ const STOP_PATIENCE: Duration = Duration::from_secs(30);
 /// It lies below the range of outgoing connections, so that none takes it while its server restarts.
 pub fn free_port() -> Result<u16> {
     static NEXT: AtomicU32 = AtomicU32::new(0);
-    let candidates = (0..10_000)
-        .map(|_| 10_000 + (std::process::id().wrapping_mul(617) + NEXT.fetch_add(1, Ordering::Relaxed)) % 20_000);
+    let candidates = (0..10_000).map(|_| {
+        10_000
+            + (std::process::id().wrapping_mul(617) + NEXT.fetch_add(1, Ordering::Relaxed)) % 20_000
+    });
     candidates
         .map(|port| port as u16)
         .find(|&port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok())
@@ -48,10 +50,20 @@ impl Process {
             .with_context(|| format!("{} cannot be written", log.display()))?;
         // It must outlast the Ctrl-C that tells its owner to drain.
         os::shield_from_ctrl_c(command);
-        let child = command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn();
-        let child = child.with_context(|| format!("{} cannot be started", command.get_program().display()))?;
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(output.try_clone()?)
+            .stderr(output)
+            .spawn();
+        let child = child
+            .with_context(|| format!("{} cannot be started", command.get_program().display()))?;
         let watchdog = Some(Watchdog::start(&child)?);
-        Ok(Self { child, log: log.into(), watchdog, stop: Stop::Terminate })
+        Ok(Self {
+            child,
+            log: log.into(),
+            watchdog,
+            stop: Stop::Terminate,
+        })
     }
 
     pub(crate) fn stopped_by(mut self, how: Stop) -> Self {
@@ -66,7 +78,10 @@ impl Process {
             if let Some(status) = self.exited() {
                 bail!("it ended with {status}:\n{}", self.log_tail());
             } else if began.elapsed() > START_PATIENCE {
-                bail!("it is not ready after {START_PATIENCE:?}:\n{}", self.log_tail());
+                bail!(
+                    "it is not ready after {START_PATIENCE:?}:\n{}",
+                    self.log_tail()
+                );
             }
             std::thread::sleep(Duration::from_millis(20));
         }

@@ -51,7 +51,13 @@ impl Link {
 impl Proxy {
     /// Listens on a free port, and forwards to a port on loopback.
     pub fn start(target: u16) -> Result<Self> {
-        let proxy = Self { port: free_port()?, state: Arc::new(State { target: target.into(), ..State::default() }) };
+        let proxy = Self {
+            port: free_port()?,
+            state: Arc::new(State {
+                target: target.into(),
+                ..State::default()
+            }),
+        };
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, proxy.port))?;
         let state = proxy.state.clone();
         std::thread::spawn(move || {
@@ -78,12 +84,20 @@ impl Proxy {
 
     /// Adds this much time in each direction.
     pub fn delay(&self, each_way: Duration) {
-        self.state.delay_micros.store(each_way.as_micros() as u64, Ordering::SeqCst);
+        self.state
+            .delay_micros
+            .store(each_way.as_micros() as u64, Ordering::SeqCst);
     }
 
     /// The connections that are open, oldest first.
     pub fn links(&self) -> Vec<Arc<Link>> {
-        self.state.links.lock().unwrap().iter().filter_map(Weak::upgrade).collect()
+        self.state
+            .links
+            .lock()
+            .unwrap()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect()
     }
 
     /// These connections carry nothing more, and are not closed.
@@ -128,7 +142,10 @@ impl State {
         let server = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
-        let link = Arc::new(Link { sockets: [client, server], is_silent: false.into() });
+        let link = Arc::new(Link {
+            sockets: [client, server],
+            is_silent: false.into(),
+        });
         {
             let mut links = self.links.lock().unwrap();
             links.retain(|link| link.strong_count() > 0);
@@ -150,7 +167,8 @@ impl State {
     fn read(&self, mut socket: &TcpStream, chunks: mpsc::SyncSender<(Instant, Vec<u8>)>) {
         let mut buffer = vec![0; 64 << 10];
         while let Ok(length @ 1..) = socket.read(&mut buffer) {
-            let due = Instant::now() + Duration::from_micros(self.delay_micros.load(Ordering::SeqCst));
+            let due =
+                Instant::now() + Duration::from_micros(self.delay_micros.load(Ordering::SeqCst));
             if chunks.send((due, buffer[..length].into())).is_err() {
                 return;
             }

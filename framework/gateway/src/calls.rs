@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use pavane::__private::{Answer, Method, Mode, Payload, Prepared, Registry, Serves, Spec, StepInfo};
+use pavane::__private::{
+    Answer, Method, Mode, Payload, Prepared, Registry, Serves, Spec, StepInfo,
+};
 use pavane::tools::protocol::{Json, Phase, saga_path};
 use pavane::{Call, Error, Failure, Handlers, Result};
 use reqwest::{Url, redirect};
@@ -49,16 +51,30 @@ impl Caller {
     pub fn new(gateway: String, signer: Signer, uses_tls: bool) -> Result<Arc<Self>, Error> {
         pavane::install_tls_provider();
         // A redirect or a proxy would take a call to a URL that is not in the file.
-        let mut http = reqwest::Client::builder().redirect(redirect::Policy::none()).no_proxy();
+        let mut http = reqwest::Client::builder()
+            .redirect(redirect::Policy::none())
+            .no_proxy();
         if !uses_tls {
             http = http.tls_certs_only([]);
         }
-        let refuse = |error| Error::Config(format!("participants cannot be called: {}", Failure::from(error)));
-        Ok(Arc::new(Self { http: http.build().map_err(refuse)?, gateway, signer }))
+        let refuse = |error| {
+            Error::Config(format!(
+                "participants cannot be called: {}",
+                Failure::from(error)
+            ))
+        };
+        Ok(Arc::new(Self {
+            http: http.build().map_err(refuse)?,
+            gateway,
+            signer,
+        }))
     }
 
     async fn call(&self, target: &Target, call: &Call, payloads: &[Payload]) -> Result<Answer> {
-        let (uri, run) = (self.gateway.clone() + &saga_path(target.kind, call.saga_id()), call.token());
+        let (uri, run) = (
+            self.gateway.clone() + &saga_path(target.kind, call.saga_id()),
+            call.token(),
+        );
         let body = serde_json::to_vec(&Request {
             saga: format!("{uri}?run={run}"),
             kind: target.kind,
@@ -67,10 +83,18 @@ impl Caller {
             phase: target.phase,
             attempt: call.attempt(),
             forward_key: call.forward_key(),
-            callback: target.step.map(|_| format!("{uri}/steps/{}?run={run}", target.name)),
-            events: payloads.iter().map(|event| (event.name.as_str(), &event.body)).collect(),
+            callback: target
+                .step
+                .map(|_| format!("{uri}/steps/{}?run={run}", target.name)),
+            events: payloads
+                .iter()
+                .map(|event| (event.name.as_str(), &event.body))
+                .collect(),
         })?;
-        let (key, time) = (call.idempotency_key(), SystemTime::UNIX_EPOCH.elapsed()?.as_secs());
+        let (key, time) = (
+            call.idempotency_key(),
+            SystemTime::UNIX_EPOCH.elapsed()?.as_secs(),
+        );
         let signature = self.signer.sign(&key, time, &body);
         let headers = [
             ("content-type", "application/json".into()),
@@ -83,9 +107,15 @@ impl Caller {
             .iter()
             .map(|(name, value): &(_, String)| (*name, value.as_str()))
             .chain(call.trace_headers().filter(|(_, value)| value.is_ascii()));
-        let request =
-            headers.fold(self.http.post(target.url.clone()), |request, (name, value)| request.header(name, value));
-        let response = request.body(body).send().await.map_err(reqwest::Error::without_url)?;
+        let request = headers.fold(
+            self.http.post(target.url.clone()),
+            |request, (name, value)| request.header(name, value),
+        );
+        let response = request
+            .body(body)
+            .send()
+            .await
+            .map_err(reqwest::Error::without_url)?;
         Reply::read(response).await?.answer(target.step, payloads)
     }
 }
@@ -116,33 +146,75 @@ impl Participants {
         it: &Participant,
     ) -> Spec {
         let call = |url: &Option<Url>, phase, step| {
-            url.clone().map(|url| self.method(Target { url, kind, name: name.into(), phase, step }, reads.clone()))
+            url.clone().map(|url| {
+                self.method(
+                    Target {
+                        url,
+                        kind,
+                        name: name.into(),
+                        phase,
+                        step,
+                    },
+                    reads.clone(),
+                )
+            })
         };
         let echo = Method::new(Mode::Plain, reads.clone(), move |_, payloads| {
-            let trigger =
-                step.and_then(|step| Some((step, payloads.iter().find(|event| event.name == step.triggers[0].name)?)));
+            let trigger = step.and_then(|step| {
+                Some((
+                    step,
+                    payloads
+                        .iter()
+                        .find(|event| event.name == step.triggers[0].name)?,
+                ))
+            });
             let answer = trigger.map_or(Answer::Done, |(step, trigger)| {
                 Answer::Succeeded(following(&step.output, trigger.body.clone(), payloads))
             });
-            Ok(Prepared::new(Vec::new(), move |_, _| Box::pin(async move { Ok(answer) })))
+            Ok(Prepared::new(Vec::new(), move |_, _| {
+                Box::pin(async move { Ok(answer) })
+            }))
         });
-        let (complete, compensate) =
-            (call(&it.complete, Phase::Complete, None), call(&it.compensate, Phase::Compensate, None));
+        let (complete, compensate) = (
+            call(&it.complete, Phase::Complete, None),
+            call(&it.compensate, Phase::Compensate, None),
+        );
         Spec {
             policy: it.policy,
             complete,
             compensate,
-            ..Spec::new(serves, None, call(&it.forward, Phase::Forward, step).unwrap_or(echo))
+            ..Spec::new(
+                serves,
+                None,
+                call(&it.forward, Phase::Forward, step).unwrap_or(echo),
+            )
         }
     }
 }
 
 impl Handlers for Participants {
     fn register(self: Arc<Self>, registry: &mut Registry) {
-        for Saga { info: saga, steps, guests } in self.sagas.iter() {
+        for Saga {
+            info: saga,
+            steps,
+            guests,
+        } in self.sagas.iter()
+        {
             for (index, participant) in steps {
-                let (step, serves) = (saga.step(*index), Serves::Step { saga, index: *index, may_wait: true });
-                let reads = step.triggers.iter().chain([&step.output]).map(|event| event.name).collect();
+                let (step, serves) = (
+                    saga.step(*index),
+                    Serves::Step {
+                        saga,
+                        index: *index,
+                        may_wait: true,
+                    },
+                );
+                let reads = step
+                    .triggers
+                    .iter()
+                    .chain([&step.output])
+                    .map(|event| event.name)
+                    .collect();
                 registry.add(self.spec(
                     serves,
                     (saga.kind, &saga.plan().step(*index).name),
@@ -152,9 +224,17 @@ impl Handlers for Participants {
                 ));
             }
             for (name, joined, participant) in guests {
-                let spec =
-                    self.spec(Serves::Guest(saga, *joined), (saga.kind, name), None, vec![joined.name], participant);
-                registry.add(Spec { name: Some(name), ..spec });
+                let spec = self.spec(
+                    Serves::Guest(saga, *joined),
+                    (saga.kind, name),
+                    None,
+                    vec![joined.name],
+                    participant,
+                );
+                registry.add(Spec {
+                    name: Some(name),
+                    ..spec
+                });
             }
         }
     }

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use pavane::__private::{EventInfo, Policy, SagaInfo, StepInfo};
 use pavane::Error;
-use pavane::tools::protocol::{Draft, Plan, StepIndex, check_event_name, check_token, parse_time_limit};
+use pavane::tools::protocol::{
+    Draft, Plan, StepIndex, check_event_name, check_token, parse_time_limit,
+};
 use reqwest::Url;
 use serde::Deserialize;
 use toml::Spanned;
@@ -94,36 +96,57 @@ impl File {
     /// Reads the file's text. What it describes stays in memory for the life of the process.
     pub fn parse(text: &str) -> Result<Self, Error> {
         let source = Source(text);
-        let written: Written =
-            toml::from_str(text).map_err(|error| source.error(error.span().unwrap_or(0..0), error.message().trim()))?;
+        let written: Written = toml::from_str(text)
+            .map_err(|error| source.error(error.span().unwrap_or(0..0), error.message().trim()))?;
         source.unique(written.saga.iter().map(|saga| &saga.kind))?;
         Ok(Self {
-            service: written.service.as_ref().map_or(Ok("gateway"), |name| source.token(name))?.into(),
+            service: written
+                .service
+                .as_ref()
+                .map_or(Ok("gateway"), |name| source.token(name))?
+                .into(),
             listen: written.listen.unwrap_or("127.0.0.1:8070".into()),
-            url: source.url(written.url.as_ref())?.map(|url| url.as_str().trim_end_matches('/').into()),
-            sagas: written.saga.iter().map(|saga| source.saga(saga)).collect::<Result<_, _>>()?,
+            url: source
+                .url(written.url.as_ref())?
+                .map(|url| url.as_str().trim_end_matches('/').into()),
+            sagas: written
+                .saga
+                .iter()
+                .map(|saga| source.saga(saga))
+                .collect::<Result<_, _>>()?,
         })
     }
 
     /// Every URL that the gateway may call.
     pub(crate) fn urls(&self) -> impl Iterator<Item = &Url> {
         let steps = self.sagas.iter().flat_map(|saga| {
-            saga.steps.iter().map(|(_, step)| step).chain(saga.guests.iter().map(|(.., guest)| guest))
+            saga.steps
+                .iter()
+                .map(|(_, step)| step)
+                .chain(saga.guests.iter().map(|(.., guest)| guest))
         });
-        steps.flat_map(|it| [&it.forward, &it.compensate, &it.complete]).flatten()
+        steps
+            .flat_map(|it| [&it.forward, &it.compensate, &it.complete])
+            .flatten()
     }
 }
 
 impl Source<'_> {
     fn error(&self, span: Range<usize>, problem: impl std::fmt::Display) -> Error {
-        let number = self.0[..self.0.floor_char_boundary(span.start)].matches('\n').count();
+        let number = self.0[..self.0.floor_char_boundary(span.start)]
+            .matches('\n')
+            .count();
         let key = self
             .0
             .lines()
             .nth(number)
             .and_then(|line| line.split_once('='))
             .map(|(key, _)| format!(", key `{}`", key.trim()));
-        Error::Config(format!("line {}{}: {problem}", number + 1, key.unwrap_or_default()))
+        Error::Config(format!(
+            "line {}{}: {problem}",
+            number + 1,
+            key.unwrap_or_default()
+        ))
     }
 
     fn refuse<T>(&self, at: &Text, problem: impl std::fmt::Display) -> Result<T, Error> {
@@ -131,31 +154,42 @@ impl Source<'_> {
     }
 
     fn token(&self, text: &Text) -> Result<&'static str, Error> {
-        check_token(text.get_ref().trim())
-            .map_or_else(|error| self.refuse(text, error), |()| Ok(leak(text.get_ref().trim())))
+        check_token(text.get_ref().trim()).map_or_else(
+            |error| self.refuse(text, error),
+            |()| Ok(leak(text.get_ref().trim())),
+        )
     }
 
     fn unique<'t>(&self, names: impl Iterator<Item = &'t Text>) -> Result<(), Error> {
         let mut seen = std::collections::BTreeSet::new();
         let twice = { names }.find(|name| !seen.insert(name.get_ref().trim()));
-        twice.map_or(Ok(()), |name| self.refuse(name, format_args!("{:?} is there twice", name.get_ref())))
+        twice.map_or(Ok(()), |name| {
+            self.refuse(name, format_args!("{:?} is there twice", name.get_ref()))
+        })
     }
 
     fn event(&self, text: &Text) -> Result<EventInfo, Error> {
         let name = text.get_ref().trim();
-        check_event_name(name).map_or_else(|error| self.refuse(text, error), |()| Ok(EventInfo::untyped(leak(name))))
+        check_event_name(name).map_or_else(
+            |error| self.refuse(text, error),
+            |()| Ok(EventInfo::untyped(leak(name))),
+        )
     }
 
     fn duration(&self, text: Option<&Text>) -> Result<Option<Duration>, Error> {
-        let read = |text: &Text| parse_time_limit(text.get_ref()).or_else(|error| self.refuse(text, error));
+        let read = |text: &Text| {
+            parse_time_limit(text.get_ref()).or_else(|error| self.refuse(text, error))
+        };
         text.map(read).transpose()
     }
 
     /// `"none"` and `"echo"` stand for no call.
     fn url(&self, text: Option<&Text>) -> Result<Option<Url>, Error> {
-        let Some(text) =
-            text.filter(|text| !["none", "echo"].iter().any(|word| text.get_ref().trim().eq_ignore_ascii_case(word)))
-        else {
+        let Some(text) = text.filter(|text| {
+            !["none", "echo"]
+                .iter()
+                .any(|word| text.get_ref().trim().eq_ignore_ascii_case(word))
+        }) else {
             return Ok(None);
         };
         match Url::parse(text.get_ref()) {
@@ -168,19 +202,48 @@ impl Source<'_> {
         let (kind, plan) = (self.token(&saga.kind)?, self.plan(saga)?);
         let (mut infos, mut steps) = (Vec::new(), Vec::new());
         for (at, step) in (0..).zip(&saga.step) {
-            let triggers = step.on.iter().map(|event| self.event(event)).collect::<Result<Vec<_>, _>>()?.leak();
-            let rejection = step.rejects.as_ref().map(|event| self.event(event)).transpose()?;
-            infos.push(StepInfo { triggers, output: self.event(&step.emits)?, rejection, child: None });
+            let triggers = step
+                .on
+                .iter()
+                .map(|event| self.event(event))
+                .collect::<Result<Vec<_>, _>>()?
+                .leak();
+            let rejection = step
+                .rejects
+                .as_ref()
+                .map(|event| self.event(event))
+                .transpose()?;
+            infos.push(StepInfo {
+                triggers,
+                output: self.event(&step.emits)?,
+                rejection,
+                child: None,
+            });
             steps.extend(self.participant(step)?.map(|participant| (at, participant)));
         }
         self.unique(saga.guest.iter().map(|guest| &guest.name))?;
         let guests = saga.guest.iter().map(|guest| {
-            let (name, compensate, complete) =
-                (self.token(&guest.name)?, self.url(guest.compensate.as_ref())?, self.url(guest.complete.as_ref())?);
+            let (name, compensate, complete) = (
+                self.token(&guest.name)?,
+                self.url(guest.compensate.as_ref())?,
+                self.url(guest.complete.as_ref())?,
+            );
             let joined = EventInfo::untyped(leak(&format!("guests.{kind}.{name}")));
-            Ok((name, joined, Participant { forward: None, compensate, complete, policy: Policy::DEFAULT }))
+            Ok((
+                name,
+                joined,
+                Participant {
+                    forward: None,
+                    compensate,
+                    complete,
+                    policy: Policy::DEFAULT,
+                },
+            ))
         });
-        let (has_pivot, can_reject) = (plan.pivot().is_some(), infos.iter().any(|step| step.rejection.is_some()));
+        let (has_pivot, can_reject) = (
+            plan.pivot().is_some(),
+            infos.iter().any(|step| step.rejection.is_some()),
+        );
         let info = SagaInfo {
             kind,
             plan: leak(plan.as_str()),
@@ -189,7 +252,11 @@ impl Source<'_> {
             can_reject,
             steps: infos.leak(),
         };
-        Ok(Saga { info: Box::leak(info.into()), steps, guests: guests.collect::<Result<_, Error>>()? })
+        Ok(Saga {
+            info: Box::leak(info.into()),
+            steps,
+            guests: guests.collect::<Result<_, Error>>()?,
+        })
     }
 
     fn plan(&self, saga: &WrittenSaga) -> Result<Plan, Error> {
@@ -206,36 +273,52 @@ impl Source<'_> {
             })
         });
         let drafts = drafts.collect::<Result<Vec<_>, Error>>()?;
-        Plan::from_drafts(&word(&saga.kind), &drafts).map_err(|(span, problem)| self.error(span, problem))
+        Plan::from_drafts(&word(&saga.kind), &drafts)
+            .map_err(|(span, problem)| self.error(span, problem))
     }
 
     /// `None` for a step that another service serves.
     fn participant(&self, step: &WrittenStep) -> Result<Option<Participant>, Error> {
-        let (forward, compensate, complete) =
-            (self.url(step.forward.as_ref())?, self.url(step.compensate.as_ref())?, self.url(step.complete.as_ref())?);
+        let (forward, compensate, complete) = (
+            self.url(step.forward.as_ref())?,
+            self.url(step.compensate.as_ref())?,
+            self.url(step.complete.as_ref())?,
+        );
         match (&step.forward, &step.compensate) {
             (None, _) => {
                 return step
                     .compensate
                     .as_ref()
                     .or(step.complete.as_ref())
-                    .map_or(Ok(None), |key| self.refuse(key, "the step has no `forward`"));
+                    .map_or(Ok(None), |key| {
+                        self.refuse(key, "the step has no `forward`")
+                    });
             }
             (Some(_), Some(key)) if step.pivot && compensate.is_some() => {
                 return self.refuse(key, "the pivot cannot be undone");
             }
             (Some(key), None) if forward.is_some() => {
-                return self.refuse(key, "say how the step is undone: `compensate = \"URL\"`, or `\"none\"`");
+                return self.refuse(
+                    key,
+                    "say how the step is undone: `compensate = \"URL\"`, or `\"none\"`",
+                );
             }
             _ => {}
         }
         let default = Policy::DEFAULT;
         let policy = Policy {
-            timeout: self.duration(step.timeout.as_ref())?.unwrap_or(default.timeout),
+            timeout: self
+                .duration(step.timeout.as_ref())?
+                .unwrap_or(default.timeout),
             attempts: step.attempts.map_or(default.attempts, Into::into),
             concurrency: step.concurrency.map_or(default.concurrency, Into::into),
             ..default
         };
-        Ok(Some(Participant { forward, compensate, complete, policy }))
+        Ok(Some(Participant {
+            forward,
+            compensate,
+            complete,
+            policy,
+        }))
     }
 }

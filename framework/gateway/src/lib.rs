@@ -47,8 +47,12 @@ impl Secrets {
 /// The service that the file describes, not yet started, for [`pavane::manifests`].
 pub fn describe(file: &File) -> Result<ServiceBuilder, Error> {
     let caller = calls::Caller::new(String::new(), Signer::default(), false)?;
-    Ok(Service::builder(&file.service, Config::default())
-        .handle(calls::Participants { sagas: file.sagas.clone(), caller }))
+    Ok(
+        Service::builder(&file.service, Config::default()).handle(calls::Participants {
+            sagas: file.sagas.clone(),
+            caller,
+        }),
+    )
 }
 
 /// Runs the gateway until the token is cancelled. `more` are further routes, such as `/metrics`.
@@ -61,21 +65,45 @@ pub async fn run(
 ) -> Result<(), Error> {
     let listener = web::listen(&file.listen).await?;
     let guard = Guard::new(&listener, secrets.token.as_deref(), "PAVANE_GATEWAY_TOKEN")?;
-    let address = listener.local_addr().map_err(|error| Error::Config(error.to_string()))?;
+    let address = listener
+        .local_addr()
+        .map_err(|error| Error::Config(error.to_string()))?;
     if file.url.is_none() && address.ip().is_unspecified() {
         return Err(Error::Config(format!(
             "the gateway listens on {address}, so its file must say at which `url` others reach it"
         )));
     }
     let url = file.url.clone().unwrap_or(format!("http://{address}"));
-    let signer = if file.urls().next().is_some() { Signer::new(&secrets)? } else { Signer::default() };
-    let caller = calls::Caller::new(url.clone(), signer, file.urls().any(|url| url.scheme() == "https"))?;
-    let participants = calls::Participants { sagas: file.sagas.clone(), caller };
+    let signer = if file.urls().next().is_some() {
+        Signer::new(&secrets)?
+    } else {
+        Signer::default()
+    };
+    let caller = calls::Caller::new(
+        url.clone(),
+        signer,
+        file.urls().any(|url| url.scheme() == "https"),
+    )?;
+    let participants = calls::Participants {
+        sagas: file.sagas.clone(),
+        caller,
+    };
 
     // Callbacks are still taken while the calls in flight finish.
-    let service = Service::builder(&file.service, config).handle(participants).shutdown(shutdown).spawn().await?;
-    let routes =
-        web::traced(routes::routes(Arc::new(routes::Gateway { service: service.clone(), sagas: file.sagas, url })));
-    let routes = web::json_errors(guard.protect(routes.merge(more)).merge(web::probes(vec![service.clone()])));
+    let service = Service::builder(&file.service, config)
+        .handle(participants)
+        .shutdown(shutdown)
+        .spawn()
+        .await?;
+    let routes = web::traced(routes::routes(Arc::new(routes::Gateway {
+        service: service.clone(),
+        sagas: file.sagas,
+        url,
+    })));
+    let routes = web::json_errors(
+        guard
+            .protect(routes.merge(more))
+            .merge(web::probes(vec![service.clone()])),
+    );
     web::serve_with(listener, routes, &service).await
 }

@@ -29,29 +29,47 @@ pub struct Reply {
 impl Reply {
     pub async fn read(mut response: Response) -> Result<Self> {
         let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
+        while let Some(chunk) = response
+            .chunk()
+            .await
+            .map_err(reqwest::Error::without_url)?
+        {
             body.extend(chunk);
             if body.len() > MAX_ANSWER_BYTES {
                 return pavane::fatal(format_args!("the answer is over {MAX_ANSWER_BYTES} bytes"));
             }
         }
-        Ok(Self { status: response.status(), headers: std::mem::take(response.headers_mut()), body })
+        Ok(Self {
+            status: response.status(),
+            headers: std::mem::take(response.headers_mut()),
+            body,
+        })
     }
 
     /// `step` is set for a step's forward call, and `sent` are the events that the call held.
     pub fn answer(&self, step: Option<&StepInfo>, sent: &[Payload]) -> Result<Answer> {
-        let says_rejected = self.header(OUTCOME_HEADER).is_some_and(|outcome| outcome.eq_ignore_ascii_case("rejected"));
-        let park = |problem: &str| pavane::fatal(format_args!("{problem}: {}", self.describe(sent)));
+        let says_rejected = self
+            .header(OUTCOME_HEADER)
+            .is_some_and(|outcome| outcome.eq_ignore_ascii_case("rejected"));
+        let park =
+            |problem: &str| pavane::fatal(format_args!("{problem}: {}", self.describe(sent)));
         match (step, self.status.as_u16()) {
             (_, 200..300) if says_rejected => park("a rejection must have the status 422"),
             (Some(step), 200 | 201 | 204) => self.event(&step.output, sent).map(Answer::Succeeded),
             (Some(_), 202) => Ok(Answer::Waits),
-            (Some(StepInfo { rejection: Some(rejection), .. }), 422) if says_rejected => {
-                self.event(rejection, sent).map(Answer::Rejected)
-            }
-            (Some(StepInfo { rejection: Some(_), .. }), 422) => {
-                park("a 422 is a rejection only with the header `Pavane-Outcome: rejected`")
-            }
+            (
+                Some(StepInfo {
+                    rejection: Some(rejection),
+                    ..
+                }),
+                422,
+            ) if says_rejected => self.event(rejection, sent).map(Answer::Rejected),
+            (
+                Some(StepInfo {
+                    rejection: Some(_), ..
+                }),
+                422,
+            ) => park("a 422 is a rejection only with the header `Pavane-Outcome: rejected`"),
             (_, 422) => park("this call cannot reject"),
             (None, 200 | 201 | 204) => Ok(Answer::Done),
             (_, 202 | 429 | 503) if let Some(pause) = self.retry_after() => {
@@ -75,7 +93,11 @@ impl Reply {
             let event = following(info, body, sent);
             return (info.check)(&event).map(|()| event);
         }
-        let mut event = following(info, Json::of(&json!({ "text": String::from_utf8_lossy(&self.body) }))?, sent);
+        let mut event = following(
+            info,
+            Json::of(&json!({ "text": String::from_utf8_lossy(&self.body) }))?,
+            sent,
+        );
         // The text may quote the request.
         if event.has_secrets() {
             event.mark_secret("text");
@@ -84,20 +106,28 @@ impl Reply {
     }
 
     fn claims_json(&self) -> bool {
-        let content_type = self.header(CONTENT_TYPE.as_str()).unwrap_or_default().to_lowercase();
+        let content_type = self
+            .header(CONTENT_TYPE.as_str())
+            .unwrap_or_default()
+            .to_lowercase();
         let media_type = content_type.split(';').next().unwrap_or_default().trim();
         media_type == "application/json" || media_type.ends_with("+json")
     }
 
     /// A date is compared with the answer's own `Date`, so that the two machines' clocks need not agree.
     fn retry_after(&self) -> Option<Duration> {
-        let value = self.header(RETRY_AFTER.as_str()).filter(|value| !value.is_empty())?;
+        let value = self
+            .header(RETRY_AFTER.as_str())
+            .filter(|value| !value.is_empty())?;
         let pause = if value.bytes().all(|byte| byte.is_ascii_digit()) {
             value.parse().map_or(LONGEST_PAUSE, Duration::from_secs)
         } else {
-            let sent = self.header(DATE.as_str()).and_then(|date| httpdate::parse_http_date(date).ok());
+            let sent = self
+                .header(DATE.as_str())
+                .and_then(|date| httpdate::parse_http_date(date).ok());
             let due = httpdate::parse_http_date(value).ok()?;
-            due.duration_since(sent.unwrap_or_else(SystemTime::now)).unwrap_or_default()
+            due.duration_since(sent.unwrap_or_else(SystemTime::now))
+                .unwrap_or_default()
         };
         Some(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
     }
@@ -118,7 +148,10 @@ impl Reply {
 /// An event that is made from others. A field that is secret in any of those stays so.
 pub fn following(info: &EventInfo, body: Json, earlier: &[Payload]) -> Payload {
     let mut event = info.payload(body);
-    earlier.iter().flat_map(Payload::secret_fields).for_each(|field| event.mark_secret(field));
+    earlier
+        .iter()
+        .flat_map(Payload::secret_fields)
+        .for_each(|field| event.mark_secret(field));
     event
 }
 
@@ -127,8 +160,15 @@ mod tests {
     use super::*;
 
     fn reply(headers: &[(&'static str, &str)], body: &str) -> Reply {
-        let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
-        Reply { status: StatusCode::OK, headers, body: body.into() }
+        let headers = headers
+            .iter()
+            .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
+            .collect();
+        Reply {
+            status: StatusCode::OK,
+            headers,
+            body: body.into(),
+        }
     }
 
     #[test]
@@ -146,19 +186,33 @@ mod tests {
             ("", None),
         ];
         for (value, seconds) in cases {
-            let reply = reply(&[("retry-after", value), ("date", "Fri, 02 Jan 2004 10:00:00 GMT")], "");
-            assert_eq!(reply.retry_after(), seconds.map(Duration::from_secs), "{value:?}");
+            let reply = reply(
+                &[
+                    ("retry-after", value),
+                    ("date", "Fri, 02 Jan 2004 10:00:00 GMT"),
+                ],
+                "",
+            );
+            assert_eq!(
+                reply.retry_after(),
+                seconds.map(Duration::from_secs),
+                "{value:?}"
+            );
         }
     }
 
     #[test]
     fn text_is_wrapped_and_json_is_kept_unless_it_is_broken() {
         let body = |content_type, body| {
-            let event = reply(&[("content-type", content_type)], body).event(&EventInfo::untyped("done"), &[]);
+            let event = reply(&[("content-type", content_type)], body)
+                .event(&EventInfo::untyped("done"), &[]);
             event.ok().map(|event| event.body.0)
         };
         assert_eq!(body("text/plain", "OK").unwrap(), r#"{"text":"OK"}"#);
-        assert_eq!(body("text/html", r#"{ "n": 1.0 }"#).unwrap(), r#"{ "n": 1.0 }"#);
+        assert_eq!(
+            body("text/html", r#"{ "n": 1.0 }"#).unwrap(),
+            r#"{ "n": 1.0 }"#
+        );
         assert_eq!(body("application/json", " ").unwrap(), "{}");
         assert_eq!(body("Application/JSON; charset=utf-8", r#"{"n":"#), None);
     }
@@ -167,7 +221,9 @@ mod tests {
     fn text_is_secret_if_the_call_held_a_secret() {
         let mut sent = Payload::new("asked", Json(r#"{"pin":"1234"}"#.into()));
         sent.mark_secret("pin");
-        let mut event = reply(&[], "unlocked with 1234").event(&EventInfo::untyped("done"), &[sent]).unwrap();
+        let mut event = reply(&[], "unlocked with 1234")
+            .event(&EventInfo::untyped("done"), &[sent])
+            .unwrap();
         event.mask();
         assert_eq!(event.body.0, r#"{"text":"•••"}"#);
     }

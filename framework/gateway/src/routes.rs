@@ -58,15 +58,24 @@ pub fn routes(gateway: Arc<Gateway>) -> Router {
         .route("/sagas/{kind}/{id}", put(start).get(show).delete(cancel))
         .route("/sagas/{kind}/{id}/steps/{step}", put(finish))
         .route("/sagas/{kind}/{id}/guests/{guest}", put(join))
-        .route("/openapi.json", get(async || ([(CONTENT_TYPE, "application/json")], crate::OPENAPI)))
+        .route(
+            "/openapi.json",
+            get(async || ([(CONTENT_TYPE, "application/json")], crate::OPENAPI)),
+        )
         .with_state(gateway)
 }
 
 impl Gateway {
     fn saga(&self, kind: &str) -> Result<(&Saga, Untyped<'_>), Error> {
-        let saga = self.sagas.iter().find(|saga| saga.info.kind.eq_ignore_ascii_case(kind));
-        let saga =
-            saga.ok_or_else(|| Error::NotFound(format!("the gateway's file has no saga of the kind {kind:?}")))?;
+        let saga = self
+            .sagas
+            .iter()
+            .find(|saga| saga.info.kind.eq_ignore_ascii_case(kind));
+        let saga = saga.ok_or_else(|| {
+            Error::NotFound(format!(
+                "the gateway's file has no saga of the kind {kind:?}"
+            ))
+        })?;
         Ok((saga, Untyped::new(&self.service, saga.info)))
     }
 
@@ -77,14 +86,25 @@ impl Gateway {
                 "{kind:?} sagas are owned by another service, so they are started, read and cancelled there"
             ))
         };
-        found.0.steps.iter().any(|&(index, _)| index == 0).then_some(found).ok_or_else(elsewhere)
+        found
+            .0
+            .steps
+            .iter()
+            .any(|&(index, _)| index == 0)
+            .then_some(found)
+            .ok_or_else(elsewhere)
     }
 
     fn standing(
         &self,
         kind: &str,
         id: &str,
-        UntypedStatus { run, decision, is_settled, .. }: &UntypedStatus,
+        UntypedStatus {
+            run,
+            decision,
+            is_settled,
+            ..
+        }: &UntypedStatus,
     ) -> Response {
         let (status, cause) = match (decision, is_settled) {
             (None, _) => ("running", None),
@@ -98,7 +118,13 @@ impl Gateway {
             Some(Cause::Rejected(event)) => {
                 let mut masked = event.clone();
                 masked.mask();
-                (Some("rejected"), Some(Rejection { event: &event.name, body: masked.body }))
+                (
+                    Some("rejected"),
+                    Some(Rejection {
+                        event: &event.name,
+                        body: masked.body,
+                    }),
+                )
             }
             Some(Cause::Deadline(_)) => (Some("deadline"), None),
             Some(Cause::Requested { .. }) => (Some("requested"), None),
@@ -124,24 +150,47 @@ async fn start(
 ) -> Result<Response, Error> {
     let (saga, sagas) = gateway.owned(&kind)?;
     let (status, is_new) = sagas.start(&id, request, wait.0).await?;
-    Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, gateway.standing(saga.info.kind, &id, &status))
+    Ok((
+        if is_new {
+            StatusCode::CREATED
+        } else {
+            StatusCode::OK
+        },
+        gateway.standing(saga.info.kind, &id, &status),
+    )
         .into_response())
 }
 
-async fn show(State(gateway): Shared, Path((kind, id)): Path<(String, String)>, wait: Wait) -> Result<Response, Error> {
+async fn show(
+    State(gateway): Shared,
+    Path((kind, id)): Path<(String, String)>,
+    wait: Wait,
+) -> Result<Response, Error> {
     let (saga, sagas) = gateway.owned(&kind)?;
     Ok(gateway.standing(saga.info.kind, &id, &sagas.status(&id, wait.0).await?))
 }
 
-async fn cancel(State(gateway): Shared, Path((kind, id)): Path<(String, String)>) -> Result<Response, Error> {
-    let answer = gateway.owned(&kind)?.1.cancel(&id, "asked for over HTTP").await?;
+async fn cancel(
+    State(gateway): Shared,
+    Path((kind, id)): Path<(String, String)>,
+) -> Result<Response, Error> {
+    let answer = gateway
+        .owned(&kind)?
+        .1
+        .cancel(&id, "asked for over HTTP")
+        .await?;
     let (status, error) = match answer {
         Cancellation::Aborted => (StatusCode::OK, None),
         Cancellation::Pending => (StatusCode::ACCEPTED, None),
-        Cancellation::TooLate => (StatusCode::CONFLICT, Some("the saga is past its point of no return")),
+        Cancellation::TooLate => (
+            StatusCode::CONFLICT,
+            Some("the saga is past its point of no return"),
+        ),
         Cancellation::Unknown => (
             StatusCode::NOT_FOUND,
-            Some("no saga has this id: it has not started and now will not, or it ended long ago and is forgotten"),
+            Some(
+                "no saga has this id: it has not started and now will not, or it ended long ago and is forgotten",
+            ),
         ),
     };
     Ok(respond(status, json!({ "cancellation": answer }), error))
@@ -152,7 +201,10 @@ fn finished(answer: Finish) -> Response {
         Finish::Accepted | Finish::Duplicate => (StatusCode::OK, None),
         // The result is kept, so the caller has nothing to repeat, but it may never count.
         Finish::Unknown => (StatusCode::ACCEPTED, None),
-        Finish::Conflict => (StatusCode::CONFLICT, Some("the step already has the opposite result, which stands")),
+        Finish::Conflict => (
+            StatusCode::CONFLICT,
+            Some("the step already has the opposite result, which stands"),
+        ),
         Finish::TooLate => (StatusCode::CONFLICT, Some("the saga has been aborted")),
     };
     respond(status, json!({ "result": answer }), error)
@@ -172,9 +224,16 @@ async fn finish(
     Body(ending): Body<Ending>,
 ) -> Result<Response, Error> {
     let (saga, sagas) = gateway.saga(&kind)?;
-    let index = saga.info.plan().find(&step).filter(|index| saga.steps.iter().any(|(served, _)| served == index));
-    let index = index.ok_or_else(|| Error::NotFound(format!("the gateway serves no step {step:?}")))?;
-    let run = run.ok_or_else(|| Error::Invalid("use the `callback` of the call as it is, with its `run`".into()))?;
+    let index = saga
+        .info
+        .plan()
+        .find(&step)
+        .filter(|index| saga.steps.iter().any(|(served, _)| served == index));
+    let index =
+        index.ok_or_else(|| Error::NotFound(format!("the gateway serves no step {step:?}")))?;
+    let run = run.ok_or_else(|| {
+        Error::Invalid("use the `callback` of the call as it is, with its `run`".into())
+    })?;
     let result = match ending {
         Ending::Succeeded(body) => Ok(body),
         Ending::Rejected(body) => Err(body),
@@ -190,7 +249,10 @@ async fn join(
 ) -> Result<Response, Error> {
     let (saga, sagas) = gateway.saga(&kind)?;
     let found = saga.guests.iter().find(|(name, ..)| *name == guest);
-    let (name, joined, _) =
-        found.ok_or_else(|| Error::NotFound(format!("the gateway's file has no guest {guest:?}")))?;
-    sagas.join(name, &id, run, joined.payload(body)).await.map(finished)
+    let (name, joined, _) = found
+        .ok_or_else(|| Error::NotFound(format!("the gateway's file has no guest {guest:?}")))?;
+    sagas
+        .join(name, &id, run, joined.payload(body))
+        .await
+        .map(finished)
 }

@@ -43,16 +43,25 @@ impl Signer {
         let keys = match secret.strip_prefix("whsec_") {
             Some(encoded) => {
                 let key = LENIENT_BASE64.decode(encoded);
-                vec![key.map_err(|_| refuse("starts with `whsec_`, and the rest is not standard base64"))?]
+                vec![key.map_err(|_| {
+                    refuse("starts with `whsec_`, and the rest is not standard base64")
+                })?]
             }
             // The libraries read a secret without the prefix as base64, and a plain HMAC takes its bytes. Both verify.
-            None => [secret.into()].into_iter().chain(LENIENT_BASE64.decode(secret)).collect(),
+            None => [secret.into()]
+                .into_iter()
+                .chain(LENIENT_BASE64.decode(secret))
+                .collect(),
         };
         if keys[0].len() < LEAST_KEY_BYTES {
-            return Err(refuse(&format!("holds {} bytes, and needs at least {LEAST_KEY_BYTES}", keys[0].len())));
+            return Err(refuse(&format!(
+                "holds {} bytes, and needs at least {LEAST_KEY_BYTES}",
+                keys[0].len()
+            )));
         }
         for key in keys {
-            self.keys.push(Hmac::new_from_slice(&key).map_err(|error| refuse(&error.to_string()))?);
+            self.keys
+                .push(Hmac::new_from_slice(&key).map_err(|error| refuse(&error.to_string()))?);
         }
         Ok(())
     }
@@ -60,7 +69,11 @@ impl Signer {
     /// The value of the `webhook-signature` header.
     pub fn sign(&self, id: &str, timestamp: u64, body: &[u8]) -> String {
         let sign = |key: &Hmac<Sha256>| {
-            let digest = key.clone().chain_update(format!("{id}.{timestamp}.")).chain_update(body).finalize();
+            let digest = key
+                .clone()
+                .chain_update(format!("{id}.{timestamp}."))
+                .chain_update(body)
+                .finalize();
             format!("v1,{}", BASE64_STANDARD.encode(digest.into_bytes()))
         };
         Vec::from_iter(self.keys.iter().map(sign)).join(" ")
@@ -77,15 +90,27 @@ mod tests {
     const SIGNATURE: &str = "v1,qnGov/zEzePRcYemUkV+2ipIffmmW1Q2Rxjdg/jcH8k=";
 
     fn signatures(secret: &str, previous: Option<&str>) -> Result<Vec<String>, String> {
-        let secrets = Secrets { signing: Some(secret.into()), previous_signing: previous.map(Into::into), token: None };
+        let secrets = Secrets {
+            signing: Some(secret.into()),
+            previous_signing: previous.map(Into::into),
+            token: None,
+        };
         let signer = Signer::new(&secrets).map_err(|error| error.to_string())?;
-        Ok(signer.sign("id", 7, b"{}").split(' ').map(Into::into).collect())
+        Ok(signer
+            .sign("id", 7, b"{}")
+            .split(' ')
+            .map(Into::into)
+            .collect())
     }
 
     #[test]
     fn each_spelling_of_a_key_gives_its_signature() {
         let unpadded = ENCODED.trim_end_matches('=');
-        for secret in [&format!("whsec_{ENCODED}"), &format!("whsec_{unpadded}\n"), "sixteen bytes ok"] {
+        for secret in [
+            &format!("whsec_{ENCODED}"),
+            &format!("whsec_{unpadded}\n"),
+            "sixteen bytes ok",
+        ] {
             assert_eq!(signatures(secret, None).unwrap(), [SIGNATURE], "{secret}");
         }
         for secret in [ENCODED, unpadded] {
@@ -103,8 +128,14 @@ mod tests {
     #[test]
     fn a_refusal_names_the_setting_and_the_cause_but_not_the_secret() {
         let error = signatures("whsec_hunter2-hunter2-hunter2-hunter2", None).unwrap_err();
-        assert!(error.contains("not standard base64") && !error.contains("hunter2"), "{error}");
+        assert!(
+            error.contains("not standard base64") && !error.contains("hunter2"),
+            "{error}"
+        );
         let error = signatures(ENCODED, Some("hunter2")).unwrap_err();
-        assert_eq!(error, "PAVANE_GATEWAY_PREVIOUS_SECRET holds 7 bytes, and needs at least 16");
+        assert_eq!(
+            error,
+            "PAVANE_GATEWAY_PREVIOUS_SECRET holds 7 bytes, and needs at least 16"
+        );
     }
 }

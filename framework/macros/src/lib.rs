@@ -28,7 +28,10 @@ pub fn saga(input: TokenStream) -> TokenStream {
 
 #[proc_macro_attribute]
 pub fn handlers(arguments: TokenStream, block: TokenStream) -> TokenStream {
-    expand(syn::parse::<syn::parse::Nothing>(arguments).and_then(|_| handlers::expand(None, syn::parse(block)?)))
+    expand(
+        syn::parse::<syn::parse::Nothing>(arguments)
+            .and_then(|_| handlers::expand(None, syn::parse(block)?)),
+    )
 }
 
 #[proc_macro_attribute]

@@ -15,7 +15,9 @@ pub struct Span(pub Duration);
 impl Parse for Span {
     fn parse(input: ParseStream) -> Result<Self> {
         let text: LitStr = input.parse()?;
-        pavane_protocol::parse_time_limit(&text.value()).map(Self).map_err(|error| Error::new(text.span(), error))
+        pavane_protocol::parse_time_limit(&text.value())
+            .map(Self)
+            .map_err(|error| Error::new(text.span(), error))
     }
 }
 
@@ -27,7 +29,10 @@ impl ToTokens for Span {
 }
 
 /// Reads a string that must pass `check`.
-pub fn checked<E: Display>(input: ParseStream, check: fn(&str) -> std::result::Result<(), E>) -> Result<LitStr> {
+pub fn checked<E: Display>(
+    input: ParseStream,
+    check: fn(&str) -> std::result::Result<(), E>,
+) -> Result<LitStr> {
     let text: LitStr = input.parse()?;
     check(&text.value()).map_err(|error| Error::new(text.span(), error))?;
     Ok(text)
@@ -35,5 +40,8 @@ pub fn checked<E: Display>(input: ParseStream, check: fn(&str) -> std::result::R
 
 /// The code of an `Option`.
 pub fn option(value: Option<impl ToTokens>) -> TokenStream {
-    value.map_or(quote!(::std::option::Option::None), |value| quote!(::std::option::Option::Some(#value)))
+    value.map_or(
+        quote!(::std::option::Option::None),
+        |value| quote!(::std::option::Option::Some(#value)),
+    )
 }

@@ -28,14 +28,23 @@ impl Admission {
     pub fn check(&self, config: &Config, act: &Act) -> Result<(), Error> {
         let cause = match act {
             Act::Start(_) | Act::Update(_) if self.is_outbox_full.load(Ordering::Relaxed) => {
-                format!("{} commits wait to be published (PAVANE_MAX_OUTBOX)", config.max_outbox)
+                format!(
+                    "{} commits wait to be published (PAVANE_MAX_OUTBOX)",
+                    config.max_outbox
+                )
             }
             Act::Start(_) if self.has_too_many_sagas.load(Ordering::Relaxed) => {
-                format!("{} sagas are open (PAVANE_MAX_OPEN_SAGAS)", config.max_open_sagas)
+                format!(
+                    "{} sagas are open (PAVANE_MAX_OPEN_SAGAS)",
+                    config.max_open_sagas
+                )
             }
             _ => return Ok(()),
         };
-        Err(Error::Busy { cause, retry_after: PERIOD })
+        Err(Error::Busy {
+            cause,
+            retry_after: PERIOD,
+        })
     }
 }
 
@@ -44,15 +53,30 @@ pub(crate) async fn watch(shared: Arc<Shared>) {
         let began = Instant::now();
         // If the store fails, so does any new work.
         let is_counted = count(&shared).await.is_ok();
-        sleep(if is_counted { PERIOD.max(began.elapsed() * SHARE) } else { PERIOD }).await;
+        sleep(if is_counted {
+            PERIOD.max(began.elapsed() * SHARE)
+        } else {
+            PERIOD
+        })
+        .await;
     }
 }
 
 async fn count(shared: &Shared) -> StoreResult<()> {
-    let Admission { is_outbox_full, has_too_many_sagas } = &shared.admission;
-    let is_full = shared.read_session().await?.has_unsent(shared.config.max_outbox).await?;
+    let Admission {
+        is_outbox_full,
+        has_too_many_sagas,
+    } = &shared.admission;
+    let is_full = shared
+        .read_session()
+        .await?
+        .has_unsent(shared.config.max_outbox)
+        .await?;
     is_outbox_full.store(is_full, Ordering::Relaxed);
-    has_too_many_sagas.store(has_open_sagas(shared, shared.config.max_open_sagas).await?, Ordering::Relaxed);
+    has_too_many_sagas.store(
+        has_open_sagas(shared, shared.config.max_open_sagas).await?,
+        Ordering::Relaxed,
+    );
     Ok(())
 }
 
@@ -62,7 +86,14 @@ async fn has_open_sagas(shared: &Shared, mut count: u64) -> StoreResult<bool> {
     let until = from.prefix_end();
     while count > 0 {
         let page = count.min(COUNTED_AT_ONCE);
-        let Some(last) = shared.read_session().await?.nth_key(&from, &until, page - 1).await? else { return Ok(false) };
+        let Some(last) = shared
+            .read_session()
+            .await?
+            .nth_key(&from, &until, page - 1)
+            .await?
+        else {
+            return Ok(false);
+        };
         from = last.successor();
         count -= page;
     }

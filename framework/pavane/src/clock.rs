@@ -16,7 +16,9 @@ const SAME_TIME: Duration = Duration::from_secs(30);
 /// A replica believes its first reading of the store's clock, so it must not start without this.
 pub(crate) async fn check_at_start(shared: &Shared) -> Result<(), Error> {
     shared.bus.prepare(&Stream::Events).await?;
-    let Some(brokers) = shared.bus.state(&Stream::Events).await?.now else { return Ok(()) };
+    let Some(brokers) = shared.bus.state(&Stream::Events).await?.now else {
+        return Ok(());
+    };
     let loaded = shared.store.session().await?.look(&[Roster::key()]).await?;
     let own = loaded.now;
     // If the service was going by this time when it last ran, then it is the broker's clock that is off.
@@ -31,10 +33,16 @@ pub(crate) async fn check_at_start(shared: &Shared) -> Result<(), Error> {
 
 /// Replicas that went by different times would miss each other's deadlines and claims. So once one of them believes
 /// the store's clock, they all do. `others` are the times of their last beats. Returns the time to go by.
-pub(crate) fn follow_others(shared: &Shared, now: Timestamp, mut others: impl Iterator<Item = Timestamp>) -> Timestamp {
+pub(crate) fn follow_others(
+    shared: &Shared,
+    now: Timestamp,
+    mut others: impl Iterator<Item = Timestamp>,
+) -> Timestamp {
     let clock = shared.store.clock();
     match clock.doubted(now) {
-        Some(reading) if others.any(|beat| beat.since(reading).max(reading.since(beat)) < SAME_TIME) => {
+        Some(reading)
+            if others.any(|beat| beat.since(reading).max(reading.since(beat)) < SAME_TIME) =>
+        {
             clock.believe();
             reading
         }

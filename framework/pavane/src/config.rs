@@ -9,7 +9,13 @@ use crate::{Error, HttpLimits};
 
 const HOUR: Duration = Duration::from_secs(3600);
 /// Variables that Pavane's other programs read.
-const READ_ELSEWHERE: [&str; 5] = ["PAVANE_TRACKER", "PAVANE_JAEGER", "PAVANE_GATEWAY", "PAVANE_CACHE", "PAVANE_TEST"];
+const READ_ELSEWHERE: [&str; 5] = [
+    "PAVANE_TRACKER",
+    "PAVANE_JAEGER",
+    "PAVANE_GATEWAY",
+    "PAVANE_CACHE",
+    "PAVANE_TEST",
+];
 
 /// How to reach NATS. Its `Debug` shows no credentials.
 #[derive(Clone)]
@@ -86,8 +92,17 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        let (credentials_file, nkey_file, token, user, password, ca_file, certificate_file, key_file, domain) =
-            Default::default();
+        let (
+            credentials_file,
+            nkey_file,
+            token,
+            user,
+            password,
+            ca_file,
+            certificate_file,
+            key_file,
+            domain,
+        ) = Default::default();
         let url = "nats://127.0.0.1:4222".into();
         Self {
             nats: Nats {
@@ -133,7 +148,9 @@ enum Variable {
 
 /// Falling back to the default could start a service on another store, or without its token.
 pub(crate) fn empty_setting(name: &str) -> Error {
-    Error::Config(format!("{name} is set but empty: give it a value, or unset it"))
+    Error::Config(format!(
+        "{name} is set but empty: give it a value, or unset it"
+    ))
 }
 
 impl Config {
@@ -146,7 +163,9 @@ impl Config {
         Self::from_variables(std::env::vars_os().map(|(name, value)| (text(name), text(value))))
     }
 
-    pub(crate) fn from_variables(variables: impl IntoIterator<Item = (String, String)>) -> Result<Self, Error> {
+    pub(crate) fn from_variables(
+        variables: impl IntoIterator<Item = (String, String)>,
+    ) -> Result<Self, Error> {
         let mut config = Self::default();
         for (name, value) in variables {
             let value = value.trim();
@@ -172,7 +191,9 @@ impl Config {
         };
         let size = || match parse_size::parse_size(value) {
             Ok(bytes @ 1..) => Ok(bytes),
-            _ => Err(format!("is {value:?}, and must be a size such as 10GiB or 500MB")),
+            _ => Err(format!(
+                "is {value:?}, and must be a size such as 10GiB or 500MB"
+            )),
         };
         let nats = &mut self.nats;
         match name {
@@ -194,7 +215,11 @@ impl Config {
             "PAVANE_DATABASE_CONNECTIONS" => self.database_connections = Some(count()?),
             "PAVANE_CREATE_STREAMS" => self.create_streams = switch()?,
             "PAVANE_STREAM_REPLICAS" => {
-                self.stream_replicas = Some(value.parse().map_err(|_| format!("is {value:?}, and must be 1 to 5"))?);
+                self.stream_replicas = Some(
+                    value
+                        .parse()
+                        .map_err(|_| format!("is {value:?}, and must be 1 to 5"))?,
+                );
             }
             "PAVANE_STREAM_RETENTION" => self.stream_retention = duration()?,
             "PAVANE_STREAM_MAX_BYTES" => self.stream_max_bytes = Some(size()?),
@@ -207,11 +232,15 @@ impl Config {
             "PAVANE_DRAIN" => self.drain = duration()?,
             "PAVANE_RESUME" => self.resume = Some(value.into()),
             "PAVANE_HTTP_MAX_CONNECTIONS" => self.http.max_connections = count()? as usize,
-            "PAVANE_HTTP_MAX_BYTES" => self.http.max_bytes = size()?.try_into().unwrap_or(usize::MAX),
+            "PAVANE_HTTP_MAX_BYTES" => {
+                self.http.max_bytes = size()?.try_into().unwrap_or(usize::MAX)
+            }
             "PAVANE_HTTP_READ_TIMEOUT" => self.http.read_timeout = duration()?,
             "PAVANE_HTTP_IDLE_TIMEOUT" => self.http.idle_timeout = duration()?,
             // Kubernetes sets such variables for each of its own services whose name starts with "pavane".
-            _ if name.contains("_PORT") || name.contains("_SERVICE_") => return Ok(Variable::NotOurs),
+            _ if name.contains("_PORT") || name.contains("_SERVICE_") => {
+                return Ok(Variable::NotOurs);
+            }
             _ if READ_ELSEWHERE.iter().any(|prefix| name.starts_with(prefix)) => {}
             _ if name.starts_with("PAVANE_") => return Err("is not a setting of Pavane".into()),
             _ => return Ok(Variable::NotOurs),
@@ -234,15 +263,24 @@ impl Config {
                 return Err(empty_setting(name));
             }
         }
-        for (name, token) in [("PAVANE_NAMESPACE", Some(&self.namespace)), ("NATS_DOMAIN", nats.domain.as_ref())] {
-            token.map_or(Ok(()), |token| check_token(token)).or_else(|error| refuse(format!("{name}: {error}")))?;
+        for (name, token) in [
+            ("PAVANE_NAMESPACE", Some(&self.namespace)),
+            ("NATS_DOMAIN", nats.domain.as_ref()),
+        ] {
+            token
+                .map_or(Ok(()), |token| check_token(token))
+                .or_else(|error| refuse(format!("{name}: {error}")))?;
         }
         let problems = [
             (
-                self.stream_replicas.is_some_and(|count| !(1..=5).contains(&count)),
+                self.stream_replicas
+                    .is_some_and(|count| !(1..=5).contains(&count)),
                 "PAVANE_STREAM_REPLICAS must be 1 to 5",
             ),
-            (self.outbox_retention < Duration::from_secs(1), "PAVANE_OUTBOX_RETENTION must be at least 1s"),
+            (
+                self.outbox_retention < Duration::from_secs(1),
+                "PAVANE_OUTBOX_RETENTION must be at least 1s",
+            ),
             (
                 self.horizon <= self.outbox_retention,
                 "PAVANE_HORIZON must be longer than PAVANE_OUTBOX_RETENTION, or events that are put back would be too old to judge",
@@ -251,25 +289,45 @@ impl Config {
                 self.stream_retention < self.outbox_retention,
                 "PAVANE_STREAM_RETENTION must be at least PAVANE_OUTBOX_RETENTION, or expired events would be put back",
             ),
-            (self.http.read_timeout.is_zero(), "PAVANE_HTTP_READ_TIMEOUT must be above 0"),
-            (self.http.idle_timeout.is_zero(), "PAVANE_HTTP_IDLE_TIMEOUT must be above 0"),
-            (nats.user.is_some() != nats.password.is_some(), "NATS_USER and NATS_PASSWORD go together"),
-            (nats.certificate_file.is_some() != nats.key_file.is_some(), "NATS_CERT and NATS_KEY go together"),
+            (
+                self.http.read_timeout.is_zero(),
+                "PAVANE_HTTP_READ_TIMEOUT must be above 0",
+            ),
+            (
+                self.http.idle_timeout.is_zero(),
+                "PAVANE_HTTP_IDLE_TIMEOUT must be above 0",
+            ),
+            (
+                nats.user.is_some() != nats.password.is_some(),
+                "NATS_USER and NATS_PASSWORD go together",
+            ),
+            (
+                nats.certificate_file.is_some() != nats.key_file.is_some(),
+                "NATS_CERT and NATS_KEY go together",
+            ),
         ];
-        problems.into_iter().find(|&(found, _)| found).map_or(Ok(()), |(_, problem)| refuse(problem.into()))
+        problems
+            .into_iter()
+            .find(|&(found, _)| found)
+            .map_or(Ok(()), |(_, problem)| refuse(problem.into()))
     }
 }
 
 impl std::fmt::Debug for Nats {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Nats").field("servers", &self.servers()).finish_non_exhaustive()
+        f.debug_struct("Nats")
+            .field("servers", &self.servers())
+            .finish_non_exhaustive()
     }
 }
 
 impl Nats {
     /// The servers' addresses, without any credentials that the URL holds.
     pub fn servers(&self) -> String {
-        let hosts = self.url.split(',').filter_map(|url| url.trim().parse::<async_nats::ServerAddr>().ok());
+        let hosts = self
+            .url
+            .split(',')
+            .filter_map(|url| url.trim().parse::<async_nats::ServerAddr>().ok());
         Vec::from_iter(hosts.map(|server| format!("{}:{}", server.host(), server.port()))).join(",")
     }
 }
@@ -279,7 +337,8 @@ mod tests {
     use super::*;
 
     fn read(name: &str, value: &str) -> Result<Config, Error> {
-        Config::from_variables([(name.into(), value.into())]).and_then(|config| config.check().map(|()| config))
+        Config::from_variables([(name.into(), value.into())])
+            .and_then(|config| config.check().map(|()| config))
     }
 
     #[test]
@@ -301,19 +360,31 @@ mod tests {
             ("PAVANE_HTTP_READ_TIMEOUT", "0s"),
         ];
         for (name, value) in wrong {
-            let error = read(name, value).err().unwrap_or_else(|| panic!("{name}={value} was accepted"));
+            let error = read(name, value)
+                .err()
+                .unwrap_or_else(|| panic!("{name}={value} was accepted"));
             assert!(error.to_string().contains(name), "{error}");
         }
     }
 
     #[test]
     fn a_setting_that_is_set_but_empty_is_refused() {
-        let names = ["DATABASE_URL", "NATS_URL", "NATS_CREDS", "PAVANE_DATA", "PAVANE_HORIZON", "PAVANE_TRACKER_TOKEN"];
+        let names = [
+            "DATABASE_URL",
+            "NATS_URL",
+            "NATS_CREDS",
+            "PAVANE_DATA",
+            "PAVANE_HORIZON",
+            "PAVANE_TRACKER_TOKEN",
+        ];
         for name in names {
             assert_eq!(read(name, "").err(), Some(empty_setting(name)));
             assert_eq!(read(name, " \r\n").err(), Some(empty_setting(name)));
         }
-        let from_a_flag = Config { database_url: Some(String::new()), ..Config::default() };
+        let from_a_flag = Config {
+            database_url: Some(String::new()),
+            ..Config::default()
+        };
         assert_eq!(from_a_flag.check(), Err(empty_setting("DATABASE_URL")));
     }
 
@@ -327,15 +398,26 @@ mod tests {
     #[test]
     fn case_and_spacing_do_not_matter() {
         assert!(!read("PAVANE_JOURNAL", " Off\r\n").unwrap().journal);
-        assert_eq!(read("PAVANE_DRAIN", "5 S").unwrap().drain, Duration::from_secs(5));
+        assert_eq!(
+            read("PAVANE_DRAIN", "5 S").unwrap().drain,
+            Duration::from_secs(5)
+        );
         for size in ["67108864", "64MiB", " 64 mib"] {
-            assert_eq!(read("PAVANE_STREAM_MAX_BYTES", size).unwrap().stream_max_bytes, Some(64 << 20));
+            assert_eq!(
+                read("PAVANE_STREAM_MAX_BYTES", size)
+                    .unwrap()
+                    .stream_max_bytes,
+                Some(64 << 20)
+            );
         }
     }
 
     #[test]
     fn debug_output_holds_no_credentials() {
         let config = read("NATS_URL", "nats://orders:hunter2@localhost:4333").unwrap();
-        assert_eq!(format!("{:?}", config.nats), r#"Nats { servers: "localhost:4333", .. }"#);
+        assert_eq!(
+            format!("{:?}", config.nats),
+            r#"Nats { servers: "localhost:4333", .. }"#
+        );
     }
 }

@@ -25,7 +25,9 @@ impl Code {
     fn is_given(self, shared: &Shared) -> bool {
         let codes = [self, self.further(), self.further().further()].map(|code| code.to_string());
         let given = shared.config.resume.as_deref().unwrap_or_default();
-        given.split(',').any(|given| codes.contains(&given.trim().to_lowercase()))
+        given
+            .split(',')
+            .any(|given| codes.contains(&given.trim().to_lowercase()))
     }
 
     /// Fails with the account and the code, unless the code has been given.
@@ -65,5 +67,9 @@ pub(crate) fn join(refusals: &[Error]) -> Error {
     }
     let (accounts, codes): (Vec<_>, Vec<_>) = refusals.iter().filter_map(split).unzip();
     let last_line = if accounts.len() > 1 { "\n" } else { "" };
-    Error::Recovery(format!("{}{last_line}{PROMPT}{}", accounts.join("\n"), codes.join(",")))
+    Error::Recovery(format!(
+        "{}{last_line}{PROMPT}{}",
+        accounts.join("\n"),
+        codes.join(",")
+    ))
 }

@@ -39,15 +39,32 @@ pub(crate) async fn declare(shared: &Arc<Shared>, is_start: bool) -> Result<bool
     for handler in shared.registry.handlers.values() {
         let reads_history = match handler.spec.serves {
             Serves::Step { .. } => true,
-            Serves::Event(event) => is_new || shared.foreign.iter().any(|foreign| foreign.event.name == event.name),
+            Serves::Event(event) => {
+                is_new
+                    || shared
+                        .foreign
+                        .iter()
+                        .any(|foreign| foreign.event.name == event.name)
+            }
             _ => is_new,
         };
-        declared.since.entry(handler.name.clone()).or_insert(if reads_history { Timestamp::default() } else { now });
+        declared
+            .since
+            .entry(handler.name.clone())
+            .or_insert(if reads_history {
+                Timestamp::default()
+            } else {
+                now
+            });
     }
     for foreign in &shared.foreign {
         if let Entry::Vacant(since) = declared.since.entry(foreign.name()) {
             since.insert(now);
-            turn.records.put(&Progress::key(foreign), &Progress::new(shared, foreign), None);
+            turn.records.put(
+                &Progress::key(foreign),
+                &Progress::new(shared, foreign),
+                None,
+            );
         }
     }
     let mut filters: StoredFilters = turn.records.get(&StoredFilters::key())?.unwrap_or_default();
@@ -59,7 +76,10 @@ pub(crate) async fn declare(shared: &Arc<Shared>, is_start: bool) -> Result<bool
         declared.announced = (shared.build, now);
         turn.notify(
             &Default::default(),
-            &Notice::Manifest(fitting(shared.registry.manifest(), shared.bus.max_payload() / 2)),
+            &Notice::Manifest(fitting(
+                shared.registry.manifest(),
+                shared.bus.max_payload() / 2,
+            )),
         );
     }
     turn.records.put(&key, &declared, None);
@@ -79,14 +99,20 @@ pub(crate) async fn declare(shared: &Arc<Shared>, is_start: bool) -> Result<bool
 /// Leaves the schemas out of a manifest that would be too large with them.
 fn fitting(mut manifest: Manifest, bytes: usize) -> Manifest {
     if serde_json::to_vec(&manifest).is_ok_and(|json| json.len() > bytes) {
-        manifest.events.iter_mut().for_each(|event| event.schema = None);
+        manifest
+            .events
+            .iter_mut()
+            .for_each(|event| event.schema = None);
     }
     manifest
 }
 
 pub(crate) async fn repeat(shared: Arc<Shared>) {
     loop {
-        tokio::time::sleep((shared.config.outbox_retention / 8).max(std::time::Duration::from_secs(1))).await;
+        tokio::time::sleep(
+            (shared.config.outbox_retention / 8).max(std::time::Duration::from_secs(1)),
+        )
+        .await;
         if let Err(error) = declare(&shared, false).await {
             tracing::warn!(service = %shared.name, %error, "the manifest was not published again");
         }

@@ -10,7 +10,12 @@ use crate::bus::Message;
 
 /// What each service handles, by name. `pavane check` compares this with what is running.
 pub fn manifests(services: &[ServiceBuilder]) -> Value {
-    Map::from_iter(services.iter().map(|service| (service.name.to_string(), json!(service.manifest())))).into()
+    Map::from_iter(
+        services
+            .iter()
+            .map(|service| (service.name.to_string(), json!(service.manifest()))),
+    )
+    .into()
 }
 
 /// An AsyncAPI 3 document of the events that the services send and receive, with a channel for each.
@@ -50,11 +55,21 @@ struct Document {
 impl Document {
     fn add_service(&mut self, service: &ServiceBuilder) {
         let manifest = service.manifest();
-        for event in manifest.events.iter().filter(|event| !Topic::of(&event.name).is_own()) {
-            let schema = event.schema.as_ref().and_then(|schema| schema.parse::<Value>().ok());
+        for event in manifest
+            .events
+            .iter()
+            .filter(|event| !Topic::of(&event.name).is_own())
+        {
+            let schema = event
+                .schema
+                .as_ref()
+                .and_then(|schema| schema.parse::<Value>().ok());
             let mut senders = Vec::new();
             for (step, is_rejection) in &event.emitted_by {
-                senders.push(format!("{step} {}", if *is_rejection { "rejects" } else { "succeeds" }));
+                senders.push(format!(
+                    "{step} {}",
+                    if *is_rejection { "rejects" } else { "succeeds" }
+                ));
             }
             if !senders.is_empty() {
                 self.add_channel(service, &event.name, schema.as_ref());
@@ -63,7 +78,9 @@ impl Document {
 
             let mut readers = Vec::new();
             for handler in &manifest.handlers {
-                if handler.events.contains(&event.name) && reads_from_a_stream(&manifest, &handler.kind) {
+                if handler.events.contains(&event.name)
+                    && reads_from_a_stream(&manifest, &handler.kind)
+                {
                     readers.push(handler.name.as_str());
                 }
             }
@@ -79,14 +96,21 @@ impl Document {
     }
 
     fn add_channel(&mut self, service: &ServiceBuilder, event: &str, schema: Option<&Value>) {
-        let id =
-            self.channel_ids.entry(event.into()).or_insert_with(|| free_id(&self.channels, event.replace('.', "_")));
+        let id = self
+            .channel_ids
+            .entry(event.into())
+            .or_insert_with(|| free_id(&self.channels, event.replace('.', "_")));
         let channel = self.channels.entry(&*id).or_insert_with(|| {
             let mut message = json!({ "name": event, "payload": {} });
-            let address = match service.foreign.iter().find(|foreign| foreign.event.name == event) {
+            let address = match service
+                .foreign
+                .iter()
+                .find(|foreign| foreign.event.name == event)
+            {
                 Some(foreign) => foreign.subject().to_owned(),
                 None => {
-                    message["traits"] = json!([{ "$ref": "#/components/messageTraits/cloudEvent" }]);
+                    message["traits"] =
+                        json!([{ "$ref": "#/components/messageTraits/cloudEvent" }]);
                     Message::subject_of(&service.config.namespace, event)
                 }
             };
@@ -100,9 +124,18 @@ impl Document {
         }
     }
 
-    fn add_operation(&mut self, service: &ServiceBuilder, action: &str, event: &str, summary: &str) {
+    fn add_operation(
+        &mut self,
+        service: &ServiceBuilder,
+        action: &str,
+        event: &str,
+        summary: &str,
+    ) {
         let channel = &self.channel_ids[event];
-        let id = free_id(&self.operations, format!("{}_{action}s_{channel}", service.name));
+        let id = free_id(
+            &self.operations,
+            format!("{}_{action}s_{channel}", service.name),
+        );
         self.operations.insert(
             id,
             json!({
@@ -125,9 +158,10 @@ fn free_id(taken: &Map<String, Value>, mut id: String) -> String {
 /// A timer's event and a first step's request never travel.
 fn reads_from_a_stream(manifest: &Manifest, handler: &HandlerKind) -> bool {
     match handler {
-        HandlerKind::Step { saga, step } => {
-            !manifest.plans.iter().any(|(kind, plan)| kind == saga && plan.step(0).name == step)
-        }
+        HandlerKind::Step { saga, step } => !manifest
+            .plans
+            .iter()
+            .any(|(kind, plan)| kind == saga && plan.step(0).name == step),
         handler => *handler != HandlerKind::Timer,
     }
 }

@@ -44,9 +44,15 @@ impl Shared {
         if self.has(Flaw::AnswersBeforeJournal) {
             return Ok(reply);
         }
-        match self.killed.run_until_cancelled(timeout(PATIENCE, self.durable([commit]))).await {
+        match self
+            .killed
+            .run_until_cancelled(timeout(PATIENCE, self.durable([commit])))
+            .await
+        {
             Some(Ok(result)) => result.map(|()| reply),
-            Some(Err(_)) => Err(Error::Broker("the change is committed, but not yet in the journal: ask again".into())),
+            Some(Err(_)) => Err(Error::Broker(
+                "the change is committed, but not yet in the journal: ask again".into(),
+            )),
             None => Err(Error::Stopped),
         }
     }
@@ -56,7 +62,12 @@ impl Shared {
         if self.watchers.is_journalled(row) {
             return Ok(true);
         }
-        Ok(self.read_session().await?.unsent_range().await?.is_none_or(|(lowest, _)| lowest > row))
+        Ok(self
+            .read_session()
+            .await?
+            .unsent_range()
+            .await?
+            .is_none_or(|(lowest, _)| lowest > row))
     }
 
     /// Waits for as long as it takes, and fails if any of the commits may be lost.

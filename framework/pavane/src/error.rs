@@ -68,7 +68,10 @@ pub enum Error {
 impl Error {
     /// Whether the same call may succeed later, or on another replica.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::Store(_) | Self::Broker(_) | Self::Busy { .. } | Self::Stopped)
+        matches!(
+            self,
+            Self::Store(_) | Self::Broker(_) | Self::Busy { .. } | Self::Stopped
+        )
     }
 }
 

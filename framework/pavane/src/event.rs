@@ -14,7 +14,9 @@ use crate::{Error, Never};
 pub type Upcast = fn(u32, &mut Value) -> Result<()>;
 
 /// Something that happened. Implement it with [`derive@crate::Event`].
-#[diagnostic::on_unimplemented(note = "add `#[derive(Event)]` and `#[event(\"its.wire.name\")]` to `{Self}`")]
+#[diagnostic::on_unimplemented(
+    note = "add `#[derive(Event)]` and `#[event(\"its.wire.name\")]` to `{Self}`"
+)]
 pub trait Event: Serialize + DeserializeOwned + Send + Sync + 'static {
     /// The name on the wire.
     const NAME: &'static str;
@@ -35,7 +37,9 @@ pub trait Event: Serialize + DeserializeOwned + Send + Sync + 'static {
 }
 
 /// State that a service keeps under a key. Implement it with [`derive@crate::Entity`].
-#[diagnostic::on_unimplemented(note = "add `#[derive(Entity)]` and `#[entity(\"its_stored_name\")]` to `{Self}`")]
+#[diagnostic::on_unimplemented(
+    note = "add `#[derive(Entity)]` and `#[entity(\"its_stored_name\")]` to `{Self}`"
+)]
 pub trait Entity: Serialize + DeserializeOwned + Send + Sync + 'static {
     /// The name in the store.
     const NAME: &'static str;
@@ -64,16 +68,35 @@ pub struct EventInfo {
 impl EventInfo {
     pub const fn of<E: Event>() -> Self {
         let check = |payload: &Payload| decode::<E>(payload).map(drop);
-        Self { name: E::NAME, version: E::VERSION, fields: E::FIELDS, signal: E::SIGNAL, schema: E::schema, check }
+        Self {
+            name: E::NAME,
+            version: E::VERSION,
+            fields: E::FIELDS,
+            signal: E::SIGNAL,
+            schema: E::schema,
+            check,
+        }
     }
 
     /// An event whose body may be any JSON.
     pub fn untyped(name: &'static str) -> Self {
         let check = |event: &Payload| match event.body.parse::<&RawValue>() {
             Ok(_) => Ok(()),
-            Err(error) => Err(unreadable::<Json>(&event.name, &event.body, &error, event.has_secrets())),
+            Err(error) => Err(unreadable::<Json>(
+                &event.name,
+                &event.body,
+                &error,
+                event.has_secrets(),
+            )),
         };
-        Self { name, version: 1, fields: "", signal: None, schema: || None, check }
+        Self {
+            name,
+            version: 1,
+            fields: "",
+            signal: None,
+            schema: || None,
+            check,
+        }
     }
 
     /// This event with a body that came as JSON.
@@ -83,7 +106,12 @@ impl EventInfo {
     }
 
     fn payload_with_secrets(&self, body: Json, secrets: &[&str]) -> Payload {
-        let mut payload = Payload { name: self.name.into(), version: self.version, body, fields: self.fields.into() };
+        let mut payload = Payload {
+            name: self.name.into(),
+            version: self.version,
+            body,
+            fields: self.fields.into(),
+        };
         secrets.iter().for_each(|field| payload.mark_secret(field));
         payload
     }
@@ -95,9 +123,21 @@ pub(crate) fn encode<E: Event>(event: &E) -> Result<Payload, Error> {
 }
 
 pub(crate) fn decode<E: Event>(payload: &Payload) -> Result<E> {
-    let body = upcast(E::NAME, payload.body.clone(), payload.version, E::VERSION, E::UPCAST)?;
-    body.parse()
-        .map_err(|error| unreadable::<E>(E::NAME, &body, &error, payload.has_secrets() || E::FIELDS.contains('!')))
+    let body = upcast(
+        E::NAME,
+        payload.body.clone(),
+        payload.version,
+        E::VERSION,
+        E::UPCAST,
+    )?;
+    body.parse().map_err(|error| {
+        unreadable::<E>(
+            E::NAME,
+            &body,
+            &error,
+            payload.has_secrets() || E::FIELDS.contains('!'),
+        )
+    })
 }
 
 /// The failure for a body that is no `T`. `is_marked` says that the body is known to have secret fields.
@@ -107,17 +147,28 @@ pub(crate) fn unreadable<T: DeserializeOwned>(
     error: &serde_json::Error,
     is_marked: bool,
 ) -> Failure {
-    Failure::fatal(format!("`{name}` cannot be read: {}", secret::explain::<T>(body, error, is_marked)))
+    Failure::fatal(format!(
+        "`{name}` cannot be read: {}",
+        secret::explain::<T>(body, error, is_marked)
+    ))
 }
 
 /// The body in the shape of version `known`.
-pub(crate) fn upcast(name: &str, body: Json, stored: u32, known: u32, upcast: Option<Upcast>) -> Result<Json> {
+pub(crate) fn upcast(
+    name: &str,
+    body: Json,
+    stored: u32,
+    known: u32,
+    upcast: Option<Upcast>,
+) -> Result<Json> {
     match upcast {
-        _ if stored > known => {
-            Err(Failure::newer(format!("`{name}` is of version {stored}, and this build knows {known}")))
-        }
+        _ if stored > known => Err(Failure::newer(format!(
+            "`{name}` is of version {stored}, and this build knows {known}"
+        ))),
         Some(upcast) if stored < known => {
-            let mut value = body.parse().map_err(|error| unreadable::<Value>(name, &body, &error, false))?;
+            let mut value = body
+                .parse()
+                .map_err(|error| unreadable::<Value>(name, &body, &error, false))?;
             (stored..known).try_for_each(|version| upcast(version, &mut value))?;
             Ok(Json::of(&value)?)
         }

@@ -91,13 +91,19 @@ impl Foreign {
 
     /// Passes over CloudEvents of any other `type`.
     pub fn only_type(self, kind: &str) -> Self {
-        Self { only_type: Some(kind.into()), ..self }
+        Self {
+            only_type: Some(kind.into()),
+            ..self
+        }
     }
 
     /// Passes over messages with no body, such as the tombstone that Debezium sends after each deleted row. Without
     /// this, each is parked as unreadable.
     pub fn skip_empty(self) -> Self {
-        Self { skips_empty: true, ..self }
+        Self {
+            skips_empty: true,
+            ..self
+        }
     }
 
     pub(crate) fn name(&self) -> Name {
@@ -109,7 +115,11 @@ impl Foreign {
         self.event.name.replace('.', "-")
     }
 
-    pub(crate) fn check(&self, all: &[Self], registry: &crate::handler::registry::Registry) -> Result<(), Error> {
+    pub(crate) fn check(
+        &self,
+        all: &[Self],
+        registry: &crate::handler::registry::Registry,
+    ) -> Result<(), Error> {
         let (stream, event) = (&self.stream, self.event.name);
         let problem = if stream.is_empty()
             || stream.contains(|char: char| !char.is_ascii_graphic() || ".*>/\\".contains(char))
@@ -117,8 +127,15 @@ impl Foreign {
             format!("{stream:?} is not the name of a stream")
         } else if !registry.reactions.contains_key(event) {
             format!("`{event}` is read from {stream}, and has no `#[on]` handler")
-        } else if all.iter().filter(|other| other.stream == stream && other.consumer() == self.consumer()).count() > 1 {
-            format!("`{event}` is read from {stream} twice: use one subject with wildcards, or an event type for each")
+        } else if all
+            .iter()
+            .filter(|other| other.stream == stream && other.consumer() == self.consumer())
+            .count()
+            > 1
+        {
+            format!(
+                "`{event}` is read from {stream} twice: use one subject with wildcards, or an event type for each"
+            )
         } else if matches!(&self.id_rule, IdRule::Field(pointer) if !pointer.starts_with('/')) {
             format!("the field that identifies `{event}` must be a JSON pointer, such as \"/id\"")
         } else {
@@ -138,7 +155,10 @@ impl Foreign {
         } else {
             return Ok(());
         };
-        Err(Error::Config(format!("the stream {} is a work queue, so {problem}", self.stream)))
+        Err(Error::Config(format!(
+            "the stream {} is a work queue, so {problem}",
+            self.stream
+        )))
     }
 
     pub(crate) fn subject(&self) -> &str {
@@ -172,12 +192,25 @@ impl Foreign {
 
     /// Once the store has a position, a consumer that is made again starts at the end, and the auditor reads what lies
     /// between. Starting over would bring back messages that are too old to judge.
-    pub(crate) fn subscription_from(&self, shared: &Shared, is_position_stored: bool) -> Subscription {
+    pub(crate) fn subscription_from(
+        &self,
+        shared: &Shared,
+        is_position_stored: bool,
+    ) -> Subscription {
         Subscription {
             stream: Stream::Foreign(self.stream.clone()),
-            name: format!("{}-{}-{}", shared.config.namespace, shared.name, self.consumer()),
+            name: format!(
+                "{}-{}-{}",
+                shared.config.namespace,
+                shared.name,
+                self.consumer()
+            ),
             filters: [self.subject.clone()].into(),
-            start: if is_position_stored { Start::New } else { self.start(shared) },
+            start: if is_position_stored {
+                Start::New
+            } else {
+                self.start(shared)
+            },
         }
     }
 
@@ -191,7 +224,11 @@ impl Foreign {
     /// Until the subscription is as old as the horizon, nothing that it handled can have been forgotten.
     pub(crate) fn manner(&self, shared: &Shared, otherwise: Manner) -> Manner {
         let is_young = shared.since(&self.name()) > shared.standing.lock().watermark;
-        if is_young && otherwise != Manner::Suspect { Manner::Trusted } else { otherwise }
+        if is_young && otherwise != Manner::Suspect {
+            Manner::Trusted
+        } else {
+            otherwise
+        }
     }
 
     /// The event in a message, or `None` if the message is passed over.
@@ -203,16 +240,31 @@ impl Foreign {
         if self.skips_empty && stored.message().body.trim_ascii().is_empty() {
             return Ok(None);
         }
-        let Some(content) = self.id_rule.read(stored, self.only_type.as_deref())? else { return Ok(None) };
+        let Some(content) = self.id_rule.read(stored, self.only_type.as_deref())? else {
+            return Ok(None);
+        };
         let payload = self.event.payload(content.body);
-        let event = Envelope::new(self.event_id(&content.id), self.stream.clone(), stored.time, payload);
-        Ok(Some(Envelope { trace: content.trace, ..event }))
+        let event = Envelope::new(
+            self.event_id(&content.id),
+            self.stream.clone(),
+            stored.time,
+            payload,
+        );
+        Ok(Some(Envelope {
+            trace: content.trace,
+            ..event
+        }))
     }
 
     /// The ids that these rules give a message, apart from the one that it has now.
     pub(crate) fn other_ids(&self, stored: &Stored, rules: &[IdRule]) -> Vec<EventId> {
         let id_by = |rule: &IdRule| Some(self.event_id(&rule.read(stored, None).ok()??.id));
-        let mut ids = Vec::from_iter(rules.iter().filter(|rule| **rule != self.id_rule).filter_map(id_by));
+        let mut ids = Vec::from_iter(
+            rules
+                .iter()
+                .filter(|rule| **rule != self.id_rule)
+                .filter_map(id_by),
+        );
         if !ids.is_empty() {
             let own = id_by(&self.id_rule);
             ids.retain(|id| Some(*id) != own);

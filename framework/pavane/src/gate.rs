@@ -137,7 +137,10 @@ impl Gate {
             return None;
         }
         load.add(bytes);
-        Some(Room { usage: self.usage.clone(), bytes })
+        Some(Room {
+            usage: self.usage.clone(),
+            bytes,
+        })
     }
 
     /// Takes as many jobs off the queue as there is room for.
@@ -161,7 +164,9 @@ impl Gate {
 
     pub fn queue(&self, key: Key, urgency: Urgency, bytes: usize) {
         let mut waiting = self.waiting.lock();
-        if waiting.in_time.len() >= MOST_IN_TIME || waiting.members.insert(key.clone(), bytes).is_some() {
+        if waiting.in_time.len() >= MOST_IN_TIME
+            || waiting.members.insert(key.clone(), bytes).is_some()
+        {
             return;
         }
         match urgency {
@@ -182,8 +187,16 @@ impl Gate {
     /// The least time that a call has taken of late. It is zero until there are enough calls to go by.
     pub fn shortest_call(&self) -> Duration {
         let samples = self.samples.lock();
-        let is_known = samples.len() == SAMPLES && samples.back().is_some_and(|(at, _)| at.elapsed() < SAMPLE_LIFE);
-        samples.iter().map(|&(_, took)| took).min().filter(|_| is_known).unwrap_or_default()
+        let is_known = samples.len() == SAMPLES
+            && samples
+                .back()
+                .is_some_and(|(at, _)| at.elapsed() < SAMPLE_LIFE);
+        samples
+            .iter()
+            .map(|&(_, took)| took)
+            .min()
+            .filter(|_| is_known)
+            .unwrap_or_default()
     }
 }
 
@@ -191,7 +204,11 @@ impl Gate {
 pub(crate) async fn admit(shared: Arc<Shared>, handler: Name) {
     let gate = &shared.gates[&handler];
     while !shared.stopping.is_cancelled() {
-        let inputs = Vec::from_iter(gate.take().into_iter().map(|key| Input::Task(key, Act::Wake)));
+        let inputs = Vec::from_iter(
+            gate.take()
+                .into_iter()
+                .map(|key| Input::Task(key, Act::Wake)),
+        );
         if inputs.is_empty() {
             tokio::select! { biased;
                 () = gate.queued.notified() => {}
@@ -214,7 +231,11 @@ mod tests {
         let mut rooms = Vec::from_iter(std::iter::from_fn(|| gate.enter(false, MOST_BYTES / 4)));
         assert_eq!(rooms.len(), 4);
         for name in [b"a", b"b", b"c"] {
-            gate.queue(Key::of(name), Urgency::InTime { until: None }, MOST_BYTES / 4);
+            gate.queue(
+                Key::of(name),
+                Urgency::InTime { until: None },
+                MOST_BYTES / 4,
+            );
         }
         assert_eq!(gate.take(), []);
         rooms.truncate(2);

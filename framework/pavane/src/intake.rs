@@ -28,13 +28,26 @@ const SUSPECT_DELIVERIES: u64 = 3;
 pub(crate) type Translate = Arc<dyn Fn(&Shared, &Stored, Manner) -> Option<Input> + Send + Sync>;
 
 pub(crate) fn translate(_: &Shared, stored: &Stored, manner: Manner) -> Option<Input> {
-    Some(stored.event().map_or_else(|error| unreadable(stored, error), |event| Input::event(event, manner)))
+    Some(stored.event().map_or_else(
+        |error| unreadable(stored, error),
+        |event| Input::event(event, manner),
+    ))
 }
 
 pub(crate) fn unreadable(stored: &Stored, error: String) -> Input {
-    let id = EventId::derived(&stored.message().subject, format!("{}@{}", stored.sequence, stored.time).as_bytes());
-    let error = format!("message {} on {} cannot be read: {error}", stored.sequence, stored.message().subject);
-    Input::Task(Key::inbox(id, plain::HELD), Act::Hold(Held::unreadable(stored.message(), stored.time), error))
+    let id = EventId::derived(
+        &stored.message().subject,
+        format!("{}@{}", stored.sequence, stored.time).as_bytes(),
+    );
+    let error = format!(
+        "message {} on {} cannot be read: {error}",
+        stored.sequence,
+        stored.message().subject
+    );
+    Input::Task(
+        Key::inbox(id, plain::HELD),
+        Act::Hold(Held::unreadable(stored.message(), stored.time), error),
+    )
 }
 
 #[derive(Default)]
@@ -46,7 +59,11 @@ struct Room {
 pub(crate) async fn run(shared: Arc<Shared>, subscription: Subscription, translate: Translate) {
     let room = Arc::new(Room::default());
     let part = format!("reading of the consumer `{}`", subscription.name);
-    shared.supervise(&part, || pump(&shared, &part, &subscription, &translate, &room)).await;
+    shared
+        .supervise(&part, || {
+            pump(&shared, &part, &subscription, &translate, &room)
+        })
+        .await;
 }
 
 async fn pump(
@@ -64,22 +81,35 @@ async fn pump(
     loop {
         let is_stopping = shared.stopping.is_cancelled();
         let has_room = !is_stopping && room.held.load(Ordering::Relaxed) < HELD_BYTES;
-        let batch = feed.next(has_room).await.inspect_err(|_| shared.wake.auditor.notify_one())?;
+        let batch = feed
+            .next(has_room)
+            .await
+            .inspect_err(|_| shared.wake.auditor.notify_one())?;
         shared.stalls.clear(part);
         match (batch.is_empty(), has_room) {
             (true, _) if is_stopping => return Ok(()),
             (true, false) => room.freed.notified().await,
             (true, true) => {}
             (false, _) => {
-                let bytes = batch.iter().map(|stored| stored.message().body.len().max(LEAST_BYTES)).sum();
+                let bytes = batch
+                    .iter()
+                    .map(|stored| stored.message().body.len().max(LEAST_BYTES))
+                    .sum();
                 room.held.fetch_add(bytes, Ordering::Relaxed);
                 shared.metrics.consumed(batch.len());
                 let (mut held, mut passed_over) = (Vec::with_capacity(batch.len()), Vec::new());
                 for stored in batch {
                     if shared.has(Flaw::AckBeforeCommit) {
-                        shared.bus.acknowledge(stored.receipt.iter().cloned().collect(), Ack::Done).await;
+                        shared
+                            .bus
+                            .acknowledge(stored.receipt.iter().cloned().collect(), Ack::Done)
+                            .await;
                     }
-                    let manner = if stored.deliveries >= SUSPECT_DELIVERIES { Manner::Suspect } else { Manner::Usual };
+                    let manner = if stored.deliveries >= SUSPECT_DELIVERIES {
+                        Manner::Suspect
+                    } else {
+                        Manner::Usual
+                    };
                     if is_for_a_newer_replica(shared, &stored) {
                         continue;
                     }
@@ -103,21 +133,36 @@ async fn pump(
 
 /// During a deploy, an event that this release does not understand is left to be delivered again.
 fn is_for_a_newer_replica(shared: &Shared, stored: &Stored) -> bool {
-    shared.standing.lock().is_mixed && stored.event().is_err() && needs_newer_release(stored.message().pairs())
+    shared.standing.lock().is_mixed
+        && stored.event().is_err()
+        && needs_newer_release(stored.message().pairs())
 }
 
 /// Waits for the inputs' turns, and returns the receipts of those that were committed.
-async fn apply(shared: &Shared, tickets: Vec<Ticket>, receipts: Vec<Option<Subject>>) -> Vec<(Subject, Commit)> {
+async fn apply(
+    shared: &Shared,
+    tickets: Vec<Ticket>,
+    receipts: Vec<Option<Subject>>,
+) -> Vec<(Subject, Commit)> {
     /// Outlasts a database's restart. After that the broker's redelivery takes over.
     const TRIES: usize = 4;
     let mut applying = std::pin::pin!(shared.redeem(tickets, TRIES));
     let results = loop {
         match timeout(STILL_WORKING, &mut applying).await {
             Ok(results) => break results,
-            Err(_) => shared.bus.acknowledge(receipts.iter().flatten().cloned().collect(), Ack::Working).await,
+            Err(_) => {
+                shared
+                    .bus
+                    .acknowledge(receipts.iter().flatten().cloned().collect(), Ack::Working)
+                    .await
+            }
         }
     };
-    receipts.into_iter().zip(results).filter_map(|(receipt, result)| receipt.zip(result.ok())).collect()
+    receipts
+        .into_iter()
+        .zip(results)
+        .filter_map(|(receipt, result)| receipt.zip(result.ok()))
+        .collect()
 }
 
 /// What is not acknowledged here is delivered again.

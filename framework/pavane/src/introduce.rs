@@ -50,7 +50,9 @@ pub(crate) async fn introduce(shared: &Shared) -> Result<(), Error> {
     }
     let beat = match company {
         Company::Vouches => Beat::Enrolled,
-        company => Beat::Doubt { alone: company == Company::Nobody },
+        company => Beat::Doubt {
+            alone: company == Company::Nobody,
+        },
     };
     Ok(lease::beat(shared, beat).await?)
 }
@@ -62,14 +64,25 @@ async fn ask(shared: &Shared) -> Result<Company, Error> {
         Reply::Answer(answer) => read_vitals(&answer)?,
     };
     if vitals.replicas.contains(&shared.replica) {
-        return Ok(if vitals.ready { Company::Vouches } else { Company::Unready });
+        return Ok(if vitals.ready {
+            Company::Vouches
+        } else {
+            Company::Unready
+        });
     }
     if shared.passive {
         return Ok(Company::Unready);
     }
     // A replica that stalls for longer than a lease is struck off, also in a store that it does share.
-    if Roster::read(shared).await?.replicas.iter().all(|member| member.id != shared.replica) {
-        return Err(Error::Store("the start was too slow to keep its place".into()));
+    if Roster::read(shared)
+        .await?
+        .replicas
+        .iter()
+        .all(|member| member.id != shared.replica)
+    {
+        return Err(Error::Store(
+            "the start was too slow to keep its place".into(),
+        ));
     }
     if !vitals.ready {
         return Ok(Company::Stranger);

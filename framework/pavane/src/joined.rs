@@ -52,12 +52,16 @@ pub(crate) async fn watch(shared: Arc<Shared>) {
         };
         sleep((age / 2).clamp(LEAST_PAUSE, MOST_PAUSE)).await;
         let ids = Vec::from_iter(joined.rows.lock().keys().copied());
-        let Ok(committed) = async { session.get(&*shared.store).await?.0.known(&ids).await }.await else {
+        let Ok(committed) = async { session.get(&*shared.store).await?.0.known(&ids).await }.await
+        else {
             session.release();
             continue;
         };
         if !committed.is_empty() {
-            let earliest_due = committed.iter().filter_map(|id| joined.rows.lock().remove(id)?.1).min();
+            let earliest_due = committed
+                .iter()
+                .filter_map(|id| joined.rows.lock().remove(id)?.1)
+                .min();
             shared.announce_commit(None, earliest_due).await;
         }
     }

@@ -73,7 +73,8 @@ impl Key {
 
     /// Names hold no NUL, so one ends them unambiguously.
     pub(crate) fn new(tag: Tag, parts: &[&[u8]]) -> Self {
-        let mut bytes = SmallVec::with_capacity(1 + parts.iter().map(|part| part.len()).sum::<usize>());
+        let mut bytes =
+            SmallVec::with_capacity(1 + parts.iter().map(|part| part.len()).sum::<usize>());
         bytes.push(tag as u8);
         parts.iter().for_each(|part| bytes.extend_from_slice(part));
         Self(bytes)
@@ -86,7 +87,9 @@ impl Key {
     /// `None` for a kind of record that this release does not know.
     pub(crate) fn tag(&self) -> Option<Tag> {
         use Tag::*;
-        let all = [Answer, Entity, Inbox, Local, Meta, Open, Owner, Parked, Retired, Step, Timer, View];
+        let all = [
+            Answer, Entity, Inbox, Local, Meta, Open, Owner, Parked, Retired, Step, Timer, View,
+        ];
         all.into_iter().find(|&tag| self.is(tag))
     }
 
@@ -98,7 +101,11 @@ impl Key {
 
     /// Records are locked in this order, which is the one in which most turns come to need them.
     pub(crate) fn lock_order(&self) -> (u8, &[u8]) {
-        let rank = if self.is(Tag::Entity) || self.is(Tag::View) { 2 } else { u8::from(self.is(Tag::Local)) };
+        let rank = if self.is(Tag::Entity) || self.is(Tag::View) {
+            2
+        } else {
+            u8::from(self.is(Tag::Local))
+        };
         (rank, &self.0)
     }
 
@@ -113,7 +120,9 @@ impl Key {
 
     pub(crate) fn entity(scope: &Scope, entity: &str, key: &str) -> Result<Self, Error> {
         if !(key.starts_with(PAIR) && key.len() <= 2 * MAX_ID_BYTES + 5) {
-            check_id(key).map_err(|error| Error::Invalid(format!("the key of a {entity} is wrong: {error}")))?;
+            check_id(key).map_err(|error| {
+                Error::Invalid(format!("the key of a {entity} is wrong: {error}"))
+            })?;
         }
         Ok(Self::entities(scope, entity, key))
     }
@@ -123,7 +132,9 @@ impl Key {
         let (entity, prefix) = (entity.as_bytes(), prefix.as_bytes());
         match scope {
             None => Self::new(Tag::Entity, &[entity, b"\0", prefix]),
-            Some((view, generation)) => Self::in_view(view, *generation, &[b"e", entity, b"\0", prefix].concat()),
+            Some((view, generation)) => {
+                Self::in_view(view, *generation, &[b"e", entity, b"\0", prefix].concat())
+            }
         }
     }
 
@@ -132,12 +143,19 @@ impl Key {
     }
 
     pub(crate) fn in_view(view: &str, generation: u32, rest: &[u8]) -> Self {
-        Self::new(Tag::View, &[view.as_bytes(), b"\0", &generation.to_be_bytes(), rest])
+        Self::new(
+            Tag::View,
+            &[view.as_bytes(), b"\0", &generation.to_be_bytes(), rest],
+        )
     }
 
     /// Events minted within the same 16 ms share a record of a view's marks.
     pub(crate) fn view_marks(view: &str, generation: u32, event: EventId) -> Self {
-        Self::in_view(view, generation, &[b"m", &(event.0.as_u128() >> 84).to_be_bytes()[10..]].concat())
+        Self::in_view(
+            view,
+            generation,
+            &[b"m", &(event.0.as_u128() >> 84).to_be_bytes()[10..]].concat(),
+        )
     }
 
     pub(crate) fn view_state(view: &str) -> Self {

@@ -113,15 +113,24 @@ impl Roster {
         let alone = beat == Beat::Doubt { alone: true };
         // A place that lasts far longer than a lease was taken while the clock was ahead.
         let is_alive = |member: &Member| member.until > now && member.until.since(now) < AHEAD;
-        self.replicas.retain(|member| member.id == *me || (is_alive(member) && !alone));
+        self.replicas
+            .retain(|member| member.id == *me || (is_alive(member) && !alone));
         if self.replicas.len() < before {
             self.deaths = [self.deaths[1], now];
         }
-        let started =
-            self.replicas.iter().find(|member| member.id == *me).map_or(now, |member| member.started.min(now));
+        let started = self
+            .replicas
+            .iter()
+            .find(|member| member.id == *me)
+            .map_or(now, |member| member.started.min(now));
         self.replicas.retain(|member| member.id != *me);
         if beat != Beat::Leave {
-            self.replicas.push(Member { id: me.clone(), build: shared.build, started, until: now + LEASE });
+            self.replicas.push(Member {
+                id: me.clone(),
+                build: shared.build,
+                started,
+                until: now + LEASE,
+            });
         }
         self.watermark = if shared.has(Flaw::TrustsClock) {
             self.watermark.max(now - shared.config.horizon)
@@ -146,12 +155,23 @@ impl Roster {
             if has_stalled {
                 standing.could_not_publish = Some(Instant::now());
             }
-            shared.bus.is_connected() && standing.could_not_publish.is_none_or(|at| at.elapsed() >= UNFIT_FOR)
+            shared.bus.is_connected()
+                && standing
+                    .could_not_publish
+                    .is_none_or(|at| at.elapsed() >= UNFIT_FOR)
         };
         // The lease goes to the build that was rolled out last, since only it knows all the work that is waiting.
-        let newest = self.replicas.iter().max_by_key(|member| (member.started, &member.id)).map(|member| member.build);
+        let newest = self
+            .replicas
+            .iter()
+            .max_by_key(|member| (member.started, &member.id))
+            .map(|member| member.build);
         let is_newest = newest == Some(shared.build);
-        match self.replicas.iter().find(|member| Some(&member.id) == self.leader.as_ref()) {
+        match self
+            .replicas
+            .iter()
+            .find(|member| Some(&member.id) == self.leader.as_ref())
+        {
             None => self.leader = (is_newest && !is_leaving).then(|| shared.replica.clone()),
             Some(leader) => {
                 let is_better = self.wants_relief || (is_newest && leader.build != shared.build);
@@ -174,7 +194,10 @@ pub(crate) async fn beat(shared: &Shared, beat: Beat) -> StoreResult<()> {
     let key = Roster::key();
     let result = shared.try_edit(&key, |roster: &mut Roster, now, epoch| {
         let listed = Vec::from_iter(roster.replicas.iter().map(|member| member.id.clone()));
-        let others = roster.replicas.iter().filter(|member| member.id != shared.replica);
+        let others = roster
+            .replicas
+            .iter()
+            .filter(|member| member.id != shared.replica);
         let now = clock::follow_others(shared, now, others.map(|member| member.until - LEASE));
         roster.beat(shared, beat, now);
         let is_void = matches!(beat, Beat::Verify(_)) && shared.standing.lock().is_comparison_void;
@@ -184,7 +207,10 @@ pub(crate) async fn beat(shared: &Shared, beat: Beat) -> StoreResult<()> {
         Ok((roster.clone(), listed, now, epoch))
     });
     let result = result.await;
-    shared.standing.lock().last_beat = Some((Instant::now(), result.as_ref().err().cloned().map(Into::into)));
+    shared.standing.lock().last_beat = Some((
+        Instant::now(),
+        result.as_ref().err().cloned().map(Into::into),
+    ));
     let (roster, listed, now, epoch) = result?;
     let went_back = epoch == Some(WENT_BACK);
     if went_back {
@@ -200,14 +226,24 @@ pub(crate) async fn beat(shared: &Shared, beat: Beat) -> StoreResult<()> {
     let forgotten_up_to = turn::forgotten_up_to(shared).await?;
     {
         let mut standing = shared.standing.lock();
-        standing.leads_until = (roster.leader.as_ref() == Some(&shared.replica)).then_some(asked + LEASE);
+        standing.leads_until =
+            (roster.leader.as_ref() == Some(&shared.replica)).then_some(asked + LEASE);
         standing.has_peers = roster.replicas.len() > 1;
-        standing.is_mixed = roster.replicas.iter().any(|member| member.build != shared.build);
+        standing.is_mixed = roster
+            .replicas
+            .iter()
+            .any(|member| member.build != shared.build);
         standing.store_time = now;
         standing.forgotten_up_to = forgotten_up_to;
-        standing.watermark = forgotten_up_to.max(roster.watermark).max(now - shared.config.horizon);
+        standing.watermark = forgotten_up_to
+            .max(roster.watermark)
+            .max(now - shared.config.horizon);
         let [earlier, later] = roster.deaths;
-        standing.crashing = if now.since(earlier) < CRASH_LOOP { later } else { Timestamp::default() };
+        standing.crashing = if now.since(earlier) < CRASH_LOOP {
+            later
+        } else {
+            Timestamp::default()
+        };
     }
     shared.set_verified(roster.verified.filter(|&verified| Some(verified) == epoch));
     if beat != Beat::Usual || went_back {
@@ -258,12 +294,21 @@ async fn lead(shared: Arc<Shared>, ended: oneshot::Receiver<()>) {
     };
     let duties = async {
         loop {
-            shared.until(|standing| standing.verified.is_some() && standing.is_declared).await;
+            shared
+                .until(|standing| standing.verified.is_some() && standing.is_declared)
+                .await;
             let (audited, first_audit) = oneshot::channel();
             let views = async {
                 // The auditor may have to take them back first.
                 let _ = first_audit.await;
-                join_all(shared.registry.views.iter().map(|(name, view)| view::run(&shared, name, view))).await
+                join_all(
+                    shared
+                        .registry
+                        .views
+                        .iter()
+                        .map(|(name, view)| view::run(&shared, name, view)),
+                )
+                .await
             };
             let duties = async {
                 tokio::join!(biased; scheduler::run(&shared), audit::run(&shared, audited), views, overtake::run(&shared))

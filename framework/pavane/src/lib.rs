@@ -130,7 +130,9 @@ pub use foreign::{Foreign, Identity, ReadFrom};
 pub use handler::call::{Call, Token};
 pub use handler::context::Context;
 pub use handler::entities::{Many, One, partner};
-pub use handler::outcome::{Child, Deferred, Failure, Outcome, Result, Stop, fatal, reject, skip, wait};
+pub use handler::outcome::{
+    Child, Deferred, Failure, Outcome, Result, Stop, fatal, reject, skip, wait,
+};
 pub use handler::registry::Handlers;
 pub use health::Health;
 pub use http_limits::HttpLimits;
@@ -149,8 +151,8 @@ pub use pavane_protocol::{DurationError, parse_duration, parse_time_limit};
 pub use peers::Vitals;
 pub use saga::{Abort, Aborted, Committed, Never, Saga, Settled, Status, Step, Verdict};
 pub use service::{
-    Parked, Pending, Pool, SagaHandle, Service, ServiceBuilder, Updated, Versioned, ViewReader, shutdown_signal,
-    spawn_all,
+    Parked, Pending, Pool, SagaHandle, Service, ServiceBuilder, Updated, Versioned, ViewReader,
+    shutdown_signal, spawn_all,
 };
 pub use sqlx;
 pub use store::Sql;
@@ -166,8 +168,8 @@ pub mod prelude {
     pub use serde::{Deserialize, Serialize};
 
     pub use crate::{
-        Abort, Aborted, Call, Child, Committed, Context, Deferred, Entity, Event, Many, One, Outcome, Result, Saga,
-        Service, Settled, Verdict, fatal, reject, saga, skip, wait,
+        Abort, Aborted, Call, Child, Committed, Context, Deferred, Entity, Event, Many, One,
+        Outcome, Result, Saga, Service, Settled, Verdict, fatal, reject, saga, skip, wait,
     };
 }
 
@@ -194,7 +196,9 @@ pub mod __private {
     pub use crate::event::EventInfo;
     pub use crate::handler::glue::*;
     pub use crate::handler::registry::Registry;
-    pub use crate::handler::spec::{Answer, Database, Method, Mode, Policy, Prepared, Serves, Spec};
+    pub use crate::handler::spec::{
+        Answer, Database, Method, Mode, Policy, Prepared, Serves, Spec,
+    };
     pub use crate::saga::{SagaInfo, StepInfo};
     pub use crate::store::FromSql;
     pub use crate::value::secret::{SecretFields, masking_errors};

@@ -7,13 +7,23 @@ use opentelemetry::metrics::{Counter, Histogram};
 use opentelemetry::{KeyValue, Value};
 use pavane_protocol::Name;
 
-const SECONDS: [f64; 14] = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0, 3600.0];
+const SECONDS: [f64; 14] = [
+    0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0, 3600.0,
+];
 
 /// Something to count once its turn is committed.
 pub(crate) enum Measure {
     Started(&'static str),
-    Ended { kind: Name, committed: bool, took: Duration },
-    Ran { handler: Name, failed: bool, took: Duration },
+    Ended {
+        kind: Name,
+        committed: bool,
+        took: Duration,
+    },
+    Ran {
+        handler: Name,
+        failed: bool,
+        took: Duration,
+    },
 }
 
 pub(crate) struct Metrics {
@@ -42,7 +52,10 @@ fn messaging(service: &str, operation: &'static str) -> Vec<KeyValue> {
         KeyValue::new("messaging.operation.type", operation),
     ];
     if operation != "send" {
-        attributes.push(KeyValue::new("messaging.consumer.group.name", text(service)));
+        attributes.push(KeyValue::new(
+            "messaging.consumer.group.name",
+            text(service),
+        ));
     }
     attributes
 }
@@ -50,12 +63,23 @@ fn messaging(service: &str, operation: &'static str) -> Vec<KeyValue> {
 impl Metrics {
     pub fn new(service: &str) -> Self {
         let meter = opentelemetry::global::meter("pavane");
-        let counter = |name: &'static str, about: &'static str| meter.u64_counter(name).with_description(about).build();
+        let counter = |name: &'static str, about: &'static str| {
+            meter.u64_counter(name).with_description(about).build()
+        };
         let messages = |name: &'static str, about: &'static str| {
-            meter.u64_counter(name).with_unit("{message}").with_description(about).build()
+            meter
+                .u64_counter(name)
+                .with_unit("{message}")
+                .with_description(about)
+                .build()
         };
         let seconds = |name: &'static str, about: &'static str| {
-            meter.f64_histogram(name).with_unit("s").with_description(about).with_boundaries(SECONDS.into()).build()
+            meter
+                .f64_histogram(name)
+                .with_unit("s")
+                .with_description(about)
+                .with_boundaries(SECONDS.into())
+                .build()
         };
         Self {
             service: KeyValue::new("service", text(service)),
@@ -63,11 +87,23 @@ impl Metrics {
             receiving: messaging(service, "receive"),
             processing: messaging(service, "process"),
             started: counter("pavane.sagas.started", "Sagas started"),
-            sagas: seconds("pavane.saga.duration", "Time from a saga's start until it is settled"),
-            attempts: seconds("messaging.process.duration", "Time of one attempt of a handler"),
-            consumed: messages("messaging.client.consumed.messages", "Events taken from the stream"),
+            sagas: seconds(
+                "pavane.saga.duration",
+                "Time from a saga's start until it is settled",
+            ),
+            attempts: seconds(
+                "messaging.process.duration",
+                "Time of one attempt of a handler",
+            ),
+            consumed: messages(
+                "messaging.client.consumed.messages",
+                "Events taken from the stream",
+            ),
             sent: messages("messaging.client.sent.messages", "Events published"),
-            repaired: counter("pavane.events.repaired", "Events published again after the broker lost them"),
+            repaired: counter(
+                "pavane.events.repaired",
+                "Events published again after the broker lost them",
+            ),
         }
     }
 
@@ -75,15 +111,32 @@ impl Metrics {
         let service = || self.service.clone();
         for measure in measures {
             match measure {
-                Measure::Started(kind) => self.started.add(1, &[service(), KeyValue::new("kind", kind)]),
-                Measure::Ended { kind, committed, took } => {
-                    let verdict = KeyValue::new("verdict", if committed { "committed" } else { "aborted" });
-                    self.sagas.record(took.as_secs_f64(), &[service(), KeyValue::new("kind", text(&kind)), verdict]);
+                Measure::Started(kind) => self
+                    .started
+                    .add(1, &[service(), KeyValue::new("kind", kind)]),
+                Measure::Ended {
+                    kind,
+                    committed,
+                    took,
+                } => {
+                    let verdict =
+                        KeyValue::new("verdict", if committed { "committed" } else { "aborted" });
+                    self.sagas.record(
+                        took.as_secs_f64(),
+                        &[service(), KeyValue::new("kind", text(&kind)), verdict],
+                    );
                 }
-                Measure::Ran { handler, failed, took } => {
+                Measure::Ran {
+                    handler,
+                    failed,
+                    took,
+                } => {
                     let mut attributes = self.processing.clone();
                     attributes.push(KeyValue::new("handler", text(&handler)));
-                    attributes.push(KeyValue::new("outcome", if failed { "failed" } else { "ok" }));
+                    attributes.push(KeyValue::new(
+                        "outcome",
+                        if failed { "failed" } else { "ok" },
+                    ));
                     if failed {
                         // A handler's failure has no type. This is the conventions' word for that.
                         attributes.push(KeyValue::new("error.type", "_OTHER"));
@@ -103,6 +156,7 @@ impl Metrics {
     }
 
     pub fn repaired(&self, count: usize) {
-        self.repaired.add(count as u64, std::slice::from_ref(&self.service));
+        self.repaired
+            .add(count as u64, std::slice::from_ref(&self.service));
     }
 }

@@ -6,7 +6,9 @@ mod export;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use pavane_protocol::{Envelope, EventId, Json, Notice, Order, Payload, Timestamp, Topic, check_token};
+use pavane_protocol::{
+    Envelope, EventId, Json, Notice, Order, Payload, Timestamp, Topic, check_token,
+};
 use serde::Serialize;
 
 pub use self::export::RawMessage;
@@ -41,7 +43,13 @@ pub struct StreamReader(Box<dyn Feed>);
 impl StreamReader {
     /// The next messages. At the stream's end it waits a second for more, and may come back with none.
     pub async fn next(&mut self) -> Result<Vec<RawMessage>, Error> {
-        Ok(self.0.next(true).await?.iter().map(RawMessage::of).collect())
+        Ok(self
+            .0
+            .next(true)
+            .await?
+            .iter()
+            .map(RawMessage::of)
+            .collect())
     }
 
     /// Whether it has read all that the stream held when it last looked.
@@ -66,8 +74,17 @@ impl Operator {
     pub async fn extent(&self) -> Result<StreamExtent, Error> {
         let state = self.bus.state(&Stream::Events).await?;
         let now = state.now.unwrap_or_else(|| SystemTime::now().into());
-        let reaches_back_to = if state.messages == 0 { now } else { state.first_time };
-        Ok(StreamExtent { first: state.first, reaches_back_to, last: state.last, messages: state.messages })
+        let reaches_back_to = if state.messages == 0 {
+            now
+        } else {
+            state.first_time
+        };
+        Ok(StreamExtent {
+            first: state.first,
+            reaches_back_to,
+            last: state.last,
+            messages: state.messages,
+        })
     }
 
     /// Creates the event stream if it is missing, and checks that it suits.
@@ -81,13 +98,28 @@ impl Operator {
     }
 
     /// Reads the events whose names match the filters, or with none every event.
-    pub async fn read(&self, from: ReadFrom, filters: &[impl AsRef<str>]) -> Result<StreamReader, Error> {
-        let filters = Vec::from_iter(filters.iter().map(|name| Message::subject_of(&self.namespace, name.as_ref())));
-        self.bus.read(&Stream::Events, from.start(Start::New), &filters).await.map(StreamReader)
+    pub async fn read(
+        &self,
+        from: ReadFrom,
+        filters: &[impl AsRef<str>],
+    ) -> Result<StreamReader, Error> {
+        let filters = Vec::from_iter(
+            filters
+                .iter()
+                .map(|name| Message::subject_of(&self.namespace, name.as_ref())),
+        );
+        self.bus
+            .read(&Stream::Events, from.start(Start::New), &filters)
+            .await
+            .map(StreamReader)
     }
 
     async fn publish(&self, messages: Vec<Message>) -> Result<(), Error> {
-        self.bus.publish(messages).await.map(drop).map_err(|error| Error::Broker(error.to_string()))
+        self.bus
+            .publish(messages)
+            .await
+            .map(drop)
+            .map_err(|error| Error::Broker(error.to_string()))
     }
 
     /// Asks a service how it is. `None` means that no replica answers.
@@ -120,9 +152,18 @@ impl Operator {
                 payload,
             ));
         }
-        let mut reader = self.read(ReadFrom::Now, &[Topic::Notice("answered").filter()]).await?;
-        self.publish(events.iter().map(|event| Message::of(&self.namespace, event)).collect()).await?;
-        let places = std::collections::BTreeMap::from_iter(events.iter().map(|event| event.id).zip(0..));
+        let mut reader = self
+            .read(ReadFrom::Now, &[Topic::Notice("answered").filter()])
+            .await?;
+        self.publish(
+            events
+                .iter()
+                .map(|event| Message::of(&self.namespace, event))
+                .collect(),
+        )
+        .await?;
+        let places =
+            std::collections::BTreeMap::from_iter(events.iter().map(|event| event.id).zip(0..));
         let mut answers = vec![None; events.len()];
         let gather = async {
             while answers.contains(&None) {

@@ -57,13 +57,19 @@ pub(crate) fn launch(shared: &Arc<Shared>, launches: Vec<Launch>, row: Option<Ve
 impl Launch {
     async fn run(mut self, shared: Arc<Shared>, is_journalled: impl Future<Output = bool>) {
         let Some(call) = self.call.take() else {
-            let _ = shared.submit(Input::Task(self.key, Act::Alone(self.token))).await;
+            let _ = shared
+                .submit(Input::Task(self.key, Act::Alone(self.token)))
+                .await;
             return;
         };
         let mut claim = std::pin::pin!(self.keep_claim(&shared, call.room.bytes));
         let calling = async {
             // A store that is rebuilt from the journal must know that the call may have been made.
-            if is_journalled.await { Some(self.make(call, &shared).await) } else { None }
+            if is_journalled.await {
+                Some(self.make(call, &shared).await)
+            } else {
+                None
+            }
         };
         let act = tokio::select! { biased;
             () = &mut claim => None,
@@ -83,21 +89,36 @@ impl Launch {
     }
 
     async fn make(&self, call: OutsideCall, shared: &Shared) -> Act {
-        let OutsideCall { prepared, mut cx, timeout, room: _room } = call;
+        let OutsideCall {
+            prepared,
+            mut cx,
+            timeout,
+            room: _room,
+        } = call;
         let is_forward = cx.call.phase == Phase::Forward;
         if is_forward && self.key.is(Tag::Step) && is_called_off(shared, &self.key).await {
             return Act::Recall(self.token);
         }
         let span = trace::enter(&shared.name, &mut cx.call);
         let began = Instant::now();
-        let result = prepared.run_within(timeout, &mut cx, None).instrument(span.clone()).await;
+        let result = prepared
+            .run_within(timeout, &mut cx, None)
+            .instrument(span.clone())
+            .await;
         let took = began.elapsed();
         trace::leave(&span, result.as_ref().err());
         if is_forward && result.is_ok() {
             shared.gates[&cx.call.handler].note_call(took);
         }
-        shared.metrics.record([Measure::Ran { handler: cx.call.handler.clone(), failed: result.is_err(), took }]);
-        Act::Return(self.token, Box::new(result.map(|answer| (answer, cx.effects, cx.call.origin.trace))))
+        shared.metrics.record([Measure::Ran {
+            handler: cx.call.handler.clone(),
+            failed: result.is_err(),
+            took,
+        }]);
+        Act::Return(
+            self.token,
+            Box::new(result.map(|answer| (answer, cx.effects, cx.call.origin.trace))),
+        )
     }
 
     /// Returns once the claim can no longer be relied on. The call is then dropped, before another can start.
@@ -106,7 +127,13 @@ impl Launch {
         loop {
             sleep_until(expires - (CLAIM - RENEW_AFTER)).await;
             let asked = Instant::now();
-            let renewal = Input::Task(self.key.clone(), Act::Renew { token: self.token, bytes });
+            let renewal = Input::Task(
+                self.key.clone(),
+                Act::Renew {
+                    token: self.token,
+                    bytes,
+                },
+            );
             match timeout_at(expires, shared.submit(renewal)).await {
                 Ok(Ok(Reply::Renewed(true))) => expires = asked + CLAIM,
                 Ok(Err(_)) if Instant::now() + RETRY < expires => sleep(RETRY).await,
@@ -120,7 +147,12 @@ impl Launch {
 async fn is_called_off(shared: &Shared, key: &Key) -> bool {
     loop {
         let found = shared.look(std::slice::from_ref(key)).await;
-        match found.and_then(|found| found.first().map(|found| record::decode::<Work>(key, &found.value)).transpose()) {
+        match found.and_then(|found| {
+            found
+                .first()
+                .map(|found| record::decode::<Work>(key, &found.value))
+                .transpose()
+        }) {
             Ok(work) => return work.is_none_or(|work| work.step.is_called_off()),
             Err(_) => sleep(RETRY).await,
         }

@@ -58,7 +58,10 @@ async fn backlog_after(shared: &Shared) -> Result<Option<u64>, Error> {
     if shared.expired.count.swap(0, Ordering::Relaxed) == 0 {
         return Ok(None);
     }
-    let consumer = shared.bus.subscribe(&subscription::of(shared, false)).await?;
+    let consumer = shared
+        .bus
+        .subscribe(&subscription::of(shared, false))
+        .await?;
     Ok((consumer.backlog >= LONG_BACKLOG).then_some(consumer.delivered))
 }
 
@@ -78,7 +81,14 @@ async fn read_ahead(shared: &Shared, delivered: u64) -> Result<(), Error> {
     let mut feed = shared.bus.read(&Stream::Events, start, &filters).await?;
     while !shared.stopping.is_cancelled() {
         let batch = feed.next(true).await?;
-        shared.submit_all(batch.iter().filter_map(|stored| live_input(shared, stored)).collect()).await?;
+        shared
+            .submit_all(
+                batch
+                    .iter()
+                    .filter_map(|stored| live_input(shared, stored))
+                    .collect(),
+            )
+            .await?;
     }
     Ok(())
 }
@@ -88,5 +98,6 @@ fn live_input(shared: &Shared, stored: &Stored) -> Option<Input> {
     let deadline = event.saga.as_ref()?.deadline?;
     // An event that may be what ends the process is left to the consumer, which counts its deliveries.
     let is_live = deadline > shared.standing.lock().store_time;
-    (is_live && !shared.may_have_crashed_on(stored.time)).then(|| Input::event(event, Manner::Usual))
+    (is_live && !shared.may_have_crashed_on(stored.time))
+        .then(|| Input::event(event, Manner::Usual))
 }

@@ -68,20 +68,46 @@ pub(crate) async fn vitals(shared: &Shared) -> Result<Vitals, Error> {
     let roster = Roster::read(shared).await?;
     let mut session = shared.read_session().await?;
     let (now, _) = session.due(0).await?;
-    let unsent = session.unsent_range().await?.map(|(oldest, _)| oldest.time());
+    let unsent = session
+        .unsent_range()
+        .await?
+        .map(|(oldest, _)| oldest.time());
     let (open, parked) = (Key::all(Tag::Open), Key::all(Tag::Parked));
     let oldest = session.scan(&open, &open.prefix_end(), 1).await?.pop();
-    let oldest = oldest.map(|open| record::decode(&open.key, &open.value)).transpose()?;
-    let parked = session.scan(&parked, &parked.prefix_end(), MOST_PARKED_COUNTED).await?.len();
+    let oldest = oldest
+        .map(|open| record::decode(&open.key, &open.value))
+        .transpose()?;
+    let parked = session
+        .scan(&parked, &parked.prefix_end(), MOST_PARKED_COUNTED)
+        .await?
+        .len();
     drop(session);
-    let can_ask = !shared.passive && shared.bus.is_connected() && shared.standing.lock().is_declared;
-    let consumer =
-        if can_ask { shared.bus.subscribe(&crate::subscription::of(shared, false)).await.ok() } else { None };
+    let can_ask =
+        !shared.passive && shared.bus.is_connected() && shared.standing.lock().is_declared;
+    let consumer = if can_ask {
+        shared
+            .bus
+            .subscribe(&crate::subscription::of(shared, false))
+            .await
+            .ok()
+    } else {
+        None
+    };
     let age = |time: Option<Timestamp>| time.map_or(0.0, |time| now.since(time).as_secs_f64());
     let mut stalls = shared.stalls.of_peers();
-    stalls.extend(shared.stalls.own().into_iter().map(|problem| (shared.replica.clone(), problem)));
+    stalls.extend(
+        shared
+            .stalls
+            .own()
+            .into_iter()
+            .map(|problem| (shared.replica.clone(), problem)),
+    );
     Ok(Vitals {
-        replicas: roster.replicas.into_iter().map(|member| member.id).collect(),
+        replicas: roster
+            .replicas
+            .into_iter()
+            .map(|member| member.id)
+            .collect(),
         leader: roster.leader,
         ready: shared.standing.lock().verified.is_some(),
         lag: consumer.map(|consumer| consumer.backlog),
@@ -100,11 +126,15 @@ pub(crate) async fn listen(
     while let Some((message, asker)) = messages.next().await {
         if let Some(asker) = asker {
             // Questions past the limit go unanswered, so that they cannot crowd out the service's work.
-            let Ok(permit) = answering.clone().try_acquire_owned() else { continue };
+            let Ok(permit) = answering.clone().try_acquire_owned() else {
+                continue;
+            };
             let answerer = shared.clone();
             shared.spawn(async move {
                 let answer = if message.is_empty() {
-                    let vitals = vitals(&answerer).await.map_err(|_| "its store cannot be reached");
+                    let vitals = vitals(&answerer)
+                        .await
+                        .map_err(|_| "its store cannot be reached");
                     serde_json::to_vec(&vitals).unwrap_or_default().into()
                 } else {
                     inquiry::answer(&answerer, &message).await
@@ -117,13 +147,22 @@ pub(crate) async fn listen(
         match record::decode("a note", &message) {
             Ok(Note::Committed { due }) => {
                 shared.handover.miss();
-                if due.is_some_and(|due| shared.standing.lock().next_due.is_none_or(|next| due < next)) {
+                if due.is_some_and(|due| {
+                    shared
+                        .standing
+                        .lock()
+                        .next_due
+                        .is_none_or(|next| due < next)
+                }) {
                     shared.wake.scheduler.notify_one();
                 }
             }
             Ok(Note::Journalled(rows, sagas)) => shared.watchers.announce(&rows, sagas),
             Ok(Note::RosterChanged) => shared.wake.lease.notify_one(),
-            Ok(Note::Renewed { replica, running_since }) => shared.rivals.hear(replica, running_since),
+            Ok(Note::Renewed {
+                replica,
+                running_since,
+            }) => shared.rivals.hear(replica, running_since),
             Ok(Note::Stalled { replica, problem }) => shared.stalls.hear(replica, problem),
             Err(_) => {}
         }

@@ -38,12 +38,22 @@ impl Event for Plain {
 }
 
 pub(crate) fn message(subject: &str, body: Json) -> Result<Payload, Error> {
-    let is_word = |word: &str| !matches!(word, "" | "*" | ">") && word.bytes().all(|byte| byte.is_ascii_graphic());
-    if subject.len() > MAX_SUBJECT_BYTES || subject.starts_with('$') || !subject.split('.').all(is_word) {
+    let is_word = |word: &str| {
+        !matches!(word, "" | "*" | ">") && word.bytes().all(|byte| byte.is_ascii_graphic())
+    };
+    if subject.len() > MAX_SUBJECT_BYTES
+        || subject.starts_with('$')
+        || !subject.split('.').all(is_word)
+    {
         let rule = "words of printable ASCII joined by dots, with no wildcard and no leading `$`";
-        return Err(Error::Invalid(format!("the subject {subject:?} must be {rule}")));
+        return Err(Error::Invalid(format!(
+            "the subject {subject:?} must be {rule}"
+        )));
     }
-    encode(&Plain { subject: subject.into(), body })
+    encode(&Plain {
+        subject: subject.into(),
+        body,
+    })
 }
 
 pub(crate) fn register(registry: &mut Registry, bus: Arc<dyn Bus>) {
@@ -59,7 +69,13 @@ pub(crate) fn register(registry: &mut Registry, bus: Arc<dyn Bus>) {
     });
     // Like a timer's, its work is made by the service itself, so it subscribes to nothing.
     let spec = Spec::new(Serves::Timer(EventInfo::of::<Plain>()), None, publish);
-    registry
-        .handlers
-        .insert(PUBLISH.into(), Arc::new(Handler { name: PUBLISH.into(), step: Default::default(), view: None, spec }));
+    registry.handlers.insert(
+        PUBLISH.into(),
+        Arc::new(Handler {
+            name: PUBLISH.into(),
+            step: Default::default(),
+            view: None,
+            spec,
+        }),
+    );
 }

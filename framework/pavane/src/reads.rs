@@ -36,13 +36,23 @@ pub(crate) struct ReadSession<'a> {
 
 impl Reads {
     pub fn new(store: Arc<dyn Store>) -> Self {
-        Self { sessions: Semaphore::new(store.lanes() + 1), waiting: Arc::default(), store }
+        Self {
+            sessions: Semaphore::new(store.lanes() + 1),
+            waiting: Arc::default(),
+            store,
+        }
     }
 
     /// For reads other than lookups by key.
     pub async fn session(&self) -> StoreResult<ReadSession<'_>> {
-        let permit = timeout(PERMIT_PATIENCE, self.sessions.acquire()).await.ok().and_then(Result::ok);
-        Ok(ReadSession { session: self.store.session().await?, _permit: permit })
+        let permit = timeout(PERMIT_PATIENCE, self.sessions.acquire())
+            .await
+            .ok()
+            .and_then(Result::ok);
+        Ok(ReadSession {
+            session: self.store.session().await?,
+            _permit: permit,
+        })
     }
 
     /// Reads records by key, in one statement with the other lookups that are waiting.
@@ -51,14 +61,26 @@ impl Reads {
         let is_first = {
             let mut waiting = self.waiting.lock();
             let is_first = waiting.is_none();
-            waiting.get_or_insert_default().push_back((keys.into(), sender));
+            waiting
+                .get_or_insert_default()
+                .push_back((keys.into(), sender));
             is_first
         };
         // A task makes the lookups, since no caller can be relied on to keep polling.
         if is_first {
-            tokio::spawn(Server { store: self.store.clone(), waiting: Some(self.waiting.clone()) }.run());
+            tokio::spawn(
+                Server {
+                    store: self.store.clone(),
+                    waiting: Some(self.waiting.clone()),
+                }
+                .run(),
+            );
         }
-        answer.await.unwrap_or_else(|_| Err(StoreError::Unavailable("the runtime is shutting down".into())))
+        answer.await.unwrap_or_else(|_| {
+            Err(StoreError::Unavailable(
+                "the runtime is shutting down".into(),
+            ))
+        })
     }
 }
 
@@ -72,16 +94,26 @@ struct Server {
 impl Server {
     async fn run(mut self) {
         while let Some(batch) = self.next_batch() {
-            let keys = Vec::from_iter(BTreeSet::from_iter(batch.iter().flat_map(|(keys, _)| keys).cloned()));
-            let loaded = async { self.store.session().await?.look(&keys).await }.await.map(|loaded| {
-                let by_key = loaded.records.into_iter().map(|record| (record.key.clone(), record));
-                (BTreeMap::from_iter(by_key), loaded.epoch)
-            });
+            let keys = Vec::from_iter(BTreeSet::from_iter(
+                batch.iter().flat_map(|(keys, _)| keys).cloned(),
+            ));
+            let loaded = async { self.store.session().await?.look(&keys).await }
+                .await
+                .map(|loaded| {
+                    let by_key = loaded
+                        .records
+                        .into_iter()
+                        .map(|record| (record.key.clone(), record));
+                    (BTreeMap::from_iter(by_key), loaded.epoch)
+                });
             for (keys, sender) in batch {
                 let found = match &loaded {
-                    Ok((records, epoch)) => {
-                        Ok((keys.iter().filter_map(|key| records.get(key).cloned()).collect(), *epoch))
-                    }
+                    Ok((records, epoch)) => Ok((
+                        keys.iter()
+                            .filter_map(|key| records.get(key).cloned())
+                            .collect(),
+                        *epoch,
+                    )),
                     Err(error) => Err(error.clone()),
                 };
                 let _ = sender.send(found);

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use pavane_protocol::{Envelope, EventId, Name, Owner, Payload, Phase, SagaRef, Step, Timestamp, Trace, Version};
+use pavane_protocol::{
+    Envelope, EventId, Name, Owner, Payload, Phase, SagaRef, Step, Timestamp, Trace, Version,
+};
 
 use crate::Call;
 pub(crate) use crate::format::{decode, encode, pack, unpack};
@@ -111,14 +113,29 @@ impl Work {
     }
 
     pub fn claim(&self) -> Option<&Claim> {
-        if let Some(Job { state: JobState::Claimed(claim), .. }) = &self.job { Some(claim) } else { None }
+        if let Some(Job {
+            state: JobState::Claimed(claim),
+            ..
+        }) = &self.job
+        {
+            Some(claim)
+        } else {
+            None
+        }
     }
 
     /// Moves to a state, and keeps the count of attempts.
     pub fn set(&mut self, phase: Phase, state: JobState) {
         match &mut self.job {
             Some(job) => job.state = state,
-            None => self.job = Some(Job { phase, attempts: 0, error: String::new(), state }),
+            None => {
+                self.job = Some(Job {
+                    phase,
+                    attempts: 0,
+                    error: String::new(),
+                    state,
+                })
+            }
         }
     }
 }

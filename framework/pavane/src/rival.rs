@@ -64,10 +64,20 @@ pub(crate) async fn after_beat(shared: &Shared, roster: &Roster, listed: &[Name]
     // A store that is not verified does no work, and may be one that has been replaced.
     let is_running = {
         let standing = shared.standing.lock();
-        standing.is_declared && standing.verified.is_some() && !shared.passive && !shared.has(Flaw::NoConsent)
+        standing.is_declared
+            && standing.verified.is_some()
+            && !shared.passive
+            && !shared.has(Flaw::NoConsent)
     };
-    let running_since = roster.replicas.iter().map(|member| member.started).min().unwrap_or_default();
-    let senior = shared.rivals.find_senior(listed, (running_since, &shared.replica));
+    let running_since = roster
+        .replicas
+        .iter()
+        .map(|member| member.started)
+        .min()
+        .unwrap_or_default();
+    let senior = shared
+        .rivals
+        .find_senior(listed, (running_since, &shared.replica));
     match senior {
         _ if !is_running => {}
         Some(senior) => shared.fail(Error::Recovery(format!(
@@ -94,13 +104,18 @@ mod tests {
         let rivals = Rivals::default();
         (1..=20).find(|_| {
             rivals.hear("other".into(), Timestamp::from_micros(other_started));
-            rivals.find_senior(listed, (Timestamp::from_micros(50), &"own".into())).is_some()
+            rivals
+                .find_senior(listed, (Timestamp::from_micros(50), &"own".into()))
+                .is_some()
         })
     }
 
     #[test]
     fn only_the_later_of_two_stores_gives_way() {
-        assert_eq!((renewals(10, &["own".into()]), renewals(90, &["own".into()])), (Some(3), None));
+        assert_eq!(
+            (renewals(10, &["own".into()]), renewals(90, &["own".into()])),
+            (Some(3), None)
+        );
     }
 
     #[test]
@@ -112,6 +127,10 @@ mod tests {
     fn a_replica_that_was_heard_once_and_left_is_no_rival() {
         let rivals = Rivals::default();
         rivals.hear("other".into(), Timestamp::default());
-        assert!((0..20).all(|_| rivals.find_senior(&["own".into()], (Timestamp::MAX, &"own".into())).is_none()));
+        assert!((0..20).all(|_| {
+            rivals
+                .find_senior(&["own".into()], (Timestamp::MAX, &"own".into()))
+                .is_none()
+        }));
     }
 }

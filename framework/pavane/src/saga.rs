@@ -62,7 +62,9 @@ pub struct StepInfo {
 
 impl SagaInfo {
     pub fn plan(&self) -> Plan {
-        self.plan.parse().expect("`saga!` and `SagaInfo`'s other makers write only checked plans")
+        self.plan
+            .parse()
+            .expect("`saga!` and `SagaInfo`'s other makers write only checked plans")
     }
 
     pub fn step(&self, index: StepIndex) -> &'static StepInfo {
@@ -131,7 +133,10 @@ impl<S: Saga> Abort<S> {
                 _ => Self::Failed(cause.to_string()),
             },
             Cause::Deadline(_) => Self::Deadline,
-            Cause::Requested { by, why } => Self::Requested { by: by.clone(), why: why.clone() },
+            Cause::Requested { by, why } => Self::Requested {
+                by: by.clone(),
+                why: why.clone(),
+            },
             Cause::Failed { .. } | Cause::Parent => Self::Failed(cause.to_string()),
         }
     }

@@ -30,9 +30,19 @@ async fn schedule(shared: &Shared) -> Result<(), Error> {
     while !shared.stopping.is_cancelled() {
         // While this is unset every commit with a due time wakes the scheduler, so none slips past the read.
         shared.standing.lock().next_due = None;
-        let (now, mut records) = shared.store.session().await?.due(limit + under_way.len()).await?;
+        let (now, mut records) = shared
+            .store
+            .session()
+            .await?
+            .due(limit + under_way.len())
+            .await?;
         records.retain(|(key, _)| !under_way.contains(key));
-        let next = records.iter().map(|&(_, due)| due).find(|&due| due > now).unwrap_or(now + POLL).min(now + POLL);
+        let next = records
+            .iter()
+            .map(|&(_, due)| due)
+            .find(|&due| due > now)
+            .unwrap_or(now + POLL)
+            .min(now + POLL);
         records.retain(|&(_, due)| due <= now);
         records.truncate(MOST_UNDER_WAY - under_way.len());
 

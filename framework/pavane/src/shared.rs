@@ -202,14 +202,18 @@ pub(crate) struct Ticket(oneshot::Receiver<Applied>);
 
 impl Ticket {
     pub async fn applied(self) -> Result<(Reply, Commit), Error> {
-        self.0.await.map_err(|_| Error::Stopped)?.map_err(|unapplied| unapplied.1)
+        self.0
+            .await
+            .map_err(|_| Error::Stopped)?
+            .map_err(|unapplied| unapplied.1)
     }
 }
 
 impl Shared {
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let killed = self.killed.clone();
-        self.tasks.spawn(async move { _ = killed.run_until_cancelled_owned(task).await });
+        self.tasks
+            .spawn(async move { _ = killed.run_until_cancelled_owned(task).await });
     }
 
     /// Spawns a task that a shutdown waits for.
@@ -226,13 +230,19 @@ impl Shared {
     }
 
     /// Runs a task again whenever it fails in a way that may pass. Health names a task that keeps failing.
-    pub async fn supervise<F: Future<Output = Result<(), Error>>>(&self, task: &str, mut run: impl FnMut() -> F) {
+    pub async fn supervise<F: Future<Output = Result<(), Error>>>(
+        &self,
+        task: &str,
+        mut run: impl FnMut() -> F,
+    ) {
         let _running = self.stalls.clear_on_drop(task);
         loop {
             match run().await {
                 Ok(()) => return,
                 // A stream that is missing or misconfigured after the start is waited for, like a server that is down.
-                Err(error @ Error::Config(_)) if !self.standing.lock().is_declared => return self.fail(error),
+                Err(error @ Error::Config(_)) if !self.standing.lock().is_declared => {
+                    return self.fail(error);
+                }
                 Err(error) => self.note_failure(task, &error),
             }
             tokio::time::sleep(RETRY).await;
@@ -242,7 +252,11 @@ impl Shared {
     pub async fn enqueue(&self, input: Input) -> Ticket {
         let (reply, ticket) = oneshot::channel();
         let is_renewal = matches!(input, Input::Task(_, Act::Renew { .. }));
-        let queue = if is_renewal { &self.queues.renewals } else { &self.queues.inputs };
+        let queue = if is_renewal {
+            &self.queues.renewals
+        } else {
+            &self.queues.inputs
+        };
         // If the service has stopped, the ticket says so.
         let _ = queue.send(Request { input, reply }).await;
         Ticket(ticket)
@@ -310,7 +324,8 @@ impl Shared {
             self.store.lookout().saw(row);
         }
         if row.is_some() || sequel.written.earliest_due.is_some() {
-            self.announce_commit(sequel.written.row, sequel.written.earliest_due).await;
+            self.announce_commit(sequel.written.row, sequel.written.earliest_due)
+                .await;
         }
         outside::launch(self, sequel.launches, row);
         for (handler, key, urgency, bytes) in sequel.queued {
@@ -327,7 +342,10 @@ impl Shared {
             (standing.leads_until.is_some(), standing.next_due)
         };
         if !leads {
-            return self.bus.tell(record::encode(&Note::Committed { due: earliest_due })).await;
+            return self
+                .bus
+                .tell(record::encode(&Note::Committed { due: earliest_due }))
+                .await;
         }
         if earliest_due.is_some_and(|due| next_due.is_none_or(|next| due < next)) {
             self.wake.scheduler.notify_one();
@@ -358,7 +376,10 @@ impl Shared {
         key: &Key,
         change: impl FnOnce(&mut T, Timestamp, Option<i64>) -> R + Send,
     ) -> StoreResult<R> {
-        self.try_edit(key, |value, now, epoch| self.check_epoch(epoch).map(|()| change(value, now, epoch))).await
+        self.try_edit(key, |value, now, epoch| {
+            self.check_epoch(epoch).map(|()| change(value, now, epoch))
+        })
+        .await
     }
 
     /// As [`Self::edit`], but whether or not the store is verified. If `change` fails, nothing is written.
@@ -373,7 +394,12 @@ impl Shared {
         let mut value = records.get(key)?.unwrap_or_default();
         let result = change(&mut value, records.now, records.epoch)?;
         records.put(key, &value, None);
-        if records.commit((!self.passive).then(Row::default), Changes::default()).await?.row.is_some() {
+        if records
+            .commit((!self.passive).then(Row::default), Changes::default())
+            .await?
+            .row
+            .is_some()
+        {
             self.handover.miss();
         }
         Ok(result)
@@ -381,8 +407,16 @@ impl Shared {
 
     /// Reads one record without locking it.
     pub async fn read<T: Layout>(&self, key: &Key) -> StoreResult<Option<T>> {
-        let found = self.store.session().await?.get(std::slice::from_ref(key)).await?;
-        found.first().map(|found| record::decode(key, &found.value)).transpose()
+        let found = self
+            .store
+            .session()
+            .await?
+            .get(std::slice::from_ref(key))
+            .await?;
+        found
+            .first()
+            .map(|found| record::decode(key, &found.value))
+            .transpose()
     }
 
     /// Fails unless the store has been compared with the stream in this epoch.
@@ -391,7 +425,9 @@ impl Shared {
             return Ok(());
         }
         self.wake.lease.notify_one();
-        Err(StoreError::Unavailable("it is being compared with the stream".into()))
+        Err(StoreError::Unavailable(
+            "it is being compared with the stream".into(),
+        ))
     }
 
     /// Reads for a caller, who must not be told of a past that the store has gone back to. It waits a little for a
@@ -403,7 +439,9 @@ impl Shared {
             let (records, epoch) = self.reads.look(keys).await?;
             match self.check_epoch(Some(epoch)) {
                 Ok(()) => return Ok(records),
-                Err(error) if began.elapsed() >= READ_PATIENCE || self.killed.is_cancelled() => return Err(error),
+                Err(error) if began.elapsed() >= READ_PATIENCE || self.killed.is_cancelled() => {
+                    return Err(error);
+                }
                 Err(_) => _ = tokio::time::timeout(RETRY, changed).await,
             }
         }
@@ -411,7 +449,8 @@ impl Shared {
 
     /// Waits until the store is verified, or until it is not.
     pub async fn until_verified(&self, wanted: bool) {
-        self.until(|standing| standing.verified.is_some() == wanted).await;
+        self.until(|standing| standing.verified.is_some() == wanted)
+            .await;
     }
 
     pub async fn until(&self, holds: impl Fn(&Standing) -> bool) {
@@ -440,18 +479,30 @@ impl Shared {
                 self.name, saga.kind
             ))
         };
-        self.registry.owned.contains_key(saga.kind).then_some(()).ok_or_else(stranger)
+        self.registry
+            .owned
+            .contains_key(saga.kind)
+            .then_some(())
+            .ok_or_else(stranger)
     }
 
     pub fn check_waits(&self, handler: &str) -> Result<(), Error> {
         match self.registry.handlers.get(handler) {
             Some(handler) if handler.may_wait() => Ok(()),
-            _ => Err(Error::Config(format!("`{}` has no handler for `{handler}` that returns `Deferred`", self.name))),
+            _ => Err(Error::Config(format!(
+                "`{}` has no handler for `{handler}` that returns `Deferred`",
+                self.name
+            ))),
         }
     }
 
     pub fn since(&self, handler: &str) -> Timestamp {
-        self.standing.lock().since.get(handler).copied().unwrap_or_default()
+        self.standing
+            .lock()
+            .since
+            .get(handler)
+            .copied()
+            .unwrap_or_default()
     }
 
     pub fn may_have_crashed_on(&self, due: Timestamp) -> bool {

@@ -28,16 +28,31 @@ impl StoredFilters {
 /// it the stored filters, and reads what lies between, from where the store says that it had got to.
 pub(crate) fn of(shared: &Shared, is_new: bool) -> Subscription {
     let filters = shared.registry.filters(&shared.name);
-    let filters = filters.iter().map(|name| Message::subject_of(&shared.config.namespace, name)).collect();
-    let start = if is_new { Start::Sequence(1) } else { Start::New };
-    Subscription { stream: Stream::Events, name: shared.name.to_string(), filters, start }
+    let filters = filters
+        .iter()
+        .map(|name| Message::subject_of(&shared.config.namespace, name))
+        .collect();
+    let start = if is_new {
+        Start::Sequence(1)
+    } else {
+        Start::New
+    };
+    Subscription {
+        stream: Stream::Events,
+        name: shared.name.to_string(),
+        filters,
+        start,
+    }
 }
 
 /// The subscription with the filters of every build.
 pub(crate) async fn with_stored_filters(shared: &Shared) -> Result<Subscription, Error> {
     let mut subscription = of(shared, false);
     if !shared.passive && !shared.has(Flaw::FiltersForgotten) {
-        let stored: StoredFilters = shared.read(&StoredFilters::key()).await?.unwrap_or_default();
+        let stored: StoredFilters = shared
+            .read(&StoredFilters::key())
+            .await?
+            .unwrap_or_default();
         subscription.filters.extend(stored.0);
     }
     Ok(subscription)
@@ -50,7 +65,8 @@ pub(crate) async fn store_filters(
     consumer: &ConsumerState,
 ) -> Result<(), Error> {
     if !consumer.filters.is_subset(&known.filters) {
-        let add = |stored: &mut StoredFilters, _, _| stored.0.extend(consumer.filters.iter().cloned());
+        let add =
+            |stored: &mut StoredFilters, _, _| stored.0.extend(consumer.filters.iter().cloned());
         shared.edit(&StoredFilters::key(), add).await?;
     }
     Ok(())

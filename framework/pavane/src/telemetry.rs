@@ -33,28 +33,45 @@ pub struct Prometheus(prometheus::Registry);
 impl Prometheus {
     /// The current values, in Prometheus's text format.
     pub fn render(&self) -> String {
-        prometheus::TextEncoder::new().encode_to_string(&self.0.gather()).unwrap_or_default()
+        prometheus::TextEncoder::new()
+            .encode_to_string(&self.0.gather())
+            .unwrap_or_default()
     }
 }
 
 fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_lowercase()).filter(|value| !value.is_empty())
+    std::env::var(name)
+        .ok()
+        .map(|value| value.trim().to_lowercase())
+        .filter(|value| !value.is_empty())
 }
 
 /// Events carry W3C trace context and baggage, so no other set of propagators can be honoured.
 fn check_propagators() -> Result<(), Error> {
-    let Some(given) = variable("OTEL_PROPAGATORS") else { return Ok(()) };
-    if BTreeSet::from_iter(given.split(',').map(str::trim)) == BTreeSet::from(["baggage", "tracecontext"]) {
+    let Some(given) = variable("OTEL_PROPAGATORS") else {
+        return Ok(());
+    };
+    if BTreeSet::from_iter(given.split(',').map(str::trim))
+        == BTreeSet::from(["baggage", "tracecontext"])
+    {
         return Ok(());
     }
-    Err(refused(format_args!("OTEL_PROPAGATORS is {given:?}: unset it, or use `tracecontext,baggage`")))
+    Err(refused(format_args!(
+        "OTEL_PROPAGATORS is {given:?}: unset it, or use `tracecontext,baggage`"
+    )))
 }
 
 fn warn_of_unknown_exporters() {
     for name in ["OTEL_TRACES_EXPORTER", "OTEL_METRICS_EXPORTER"] {
-        for exporter in variable(name).iter().flat_map(|list| list.split(',')).map(str::trim) {
+        for exporter in variable(name)
+            .iter()
+            .flat_map(|list| list.split(','))
+            .map(str::trim)
+        {
             if !["otlp", "prometheus", "none"].contains(&exporter) {
-                tracing::warn!("{name} names {exporter:?}, which is ignored: only `otlp` is exported");
+                tracing::warn!(
+                    "{name} names {exporter:?}, which is ignored: only `otlp` is exported"
+                );
             }
         }
     }
@@ -80,13 +97,19 @@ impl Telemetry {
         if is_on {
             check_propagators()?;
         }
-        let (mut resource, given) = (Resource::builder(), variable("OTEL_RESOURCE_ATTRIBUTES").unwrap_or_default());
+        let (mut resource, given) = (
+            Resource::builder(),
+            variable("OTEL_RESOURCE_ATTRIBUTES").unwrap_or_default(),
+        );
         if variable("OTEL_SERVICE_NAME").is_none() && !given.contains("service.name") {
             resource = resource.with_service_name(name.to_owned());
         }
         // Replicas that pushed their counters under one identity would overwrite each other.
         if !given.contains("service.instance.id") {
-            resource = resource.with_attribute(KeyValue::new("service.instance.id", uuid::Uuid::now_v7().to_string()));
+            resource = resource.with_attribute(KeyValue::new(
+                "service.instance.id",
+                uuid::Uuid::now_v7().to_string(),
+            ));
         }
         let resource = resource.build();
         // Spans wait in a bounded queue for a thread of their own, so a dead collector holds nothing up.
@@ -95,9 +118,13 @@ impl Telemetry {
             tracer = tracer.with_batch_exporter(exporter);
         }
         let prometheus = Prometheus(prometheus::Registry::new());
-        let reader =
-            opentelemetry_prometheus::exporter().with_registry(prometheus.0.clone()).build().map_err(refused)?;
-        let mut meter = SdkMeterProvider::builder().with_resource(resource).with_reader(reader);
+        let reader = opentelemetry_prometheus::exporter()
+            .with_registry(prometheus.0.clone())
+            .build()
+            .map_err(refused)?;
+        let mut meter = SdkMeterProvider::builder()
+            .with_resource(resource)
+            .with_reader(reader);
         if is_on && let Some(exporter) = otlp::metric_exporter()? {
             meter = meter.with_periodic_exporter(exporter);
         }
@@ -105,19 +132,34 @@ impl Telemetry {
         opentelemetry::global::set_meter_provider(meter.clone());
 
         let quiet = "info,async_nats=warn,sqlx=error";
-        let filter = std::env::var("RUST_LOG").map_or_else(|_| EnvFilter::new(quiet), EnvFilter::new);
+        let filter =
+            std::env::var("RUST_LOG").map_or_else(|_| EnvFilter::new(quiet), EnvFilter::new);
         let is_terminal = std::io::IsTerminal::is_terminal(&std::io::stderr());
-        let logs =
-            tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_ansi(is_terminal).with_target(false);
+        let logs = tracing_subscriber::fmt::layer()
+            .with_writer(std::io::stderr)
+            .with_ansi(is_terminal)
+            .with_target(false);
         let spans = tracing_opentelemetry::layer()
             .with_tracer(tracer.tracer("pavane"))
             .with_location(false)
             .with_threads(false);
-        let spans =
-            is_on.then(|| spans.with_tracked_inactivity(false).with_target(false).with_filter(LevelFilter::INFO));
-        tracing_subscriber::registry().with(logs.with_filter(filter)).with(spans).try_init().map_err(refused)?;
+        let spans = is_on.then(|| {
+            spans
+                .with_tracked_inactivity(false)
+                .with_target(false)
+                .with_filter(LevelFilter::INFO)
+        });
+        tracing_subscriber::registry()
+            .with(logs.with_filter(filter))
+            .with(spans)
+            .try_init()
+            .map_err(refused)?;
         warn_of_unknown_exporters();
-        Ok(Self { tracer, meter, prometheus })
+        Ok(Self {
+            tracer,
+            meter,
+            prometheus,
+        })
     }
 
     /// The metrics, for a `/metrics` route.
@@ -128,7 +170,9 @@ impl Telemetry {
 
 impl Drop for Telemetry {
     fn drop(&mut self) {
-        let _ = self.tracer.shutdown_with_timeout(std::time::Duration::from_secs(2));
+        let _ = self
+            .tracer
+            .shutdown_with_timeout(std::time::Duration::from_secs(2));
         let _ = self.meter.shutdown();
     }
 }

@@ -14,13 +14,21 @@ use crate::{Call, Failure};
 struct Carrier<T>(T);
 
 pub(crate) fn headers(trace: &Trace) -> impl Iterator<Item = (&'static str, &str)> {
-    let all = [("traceparent", &trace.parent), ("tracestate", &trace.state), ("baggage", &trace.baggage)];
-    all.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| (name, value.as_str()))
+    let all = [
+        ("traceparent", &trace.parent),
+        ("tracestate", &trace.state),
+        ("baggage", &trace.baggage),
+    ];
+    all.into_iter()
+        .filter(|(_, value)| !value.is_empty())
+        .map(|(name, value)| (name, value.as_str()))
 }
 
 impl Extractor for Carrier<&Trace> {
     fn get(&self, key: &str) -> Option<&str> {
-        headers(self.0).find(|&(name, _)| name == key).map(|(_, value)| value)
+        headers(self.0)
+            .find(|&(name, _)| name == key)
+            .map(|(_, value)| value)
     }
 
     fn keys(&self) -> Vec<&str> {
@@ -39,14 +47,18 @@ impl Injector for Carrier<&mut Trace> {
 }
 
 pub(crate) fn context(trace: &Trace) -> opentelemetry::Context {
-    let context = TraceContextPropagator::new().extract_with_context(&opentelemetry::Context::new(), &Carrier(trace));
+    let context = TraceContextPropagator::new()
+        .extract_with_context(&opentelemetry::Context::new(), &Carrier(trace));
     baggage::attach(context, &trace.baggage)
 }
 
 /// The trace that the caller is in.
 pub(crate) fn current() -> Trace {
     let (span, mut trace) = (Span::current(), Trace::default());
-    let contexts = [Some(opentelemetry::Context::current()), (!span.is_disabled()).then(|| span.context())];
+    let contexts = [
+        Some(opentelemetry::Context::current()),
+        (!span.is_disabled()).then(|| span.context()),
+    ];
     for context in contexts.iter().flatten() {
         TraceContextPropagator::new().inject_context(context, &mut Carrier(&mut trace));
         let baggage = baggage::header(context);
@@ -61,7 +73,9 @@ pub(crate) fn current() -> Trace {
 ///
 /// `header` looks up `traceparent`, `tracestate` and `baggage`. It joins the values of a repeated header with commas.
 pub fn continue_trace<'a>(span: &Span, header: impl Fn(&str) -> Option<&'a str>) {
-    let headers = ["traceparent", "tracestate", "baggage"].into_iter().filter_map(|name| Some((name, header(name)?)));
+    let headers = ["traceparent", "tracestate", "baggage"]
+        .into_iter()
+        .filter_map(|name| Some((name, header(name)?)));
     // It fails only where no tracer is installed.
     let _ = span.set_parent(context(&Trace::from_headers(headers)));
 }
@@ -96,9 +110,20 @@ pub(crate) fn enter(service: &str, call: &mut Call) -> Span {
             ("messaging.operation.type", "process"),
         ];
         otel.set_attributes(fixed.map(|(key, value)| KeyValue::new(key, value)));
-        otel.set_attribute(KeyValue::new("messaging.consumer.group.name", service.to_owned()));
-        otel.set_attributes(call.origin.event.map(|event| KeyValue::new("messaging.message.id", event.to_string())));
-        otel.set_attributes(saga.map(|saga| KeyValue::new("messaging.message.conversation_id", saga.id.to_string())));
+        otel.set_attribute(KeyValue::new(
+            "messaging.consumer.group.name",
+            service.to_owned(),
+        ));
+        otel.set_attributes(
+            call.origin
+                .event
+                .map(|event| KeyValue::new("messaging.message.id", event.to_string())),
+        );
+        otel.set_attributes(
+            saga.map(|saga| {
+                KeyValue::new("messaging.message.conversation_id", saga.id.to_string())
+            }),
+        );
     }
     TraceContextPropagator::new().inject_context(&context, &mut Carrier(&mut call.origin.trace));
     span

@@ -77,13 +77,26 @@ pub(crate) struct ViewState {
 impl ViewState {
     pub fn rebuild(&mut self, version: u32) {
         self.generations += 1;
-        let fresh = Generation { number: self.generations, version, position: 0, seen_to: Default::default() };
-        let slot = if self.live.is_some() { &mut self.building } else { &mut self.live };
-        self.retired.extend(slot.replace(fresh).map(|abandoned| abandoned.number));
+        let fresh = Generation {
+            number: self.generations,
+            version,
+            position: 0,
+            seen_to: Default::default(),
+        };
+        let slot = if self.live.is_some() {
+            &mut self.building
+        } else {
+            &mut self.live
+        };
+        self.retired
+            .extend(slot.replace(fresh).map(|abandoned| abandoned.number));
     }
 
     pub fn rewind(&mut self, sequence: u64) {
-        self.live.iter_mut().chain(&mut self.building).for_each(|each| each.position = each.position.min(sequence));
+        self.live
+            .iter_mut()
+            .chain(&mut self.building)
+            .for_each(|each| each.position = each.position.min(sequence));
     }
 
     fn numbers(&self) -> [Option<u32>; 2] {
@@ -91,7 +104,10 @@ impl ViewState {
     }
 
     fn find(&mut self, number: u32) -> Option<&mut Generation> {
-        self.live.iter_mut().chain(&mut self.building).find(|each| each.number == number)
+        self.live
+            .iter_mut()
+            .chain(&mut self.building)
+            .find(|each| each.number == number)
     }
 }
 
@@ -104,8 +120,16 @@ impl View {
     pub fn filters(&self, namespace: &str) -> Vec<String> {
         match &self.folds {
             Folds::Handlers { by_event, .. } => {
-                let names = BTreeSet::from_iter(by_event.values().flatten().flat_map(|handler| handler.filters()));
-                names.iter().map(|name| Message::subject_of(namespace, name)).collect()
+                let names = BTreeSet::from_iter(
+                    by_event
+                        .values()
+                        .flatten()
+                        .flat_map(|handler| handler.filters()),
+                );
+                names
+                    .iter()
+                    .map(|name| Message::subject_of(namespace, name))
+                    .collect()
             }
             Folds::Batches(_) => Vec::new(),
         }
@@ -124,13 +148,24 @@ pub(crate) async fn run(shared: &Arc<Shared>, name: &str, view: &View) {
             let numbers = state.numbers();
             let follow = |generation: Option<Generation>| async move {
                 match generation {
-                    Some(at) => Follower { shared, name, view, numbers, at }.run().await,
+                    Some(at) => {
+                        Follower {
+                            shared,
+                            name,
+                            view,
+                            numbers,
+                            at,
+                        }
+                        .run()
+                        .await
+                    }
                     None => std::future::pending().await,
                 }
             };
             // An older generation that is being replaced stays as it is, since this build may not fit its shape.
             let live = state.live.filter(|live| {
-                live.version == view.version || (live.version < view.version && state.building.is_none())
+                live.version == view.version
+                    || (live.version < view.version && state.building.is_none())
             });
             tokio::select! { biased;
                 result = follow(live) => result?,
@@ -146,8 +181,11 @@ async fn open(shared: &Shared, name: &str, view: &View) -> Result<ViewState, Err
     let is_whole = shared.bus.state(&Stream::Events).await?.first <= 1;
     let key = Key::view_state(&view.stored_name);
     // The user's tables may hold the rows of another store's generations. Those are neither added to nor deleted.
-    let has_predecessor =
-        shared.passive || shared.read::<Identity>(&Identity::key()).await?.is_some_and(|it| it.is_chosen);
+    let has_predecessor = shared.passive
+        || shared
+            .read::<Identity>(&Identity::key())
+            .await?
+            .is_some_and(|it| it.is_chosen);
     let state = shared.edit(&key, |state: &mut ViewState, _, _| {
         if state.generations == 0 && has_predecessor && view.runs_sql() {
             state.generations = (shared.random() % GENERATIONS) as u32;
@@ -188,22 +226,36 @@ impl Follower<'_> {
     async fn run(mut self) -> Result<(), Error> {
         let shared = self.shared;
         let filters = self.view.filters(&shared.config.namespace);
-        let mut feed = shared.bus.read(&Stream::Events, Start::Sequence(self.at.position + 1), &filters).await?;
+        let mut feed = shared
+            .bus
+            .read(
+                &Stream::Events,
+                Start::Sequence(self.at.position + 1),
+                &filters,
+            )
+            .await?;
         loop {
             let mut batch = feed.next(true).await?;
             let is_small = |batch: &[Stored]| {
                 batch.len() < CATCH_UP_EVENTS
-                    && batch.iter().map(|each| each.message().body.len()).sum::<usize>() < CATCH_UP_BYTES
+                    && batch
+                        .iter()
+                        .map(|each| each.message().body.len())
+                        .sum::<usize>()
+                        < CATCH_UP_BYTES
             };
             while !feed.is_at_end() && is_small(&batch) {
                 batch.extend(feed.next(true).await?);
             }
             let is_building = self.numbers[1] == Some(self.at.number);
             let stands = if batch.is_empty() && !is_building {
-                let state = shared.read::<ViewState>(&Key::view_state(&self.view.stored_name)).await?;
+                let state = shared
+                    .read::<ViewState>(&Key::view_state(&self.view.stored_name))
+                    .await?;
                 state.is_some_and(|mut state| self.stands(&mut state))
             } else {
-                self.fold_in_parts(&batch, is_building && feed.is_at_end()).await?
+                self.fold_in_parts(&batch, is_building && feed.is_at_end())
+                    .await?
             };
             if !stands {
                 return Ok(());
@@ -216,7 +268,10 @@ impl Follower<'_> {
     }
 
     fn stands(&self, state: &mut ViewState) -> bool {
-        state.numbers() == self.numbers && state.find(self.at.number).is_some_and(|found| *found == self.at)
+        state.numbers() == self.numbers
+            && state
+                .find(self.at.number)
+                .is_some_and(|found| *found == self.at)
     }
 
     /// Commits the batch, in halves if the database refuses it whole, and tells whether to go on.
@@ -241,16 +296,24 @@ impl Follower<'_> {
         let batch = self.unfolded(batch);
         // After a rewind, an event whose mark may have expired has been seen before.
         let ((sequence, time), watermark) = (self.at.seen_to, shared.standing.lock().watermark);
-        let is_forgotten =
-            |stored: &Stored| stored.sequence <= sequence && stored.time <= time && stored.time < watermark;
+        let is_forgotten = |stored: &Stored| {
+            stored.sequence <= sequence && stored.time <= time && stored.time < watermark
+        };
         let mut events = Vec::with_capacity(batch.len());
         for stored in batch.iter().filter(|stored| !is_forgotten(stored)) {
             match stored.event() {
-                Ok(event) => events.push(Recorded { sequence: stored.sequence, event }),
+                Ok(event) => events.push(Recorded {
+                    sequence: stored.sequence,
+                    event,
+                }),
                 Err(error) if shared.passive => {
                     tracing::warn!(service = %shared.name, "message {} is passed over: {error}", stored.sequence)
                 }
-                Err(error) => _ = shared.submit(crate::intake::unreadable(stored, error)).await?,
+                Err(error) => {
+                    _ = shared
+                        .submit(crate::intake::unreadable(stored, error))
+                        .await?
+                }
             }
         }
         let (mut given_up, mut attempts) = (Vec::new(), (None, 0));
@@ -258,7 +321,8 @@ impl Follower<'_> {
         loop {
             let is_blamed = blame.is_some();
             let batch = self.unfolded(batch);
-            let events = &events[events.partition_point(|event| event.sequence <= self.at.position)..];
+            let events =
+                &events[events.partition_point(|event| event.sequence <= self.at.position)..];
             let attempt = self.attempt(batch, events, &given_up, may_swap, blame.take());
             let Stall { event, failure } = match attempt.await {
                 Ok(Ok(true)) if self.unfolded(batch).is_empty() => return Ok(Folded::Committed),
@@ -273,14 +337,25 @@ impl Follower<'_> {
                 }
                 Err(error) => return Err(error.into()),
             };
-            attempts = (event, if attempts.0 == event { attempts.1 + 1 } else { 1 });
+            attempts = (
+                event,
+                if attempts.0 == event {
+                    attempts.1 + 1
+                } else {
+                    1
+                },
+            );
             tracing::warn!(service = %shared.name, view = name, attempts = attempts.1, error = ?failure.message, "a view is held up");
             shared.stalls.note_failure(&part(name), &failure);
             match event {
                 Some((event, limit)) if attempts.1 >= limit => given_up.push(event),
                 _ => {
-                    tokio::time::sleep(Policy::DEFAULT.pause(attempts.1, shared.jitter()).min(Duration::from_secs(5)))
-                        .await
+                    tokio::time::sleep(
+                        Policy::DEFAULT
+                            .pause(attempts.1, shared.jitter())
+                            .min(Duration::from_secs(5)),
+                    )
+                    .await
                 }
             }
         }
@@ -294,8 +369,15 @@ impl Follower<'_> {
         may_swap: bool,
         blame: Option<String>,
     ) -> StoreResult<Result<bool, Stall>> {
-        let (key, mut session) = (Key::view_state(&self.view.stored_name), self.shared.store.session().await?);
-        let isolation = if self.view.runs_sql() { Isolation::AsConfigured } else { Isolation::ReadCommitted };
+        let (key, mut session) = (
+            Key::view_state(&self.view.stored_name),
+            self.shared.store.session().await?,
+        );
+        let isolation = if self.view.runs_sql() {
+            Isolation::AsConfigured
+        } else {
+            Isolation::ReadCommitted
+        };
         let mut turn = Turn::new(self.shared, session.begin_at(isolation).await?);
         turn.blame = blame;
         turn.load(vec![key.clone()]).await?;
@@ -303,23 +385,37 @@ impl Follower<'_> {
         if !self.stands(&mut state) {
             return Ok(Ok(false));
         }
-        let left_over = match turn.fold(self.view, self.at.number, events, given_up).await? {
+        let left_over = match turn
+            .fold(self.view, self.at.number, events, given_up)
+            .await?
+        {
             Ok(count) => events.get(count),
             Err(stall) => return Ok(Err(stall)),
         };
-        let last =
-            batch.iter().take_while(|stored| left_over.is_none_or(|next| stored.sequence < next.sequence)).last();
+        let last = batch
+            .iter()
+            .take_while(|stored| left_over.is_none_or(|next| stored.sequence < next.sequence))
+            .last();
         let may_swap = may_swap && left_over.is_none();
         let at = last.map_or(self.at, |last| Generation {
             position: last.sequence,
-            seen_to: (self.at.seen_to.0.max(last.sequence), self.at.seen_to.1.max(last.time)),
+            seen_to: (
+                self.at.seen_to.0.max(last.sequence),
+                self.at.seen_to.1.max(last.time),
+            ),
             ..self.at
         });
-        state.find(at.number).into_iter().for_each(|found| *found = at);
+        state
+            .find(at.number)
+            .into_iter()
+            .for_each(|found| *found = at);
         // Readers must never see the view go back.
-        let swaps = may_swap && (last.is_none() || state.live.is_none_or(|live| live.position <= at.position));
+        let swaps = may_swap
+            && (last.is_none() || state.live.is_none_or(|live| live.position <= at.position));
         if swaps {
-            state.retired.extend(std::mem::replace(&mut state.live, state.building.take()).map(|old| old.number));
+            state.retired.extend(
+                std::mem::replace(&mut state.live, state.building.take()).map(|old| old.number),
+            );
         }
         turn.records.put(&key, &state, None);
         let (tx, sequel) = turn.write().await?;
@@ -334,38 +430,77 @@ impl Follower<'_> {
 
 /// Deletes a generation that has been replaced.
 async fn clear(shared: &Shared, view: &View, generation: Option<u32>) -> Result<(), Error> {
-    let Some(generation) = generation else { return std::future::pending().await };
+    let Some(generation) = generation else {
+        return std::future::pending().await;
+    };
     tokio::time::sleep(RETIRED_FOR).await;
-    let (prefix, mut session) = (Key::in_view(&view.stored_name, generation, &[]), shared.store.session().await?);
+    let (prefix, mut session) = (
+        Key::in_view(&view.stored_name, generation, &[]),
+        shared.store.session().await?,
+    );
     loop {
         let keys = Vec::from_iter(
-            session.scan(&prefix, &prefix.prefix_end(), CLEARED_AT_ONCE).await?.into_iter().map(|found| found.key),
+            session
+                .scan(&prefix, &prefix.prefix_end(), CLEARED_AT_ONCE)
+                .await?
+                .into_iter()
+                .map(|found| found.key),
         );
         let mut records = Records::new(session.begin().await?);
         records.load(keys.clone()).await?;
         keys.iter().for_each(|key| records.delete(key));
         if keys.is_empty() {
-            clear_tables(view, generation, &mut records).await?.map_err(|failure| Error::Store(failure.message))?;
+            clear_tables(view, generation, &mut records)
+                .await?
+                .map_err(|failure| Error::Store(failure.message))?;
         }
-        records.commit((!shared.passive).then(Row::default), Changes::default()).await?;
+        records
+            .commit((!shared.passive).then(Row::default), Changes::default())
+            .await?;
         shared.handover.miss();
         if keys.is_empty() {
             drop(session);
-            let forget = |state: &mut ViewState, _, _| state.retired.retain(|&retired| retired != generation);
-            return Ok(shared.edit(&Key::view_state(&view.stored_name), forget).await?);
+            let forget = |state: &mut ViewState, _, _| {
+                state.retired.retain(|&retired| retired != generation)
+            };
+            return Ok(shared
+                .edit(&Key::view_state(&view.stored_name), forget)
+                .await?);
         }
     }
 }
 
 /// Runs the view's `clear` method for a generation, if it has one.
-async fn clear_tables(view: &View, generation: u32, records: &mut Records<'_>) -> StoreResult<Result<()>> {
-    let Folds::Handlers { clear: Some(clear), .. } = &view.folds else { return Ok(Ok(())) };
+async fn clear_tables(
+    view: &View,
+    generation: u32,
+    records: &mut Records<'_>,
+) -> StoreResult<Result<()>> {
+    let Folds::Handlers {
+        clear: Some(clear), ..
+    } = &view.folds
+    else {
+        return Ok(Ok(()));
+    };
     let call = Call::direct(Origin::default(), records.now, EventId(uuid::Uuid::nil()));
-    let mut cx = Context::new(Call { scope: Some((view.stored_name.clone(), generation)), ..call });
+    let mut cx = Context::new(Call {
+        scope: Some((view.stored_name.clone(), generation)),
+        ..call
+    });
     let result = match clear.prepare(&cx, &[]) {
-        Ok(prepared) => prepared.run_within(CLEAR_TIMEOUT, &mut cx, records.lend(Waits::Freely).await?).await,
+        Ok(prepared) => {
+            prepared
+                .run_within(CLEAR_TIMEOUT, &mut cx, records.lend(Waits::Freely).await?)
+                .await
+        }
         Err(failure) => return Ok(Err(failure)),
     };
     let is_kept = records.take_back(result.is_ok()).await? == Fate::Kept;
-    Ok(result.and_then(|_| if is_kept { Ok(()) } else { Err(Failure::retry("a statement failed")) }))
+    Ok(result.and_then(|_| {
+        if is_kept {
+            Ok(())
+        } else {
+            Err(Failure::retry("a statement failed"))
+        }
+    }))
 }

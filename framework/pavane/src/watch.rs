@@ -32,7 +32,11 @@ pub(crate) struct Decided {
 
 impl Decided {
     pub fn of(record: &SagaRecord) -> Option<Self> {
-        Some(Self { run: record.saga.run, decision: record.owner.decision()?.clone(), ended: record.owner.has_ended() })
+        Some(Self {
+            run: record.saga.run,
+            decision: record.owner.decision()?.clone(),
+            ended: record.owner.has_ended(),
+        })
     }
 }
 
@@ -101,12 +105,19 @@ impl Watch {
         let mut watched = shared.watchers.sagas.lock();
         let (count, slot) = watched.entry(key.clone()).or_default();
         *count += 1;
-        Self { shared: shared.clone(), slot: slot.clone(), key }
+        Self {
+            shared: shared.clone(),
+            slot: slot.clone(),
+            key,
+        }
     }
 
     async fn read(&self) -> StoreResult<Option<SagaRecord>> {
         let found = self.shared.look(std::slice::from_ref(&self.key)).await?;
-        found.first().map(|found| record::decode(&self.key, &found.value)).transpose()
+        found
+            .first()
+            .map(|found| record::decode(&self.key, &found.value))
+            .transpose()
     }
 
     /// Waits for the run's verdict, or its end. A saga that was not started just now may have either already.
@@ -115,7 +126,13 @@ impl Watch {
         let heard = async {
             loop {
                 let changed = self.slot.changed.notified();
-                if let Some(decided) = self.slot.heard.lock().iter().find(|decided| wanted(decided)) {
+                if let Some(decided) = self
+                    .slot
+                    .heard
+                    .lock()
+                    .iter()
+                    .find(|decided| wanted(decided))
+                {
                     return decided.decision.clone();
                 }
                 changed.await;
@@ -133,13 +150,19 @@ impl Watch {
                             Box::pin(self.shared.published()).await;
                             // A database that went back meanwhile has nothing unsent either.
                             let again = Box::pin(self.read()).await.ok().flatten();
-                            if again.as_ref().and_then(Decided::of).is_some_and(|again| again == decided) {
+                            if again
+                                .as_ref()
+                                .and_then(Decided::of)
+                                .is_some_and(|again| again == decided)
+                            {
                                 return Ok(decided.decision);
                             }
                         }
                     }
                     Ok(_) => {
-                        return Err(Error::NotFound("the saga was rolled back, forgotten or started again".into()));
+                        return Err(Error::NotFound(
+                            "the saga was rolled back, forgotten or started again".into(),
+                        ));
                     }
                     Err(damage @ StoreError::Damaged(_)) => return Err(damage.into()),
                     Err(_) => {}

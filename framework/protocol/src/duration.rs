@@ -41,7 +41,15 @@ mod tests {
 
     #[test]
     fn case_and_spacing_do_not_matter() {
-        for text in ["5m", "5min", " 5 MIN\n", "5 Minutes", "300S", "4m 60s", "300000MS"] {
+        for text in [
+            "5m",
+            "5min",
+            " 5 MIN\n",
+            "5 Minutes",
+            "300S",
+            "4m 60s",
+            "300000MS",
+        ] {
             assert_eq!(parse_duration(text), Ok(Duration::from_secs(300)), "{text}");
         }
     }
@@ -49,14 +57,29 @@ mod tests {
     #[test]
     fn a_capital_m_is_refused_wherever_it_stands() {
         for text in ["5M", "5 M", "1H30M", "1M30s"] {
-            assert_eq!(parse_duration(text), Err(DurationError::Ambiguous), "{text}");
+            assert_eq!(
+                parse_duration(text),
+                Err(DurationError::Ambiguous),
+                "{text}"
+            );
         }
     }
 
     #[test]
     fn what_is_no_length_of_time_is_refused() {
-        for text in ["", "5", "-5s", "soon", "5 parsecs", "99999999999999999999years"] {
-            assert_eq!(parse_duration(text), Err(DurationError::Malformed), "{text}");
+        for text in [
+            "",
+            "5",
+            "-5s",
+            "soon",
+            "5 parsecs",
+            "99999999999999999999years",
+        ] {
+            assert_eq!(
+                parse_duration(text),
+                Err(DurationError::Malformed),
+                "{text}"
+            );
         }
     }
 

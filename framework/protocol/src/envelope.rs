@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::mask::is_same_field;
 use crate::{
-    Cause, EventId, Json, Mark, Name, Plan, RunId, Signal, StepIndex, Timestamp, Topic, Trace, Version, WireError,
+    Cause, EventId, Json, Mark, Name, Plan, RunId, Signal, StepIndex, Timestamp, Topic, Trace,
+    Version, WireError,
 };
 
 /// An event's body, with what it takes to decode it.
@@ -24,7 +25,12 @@ pub struct Payload {
 impl Payload {
     /// A body of version 1 with no marked fields.
     pub fn new(name: impl Into<Name>, body: Json) -> Self {
-        Self { name: name.into(), version: 1, body, fields: Name::default() }
+        Self {
+            name: name.into(),
+            version: 1,
+            body,
+            fields: Name::default(),
+        }
     }
 
     /// Whether the field is marked searchable.
@@ -38,7 +44,10 @@ impl Payload {
     }
 
     fn marks(&self, sign: char, field: &str) -> bool {
-        self.fields.split(',').filter_map(|mark| mark.strip_prefix(sign)).any(|name| is_same_field(name, field))
+        self.fields
+            .split(',')
+            .filter_map(|mark| mark.strip_prefix(sign))
+            .any(|name| is_same_field(name, field))
     }
 }
 
@@ -97,7 +106,18 @@ impl Envelope {
     /// An event that belongs to nothing.
     pub fn new(id: EventId, source: Name, time: Timestamp, payload: Payload) -> Self {
         let trace = Trace::default();
-        Self { id, source, time, payload, cause: None, to: None, emitter: None, saga: None, outcome: None, trace }
+        Self {
+            id,
+            source,
+            time,
+            payload,
+            cause: None,
+            to: None,
+            emitter: None,
+            saga: None,
+            outcome: None,
+            trace,
+        }
     }
 
     /// The structure in its name.
@@ -107,21 +127,40 @@ impl Envelope {
 
     /// What the event says about its saga, if anything.
     pub fn signal(&self) -> Result<Option<Signal>, WireError> {
-        let Some(saga) = &self.saga else { return Ok(None) };
+        let Some(saga) = &self.saga else {
+            return Ok(None);
+        };
         let signal = match (self.outcome, self.topic()) {
-            (Some((step, Mark::Succeeded { skipped, completing })), _) => {
-                Signal::Succeeded { step, skipped, completing }
-            }
-            (Some((step, Mark::Rejected { begun })), _) => {
-                Signal::Rejected { step, begun, cause: Cause::Rejected(self.payload.clone()) }
-            }
-            (None, Topic::Saga { .. }) => {
-                self.payload.body.parse().map_err(|error| WireError::new("the body", error))?
-            }
+            (
+                Some((
+                    step,
+                    Mark::Succeeded {
+                        skipped,
+                        completing,
+                    },
+                )),
+                _,
+            ) => Signal::Succeeded {
+                step,
+                skipped,
+                completing,
+            },
+            (Some((step, Mark::Rejected { begun })), _) => Signal::Rejected {
+                step,
+                begun,
+                cause: Cause::Rejected(self.payload.clone()),
+            },
+            (None, Topic::Saga { .. }) => self
+                .payload
+                .body
+                .parse()
+                .map_err(|error| WireError::new("the body", error))?,
             (None, _) => return Ok(None),
         };
         match signal.step() {
-            Some(step) if !saga.plan.all().contains(step) => Err(WireError::new("the step", "it is not in the plan")),
+            Some(step) if !saga.plan.all().contains(step) => {
+                Err(WireError::new("the step", "it is not in the plan"))
+            }
             _ => Ok(Some(signal)),
         }
     }

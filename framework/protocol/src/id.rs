@@ -52,12 +52,17 @@ uuid_id! {
 impl EventId {
     /// A stable id for something that is named by other means than a UUID.
     pub fn derived(source: &str, id: &[u8]) -> Self {
-        Self(Uuid::new_v5(&Uuid::new_v5(&Uuid::NAMESPACE_URL, source.as_bytes()), id))
+        Self(Uuid::new_v5(
+            &Uuid::new_v5(&Uuid::NAMESPACE_URL, source.as_bytes()),
+            id,
+        ))
     }
 }
 
 /// The version of a stored record. Within one store, it rises with each write and never repeats.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Version(pub u64);
 
 impl Version {
@@ -96,7 +101,9 @@ pub enum IdError {
     #[error("{0:?} must be 1 to {MAX_TOKEN_BYTES} ASCII letters, digits, `_` or `-`")]
     Token(String),
     /// An event's name is not a dotted list of words.
-    #[error("{0:?} must be words of ASCII letters, digits, `_` or `-`, joined by dots, in {MAX_NAME_BYTES} bytes")]
+    #[error(
+        "{0:?} must be words of ASCII letters, digits, `_` or `-`, joined by dots, in {MAX_NAME_BYTES} bytes"
+    )]
     Name(String),
     /// An event's name lies among Pavane's own.
     #[error("{0:?} has `pavane` as its second word, which is kept for Pavane's own events")]
@@ -105,14 +112,22 @@ pub enum IdError {
 
 /// Checks a saga id or an entity key.
 pub fn check_id(id: &str) -> Result<(), IdError> {
-    if (1..=MAX_ID_BYTES).contains(&id.len()) { Ok(()) } else { Err(IdError::Length(id.len())) }
+    if (1..=MAX_ID_BYTES).contains(&id.len()) {
+        Ok(())
+    } else {
+        Err(IdError::Length(id.len()))
+    }
 }
 
 /// Checks a name that becomes one word of a subject.
 pub fn check_token(token: &str) -> Result<(), IdError> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-';
     let fits = (1..=MAX_TOKEN_BYTES).contains(&token.len()) && token.bytes().all(allowed);
-    if fits { Ok(()) } else { Err(IdError::Token(token.into())) }
+    if fits {
+        Ok(())
+    } else {
+        Err(IdError::Token(token.into()))
+    }
 }
 
 /// Checks the wire name of a user's event.

@@ -16,7 +16,11 @@ impl Json {
 
     /// Decodes the value. A byte-order mark, which some editors and clients put first, is ignored.
     pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> serde_json::Result<T> {
-        serde_json::from_slice(self.0.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.0))
+        serde_json::from_slice(
+            self.0
+                .strip_prefix("\u{feff}".as_bytes())
+                .unwrap_or(&self.0),
+        )
     }
 }
 
@@ -36,7 +40,8 @@ impl Serialize for Json {
 impl<'de> Deserialize<'de> for Json {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         if from.is_human_readable() {
-            Box::<RawValue>::deserialize(from).map(|value| Self(Bytes::copy_from_slice(value.get().as_bytes())))
+            Box::<RawValue>::deserialize(from)
+                .map(|value| Self(Bytes::copy_from_slice(value.get().as_bytes())))
         } else {
             Bytes::deserialize(from).map(Self)
         }

@@ -35,11 +35,15 @@ impl JsonTree {
             return Ok(Self::Scalar(raw.to_owned()));
         }
         if depth == MAX_DEPTH {
-            return Err(Error::custom(format_args!("it is nested more than {MAX_DEPTH} deep")));
+            return Err(Error::custom(format_args!(
+                "it is nested more than {MAX_DEPTH} deep"
+            )));
         }
         if text.starts_with('[') {
             let items: Vec<&RawValue> = serde_json::from_str(text)?;
-            let items = items.into_iter().map(|item| Self::from_raw(item, depth + 1));
+            let items = items
+                .into_iter()
+                .map(|item| Self::from_raw(item, depth + 1));
             return items.collect::<Result<_, _>>().map(Self::Array);
         }
         let mut fields = BTreeMap::new();
@@ -71,13 +75,17 @@ impl JsonTree {
 
     /// A field of an object.
     pub fn get(&self, name: &str) -> Option<&Self> {
-        let Self::Object(fields) = self else { return None };
+        let Self::Object(fields) = self else {
+            return None;
+        };
         fields.get(name)
     }
 
     /// A field of an object, to change.
     pub fn get_mut(&mut self, name: &str) -> Option<&mut Self> {
-        let Self::Object(fields) = self else { return None };
+        let Self::Object(fields) = self else {
+            return None;
+        };
         fields.get_mut(name)
     }
 
@@ -95,7 +103,9 @@ impl JsonTree {
     pub fn visit_fields(&mut self, mut visit: impl FnMut(&str, &mut Self)) {
         self.visit(&mut |value| {
             if let Self::Object(fields) = value {
-                fields.iter_mut().for_each(|(name, value)| visit(name, value));
+                fields
+                    .iter_mut()
+                    .for_each(|(name, value)| visit(name, value));
             }
         });
     }

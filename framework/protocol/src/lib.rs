@@ -31,7 +31,9 @@ mod wire;
 pub use draft::{Draft, Word};
 pub use duration::{DurationError, parse_duration, parse_time_limit};
 pub use envelope::{Emitter, Envelope, Payload, SagaRef};
-pub use id::{EventId, IdError, MAX_ID_BYTES, Name, RunId, Version, check_event_name, check_id, check_token};
+pub use id::{
+    EventId, IdError, MAX_ID_BYTES, Name, RunId, Version, check_event_name, check_id, check_token,
+};
 pub use json::Json;
 pub use json_tree::JsonTree;
 pub use manifest::{Contract, EventShape, HandlerInfo, HandlerKind, Manifest};

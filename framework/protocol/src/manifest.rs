@@ -35,7 +35,10 @@ impl Manifest {
 
     fn emitted(&self, handler: &str, as_rejection: bool) -> Option<&Name> {
         let emitter = (Name::from(handler), as_rejection);
-        self.events.iter().find(|event| event.emitted_by.contains(&emitter)).map(|event| &event.name)
+        self.events
+            .iter()
+            .find(|event| event.emitted_by.contains(&emitter))
+            .map(|event| &event.name)
     }
 }
 
@@ -83,7 +86,8 @@ pub struct Contract {
 impl Plan {
     /// Whether a step is the pivot or comes after it, so that it is never undone once it has succeeded.
     pub fn is_final(&self, step: StepIndex) -> bool {
-        self.pivot().is_some_and(|pivot| pivot == step || self.ancestors(step).contains(pivot))
+        self.pivot()
+            .is_some_and(|pivot| pivot == step || self.ancestors(step).contains(pivot))
     }
 }
 

@@ -10,7 +10,9 @@ pub const MASK: &str = "•••";
 /// Whether two names of a field are the same apart from case and separators, which serde's `rename_all` changes.
 pub fn is_same_field(one: &str, other: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = char> {
-        name.chars().filter(|char| !matches!(char, '_' | '-')).flat_map(char::to_lowercase)
+        name.chars()
+            .filter(|char| !matches!(char, '_' | '-'))
+            .flat_map(char::to_lowercase)
     }
     letters(one).eq(letters(other))
 }
@@ -34,7 +36,8 @@ impl Payload {
     /// Marks every field of this name as secret.
     pub fn mark_secret(&mut self, field: &str) {
         if !self.is_secret(field) {
-            self.fields.push_str(if self.fields.is_empty() { "!" } else { ",!" });
+            self.fields
+                .push_str(if self.fields.is_empty() { "!" } else { ",!" });
             self.fields.push_str(field);
         }
     }
@@ -69,7 +72,11 @@ impl Payload {
         };
         let mut taken = Vec::new();
         // An order that resolves a step holds the step's event, whose marks the operator does not know.
-        let marks = if is_order { "!succeeded,!rejected" } else { &self.fields };
+        let marks = if is_order {
+            "!succeeded,!rejected"
+        } else {
+            &self.fields
+        };
         take_fields(&mut body, marks, &mut taken);
         body.visit(&mut |quoted| {
             if let Some(marks) = quoted.get("fields").and_then(JsonTree::text)
@@ -108,7 +115,10 @@ mod tests {
     use crate::{Action, Cause, Decision, Json, Resolution, Signal, Target};
 
     fn payload(fields: &str, body: &'static str) -> Payload {
-        Payload { fields: fields.into(), ..Payload::new("paid", Json(body.into())) }
+        Payload {
+            fields: fields.into(),
+            ..Payload::new("paid", Json(body.into()))
+        }
     }
 
     fn masked(mut payload: Payload) -> String {
@@ -118,10 +128,15 @@ mod tests {
 
     #[test]
     fn a_secret_is_masked_at_any_depth_and_other_values_keep_every_digit() {
-        let event =
-            payload("?id,!card_number", r#"{"all":[{"cardNumber":{"x":7}}],"id":123456789012345678901234567890}"#);
+        let event = payload(
+            "?id,!card_number",
+            r#"{"all":[{"cardNumber":{"x":7}}],"id":123456789012345678901234567890}"#,
+        );
         assert_eq!(Vec::from_iter(event.secret_values()), ["7"]);
-        assert_eq!(masked(event), r#"{"all":[{"cardNumber":"•••"}],"id":123456789012345678901234567890}"#);
+        assert_eq!(
+            masked(event),
+            r#"{"all":[{"cardNumber":"•••"}],"id":123456789012345678901234567890}"#
+        );
     }
 
     #[test]
@@ -145,19 +160,35 @@ mod tests {
                 Signal::Cancel(cause.clone()),
                 Signal::Halt(cause.clone()),
                 Signal::Ended(Decision::Abort(cause.clone())),
-                Signal::Rejected { step: 1, begun: false, cause },
+                Signal::Rejected {
+                    step: 1,
+                    begun: false,
+                    cause,
+                },
             ];
             for signal in signals {
-                let text = masked(Payload::new("shop.pavane.saga.order.any", Json::of(&signal).unwrap()));
-                assert!(!text.contains("7319") && serde_json::from_str::<Signal>(&text).is_ok(), "{text}");
+                let text = masked(Payload::new(
+                    "shop.pavane.saga.order.any",
+                    Json::of(&signal).unwrap(),
+                ));
+                assert!(
+                    !text.contains("7319") && serde_json::from_str::<Signal>(&text).is_ok(),
+                    "{text}"
+                );
             }
         }
     }
 
     #[test]
     fn the_event_in_an_operators_resolution_is_masked() {
-        let action = Action::Resolve(Target::Job("j".into()), Resolution::Succeeded(Json(r#"{"pin":7319}"#.into())));
-        let text = masked(Payload::new(Topic::Order("shop").name("operator"), Json::of(&action).unwrap()));
+        let action = Action::Resolve(
+            Target::Job("j".into()),
+            Resolution::Succeeded(Json(r#"{"pin":7319}"#.into())),
+        );
+        let text = masked(Payload::new(
+            Topic::Order("shop").name("operator"),
+            Json::of(&action).unwrap(),
+        ));
         assert!(!text.contains("7319"), "{text}");
     }
 }

@@ -38,7 +38,8 @@ impl Intervention {
     /// The step whose compensation or completion was dropped, and so has never been carried out.
     pub fn discarded_step(&self) -> Option<StepIndex> {
         self.step.filter(|_| {
-            self.action == ActionTaken::Discarded && matches!(self.phase, Phase::Complete | Phase::Compensate)
+            self.action == ActionTaken::Discarded
+                && matches!(self.phase, Phase::Complete | Phase::Compensate)
         })
     }
 }

@@ -24,14 +24,23 @@ impl Order {
     pub fn new(by: impl Into<String>, why: impl Into<String>, mut action: Action) -> Self {
         let mut seen = None;
         // The job travels bare, since that is the only form that every release reads.
-        if let Action::Retry(target) | Action::Discard(target) | Action::Resolve(target, _) = &mut action
+        if let Action::Retry(target) | Action::Discard(target) | Action::Resolve(target, _) =
+            &mut action
             && let Target::Job(job) = target
             && let Some((bare, phase, parking)) = read_parked_job(job)
         {
-            seen = Some(Seen::Work { phase, parking: Some(parking) });
+            seen = Some(Seen::Work {
+                phase,
+                parking: Some(parking),
+            });
             *job = bare;
         }
-        Self { by: by.into(), why: why.into(), action, seen }
+        Self {
+            by: by.into(),
+            why: why.into(),
+            action,
+            seen,
+        }
     }
 }
 

@@ -60,9 +60,20 @@ pub struct Owner {
 
 impl Owner {
     /// A saga that starts now.
-    pub fn new(plan: &Plan, is_child: bool, deadline: Option<Timestamp>, patience: Duration, now: Timestamp) -> Self {
+    pub fn new(
+        plan: &Plan,
+        is_child: bool,
+        deadline: Option<Timestamp>,
+        patience: Duration,
+        now: Timestamp,
+    ) -> Self {
         let first = plan.step(0).deadline.map(|limit| (Some(0), now + limit));
-        let deadlines = deadline.map(|at| (None, at)).into_iter().chain(first).filter(|_| !plan.is_firm()).collect();
+        let deadlines = deadline
+            .map(|at| (None, at))
+            .into_iter()
+            .chain(first)
+            .filter(|_| !plan.is_firm())
+            .collect();
         Self {
             stage: Stage::Running,
             is_child,
@@ -91,30 +102,64 @@ impl Owner {
 
     /// When [`Self::tick`] next has work.
     pub fn due(&self) -> Option<Timestamp> {
-        self.deadlines.iter().map(|&(_, at)| at).chain(self.overdue_at).min()
+        self.deadlines
+            .iter()
+            .map(|&(_, at)| at)
+            .chain(self.overdue_at)
+            .min()
     }
 
     /// Takes in a signal of this run.
-    pub fn hear(&mut self, plan: &Plan, signal: &Signal, now: Timestamp, says: &mut Vec<OwnerSays>) {
+    pub fn hear(
+        &mut self,
+        plan: &Plan,
+        signal: &Signal,
+        now: Timestamp,
+        says: &mut Vec<OwnerSays>,
+    ) {
         match *signal {
-            Signal::Succeeded { step, completing, .. } if self.is_open() => {
+            Signal::Succeeded {
+                step, completing, ..
+            } if self.is_open() => {
                 self.completing |= completing & plan.all();
                 self.advance(plan, step, now, says);
             }
             // Only a faulty or older build says this. The saga must not abort unless the pivot agrees.
-            Signal::Rejected { step, ref cause, .. } if self.is_open() && !plan.may_reject(step) => {
+            Signal::Rejected {
+                step, ref cause, ..
+            } if self.is_open() && !plan.may_reject(step) => {
                 self.cancel(plan, cause.clone(), now, says);
                 self.overdue_at.get_or_insert(now + self.patience);
             }
-            Signal::Waiting { step, has_pivot_begun: true, .. } if self.is_open() && plan.pivot() == Some(step) => {
+            Signal::Waiting {
+                step,
+                has_pivot_begun: true,
+                ..
+            } if self.is_open() && plan.pivot() == Some(step) => {
                 self.has_pivot_begun = true;
             }
-            Signal::Rejected { step, begun, ref cause } if self.is_open() => {
-                let itself = if begun { StepSet::EMPTY } else { StepSet::of(step) };
-                self.decide(plan, Decision::Abort(cause.clone()), plan.descendants(step) | itself, now, says);
+            Signal::Rejected {
+                step,
+                begun,
+                ref cause,
+            } if self.is_open() => {
+                let itself = if begun {
+                    StepSet::EMPTY
+                } else {
+                    StepSet::of(step)
+                };
+                self.decide(
+                    plan,
+                    Decision::Abort(cause.clone()),
+                    plan.descendants(step) | itself,
+                    now,
+                    says,
+                );
             }
             Signal::Cancel(ref cause) => _ = self.cancel(plan, cause.clone(), now, says),
-            Signal::Completed(step) | Signal::Compensated(step) if matches!(self.stage, Stage::Decided(_)) => {
+            Signal::Completed(step) | Signal::Compensated(step)
+                if matches!(self.stage, Stage::Decided(_)) =>
+            {
                 self.settled |= StepSet::of(step);
                 self.end_if_settled(plan, says);
             }
@@ -123,7 +168,13 @@ impl Owner {
     }
 
     /// Asks for an abort.
-    pub fn cancel(&mut self, plan: &Plan, cause: Cause, now: Timestamp, says: &mut Vec<OwnerSays>) -> Cancellation {
+    pub fn cancel(
+        &mut self,
+        plan: &Plan,
+        cause: Cause,
+        now: Timestamp,
+        says: &mut Vec<OwnerSays>,
+    ) -> Cancellation {
         if matches!(self.decision(), Some(Decision::Abort(_))) {
             return Cancellation::Aborted;
         } else if !self.is_open() || plan.is_firm() {
@@ -134,7 +185,9 @@ impl Owner {
                 self.decide(plan, Decision::Abort(cause), StepSet::EMPTY, now, says);
                 Cancellation::Aborted
             }
-            Some(pivot) if self.has_pivot_begun || self.succeeded.contains(pivot) => Cancellation::TooLate,
+            Some(pivot) if self.has_pivot_begun || self.succeeded.contains(pivot) => {
+                Cancellation::TooLate
+            }
             Some(_) => {
                 if self.stage == Stage::Running {
                     self.stage = Stage::Halting;
@@ -147,13 +200,22 @@ impl Owner {
     }
 
     /// Aborts a saga whose request has not come, so that no step has anything to do.
-    pub fn forestall(&mut self, plan: &Plan, cause: Cause, now: Timestamp, says: &mut Vec<OwnerSays>) {
+    pub fn forestall(
+        &mut self,
+        plan: &Plan,
+        cause: Cause,
+        now: Timestamp,
+        says: &mut Vec<OwnerSays>,
+    ) {
         self.decide(plan, Decision::Abort(cause), plan.all(), now, says);
     }
 
     /// The verdict, with the steps that are settled by now, for those who may have missed it.
     pub fn reminder(&self) -> Option<Signal> {
-        Some(Signal::Decided { decision: self.decision()?.clone(), settled: self.settled })
+        Some(Signal::Decided {
+            decision: self.decision()?.clone(),
+            settled: self.settled,
+        })
     }
 
     /// Whether the pivot has been asked to reject, and has not answered.
@@ -163,18 +225,36 @@ impl Owner {
 
     /// Breaks the protocol by aborting whatever the plan says, to show that the checkers notice.
     #[doc(hidden)]
-    pub fn abort_regardless(&mut self, plan: &Plan, cause: Cause, now: Timestamp, says: &mut Vec<OwnerSays>) {
+    pub fn abort_regardless(
+        &mut self,
+        plan: &Plan,
+        cause: Cause,
+        now: Timestamp,
+        says: &mut Vec<OwnerSays>,
+    ) {
         if self.is_open() {
             self.decide(plan, Decision::Abort(cause), StepSet::EMPTY, now, says);
         }
     }
 
     /// Gives a child its parent's verdict.
-    pub fn inherit(&mut self, plan: &Plan, commit: bool, now: Timestamp, says: &mut Vec<OwnerSays>) {
+    pub fn inherit(
+        &mut self,
+        plan: &Plan,
+        commit: bool,
+        now: Timestamp,
+        says: &mut Vec<OwnerSays>,
+    ) {
         match (&self.stage, commit) {
             (Stage::Ready, true) => self.commit(plan, now, says),
             (Stage::Running | Stage::Ready, false) => {
-                self.decide(plan, Decision::Abort(Cause::Parent), StepSet::EMPTY, now, says);
+                self.decide(
+                    plan,
+                    Decision::Abort(Cause::Parent),
+                    StepSet::EMPTY,
+                    now,
+                    says,
+                );
             }
             _ => {}
         }
@@ -182,13 +262,27 @@ impl Owner {
 
     /// Acts on whatever is due.
     pub fn tick(&mut self, plan: &Plan, now: Timestamp, says: &mut Vec<OwnerSays>) {
-        if let Some(&(step, _)) = self.deadlines.iter().filter(|&&(_, at)| at <= now).min_by_key(|&&(_, at)| at) {
+        if let Some(&(step, _)) = self
+            .deadlines
+            .iter()
+            .filter(|&&(_, at)| at <= now)
+            .min_by_key(|&&(_, at)| at)
+        {
             self.deadlines.clear();
             self.overdue_at.get_or_insert(now + self.patience);
-            self.cancel(plan, Cause::Deadline(step.map(|step| plan.step(step).name.clone())), now, says);
+            self.cancel(
+                plan,
+                Cause::Deadline(step.map(|step| plan.step(step).name.clone())),
+                now,
+                says,
+            );
         }
         if self.overdue_at.take_if(|at| *at <= now).is_some() {
-            let done = if self.decision().is_some() { self.settled } else { self.succeeded };
+            let done = if self.decision().is_some() {
+                self.settled
+            } else {
+                self.succeeded
+            };
             says.push(OwnerSays::Signal(Signal::Overdue(plan.all() - done)));
         }
     }
@@ -201,7 +295,8 @@ impl Owner {
         let before = self.succeeded;
         self.succeeded |= StepSet::of(step) | plan.ancestors(step);
         let succeeded = self.succeeded;
-        self.deadlines.retain(|&(step, _)| step.is_none_or(|step| !succeeded.contains(step)));
+        self.deadlines
+            .retain(|&(step, _)| step.is_none_or(|step| !succeeded.contains(step)));
         for step in (plan.all() - succeeded).iter().filter(|_| !plan.is_firm()) {
             let planned = plan.step(step);
             if let Some(limit) = planned.deadline
@@ -223,11 +318,27 @@ impl Owner {
     }
 
     fn commit(&mut self, plan: &Plan, now: Timestamp, says: &mut Vec<OwnerSays>) {
-        self.decide(plan, Decision::Commit, plan.all() - self.completing, now, says);
+        self.decide(
+            plan,
+            Decision::Commit,
+            plan.all() - self.completing,
+            now,
+            says,
+        );
     }
 
-    fn decide(&mut self, plan: &Plan, decision: Decision, settled: StepSet, now: Timestamp, says: &mut Vec<OwnerSays>) {
-        says.push(OwnerSays::Signal(Signal::Decided { decision: decision.clone(), settled }));
+    fn decide(
+        &mut self,
+        plan: &Plan,
+        decision: Decision,
+        settled: StepSet,
+        now: Timestamp,
+        says: &mut Vec<OwnerSays>,
+    ) {
+        says.push(OwnerSays::Signal(Signal::Decided {
+            decision: decision.clone(),
+            settled,
+        }));
         self.stage = Stage::Decided(decision);
         self.settled = settled;
         self.deadlines.clear();

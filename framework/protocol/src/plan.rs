@@ -60,7 +60,13 @@ impl Plan {
     /// Checks that the steps form a DAG below the first one, with at most one pivot.
     pub fn new(steps: Vec<PlanStep>) -> Result<Self, PlanError> {
         if !(1..=MAX_STEPS).contains(&steps.len()) {
-            return refuse(0, format!("a plan has 1 to {MAX_STEPS} steps, and this one has {}", steps.len()));
+            return refuse(
+                0,
+                format!(
+                    "a plan has 1 to {MAX_STEPS} steps, and this one has {}",
+                    steps.len()
+                ),
+            );
         }
         let all = StepSet::from_iter(0..steps.len() as StepIndex);
         for (at, step) in steps.iter().enumerate() {
@@ -69,25 +75,53 @@ impl Plan {
             if earlier.iter().any(|other| other.name == *name) {
                 return refuse(at, format!("two steps are called `{name}`"));
             } else if step.pivot && earlier.iter().any(|other| other.pivot) {
-                return refuse(at, format!("`{name}` is a second pivot, and a plan has at most one"));
+                return refuse(
+                    at,
+                    format!("`{name}` is a second pivot, and a plan has at most one"),
+                );
             } else if !all.covers(step.parents) {
-                return refuse(at, format!("`{name}` follows a step that is not in the plan"));
+                return refuse(
+                    at,
+                    format!("`{name}` follows a step that is not in the plan"),
+                );
             } else if at > 0 && step.parents.is_empty() {
                 return refuse(at, format!("nothing triggers `{name}`"));
             }
         }
         let ancestors = ancestors(&steps);
-        match all.iter().map(usize::from).find(|&at| ancestors[at].contains(at as StepIndex)) {
-            Some(at) => refuse(at, format!("`{}` waits for itself: the plan has a cycle", steps[at].name)),
-            None => Ok(Self(Arc::new(Shape { text: write(&steps), steps, ancestors, firm: false }))),
+        match all
+            .iter()
+            .map(usize::from)
+            .find(|&at| ancestors[at].contains(at as StepIndex))
+        {
+            Some(at) => refuse(
+                at,
+                format!(
+                    "`{}` waits for itself: the plan has a cycle",
+                    steps[at].name
+                ),
+            ),
+            None => Ok(Self(Arc::new(Shape {
+                text: write(&steps),
+                steps,
+                ancestors,
+                firm: false,
+            }))),
         }
     }
 
     /// The same plan for a child that runs past its parent's point of no return, and so may not abort itself.
     pub fn made_firm(&self) -> Self {
-        let Shape { steps, ancestors, .. } = &*self.0;
+        let Shape {
+            steps, ancestors, ..
+        } = &*self.0;
         let text = format!("!{}", write(steps));
-        Self(Arc::new(Shape { text, steps: steps.clone(), ancestors: ancestors.clone(), firm: true }))
+        Self(Arc::new(Shape {
+            text,
+            steps: steps.clone(),
+            ancestors: ancestors.clone(),
+            firm: true,
+        }))
     }
 
     /// Whether the saga may not abort itself.
@@ -137,19 +171,26 @@ impl Plan {
 
     /// The steps with nothing below them.
     pub fn last_steps(&self) -> StepSet {
-        self.steps().iter().fold(self.all(), |last, step| last - step.parents)
+        self.steps()
+            .iter()
+            .fold(self.all(), |last, step| last - step.parents)
     }
 
     /// The steps whose success the owner has to hear.
     pub fn watched_by_owner(&self) -> StepSet {
         let timed = self.select(|_, step| step.deadline.is_some());
         let watched = self.last_steps() | timed | self.select(|_, step| step.pivot);
-        timed.iter().fold(watched, |watched, step| watched | self.step(step).parents)
+        timed
+            .iter()
+            .fold(watched, |watched, step| watched | self.step(step).parents)
     }
 
     /// Whether a rejection by this step always comes before the point of no return.
     pub fn may_reject(&self, step: StepIndex) -> bool {
-        !self.is_firm() && self.pivot().is_none_or(|pivot| pivot == step || self.ancestors(pivot).contains(step))
+        !self.is_firm()
+            && self
+                .pivot()
+                .is_none_or(|pivot| pivot == step || self.ancestors(pivot).contains(step))
     }
 
     /// The compact text that events carry.
@@ -158,7 +199,11 @@ impl Plan {
     }
 
     fn select(&self, wanted: impl Fn(StepIndex, &PlanStep) -> bool) -> StepSet {
-        (0..).zip(self.steps()).filter(|&(at, step)| wanted(at, step)).map(|(at, _)| at).collect()
+        (0..)
+            .zip(self.steps())
+            .filter(|&(at, step)| wanted(at, step))
+            .map(|(at, _)| at)
+            .collect()
     }
 }
 
@@ -166,7 +211,10 @@ fn ancestors(steps: &[PlanStep]) -> Vec<StepSet> {
     let mut above = Vec::from_iter(steps.iter().map(|step| step.parents));
     for via in 0..steps.len() {
         let beyond = above[via];
-        above.iter_mut().filter(|set| set.contains(via as StepIndex)).for_each(|set| *set |= beyond);
+        above
+            .iter_mut()
+            .filter(|set| set.contains(via as StepIndex))
+            .for_each(|set| *set |= beyond);
     }
     above
 }
@@ -192,16 +240,34 @@ fn read_step(text: &str) -> Option<PlanStep> {
         Some((text, millis)) => (text, Some(Duration::from_millis(millis.parse().ok()?))),
         None => (text, None),
     };
-    let (text, pivot) = text.strip_suffix('!').map_or((text, false), |text| (text, true));
+    let (text, pivot) = text
+        .strip_suffix('!')
+        .map_or((text, false), |text| (text, true));
     let (name, parents) = text.split_once(':').unwrap_or((text, "0"));
-    Some(PlanStep { name: name.into(), parents: StepSet(u64::from_str_radix(parents, 16).ok()?), pivot, deadline })
+    Some(PlanStep {
+        name: name.into(),
+        parents: StepSet(u64::from_str_radix(parents, 16).ok()?),
+        pivot,
+        deadline,
+    })
 }
 
 fn read(text: &str) -> Result<Plan, PlanError> {
-    let steps = text.strip_prefix('!').unwrap_or(text).split(',').take(MAX_STEPS + 1).enumerate();
-    let steps = steps.map(|(at, step)| read_step(step).map_or_else(|| refuse(at, format!("step {at} is garbled")), Ok));
+    let steps = text
+        .strip_prefix('!')
+        .unwrap_or(text)
+        .split(',')
+        .take(MAX_STEPS + 1)
+        .enumerate();
+    let steps = steps.map(|(at, step)| {
+        read_step(step).map_or_else(|| refuse(at, format!("step {at} is garbled")), Ok)
+    });
     let plan = Plan::new(steps.collect::<Result<_, _>>()?)?;
-    Ok(if text.starts_with('!') { plan.made_firm() } else { plan })
+    Ok(if text.starts_with('!') {
+        plan.made_firm()
+    } else {
+        plan
+    })
 }
 
 impl FromStr for Plan {
@@ -249,6 +315,8 @@ impl Serialize for Plan {
 
 impl<'de> Deserialize<'de> for Plan {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        Name::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+        Name::deserialize(from)?
+            .parse()
+            .map_err(serde::de::Error::custom)
     }
 }

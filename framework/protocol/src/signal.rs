@@ -125,7 +125,10 @@ impl Signal {
             Self::Waiting { .. } => "waiting",
             Self::Cancel(_) => "cancel",
             Self::Halt(_) => "halt",
-            Self::Decided { decision: Decision::Commit, .. } => "committed",
+            Self::Decided {
+                decision: Decision::Commit,
+                ..
+            } => "committed",
             Self::Decided { .. } => "aborted",
             Self::Completed(_) => "completed",
             Self::Compensated(_) => "compensated",
@@ -137,9 +140,10 @@ impl Signal {
     /// The verdict, if this says that the saga has ended. A commit that leaves no step anything to do says so itself.
     pub fn end(&self, plan: &Plan) -> Option<&Decision> {
         match self {
-            Self::Decided { decision: commit @ Decision::Commit, settled } if settled.covers(plan.all()) => {
-                Some(commit)
-            }
+            Self::Decided {
+                decision: commit @ Decision::Commit,
+                settled,
+            } if settled.covers(plan.all()) => Some(commit),
             Self::Ended(decision) => Some(decision),
             _ => None,
         }
@@ -148,7 +152,9 @@ impl Signal {
     /// The step that says this, unless the owner does.
     pub fn step(&self) -> Option<StepIndex> {
         match *self {
-            Self::Succeeded { step, .. } | Self::Rejected { step, .. } | Self::Waiting { step, .. } => Some(step),
+            Self::Succeeded { step, .. }
+            | Self::Rejected { step, .. }
+            | Self::Waiting { step, .. } => Some(step),
             Self::Completed(step) | Self::Compensated(step) => Some(step),
             _ => None,
         }

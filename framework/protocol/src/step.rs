@@ -60,13 +60,27 @@ impl Role {
     pub fn step(plan: &Plan, index: StepIndex, conduct: Conduct) -> Self {
         let (parents, pivot) = (plan.step(index).parents, plan.step(index).pivot);
         let (children, may_reject) = (plan.children(index), plan.may_reject(index));
-        Self { index: Some(index), parents, children, pivot, may_reject, conduct }
+        Self {
+            index: Some(index),
+            parents,
+            children,
+            pivot,
+            may_reject,
+            conduct,
+        }
     }
 
     /// A guest, which nobody waits for.
     pub fn guest(conduct: Conduct) -> Self {
         let none = StepSet::EMPTY;
-        Self { index: None, parents: none, children: none, pivot: false, may_reject: false, conduct }
+        Self {
+            index: None,
+            parents: none,
+            children: none,
+            pivot: false,
+            may_reject: false,
+            conduct,
+        }
     }
 
     /// The step's position, unless this is a guest.
@@ -176,16 +190,22 @@ impl Step {
     /// Takes in a signal of this run.
     pub fn hear(&mut self, role: &Role, signal: &Signal) {
         match signal {
-            &Signal::Succeeded { step, completing, .. } if role.parents.contains(step) => {
+            &Signal::Succeeded {
+                step, completing, ..
+            } if role.parents.contains(step) => {
                 self.arrived |= StepSet::of(step);
                 self.completing |= completing;
             }
-            Signal::Halt(cause) if role.pivot && self.halt.is_none() => self.halt = Some(cause.clone()),
+            Signal::Halt(cause) if role.pivot && self.halt.is_none() => {
+                self.halt = Some(cause.clone())
+            }
             Signal::Decided { decision, settled } if self.committed.is_none() => {
                 self.committed = Some(*decision == Decision::Commit);
                 self.settled |= *settled;
             }
-            &Signal::Compensated(step) if role.children.contains(step) => self.settled |= StepSet::of(step),
+            &Signal::Compensated(step) if role.children.contains(step) => {
+                self.settled |= StepSet::of(step)
+            }
             _ => {}
         }
     }
@@ -206,7 +226,10 @@ impl Step {
         } else if role.index.is_some_and(|index| self.settled.contains(index)) {
             // Only if another store has answered for the step can it have run, and yet be excused from an abort.
             let must_undo = self.is_fenced() && (self.begun || self.forward == Forward::Succeeded);
-            return self.close(role.conduct.compensates, Phase::Compensate).flatten().filter(|_| must_undo);
+            return self
+                .close(role.conduct.compensates, Phase::Compensate)
+                .flatten()
+                .filter(|_| must_undo);
         } else if self.answered && self.begun && self.is_open() {
             return Some(Next::Finish);
         }
@@ -215,13 +238,18 @@ impl Step {
             (_, Forward::Idle) => match &self.halt {
                 Some(cause) if !self.begun => Some(Next::Reject(cause.clone())),
                 _ if role.parents.is_empty() => self.invited.then_some(Next::Run(Phase::Forward)),
-                _ => self.arrived.covers(role.parents).then_some(Next::Run(Phase::Forward)),
+                _ => self
+                    .arrived
+                    .covers(role.parents)
+                    .then_some(Next::Run(Phase::Forward)),
             },
             (_, Forward::ChildReady) => Some(Next::Run(Phase::Then)),
             (Some(true), Forward::Succeeded) => {
                 // The verdict excuses each step that promised no completion, so one that it does not excuse owes one.
-                let completes = role.conduct.completes || (role.index.is_some() && self.child.is_none());
-                self.close(completes, Phase::Complete).unwrap_or(announce(role, Signal::Completed))
+                let completes =
+                    role.conduct.completes || (role.index.is_some() && self.child.is_none());
+                self.close(completes, Phase::Complete)
+                    .unwrap_or(announce(role, Signal::Completed))
             }
             _ => None,
         }
@@ -236,7 +264,8 @@ impl Step {
             return None;
         }
         let settle = announce(role, Signal::Compensated).filter(|_| below_settled);
-        self.close(has_run && role.conduct.compensates, Phase::Compensate).unwrap_or(settle)
+        self.close(has_run && role.conduct.compensates, Phase::Compensate)
+            .unwrap_or(settle)
     }
 
     /// What it takes to carry out the verdict, or `None` once that is done.
@@ -276,8 +305,14 @@ impl Step {
 
     /// What a pivot tells the owner once it can no longer reject, unless it has a result to tell.
     pub fn begun_pivot(&self, role: &Role) -> Option<Signal> {
-        let step = role.index.filter(|_| role.pivot && self.begun && self.is_open() && !self.is_fenced())?;
-        Some(Signal::Waiting { step, child: None, has_pivot_begun: true })
+        let step = role
+            .index
+            .filter(|_| role.pivot && self.begun && self.is_open() && !self.is_fenced())?;
+        Some(Signal::Waiting {
+            step,
+            child: None,
+            has_pivot_begun: true,
+        })
     }
 
     /// Whether the forward phase did its work, and so may have something to complete or undo.
@@ -327,13 +362,29 @@ impl Step {
         }
         let step = role.index.filter(|_| self.committed != Some(false))?;
         Some(match ending {
-            Ending::Rejected(cause) => Signal::Rejected { step, begun: self.begun, cause },
-            Ending::Waits | Ending::Spawned => Signal::Waiting { step, child: None, has_pivot_begun: role.pivot },
+            Ending::Rejected(cause) => Signal::Rejected {
+                step,
+                begun: self.begun,
+                cause,
+            },
+            Ending::Waits | Ending::Spawned => Signal::Waiting {
+                step,
+                child: None,
+                has_pivot_begun: role.pivot,
+            },
             Ending::Succeeded | Ending::Skipped => {
                 let skipped = self.forward == Forward::Skipped;
                 let completes = !skipped && (role.conduct.completes || self.child.is_some());
-                let own = if completes { StepSet::of(step) } else { StepSet::EMPTY };
-                Signal::Succeeded { step, skipped, completing: self.completing | own }
+                let own = if completes {
+                    StepSet::of(step)
+                } else {
+                    StepSet::EMPTY
+                };
+                Signal::Succeeded {
+                    step,
+                    skipped,
+                    completing: self.completing | own,
+                }
             }
         })
     }
@@ -363,7 +414,10 @@ impl Step {
 
     /// Whether the forward phase has no result yet.
     pub fn is_open(&self) -> bool {
-        matches!(self.forward, Forward::Idle | Forward::Waiting | Forward::ChildReady)
+        matches!(
+            self.forward,
+            Forward::Idle | Forward::Waiting | Forward::ChildReady
+        )
     }
 
     /// Whether the step waits for a `finish`.

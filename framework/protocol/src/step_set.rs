@@ -39,7 +39,8 @@ impl StepSet {
 
     /// The steps, in plan order.
     pub fn iter(self) -> impl Iterator<Item = StepIndex> {
-        (0..(MAX_STEPS as u32 - self.0.leading_zeros()) as StepIndex).filter(move |&step| self.contains(step))
+        (0..(MAX_STEPS as u32 - self.0.leading_zeros()) as StepIndex)
+            .filter(move |&step| self.contains(step))
     }
 }
 
@@ -75,13 +76,19 @@ impl Sub for StepSet {
 
 impl FromIterator<StepIndex> for StepSet {
     fn from_iter<I: IntoIterator<Item = StepIndex>>(steps: I) -> Self {
-        steps.into_iter().fold(Self::EMPTY, |set, step| set | Self::of(step))
+        steps
+            .into_iter()
+            .fold(Self::EMPTY, |set, step| set | Self::of(step))
     }
 }
 
 impl Serialize for StepSet {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        if to.is_human_readable() { to.collect_seq(self.iter()) } else { to.serialize_u64(self.0) }
+        if to.is_human_readable() {
+            to.collect_seq(self.iter())
+        } else {
+            to.serialize_u64(self.0)
+        }
     }
 }
 

@@ -52,7 +52,10 @@ impl Sub<Duration> for Timestamp {
 
 impl From<std::time::SystemTime> for Timestamp {
     fn from(time: std::time::SystemTime) -> Self {
-        Self(0) + time.duration_since(std::time::UNIX_EPOCH).unwrap_or_default()
+        Self(0)
+            + time
+                .duration_since(std::time::UNIX_EPOCH)
+                .unwrap_or_default()
     }
 }
 
@@ -64,7 +67,9 @@ impl From<Timestamp> for std::time::SystemTime {
 
 impl std::fmt::Display for Timestamp {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        jiff::Timestamp::from_microsecond(self.0).map_err(|_| std::fmt::Error)?.fmt(f)
+        jiff::Timestamp::from_microsecond(self.0)
+            .map_err(|_| std::fmt::Error)?
+            .fmt(f)
     }
 }
 
@@ -72,20 +77,28 @@ impl FromStr for Timestamp {
     type Err = jiff::Error;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Ok(Self::from_micros(text.trim().parse::<jiff::Timestamp>()?.as_microsecond()))
+        Ok(Self::from_micros(
+            text.trim().parse::<jiff::Timestamp>()?.as_microsecond(),
+        ))
     }
 }
 
 impl Serialize for Timestamp {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        if to.is_human_readable() { to.collect_str(self) } else { to.serialize_i64(self.0) }
+        if to.is_human_readable() {
+            to.collect_str(self)
+        } else {
+            to.serialize_i64(self.0)
+        }
     }
 }
 
 impl<'de> Deserialize<'de> for Timestamp {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         if from.is_human_readable() {
-            String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+            String::deserialize(from)?
+                .parse()
+                .map_err(serde::de::Error::custom)
         } else {
             i64::deserialize(from).map(Self::from_micros)
         }

@@ -34,7 +34,10 @@ impl Trace {
 
     /// The trace's id, in hexadecimal.
     pub fn id(&self) -> Option<&str> {
-        self.parent.split('-').nth(1).filter(|id| id.len() == 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
+        self.parent
+            .split('-')
+            .nth(1)
+            .filter(|id| id.len() == 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
     }
 }
 
@@ -63,9 +66,13 @@ impl TraceHeaders {
         } else if is("baggage") {
             extend_list(&mut self.baggage, value);
         } else if is("ce-traceparent") {
-            self.cloud_event.add_parent(&decode_attribute(value).unwrap_or_default());
+            self.cloud_event
+                .add_parent(&decode_attribute(value).unwrap_or_default());
         } else if is("ce-tracestate") {
-            extend_list(&mut self.cloud_event.state, &decode_attribute(value).unwrap_or_default());
+            extend_list(
+                &mut self.cloud_event.state,
+                &decode_attribute(value).unwrap_or_default(),
+            );
         }
     }
 
@@ -73,16 +80,27 @@ impl TraceHeaders {
     pub fn into_trace(self) -> Trace {
         for context in [self.own, self.cloud_event] {
             if let Some(parent) = context.parent.filter(|parent| !parent.is_empty()) {
-                return Trace { parent, state: context.state, baggage: self.baggage };
+                return Trace {
+                    parent,
+                    state: context.state,
+                    baggage: self.baggage,
+                };
             }
         }
-        Trace { baggage: self.baggage, ..Trace::default() }
+        Trace {
+            baggage: self.baggage,
+            ..Trace::default()
+        }
     }
 }
 
 impl Context {
     fn add_parent(&mut self, value: &str) {
-        let parent = if self.parent.is_none() { read_parent(value.trim_ascii()) } else { None };
+        let parent = if self.parent.is_none() {
+            read_parent(value.trim_ascii())
+        } else {
+            None
+        };
         self.parent = Some(parent.unwrap_or_default());
     }
 }
@@ -90,9 +108,13 @@ impl Context {
 /// A valid `traceparent`, as version 00 spells it.
 fn read_parent(value: &str) -> Option<String> {
     let is_hex = |field: &str, digits| {
-        field.len() == digits && field.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+        field.len() == digits
+            && field
+                .bytes()
+                .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
     };
-    let is_id = |field: &str, digits| is_hex(field, digits) && field.bytes().any(|byte| byte != b'0');
+    let is_id =
+        |field: &str, digits| is_hex(field, digits) && field.bytes().any(|byte| byte != b'0');
     let mut fields = value.split('-');
     let version = fields.next()?;
     let trace_id = fields.next()?;
@@ -114,9 +136,14 @@ fn read_parent(value: &str) -> Option<String> {
 /// Repeated headers make one list. A member is kept whole or not at all.
 fn extend_list(list: &mut String, header: &str) {
     for member in header.split(',').map(str::trim_ascii) {
-        let is_printable = member.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\t'));
+        let is_printable = member
+            .bytes()
+            .all(|byte| matches!(byte, b' '..=b'~' | b'\t'));
         let comma = if list.is_empty() { "" } else { "," };
-        if member.contains('=') && is_printable && list.len() + comma.len() + member.len() <= MAX_LIST_BYTES {
+        if member.contains('=')
+            && is_printable
+            && list.len() + comma.len() + member.len() <= MAX_LIST_BYTES
+        {
             list.push_str(comma);
             list.push_str(member);
         }
@@ -143,10 +170,24 @@ mod tests {
             String::new(),
         ];
         for parent in invalid {
-            let trace = Trace::from_headers([("traceparent", &*parent), ("tracestate", "a=1"), ("baggage", "b=2")]);
-            assert_eq!(trace, Trace { baggage: "b=2".into(), ..Trace::default() }, "{parent}");
+            let trace = Trace::from_headers([
+                ("traceparent", &*parent),
+                ("tracestate", "a=1"),
+                ("baggage", "b=2"),
+            ]);
+            assert_eq!(
+                trace,
+                Trace {
+                    baggage: "b=2".into(),
+                    ..Trace::default()
+                },
+                "{parent}"
+            );
         }
-        assert_eq!(Trace::from_headers([("traceparent", PARENT); 2]), Trace::default());
+        assert_eq!(
+            Trace::from_headers([("traceparent", PARENT); 2]),
+            Trace::default()
+        );
     }
 
     #[test]
@@ -165,14 +206,20 @@ mod tests {
             ("tracestate", "x=3"),
             ("BAGGAGE", "share=5%25, bad=\u{e9}"),
         ]);
-        assert_eq!((&*trace.state, &*trace.baggage), ("z=1,y=2,x=3", "token=YQ==;ttl=5,share=5%25"));
+        assert_eq!(
+            (&*trace.state, &*trace.baggage),
+            ("z=1,y=2,x=3", "token=YQ==;ttl=5,share=5%25")
+        );
     }
 
     #[test]
     fn baggage_past_the_limit_loses_whole_members_only() {
         let fits = format!("a={}", "x".repeat(MAX_LIST_BYTES - 6));
         let header = format!("{fits},long=one,c=3,d=4");
-        assert_eq!(Trace::from_headers([("baggage", &*header)]).baggage, format!("{fits},c=3"));
+        assert_eq!(
+            Trace::from_headers([("baggage", &*header)]).baggage,
+            format!("{fits},c=3")
+        );
     }
 
     #[test]

@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Decision, Envelope, EventId, Name, Notice, Phase, SagaRef, SagaReport, Signal, StepIndex, StepProgress, StepReport,
-    StepSet, Timestamp, Topic,
+    Decision, Envelope, EventId, Name, Notice, Phase, SagaRef, SagaReport, Signal, StepIndex,
+    StepProgress, StepReport, StepSet, Timestamp, Topic,
 };
 
 macro_rules! words {
@@ -146,7 +146,11 @@ impl Track {
 
     /// Takes in an event of this run.
     pub fn fold(&mut self, event: &Envelope) {
-        if event.saga.as_ref().is_none_or(|saga| saga.plan != self.saga.plan) {
+        if event
+            .saga
+            .as_ref()
+            .is_none_or(|saga| saga.plan != self.saga.plan)
+        {
             return;
         }
         self.started = self.started.min(event.time);
@@ -169,15 +173,22 @@ impl Track {
         } else if let (Topic::Notice(_), Ok(notice)) = (event.topic(), event.payload.body.parse()) {
             match notice {
                 Notice::Parked(trouble) => {
-                    if let Some(step) = trouble.step.filter(|&step| self.saga.plan.all().contains(step)) {
+                    if let Some(step) = trouble
+                        .step
+                        .filter(|&step| self.saga.plan.all().contains(step))
+                    {
                         self.served(step, &event.source);
                         self.parked.insert(event.id, step);
                     }
                 }
                 Notice::Unparked(parked) => _ = self.unparked.insert(parked),
-                Notice::Answered { intervention: Some(intervention), .. } => {
-                    if let Some(step) =
-                        intervention.discarded_step().filter(|&step| self.saga.plan.all().contains(step))
+                Notice::Answered {
+                    intervention: Some(intervention),
+                    ..
+                } => {
+                    if let Some(step) = intervention
+                        .discarded_step()
+                        .filter(|&step| self.saga.plan.all().contains(step))
                     {
                         self.discarded |= StepSet::of(step);
                     }
@@ -206,7 +217,9 @@ impl Track {
 
     /// Takes in what a service's store holds of one step of this run.
     pub fn recall_step(&mut self, service: &Name, report: &StepReport) {
-        let Some(step) = self.saga.plan.find(&report.step) else { return };
+        let Some(step) = self.saga.plan.find(&report.step) else {
+            return;
+        };
         self.served(step, service);
         if report.progress != StepProgress::Open {
             self.succeeded |= self.saga.plan.ancestors(step);
@@ -236,7 +249,10 @@ impl Track {
     fn hear(&mut self, signal: Signal, time: Timestamp) {
         let plan = &self.saga.plan;
         if let Signal::Succeeded { step, .. } | Signal::Rejected { step, .. } = signal {
-            self.answered.entry(step).and_modify(|known| *known = time.min(*known)).or_insert(time);
+            self.answered
+                .entry(step)
+                .and_modify(|known| *known = time.min(*known))
+                .or_insert(time);
         }
         if signal.end(plan).is_some() {
             keep_least(&mut self.ended, time);
@@ -244,7 +260,11 @@ impl Track {
         match signal {
             Signal::Succeeded { step, skipped, .. } => {
                 self.succeeded |= StepSet::of(step) | plan.ancestors(step);
-                self.skipped |= if skipped { StepSet::of(step) } else { StepSet::EMPTY };
+                self.skipped |= if skipped {
+                    StepSet::of(step)
+                } else {
+                    StepSet::EMPTY
+                };
             }
             Signal::Rejected { step, .. } => self.rejected |= StepSet::of(step),
             Signal::Waiting { step, .. } => self.waiting |= StepSet::of(step),
@@ -252,7 +272,9 @@ impl Track {
                 self.decision = Some(decision);
                 self.settled |= settled & plan.all();
             }
-            Signal::Completed(step) | Signal::Compensated(step) => self.settled |= StepSet::of(step),
+            Signal::Completed(step) | Signal::Compensated(step) => {
+                self.settled |= StepSet::of(step)
+            }
             Signal::Overdue(_) => self.overdue = true,
             Signal::Ended(decision) => {
                 self.decision = Some(decision);
@@ -265,7 +287,9 @@ impl Track {
     /// When the last of a step's triggers was emitted, if all have been.
     pub fn triggered(&self, step: StepIndex) -> Option<Timestamp> {
         let mut parents = self.saga.plan.step(step).parents.iter();
-        parents.try_fold(self.started, |latest, parent| Some(latest.max(*self.answered.get(&parent)?)))
+        parents.try_fold(self.started, |latest, parent| {
+            Some(latest.max(*self.answered.get(&parent)?))
+        })
     }
 
     /// The id of the saga's trace.
@@ -309,11 +333,18 @@ impl Track {
         let plan = &self.saga.plan;
         let unsettled = plan.all() - self.settled;
         let ready = |step: &StepIndex| match self.decision {
-            None => self.succeeded.covers(plan.step(*step).parents) && !self.succeeded.contains(*step),
+            None => {
+                self.succeeded.covers(plan.step(*step).parents) && !self.succeeded.contains(*step)
+            }
             Some(Decision::Commit) => true,
-            Some(Decision::Abort(_)) => !self.succeeded.contains(*step) || self.settled.covers(plan.children(*step)),
+            Some(Decision::Abort(_)) => {
+                !self.succeeded.contains(*step) || self.settled.covers(plan.children(*step))
+            }
         };
-        match (&self.decision, unsettled.iter().filter(ready).collect::<StepSet>()) {
+        match (
+            &self.decision,
+            unsettled.iter().filter(ready).collect::<StepSet>(),
+        ) {
             // With every step done or one rejected, it is the owner's move.
             (None, ready) if ready.is_empty() || !self.rejected.is_empty() => StepSet::of(0),
             (_, ready) => ready,
@@ -355,7 +386,10 @@ pub fn causal_order(events: Vec<Envelope>) -> Vec<Envelope> {
     let mut ready = BTreeSet::new();
     for event in events.values() {
         match event.cause.filter(|cause| events.contains_key(cause)) {
-            Some(cause) => effects.entry(cause).or_default().push((event.time, event.id)),
+            Some(cause) => effects
+                .entry(cause)
+                .or_default()
+                .push((event.time, event.id)),
             None => _ = ready.insert((event.time, event.id)),
         }
     }

@@ -66,19 +66,30 @@ const DEADLINE: Duration = Duration::from_secs(30);
 const REJECTED: Ending = Ending::Rejected(Cause::Parent);
 
 fn owner(plan: &Plan, is_child: bool) -> Option<Owner> {
-    Some(Owner::new(plan, is_child, Some(NOW() + DEADLINE), Duration::MAX, NOW()))
+    Some(Owner::new(
+        plan,
+        is_child,
+        Some(NOW() + DEADLINE),
+        Duration::MAX,
+        NOW(),
+    ))
 }
 
 impl World {
     /// Each saga is its plan's text, and a letter for each step: plain, outside, `e` for early, or `c` for a child.
     fn new(sagas: &[(&str, &str)]) -> Self {
-        let (plans, mut parts) =
-            (Vec::from_iter(sagas.iter().map(|(plan, _)| plan.parse::<Plan>().unwrap())), Vec::new());
+        let (plans, mut parts) = (
+            Vec::from_iter(sagas.iter().map(|(plan, _)| plan.parse::<Plan>().unwrap())),
+            Vec::new(),
+        );
         for (saga, (plan, (_, letters))) in plans.iter().zip(sagas).enumerate() {
             for (at, letter) in (0..).zip(letters.chars()) {
                 let is_pivot = plan.pivot() == Some(at);
-                let conduct =
-                    Conduct { compensates: !is_pivot && letter != 'c', early: letter == 'e', completes: letter != 'c' };
+                let conduct = Conduct {
+                    compensates: !is_pivot && letter != 'c',
+                    early: letter == 'e',
+                    completes: letter != 'c',
+                };
                 let (kind, role) = match letter {
                     'g' => (Kind::Guest, Role::guest(conduct)),
                     'o' => (Kind::Outside, Role::step(plan, at, conduct)),
@@ -88,7 +99,11 @@ impl World {
                 parts.push(Part { saga, role, kind });
             }
         }
-        Self { plans, parts, has_fence: true }
+        Self {
+            plans,
+            parts,
+            has_fence: true,
+        }
     }
 
     fn find(&self, wanted: impl Fn(&Part) -> bool) -> usize {
@@ -97,27 +112,51 @@ impl World {
 
     fn publish(&self, state: &mut State, saga: usize, signal: Signal) {
         let is_verdict = |signal: &Signal| matches!(signal, Signal::Decided { .. });
-        if is_verdict(&signal) && state.signals.iter().any(|(other, earlier)| *other == saga && is_verdict(earlier)) {
+        if is_verdict(&signal)
+            && state
+                .signals
+                .iter()
+                .any(|(other, earlier)| *other == saga && is_verdict(earlier))
+        {
             state.breach = Some("P2: two verdicts");
         }
-        if !matches!(signal, Signal::Waiting { .. } | Signal::Overdue(_) | Signal::Ended(_)) {
+        if !matches!(
+            signal,
+            Signal::Waiting { .. } | Signal::Overdue(_) | Signal::Ended(_)
+        ) {
             state.signals.push((saga, signal));
-            state.signals.sort_by_cached_key(|signal| format!("{signal:?}"));
+            state
+                .signals
+                .sort_by_cached_key(|signal| format!("{signal:?}"));
         }
     }
 
-    fn with_owner(&self, state: &mut State, saga: usize, act: impl FnOnce(&mut Owner, &Plan, &mut Vec<OwnerSays>)) {
+    fn with_owner(
+        &self,
+        state: &mut State,
+        saga: usize,
+        act: impl FnOnce(&mut Owner, &Plan, &mut Vec<OwnerSays>),
+    ) {
         let mut says = Vec::new();
-        state.owners[saga].iter_mut().zip([act]).for_each(|(owner, act)| act(owner, &self.plans[saga], &mut says));
+        state.owners[saga]
+            .iter_mut()
+            .zip([act])
+            .for_each(|(owner, act)| act(owner, &self.plans[saga], &mut says));
         for said in says {
             // A child and its parent's step share a store, and so a turn.
             let parent = (saga == 1).then(|| self.find(|part| part.kind == Kind::Parent));
             match (&said, parent) {
                 (OwnerSays::Ready, Some(at)) => state.parts[at].step.child_ready(),
-                (OwnerSays::Signal(Signal::Ended(_)), Some(at)) => state.parts[at].step.child_ended(),
-                (OwnerSays::Signal(Signal::Decided { decision: Decision::Abort(_), .. }), Some(at))
-                    if state.parts[at].step.is_open() =>
-                {
+                (OwnerSays::Signal(Signal::Ended(_)), Some(at)) => {
+                    state.parts[at].step.child_ended()
+                }
+                (
+                    OwnerSays::Signal(Signal::Decided {
+                        decision: Decision::Abort(_),
+                        ..
+                    }),
+                    Some(at),
+                ) if state.parts[at].step.is_open() => {
                     self.end(state, at, REJECTED);
                 }
                 _ => {}
@@ -131,9 +170,14 @@ impl World {
     fn end(&self, state: &mut State, at: usize, ending: Ending) {
         let (part, it) = (&self.parts[at], &mut state.parts[at]);
         it.succeeded = ending == Ending::Succeeded;
-        it.has_effect |= matches!(ending, Ending::Succeeded | Ending::Waits) && part.kind != Kind::Parent;
+        it.has_effect |=
+            matches!(ending, Ending::Succeeded | Ending::Waits) && part.kind != Kind::Parent;
         if ending == Ending::Spawned {
-            let plan = if part.role.must_succeed() { self.plans[1].made_firm() } else { self.plans[1].clone() };
+            let plan = if part.role.must_succeed() {
+                self.plans[1].made_firm()
+            } else {
+                self.plans[1].clone()
+            };
             state.owners[1] = owner(&plan, true);
             state.parts[self.find(|part| part.saga == 1)].step.invite();
         }
@@ -144,7 +188,9 @@ impl World {
 
     fn is_below(&self, lower: &Part, upper: &Part) -> bool {
         match (lower.role.index(), upper.role.index()) {
-            (Some(low), Some(up)) if lower.saga == upper.saga => self.plans[lower.saga].ancestors(low).contains(up),
+            (Some(low), Some(up)) if lower.saga == upper.saga => {
+                self.plans[lower.saga].ancestors(low).contains(up)
+            }
             _ => false,
         }
     }
@@ -159,7 +205,9 @@ impl World {
     fn follow(&self, state: &mut State, at: usize) -> Option<()> {
         let part = &self.parts[at];
         match state.parts[at].step.next(&part.role)? {
-            Next::Run(Phase::Forward) if part.kind == Kind::Outside => state.parts[at].step.depart(),
+            Next::Run(Phase::Forward) if part.kind == Kind::Outside => {
+                state.parts[at].step.depart()
+            }
             Next::Run(Phase::Forward) => return None,
             Next::Run(Phase::Then) | Next::Finish => self.end(state, at, Ending::Succeeded),
             Next::Run(phase) => {
@@ -167,23 +215,35 @@ impl World {
                     == Role::step(
                         &self.plans[part.saga],
                         part.role.index().unwrap_or(0),
-                        Conduct { compensates: true, early: true, completes: true },
+                        Conduct {
+                            compensates: true,
+                            early: true,
+                            completes: true,
+                        },
                     );
-                let below_stands =
-                    self.parts.iter().zip(&state.parts).any(|(other, it)| it.has_effect && self.is_below(other, part));
+                let below_stands = self
+                    .parts
+                    .iter()
+                    .zip(&state.parts)
+                    .any(|(other, it)| it.has_effect && self.is_below(other, part));
                 if !self.is_decided(state, part.saga, phase == Phase::Complete) {
                     state.breach = Some("P2: a step acted on another verdict");
                 } else if phase == Phase::Compensate && below_stands && !is_early {
                     state.breach = Some("P3: undone before a step below it");
                 }
                 let it = &mut state.parts[at];
-                (it.has_effect, it.completed) = (it.has_effect && phase == Phase::Complete, phase == Phase::Complete);
+                (it.has_effect, it.completed) = (
+                    it.has_effect && phase == Phase::Complete,
+                    phase == Phase::Complete,
+                );
                 it.step.closed();
             }
             Next::Reject(_) => self.end(state, at, REJECTED),
             Next::TellChild(commit) => {
                 state.parts[at].step.told_child();
-                self.with_owner(state, 1, |owner, plan, says| owner.inherit(plan, commit, NOW(), says));
+                self.with_owner(state, 1, |owner, plan, says| {
+                    owner.inherit(plan, commit, NOW(), says)
+                });
             }
             Next::Announce(signal) => {
                 state.parts[at].step.announced();
@@ -197,18 +257,29 @@ impl World {
     fn is_at_rest(&self, state: &State) -> bool {
         let mut moves = Vec::new();
         self.actions(state, &mut moves);
-        moves.into_iter().all(|each| matches!(each, Move::Finish(_)) || self.next_state(state, each).is_none())
+        moves
+            .into_iter()
+            .all(|each| matches!(each, Move::Finish(_)) || self.next_state(state, each).is_none())
     }
 
     fn is_all_or_undone(&self, state: &State, guests_too: bool) -> bool {
         let committed = self.is_decided(state, 0, true);
-        let parts = self.parts.iter().zip(&state.parts).filter(|(part, _)| guests_too || part.kind != Kind::Guest);
-        parts.filter(|(part, _)| state.owners[part.saga].is_some()).all(|(part, it)| match committed {
-            true => {
-                !it.step.is_open() && (it.completed || !(it.has_effect || it.succeeded) || part.kind == Kind::Parent)
-            }
-            false => !it.has_effect,
-        })
+        let parts = self
+            .parts
+            .iter()
+            .zip(&state.parts)
+            .filter(|(part, _)| guests_too || part.kind != Kind::Guest);
+        parts
+            .filter(|(part, _)| state.owners[part.saga].is_some())
+            .all(|(part, it)| match committed {
+                true => {
+                    !it.step.is_open()
+                        && (it.completed
+                            || !(it.has_effect || it.succeeded)
+                            || part.kind == Kind::Parent)
+                }
+                false => !it.has_effect,
+            })
     }
 }
 
@@ -219,12 +290,23 @@ impl Model for World {
     fn init_states(&self) -> Vec<State> {
         let mut parts = vec![Participant::default(); self.parts.len()];
         parts[0].step.invite();
-        vec![State { owners: vec![owner(&self.plans[0], false), None], parts, signals: Vec::new(), breach: None }]
+        vec![State {
+            owners: vec![owner(&self.plans[0], false), None],
+            parts,
+            signals: Vec::new(),
+            breach: None,
+        }]
     }
 
     fn actions(&self, state: &State, moves: &mut Vec<Move>) {
-        moves.extend((0..self.plans.len()).map(Move::Deadline).chain((0..state.signals.len()).map(Move::ToOwner)));
-        for (at, (part, Participant { step, .. })) in self.parts.iter().zip(&state.parts).enumerate() {
+        moves.extend(
+            (0..self.plans.len())
+                .map(Move::Deadline)
+                .chain((0..state.signals.len()).map(Move::ToOwner)),
+        );
+        for (at, (part, Participant { step, .. })) in
+            self.parts.iter().zip(&state.parts).enumerate()
+        {
             moves.extend(
                 (0..state.signals.len())
                     .filter(|&signal| state.signals[signal].0 == part.saga)
@@ -236,8 +318,10 @@ impl Model for World {
             } else {
                 step.next(&part.role) == Some(Next::Run(Phase::Forward))
             };
-            let is_firm_child =
-                part.saga == 1 && self.parts[self.find(|part| part.kind == Kind::Parent)].role.must_succeed();
+            let is_firm_child = part.saga == 1
+                && self.parts[self.find(|part| part.kind == Kind::Parent)]
+                    .role
+                    .must_succeed();
             let endings = [
                 (Ending::Succeeded, part.kind != Kind::Parent),
                 (Ending::Spawned, part.kind == Kind::Parent),
@@ -245,7 +329,9 @@ impl Model for World {
                 (Ending::Waits, part.kind == Kind::Outside),
                 (
                     REJECTED,
-                    step.may_reject(&part.role) && !is_firm_child && !matches!(part.kind, Kind::Parent | Kind::Guest),
+                    step.may_reject(&part.role)
+                        && !is_firm_child
+                        && !matches!(part.kind, Kind::Parent | Kind::Guest),
                 ),
             ];
             moves.extend(
@@ -267,27 +353,36 @@ impl Model for World {
     fn next_state(&self, before: &State, action: Move) -> Option<State> {
         let mut state = before.clone();
         match action {
-            Move::Deadline(saga) => {
-                self.with_owner(&mut state, saga, |owner, plan, says| owner.tick(plan, NOW() + DEADLINE, says))
-            }
+            Move::Deadline(saga) => self.with_owner(&mut state, saga, |owner, plan, says| {
+                owner.tick(plan, NOW() + DEADLINE, says)
+            }),
             Move::ToOwner(signal) => {
                 let (saga, signal) = &before.signals[signal];
                 if matches!(signal, &Signal::Succeeded { step, .. } if !self.plans[*saga].watched_by_owner().contains(step))
                 {
                     return None;
                 }
-                self.with_owner(&mut state, *saga, |owner, plan, says| owner.hear(plan, signal, NOW(), says));
+                self.with_owner(&mut state, *saga, |owner, plan, says| {
+                    owner.hear(plan, signal, NOW(), says)
+                });
             }
             Move::ToPart(signal, at) => {
-                let (part, signal, step) = (&self.parts[at], &before.signals[signal].1, &mut state.parts[at].step);
+                let (part, signal, step) = (
+                    &self.parts[at],
+                    &before.signals[signal].1,
+                    &mut state.parts[at].step,
+                );
                 match signal {
                     Signal::Succeeded { step: 0, .. } if part.kind == Kind::Guest => step.invite(),
                     // Without the fence, a step that has not started says that it is settled, and remembers nothing.
-                    Signal::Decided { decision: Decision::Abort(_), .. }
-                        if !self.has_fence && *step == Step::default() =>
-                    {
+                    Signal::Decided {
+                        decision: Decision::Abort(_),
+                        ..
+                    } if !self.has_fence && *step == Step::default() => {
                         let settled = (part.saga, Signal::Compensated(part.role.index()?));
-                        state.signals.extend(Some(settled).filter(|settled| !before.signals.contains(settled)));
+                        state.signals.extend(
+                            Some(settled).filter(|settled| !before.signals.contains(settled)),
+                        );
                     }
                     signal => step.hear(&part.role, signal),
                 }
@@ -308,10 +403,13 @@ impl Model for World {
             state.owners[0].as_ref().is_some_and(Owner::has_ended)
         }
         vec![
-            Property::always("P2 and P3 hold at each move", |_, state: &State| state.breach.is_none()),
-            Property::always("P3 to P5: a saga that has ended is whole or undone", |world: &World, state| {
-                !has_ended(state) || world.is_all_or_undone(state, false)
+            Property::always("P2 and P3 hold at each move", |_, state: &State| {
+                state.breach.is_none()
             }),
+            Property::always(
+                "P3 to P5: a saga that has ended is whole or undone",
+                |world: &World, state| !has_ended(state) || world.is_all_or_undone(state, false),
+            ),
             // A step that waits past the pivot is waited for, and announced as overdue.
             Property::always("every saga can end", |world: &World, state| {
                 !world.is_at_rest(state)
@@ -370,6 +468,12 @@ fn a_guest_keeps_the_promises() {
 
 #[test]
 fn without_the_fence_a_late_request_breaks_them() {
-    let checker = World { has_fence: false, ..World::new(&[("A,B:1", "pp")]) }.checker().spawn_bfs().join();
+    let checker = World {
+        has_fence: false,
+        ..World::new(&[("A,B:1", "pp")])
+    }
+    .checker()
+    .spawn_bfs()
+    .join();
     checker.assert_any_discovery("P3 to P5: a saga that has ended is whole or undone");
 }

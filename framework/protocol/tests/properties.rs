@@ -7,8 +7,10 @@ use proptest::test_runner::{Config, RngSeed};
 const PLAN: &str = "Place,Reserve:1@5000,Charge:2!,Ship:5";
 
 fn event(number: u64, source: &str, name: &str, body: Json) -> Envelope {
-    let (id, time) =
-        (EventId(Version(number).uuid(number)), Timestamp::from_micros(1_900_000_000_000_000 - number as i64));
+    let (id, time) = (
+        EventId(Version(number).uuid(number)),
+        Timestamp::from_micros(1_900_000_000_000_000 - number as i64),
+    );
     let saga = SagaRef {
         kind: "checkout".into(),
         id: "o-1".into(),
@@ -16,9 +18,14 @@ fn event(number: u64, source: &str, name: &str, body: Json) -> Envelope {
         plan: PLAN.parse().unwrap(),
         deadline: Some(time),
     };
-    let cause = number.checked_sub(1).map(|before| EventId(Version(before).uuid(before)));
+    let cause = number
+        .checked_sub(1)
+        .map(|before| EventId(Version(before).uuid(before)));
     Envelope {
-        saga: Some(SagaRef { deadline: None, ..saga }),
+        saga: Some(SagaRef {
+            deadline: None,
+            ..saga
+        }),
         cause,
         ..Envelope::new(id, source.into(), time, Payload::new(name, body))
     }
@@ -32,7 +39,9 @@ fn headers(event: &Envelope) -> Vec<(String, String)> {
 
 fn read(headers: &[(String, String)]) -> Result<Envelope, WireError> {
     Envelope::read(
-        headers.iter().map(|(name, value)| (name.as_str(), value.as_str())),
+        headers
+            .iter()
+            .map(|(name, value)| (name.as_str(), value.as_str())),
         "{}".into(),
         Timestamp::default(),
     )
@@ -48,15 +57,29 @@ fn story() -> Vec<Envelope> {
         event(
             number,
             source,
-            &Topic::Saga { kind: "checkout", word: signal.word() }.name(source),
+            &Topic::Saga {
+                kind: "checkout",
+                word: signal.word(),
+            }
+            .name(source),
             Json::of(&signal).unwrap(),
         )
     };
     let notice = |number, notice: Notice| {
-        event(number, "inventory", &Topic::Notice(notice.word()).name("inventory"), Json::of(&notice).unwrap())
+        event(
+            number,
+            "inventory",
+            &Topic::Notice(notice.word()).name("inventory"),
+            Json::of(&notice).unwrap(),
+        )
     };
-    let (success, abort) =
-        (Mark::Succeeded { skipped: false, completing: StepSet::EMPTY }, Decision::Abort(Cause::Deadline(None)));
+    let (success, abort) = (
+        Mark::Succeeded {
+            skipped: false,
+            completing: StepSet::EMPTY,
+        },
+        Decision::Abort(Cause::Deadline(None)),
+    );
     let trouble = Trouble {
         job: "00".into(),
         handler: "checkout.Reserve".into(),
@@ -69,7 +92,14 @@ fn story() -> Vec<Envelope> {
         step(0, "orders", 0, success),
         step(1, "inventory", 1, success),
         step(2, "payments", 2, Mark::Rejected { begun: false }),
-        signal(3, "orders", Signal::Decided { decision: abort.clone(), settled: StepSet(0b1100) }),
+        signal(
+            3,
+            "orders",
+            Signal::Decided {
+                decision: abort.clone(),
+                settled: StepSet(0b1100),
+            },
+        ),
         notice(4, Notice::Parked(trouble)),
         notice(5, Notice::Unparked(EventId(Version(4).uuid(4)))),
         signal(6, "inventory", Signal::Compensated(1)),
@@ -89,17 +119,37 @@ fn the_fold_follows_a_saga_through_its_statuses() {
     let statuses = Vec::from_iter((1..=8).map(|count| fold(&story()[..count]).status()));
     assert_eq!(
         statuses,
-        [Running, Running, Running, Compensating, NeedsAttention, Compensating, Compensating, Compensated]
+        [
+            Running,
+            Running,
+            Running,
+            Compensating,
+            NeedsAttention,
+            Compensating,
+            Compensating,
+            Compensated
+        ]
     );
     assert_eq!(fold(&story()[..2]).waiting_for(), StepSet::of(2));
     assert_eq!(fold(&story()[..4]).waiting_for(), StepSet::of(1));
     let states = [0, 1, 2, 3].map(|step| fold(&story()).state(step));
-    assert_eq!(states, [StepState::Compensated, StepState::Compensated, StepState::Rejected, StepState::Cancelled]);
+    assert_eq!(
+        states,
+        [
+            StepState::Compensated,
+            StepState::Compensated,
+            StepState::Rejected,
+            StepState::Cancelled
+        ]
+    );
 }
 
 #[test]
 fn attributes_follow_the_cloudevents_binding() {
-    assert_eq!(encode_attribute("Euro € 😀"), "Euro%20%E2%82%AC%20%F0%9F%98%80");
+    assert_eq!(
+        encode_attribute("Euro € 😀"),
+        "Euro%20%E2%82%AC%20%F0%9F%98%80"
+    );
     assert_eq!(decode_attribute("Euro%20%e2%82%ac").unwrap(), "Euro €");
     assert_eq!(decode_attribute(r#""a \"b\" %41""#).unwrap(), r#"a "b" A"#);
     assert!(decode_attribute("%C0%A0").is_err());
@@ -116,17 +166,30 @@ fn an_unreadable_message_names_the_header_at_fault() {
         ("ce-specversion", "0.3"),
     ];
     for (name, value) in wrong {
-        let error = read(&[headers(&story()[0]), vec![(name.into(), value.into())]].concat()).unwrap_err();
+        let error =
+            read(&[headers(&story()[0]), vec![(name.into(), value.into())]].concat()).unwrap_err();
         assert!(error.to_string().starts_with(name), "{error}");
     }
 }
 
 #[test]
 fn a_plan_may_have_64_steps_and_no_more() {
-    let chain =
-        |count: usize| (1..count).fold("S0".to_owned(), |text, at| format!("{text},S{at}:{:x}", 1u64 << (at - 1)));
-    assert_eq!(chain(64).parse::<Plan>().unwrap().last_steps(), StepSet::of(63));
-    assert!(chain(65).parse::<Plan>().unwrap_err().to_string().contains("1 to 64 steps"));
+    let chain = |count: usize| {
+        (1..count).fold("S0".to_owned(), |text, at| {
+            format!("{text},S{at}:{:x}", 1u64 << (at - 1))
+        })
+    };
+    assert_eq!(
+        chain(64).parse::<Plan>().unwrap().last_steps(),
+        StepSet::of(63)
+    );
+    assert!(
+        chain(65)
+            .parse::<Plan>()
+            .unwrap_err()
+            .to_string()
+            .contains("1 to 64 steps")
+    );
 }
 
 proptest! {
@@ -164,16 +227,32 @@ proptest! {
 
 #[test]
 fn an_unknown_header_is_passed_over_unless_it_must_be_understood() {
-    let known =
-        [("ce-specversion", "1.0"), ("ce-id", "1"), ("ce-source", "shop"), ("ce-type", "paid"), ("ce-tenant", "a")];
+    let known = [
+        ("ce-specversion", "1.0"),
+        ("ce-id", "1"),
+        ("ce-source", "shop"),
+        ("ce-type", "paid"),
+        ("ce-tenant", "a"),
+    ];
     let read = |extra: (&'static str, &'static str)| {
         let headers = known.into_iter().chain([extra]);
         let event = Envelope::read(headers.clone(), "{}".into(), Timestamp::default());
-        assert_eq!(event.is_err(), pavane_protocol::needs_newer_release(headers));
+        assert_eq!(
+            event.is_err(),
+            pavane_protocol::needs_newer_release(headers)
+        );
         event.map(drop).map_err(|error| error.to_string())
     };
     assert_eq!(read(("ce-pavaneversion", "1")), Ok(()));
     assert_eq!(read(("CE-MustUnderstand", "Saga, traceparent")), Ok(()));
-    assert!(read(("ce-pavaneversion", "2")).unwrap_err().contains("knows up to 1"));
-    assert!(read(("ce-mustunderstand", "saga,tenant")).unwrap_err().contains(r#"names "tenant""#));
+    assert!(
+        read(("ce-pavaneversion", "2"))
+            .unwrap_err()
+            .contains("knows up to 1")
+    );
+    assert!(
+        read(("ce-mustunderstand", "saga,tenant"))
+            .unwrap_err()
+            .contains(r#"names "tenant""#)
+    );
 }

@@ -34,7 +34,10 @@ pub struct Page {
     pub cursor: Option<EventId>,
 }
 
-async fn sagas(State(app): State<Arc<App>>, Query(search): Query<Search>) -> Result<Json<SagaList>, Error> {
+async fn sagas(
+    State(app): State<Arc<App>>,
+    Query(search): Query<Search>,
+) -> Result<Json<SagaList>, Error> {
     app.search(&search).await.map(Json)
 }
 
@@ -46,7 +49,10 @@ async fn saga(
     Ok(Json(app.picture(&kind, &id, which.run).await?.1))
 }
 
-async fn parked(State(app): State<Arc<App>>, Query(page): Query<Page>) -> Result<Json<ParkedList>, Error> {
+async fn parked(
+    State(app): State<Arc<App>>,
+    Query(page): Query<Page>,
+) -> Result<Json<ParkedList>, Error> {
     app.parked(page.cursor).await.map(Json)
 }
 
@@ -57,12 +63,21 @@ async fn services(State(app): State<Arc<App>>) -> Result<Json<Vec<ServiceDetail>
 /// It takes only `application/json`, which no other site's form can send.
 async fn orders(
     State(app): State<Arc<App>>,
-    Json(Orders { by, why, actions, seen }): Json<Orders>,
+    Json(Orders {
+        by,
+        why,
+        actions,
+        seen,
+    }): Json<Orders>,
 ) -> Result<Json<Vec<Outcome>>, Error> {
     if by.trim().is_empty() || why.trim().is_empty() {
-        return Err(Error::Invalid("say who gives the order in `by`, and their reason in `why`".into()));
+        return Err(Error::Invalid(
+            "say who gives the order in `by`, and their reason in `why`".into(),
+        ));
     } else if actions.len() > MAX_ORDERS {
-        return Err(Error::Invalid(format!("one request takes at most {MAX_ORDERS} actions")));
+        return Err(Error::Invalid(format!(
+            "one request takes at most {MAX_ORDERS} actions"
+        )));
     }
     let mut orders = Vec::new();
     for (service, action) in actions {
@@ -70,6 +85,10 @@ async fn orders(
         order.seen = order.seen.or(seen);
         orders.push((service, order));
     }
-    let answers = app.operator.order(&orders, ANSWER_PATIENCE).await?.into_iter();
+    let answers = app
+        .operator
+        .order(&orders, ANSWER_PATIENCE)
+        .await?
+        .into_iter();
     Ok(Json(answers.map(Outcome::from).collect()))
 }

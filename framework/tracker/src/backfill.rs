@@ -63,7 +63,11 @@ impl App {
     async fn ask_those_due(&self, schedule: &mut BTreeMap<Name, Due>) -> Result<(), Error> {
         let manifests = self.manifests().await?;
         let before = self.operator.extent().await?.reaches_back_to;
-        let stores = Stores { operator: &self.operator, manifests: &manifests, before };
+        let stores = Stores {
+            operator: &self.operator,
+            manifests: &manifests,
+            before,
+        };
         for service in manifests.keys() {
             match schedule.get(service) {
                 Some(&Due::WhenExpired(answered)) if answered >= before => continue,
@@ -98,7 +102,10 @@ impl App {
                 break;
             }
         }
-        for (kind, _) in owners(stores.manifests).iter().filter(|(_, owner)| **owner == service) {
+        for (kind, _) in owners(stores.manifests)
+            .iter()
+            .filter(|(_, owner)| **owner == service)
+        {
             self.backfill_ends(stores, service, kind, &open).await?;
         }
         Ok(())
@@ -112,13 +119,24 @@ impl App {
         kind: &str,
         open: &BTreeSet<RunId>,
     ) -> Result<(), Failure> {
-        for status in [Status::Running, Status::Completing, Status::Compensating, Status::NeedsAttention] {
+        for status in [
+            Status::Running,
+            Status::Completing,
+            Status::Compensating,
+            Status::NeedsAttention,
+        ] {
             let until = stores.before.to_string();
-            let mut search = Search { kind: kind.into(), status: status.as_str().into(), until, ..Search::default() };
+            let mut search = Search {
+                kind: kind.into(),
+                status: status.as_str().into(),
+                until,
+                ..Search::default()
+            };
             loop {
                 let page = self.search(&search).await?;
                 for saga in page.sagas.iter().filter(|saga| !open.contains(&saga.run)) {
-                    self.adopt(stores.saga(owner, kind, &saga.id).await?.as_slice()).await?;
+                    self.adopt(stores.saga(owner, kind, &saga.id).await?.as_slice())
+                        .await?;
                 }
                 let Some(next) = page.next else { break };
                 search.cursor = next.to_string();
@@ -136,7 +154,10 @@ impl App {
             let mut page = self.operator.parked(service, after).await?;
             page.items.retain(|work| is_old(work.id.0));
             held.extend(page.items.iter().map(|work| work.id));
-            let items = page.items.into_iter().map(|work| ParkedItem::from_store(service, work));
+            let items = page
+                .items
+                .into_iter()
+                .map(|work| ParkedItem::from_store(service, work));
             fold::park(&mut self.db(), items.collect()).await?;
             after = page.next.filter(|next| is_old(next.0));
             if after.is_none() {
@@ -146,9 +167,18 @@ impl App {
         let mut after = None;
         loop {
             let page = self.parked(after).await?;
-            let is_released =
-                |item: &&ParkedItem| item.service == service && is_old(item.id.0) && !held.contains(&item.id);
-            fold::release(&mut self.db(), page.parked.iter().filter(is_released).map(|item| item.id).collect()).await?;
+            let is_released = |item: &&ParkedItem| {
+                item.service == service && is_old(item.id.0) && !held.contains(&item.id)
+            };
+            fold::release(
+                &mut self.db(),
+                page.parked
+                    .iter()
+                    .filter(is_released)
+                    .map(|item| item.id)
+                    .collect(),
+            )
+            .await?;
             after = page.next.filter(|next| is_old(next.0));
             if after.is_none() {
                 return Ok(());
@@ -165,18 +195,36 @@ impl App {
     ) -> Result<Option<String>, Error> {
         let manifests = self.manifests().await?;
         let owners = owners(&manifests);
-        let Some((kind, owner)) = owners.iter().find(|(known, _)| known.eq_ignore_ascii_case(kind)) else {
+        let Some((kind, owner)) = owners
+            .iter()
+            .find(|(known, _)| known.eq_ignore_ascii_case(kind))
+        else {
             return Ok(None);
         };
         let ask = async {
-            let before = self.operator.extent().await.map_err(|error| error.to_string())?.reaches_back_to;
+            let before = self
+                .operator
+                .extent()
+                .await
+                .map_err(|error| error.to_string())?
+                .reaches_back_to;
             if started.is_some_and(|started| started >= before) {
                 return Ok(None);
             }
-            let stores = Stores { operator: &self.operator, manifests: &manifests, before };
-            stores.saga(owner, kind, id).await.map_err(|problem| problem.to_string())
+            let stores = Stores {
+                operator: &self.operator,
+                manifests: &manifests,
+                before,
+            };
+            stores
+                .saga(owner, kind, id)
+                .await
+                .map_err(|problem| problem.to_string())
         };
-        match timeout(PAGE_PATIENCE, ask).await.unwrap_or(Err("no answer came in time".into())) {
+        match timeout(PAGE_PATIENCE, ask)
+            .await
+            .unwrap_or(Err("no answer came in time".into()))
+        {
             Ok(saga) => self.adopt(saga.as_slice()).await.map(|()| None),
             Err(problem) => Ok(Some(format!("{owner} could not be asked: {problem}"))),
         }
@@ -195,7 +243,9 @@ impl App {
             Pool::Postgres(pool) => {
                 let sagas = sagas.to_vec();
                 let adopting = on_schema(pool, &self.schema, |connection| {
-                    Box::pin(async move { fold::adopt(&mut Db::Within(Sql::Postgres(connection)), &sagas).await })
+                    Box::pin(async move {
+                        fold::adopt(&mut Db::Within(Sql::Postgres(connection)), &sagas).await
+                    })
                 });
                 adopting.await
             }

@@ -31,18 +31,33 @@ pub fn set_up(pool: &Pool) -> &'static str {
     // Even `IF NOT EXISTS` needs the right to create a table.
     static ON_POSTGRES: LazyLock<String> = LazyLock::new(|| {
         let is_missing = "to_regclass(format('%I.tracker_service', current_schema())) IS NULL";
-        format!("DO $$ BEGIN IF {is_missing} THEN {}; END IF; END $$", on_postgres(""))
+        format!(
+            "DO $$ BEGIN IF {is_missing} THEN {}; END IF; END $$",
+            on_postgres("")
+        )
     });
-    if matches!(pool, Pool::Sqlite(_)) { &ON_SQLITE } else { &ON_POSTGRES }
+    if matches!(pool, Pool::Sqlite(_)) {
+        &ON_SQLITE
+    } else {
+        &ON_POSTGRES
+    }
 }
 
 fn on_postgres(prefix: &str) -> String {
-    TABLES.replace("blob", "bytea").replace("WITHOUT ROWID", "").replace("{}", prefix)
+    TABLES
+        .replace("blob", "bytea")
+        .replace("WITHOUT ROWID", "")
+        .replace("{}", prefix)
 }
 
 /// The SQL that creates the tracker's own tables in a PostgreSQL schema.
 pub fn migration_sql(schema: &str) -> String {
-    format!("{};\n", on_postgres(&format!("{}.", quoted(schema))).trim_start().replace("\n    ", "\n"))
+    format!(
+        "{};\n",
+        on_postgres(&format!("{}.", quoted(schema)))
+            .trim_start()
+            .replace("\n    ", "\n")
+    )
 }
 
 fn quoted(schema: &str) -> String {
@@ -58,7 +73,10 @@ pub async fn on_schema<T>(
     let begin = format!("BEGIN; SET LOCAL search_path = {}, public", quoted(schema));
     let mut connection = pool.acquire().await.map_err(failed)?;
     let transaction = async {
-        let mut transaction = connection.begin_with(AssertSqlSafe(begin)).await.map_err(failed)?;
+        let mut transaction = connection
+            .begin_with(AssertSqlSafe(begin))
+            .await
+            .map_err(failed)?;
         let result = work(&mut transaction).await?;
         transaction.commit().await.map_err(failed)?;
         Ok(result)
@@ -152,36 +170,58 @@ impl Db<'_> {
     pub async fn run(&mut self, statement: &str, cells: Vec<Cell>) -> Result<Vec<Row>, Error> {
         macro_rules! fetch {
             ($text:expr, $executor:expr, $row:path) => {{
-                let query = cells.into_iter().fold(sqlx::query(AssertSqlSafe($text)), |query, cell| match cell {
-                    Cell::Number(number) => query.bind(number),
-                    Cell::Text(text) => query.bind(text),
-                    Cell::Bytes(bytes) => query.bind(bytes),
-                });
-                Ok(query.fetch_all($executor).await.map_err(failed)?.into_iter().map($row).collect())
+                let query =
+                    cells
+                        .into_iter()
+                        .fold(
+                            sqlx::query(AssertSqlSafe($text)),
+                            |query, cell| match cell {
+                                Cell::Number(number) => query.bind(number),
+                                Cell::Text(text) => query.bind(text),
+                                Cell::Bytes(bytes) => query.bind(bytes),
+                            },
+                        );
+                Ok(query
+                    .fetch_all($executor)
+                    .await
+                    .map_err(failed)?
+                    .into_iter()
+                    .map($row)
+                    .collect())
             }};
         }
         let dialect = |has: fn(&str) -> String| {
             ["terms", "waiting"]
                 .iter()
-                .fold(statement.to_owned(), |text, column| text.replace(&format!("has({column})"), &has(column)))
+                .fold(statement.to_owned(), |text, column| {
+                    text.replace(&format!("has({column})"), &has(column))
+                })
         };
         let sqlite = || dialect(|column| format!("instr({column}, ?) > 0"));
         let postgres = || {
             let text = dialect(|column| format!("position(? IN {column}) > 0"));
-            String::from_iter(
-                text.split('?')
-                    .enumerate()
-                    .map(|(at, part)| if at == 0 { part.into() } else { format!("${at}{part}") }),
-            )
+            String::from_iter(text.split('?').enumerate().map(|(at, part)| {
+                if at == 0 {
+                    part.into()
+                } else {
+                    format!("${at}{part}")
+                }
+            }))
         };
         match self {
-            Self::Within(Sql::Sqlite(connection)) => fetch!(sqlite(), &mut **connection, Row::Sqlite),
-            Self::Within(Sql::Postgres(connection)) => fetch!(postgres(), &mut **connection, Row::Postgres),
+            Self::Within(Sql::Sqlite(connection)) => {
+                fetch!(sqlite(), &mut **connection, Row::Sqlite)
+            }
+            Self::Within(Sql::Postgres(connection)) => {
+                fetch!(postgres(), &mut **connection, Row::Postgres)
+            }
             Self::Pool(Pool::Sqlite(pool), _) => fetch!(sqlite(), pool, Row::Sqlite),
             Self::Pool(Pool::Postgres(pool), schema) => {
                 let text = postgres();
-                on_schema(pool, schema, |connection| Box::pin(async move { fetch!(text, connection, Row::Postgres) }))
-                    .await
+                on_schema(pool, schema, |connection| {
+                    Box::pin(async move { fetch!(text, connection, Row::Postgres) })
+                })
+                .await
             }
             _ => Err(failed("the tracker runs on SQLite or PostgreSQL")),
         }
@@ -190,19 +230,34 @@ impl Db<'_> {
     /// Keeps the other writers of runs and tallies out until the transaction ends. SQLite has only one writer anyway.
     pub async fn lock_runs(&mut self) -> Result<(), Error> {
         if matches!(self, Self::Within(Sql::Postgres(_))) {
-            self.run("SELECT pg_advisory_xact_lock('tracker_run'::regclass::oid::bigint)", Vec::new()).await?;
+            self.run(
+                "SELECT pg_advisory_xact_lock('tracker_run'::regclass::oid::bigint)",
+                Vec::new(),
+            )
+            .await?;
         }
         Ok(())
     }
 
     /// Runs a statement for many rows at once. `..` in it stands for their list.
-    pub async fn each<const N: usize>(&mut self, statement: &str, rows: Vec<[Cell; N]>) -> Result<Vec<Row>, Error> {
-        let (row, mut rows, mut found) = (format!("({})", ["?"; N].join(",")), rows.into_iter(), Vec::new());
+    pub async fn each<const N: usize>(
+        &mut self,
+        statement: &str,
+        rows: Vec<[Cell; N]>,
+    ) -> Result<Vec<Row>, Error> {
+        let (row, mut rows, mut found) = (
+            format!("({})", ["?"; N].join(",")),
+            rows.into_iter(),
+            Vec::new(),
+        );
         while rows.len() > 0 {
             // Powers of two keep the number of prepared statements small.
             let count = 1 << rows.len().min(CHUNK).ilog2();
             let statement = statement.replace("..", &vec![row.as_str(); count].join(","));
-            found.extend(self.run(&statement, rows.by_ref().take(count).flatten().collect()).await?);
+            found.extend(
+                self.run(&statement, rows.by_ref().take(count).flatten().collect())
+                    .await?,
+            );
         }
         Ok(found)
     }

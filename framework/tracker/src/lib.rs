@@ -61,7 +61,11 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { token: None, jaeger_url: None, retention: Duration::from_secs(30 * 24 * 3600) }
+        Self {
+            token: None,
+            jaeger_url: None,
+            retention: Duration::from_secs(30 * 24 * 3600),
+        }
     }
 }
 
@@ -96,17 +100,44 @@ impl Tracker {
         let guard = Guard::new(&listener, options.token.as_deref(), "PAVANE_TRACKER_TOKEN")?;
         let folded = Arc::new(Notify::new());
         let mut for_pages = config.clone();
-        for_pages.database_connections.get_or_insert(CONNECTIONS_FOR_PAGES);
+        for_pages
+            .database_connections
+            .get_or_insert(CONNECTIONS_FOR_PAGES);
         let pool = Pool::for_service("tracker", &for_pages)?;
-        let fold = fold::SagaFold { retention: options.retention, folded: folded.clone() };
-        let service = Service::builder("tracker", config.clone()).passive().set_up(db::set_up(&pool));
-        let service = service.fold("sagas", fold).shutdown(shutdown.clone()).spawn().await?;
+        let fold = fold::SagaFold {
+            retention: options.retention,
+            folded: folded.clone(),
+        };
+        let service = Service::builder("tracker", config.clone())
+            .passive()
+            .set_up(db::set_up(&pool));
+        let service = service
+            .fold("sagas", fold)
+            .shutdown(shutdown.clone())
+            .spawn()
+            .await?;
         let operator = Operator::connect("tracker", &config).await?;
         let schema = config.schema.unwrap_or_else(|| "tracker".into());
-        let app = Arc::new(App { pool, schema, operator, options, namespace: config.namespace, folded, shutdown });
-        let routes = guard.protect(taking_turns(api::routes().merge(pages::routes()).with_state(app.clone())));
-        let routes = pavane::web::json_errors(routes.merge(pavane::web::probes(vec![service.clone()])));
-        Ok(Self { service, listener, routes, app })
+        let app = Arc::new(App {
+            pool,
+            schema,
+            operator,
+            options,
+            namespace: config.namespace,
+            folded,
+            shutdown,
+        });
+        let routes = guard.protect(taking_turns(
+            api::routes().merge(pages::routes()).with_state(app.clone()),
+        ));
+        let routes =
+            pavane::web::json_errors(routes.merge(pavane::web::probes(vec![service.clone()])));
+        Ok(Self {
+            service,
+            listener,
+            routes,
+            app,
+        })
     }
 
     /// Answers requests until the token is cancelled, or the tracker cannot go on.
@@ -124,7 +155,11 @@ fn taking_turns(routes: Router) -> Router {
     routes.layer(middleware::from_fn(move |request: Request, next: Next| {
         let turns = turns.clone();
         async move {
-            let _turn = if request.method().is_safe() { turns.acquire().await.ok() } else { None };
+            let _turn = if request.method().is_safe() {
+                turns.acquire().await.ok()
+            } else {
+                None
+            };
             next.run(request).await
         }
     }))

@@ -18,14 +18,20 @@ fn search_terms(payload: &Payload) -> Vec<String> {
     if !payload.fields.contains('?') {
         return Vec::new();
     }
-    let Ok(mut body) = JsonTree::parse(&payload.body) else { return Vec::new() };
+    let Ok(mut body) = JsonTree::parse(&payload.body) else {
+        return Vec::new();
+    };
     let mut terms = Vec::new();
     body.visit_fields(|name, value| match value {
         _ if !payload.is_searchable(name) => {}
         JsonTree::Array(items) => terms.extend(items.iter().filter_map(JsonTree::text)),
         value => terms.extend(value.text()),
     });
-    terms.into_iter().filter(|term| term != MASK && term.len() <= MAX_TERM_BYTES).take(MAX_TERMS).collect()
+    terms
+        .into_iter()
+        .filter(|term| term != MASK && term.len() <= MAX_TERM_BYTES)
+        .take(MAX_TERMS)
+        .collect()
 }
 
 #[cfg(test)]
@@ -37,9 +43,16 @@ mod tests {
     #[test]
     fn no_secret_can_be_searched_for() {
         let body = r#"{"card":{"holder":"Ann"},"email":"ann@example.com","holder":["Bob",7]}"#;
-        let payload =
-            Payload { fields: "?holder,?email,!card,!email".into(), ..Payload::new("paid", Json(body.into())) };
-        let mut event = Envelope::new(EventId::derived("test", b"1"), "shop".into(), Timestamp::default(), payload);
+        let payload = Payload {
+            fields: "?holder,?email,!card,!email".into(),
+            ..Payload::new("paid", Json(body.into()))
+        };
+        let mut event = Envelope::new(
+            EventId::derived("test", b"1"),
+            "shop".into(),
+            Timestamp::default(),
+            payload,
+        );
         assert_eq!(clean(&mut event), ["Bob", "7"]);
     }
 }

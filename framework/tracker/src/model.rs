@@ -3,8 +3,8 @@
 use pavane::Vitals;
 use pavane::tools::ParkedWork;
 use pavane::tools::protocol::{
-    Action, Envelope, EventId, Json, Manifest, Name, Phase, RunId, Seen, Status, StepSet, StepState, Timestamp, Track,
-    Trouble, parked_job,
+    Action, Envelope, EventId, Json, Manifest, Name, Phase, RunId, Seen, Status, StepSet,
+    StepState, Timestamp, Track, Trouble, parked_job,
 };
 use serde::{Deserialize, Serialize};
 
@@ -70,7 +70,12 @@ impl SagaSummary {
             Some(pavane::tools::protocol::Decision::Abort(cause)) => Some(cause.to_string()),
             _ => None,
         };
-        let names = |steps: StepSet| steps.iter().map(|step| saga.plan.step(step).name.clone()).collect();
+        let names = |steps: StepSet| {
+            steps
+                .iter()
+                .map(|step| saga.plan.step(step).name.clone())
+                .collect()
+        };
         Self {
             kind: saga.kind.clone(),
             id: saga.id.clone(),
@@ -86,12 +91,18 @@ impl SagaSummary {
 
     /// Says in words what was left undone because an operator discarded it, if anything was.
     pub fn shortfall(&self) -> Option<String> {
-        let (done, method) =
-            if self.cause.is_some() { ("undone", "compensation") } else { ("completed", "completion") };
+        let (done, method) = if self.cause.is_some() {
+            ("undone", "compensation")
+        } else {
+            ("completed", "completion")
+        };
         match self.discarded.as_slice() {
             [] => None,
             [step] => Some(format!("{step} was not {done}: its {method} was discarded")),
-            steps => Some(format!("{} were not {done}: their {method}s were discarded", steps.join(", "))),
+            steps => Some(format!(
+                "{} were not {done}: their {method}s were discarded",
+                steps.join(", ")
+            )),
         }
     }
 }
@@ -198,19 +209,52 @@ pub struct ParkedItem {
 
 impl ParkedItem {
     pub(crate) fn of(event: &Envelope, trouble: Trouble) -> Self {
-        let saga = event.saga.as_ref().map(|saga| (saga.kind.clone(), saga.id.clone()));
+        let saga = event
+            .saga
+            .as_ref()
+            .map(|saga| (saga.kind.clone(), saga.id.clone()));
         Self::new(event.id, event.source.clone(), event.time, saga, trouble)
     }
 
     pub(crate) fn from_store(service: &Name, ParkedWork { id, trouble, saga }: ParkedWork) -> Self {
-        Self::new(id, service.clone(), crate::fold::minted_at(id.0), saga, trouble)
+        Self::new(
+            id,
+            service.clone(),
+            crate::fold::minted_at(id.0),
+            saga,
+            trouble,
+        )
     }
 
-    fn new(id: EventId, service: Name, time: Timestamp, saga: Option<(Name, Name)>, trouble: Trouble) -> Self {
-        let Trouble { job, handler, step, phase, attempts, error } = trouble;
+    fn new(
+        id: EventId,
+        service: Name,
+        time: Timestamp,
+        saga: Option<(Name, Name)>,
+        trouble: Trouble,
+    ) -> Self {
+        let Trouble {
+            job,
+            handler,
+            step,
+            phase,
+            attempts,
+            error,
+        } = trouble;
         let needs_outcome = step.is_some() && matches!(phase, Phase::Forward | Phase::Then);
         let job = parked_job(&job, phase, id);
-        Self { id, service, handler, phase, needs_outcome, error, attempts, time, saga, job }
+        Self {
+            id,
+            service,
+            handler,
+            phase,
+            needs_outcome,
+            error,
+            attempts,
+            time,
+            saga,
+            job,
+        }
     }
 }
 
@@ -264,6 +308,8 @@ pub enum Outcome {
 
 impl From<Option<Result<String, String>>> for Outcome {
     fn from(answer: Option<Result<String, String>>) -> Self {
-        answer.map_or(Self::Sent, |answer| answer.map_or_else(Self::Refused, Self::Done))
+        answer.map_or(Self::Sent, |answer| {
+            answer.map_or_else(Self::Refused, Self::Done)
+        })
     }
 }

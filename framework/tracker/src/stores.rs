@@ -52,14 +52,27 @@ impl Stores<'_> {
     ) -> Result<(Vec<Recalled>, Option<RunId>), Unanswered> {
         let mut page = self.operator.open_sagas(owner, after).await?;
         // The oldest come first, so there is no need to read past the first that the stream has.
-        let next = page.next.filter(|_| page.items.last().is_none_or(|last| last.started < self.before));
+        let next = page.next.filter(|_| {
+            page.items
+                .last()
+                .is_none_or(|last| last.started < self.before)
+        });
         page.items.retain(|saga| saga.started < self.before);
         Ok((self.with_steps(owner, page.items).await, next))
     }
 
     /// The latest run of a saga.
-    pub async fn saga(&self, owner: &Name, kind: &str, id: &str) -> Result<Option<Recalled>, Unanswered> {
-        let saga = self.operator.saga(owner, kind, id).await?.filter(|saga| saga.started < self.before);
+    pub async fn saga(
+        &self,
+        owner: &Name,
+        kind: &str,
+        id: &str,
+    ) -> Result<Option<Recalled>, Unanswered> {
+        let saga = self
+            .operator
+            .saga(owner, kind, id)
+            .await?
+            .filter(|saga| saga.started < self.before);
         Ok(self.with_steps(owner, Vec::from_iter(saga)).await.pop())
     }
 
@@ -68,19 +81,27 @@ impl Stores<'_> {
         let mut runs_by_step = BTreeMap::<(&Name, &Name), Vec<RunId>>::new();
         for SagaReport { saga, .. } in &sagas {
             for step in saga.plan.steps() {
-                runs_by_step.entry((&saga.kind, &step.name)).or_default().push(saga.run);
+                runs_by_step
+                    .entry((&saga.kind, &step.name))
+                    .or_default()
+                    .push(saga.run);
             }
         }
         let mut steps = BTreeMap::<RunId, Vec<(Name, StepReport)>>::new();
         let mut silent = Vec::new();
         for ((kind, step), runs) in runs_by_step {
-            let Some(service) = server(self.manifests, kind, step).filter(|service| !silent.contains(service)) else {
+            let Some(service) =
+                server(self.manifests, kind, step).filter(|service| !silent.contains(service))
+            else {
                 continue;
             };
             match self.operator.steps(service, kind, step, &runs).await {
                 Ok(reports) => {
                     for report in reports {
-                        steps.entry(report.run).or_default().push((service.clone(), report));
+                        steps
+                            .entry(report.run)
+                            .or_default()
+                            .push((service.clone(), report));
                     }
                 }
                 Err(_) => silent.push(service),
@@ -88,7 +109,11 @@ impl Stores<'_> {
         }
         let recalled = |saga: SagaReport| {
             let steps = steps.remove(&saga.saga.run).unwrap_or_default();
-            Recalled { owner: owner.clone(), saga, steps }
+            Recalled {
+                owner: owner.clone(),
+                saga,
+                steps,
+            }
         };
         sagas.into_iter().map(recalled).collect()
     }

@@ -31,15 +31,24 @@ enum Command {
 
 fn main() -> std::process::ExitCode {
     let Arguments { command, options } = Arguments::parse();
-    let setting = Setting { deadline: Default::default(), url: String::new() };
-    let services = || PARTS.map(|part| (part.handlers)(Service::builder(part.name, Config::default()), &setting));
+    let setting = Setting {
+        deadline: Default::default(),
+        url: String::new(),
+    };
+    let services = || {
+        PARTS.map(|part| (part.handlers)(Service::builder(part.name, Config::default()), &setting))
+    };
     let print = |document: serde_json::Value| {
         println!("{document:#}");
         Ok(())
     };
     launch::exit(match command {
         None => launch::run("shop", &PARTS, options, traffic::run),
-        Some(Command::Asyncapi) => print(pavane::asyncapi("Shop", env!("CARGO_PKG_VERSION"), &services())),
+        Some(Command::Asyncapi) => print(pavane::asyncapi(
+            "Shop",
+            env!("CARGO_PKG_VERSION"),
+            &services(),
+        )),
         Some(Command::Manifest) => print(pavane::manifests(&services())),
         Some(Command::Simulate(simulate)) => simulate.run("shop", async |shop, sagas| {
             simulation::open(shop).await;

@@ -28,7 +28,10 @@ enum Command {
 
 fn main() -> std::process::ExitCode {
     launch::exit(match Arguments::parse() {
-        Arguments { command: Some(Command::Simulate(simulate)), .. } => simulate.run("trip", simulation::trade),
+        Arguments {
+            command: Some(Command::Simulate(simulate)),
+            ..
+        } => simulate.run("trip", simulation::trade),
         Arguments { options, .. } => {
             check_variables().and_then(|()| launch::run("trip", &PARTS, options, traffic::run))
         }

@@ -28,7 +28,11 @@ impl Sales {
     }
 
     #[on]
-    fn confirmed(&self, order: &OrderConfirmed, #[keys(skus(&order.lines))] sales: &mut Many<ProductSales>) {
+    fn confirmed(
+        &self,
+        order: &OrderConfirmed,
+        #[keys(skus(&order.lines))] sales: &mut Many<ProductSales>,
+    ) {
         for product in sales.iter_mut() {
             let product = product.or_default();
             product.orders = product.orders.saturating_add(1);
@@ -42,13 +46,25 @@ impl Sales {
 
 pub fn routes(analytics: Service, _: &Setting) -> Router {
     let one = async |State(analytics): State<Service>, Path(sku): Path<String>| {
-        let sales =
-            analytics.view("sales")?.get::<ProductSales>(&sku).await?.map(|sales| sales.value).unwrap_or_default();
-        Ok::<_, Error>(Json(json!({ "orders": sales.orders, "units": sales.units })))
+        let sales = analytics
+            .view("sales")?
+            .get::<ProductSales>(&sku)
+            .await?
+            .map(|sales| sales.value)
+            .unwrap_or_default();
+        Ok::<_, Error>(Json(
+            json!({ "orders": sales.orders, "units": sales.units }),
+        ))
     };
     let all = async |State(analytics): State<Service>| {
-        let all = analytics.view("sales")?.list::<ProductSales>(None, 1000).await?.into_iter();
-        Ok::<_, Error>(Json(std::collections::BTreeMap::from_iter(all.map(|sales| (sales.key, sales.value)))))
+        let all = analytics
+            .view("sales")?
+            .list::<ProductSales>(None, 1000)
+            .await?
+            .into_iter();
+        Ok::<_, Error>(Json(std::collections::BTreeMap::from_iter(
+            all.map(|sales| (sales.key, sales.value)),
+        )))
     };
     Router::new()
         .route("/analytics/products/{sku}", get(one))

@@ -54,9 +54,14 @@ impl Inventory {
             transfer(*quantity, &mut product.available, &mut product.held)?;
             let Hold(held) = holds[partner(sku, call.saga_id())].or_default();
             *held = held.saturating_add(*quantity);
-            total_cents = total_cents.saturating_add(u128::from(product.price_cents) * u128::from(*quantity));
+            total_cents =
+                total_cents.saturating_add(u128::from(product.price_cents) * u128::from(*quantity));
         }
-        Ok(StockReserved { customer: order.customer.clone(), lines: order.lines.clone(), total_cents })
+        Ok(StockReserved {
+            customer: order.customer.clone(),
+            lines: order.lines.clone(),
+            total_cents,
+        })
     }
 
     fn sell(
@@ -66,7 +71,9 @@ impl Inventory {
         #[keys(holds_of(&done.lines, call))] holds: &mut Many<Hold>,
         call: &Call,
     ) -> Result<()> {
-        end_holds(call, products, holds, |held, product| transfer(held, &mut product.held, &mut product.sold))
+        end_holds(call, products, holds, |held, product| {
+            transfer(held, &mut product.held, &mut product.sold)
+        })
     }
 
     fn release(
@@ -76,7 +83,9 @@ impl Inventory {
         #[keys(holds_of(&done.lines, call))] holds: &mut Many<Hold>,
         call: &Call,
     ) -> Result<()> {
-        end_holds(call, products, holds, |held, product| transfer(held, &mut product.held, &mut product.available))
+        end_holds(call, products, holds, |held, product| {
+            transfer(held, &mut product.held, &mut product.available)
+        })
     }
 }
 
@@ -96,11 +105,19 @@ fn end_holds(
 }
 
 /// Sets a product's price, and how much of it is available.
-pub async fn list(inventory: &Service, sku: &str, price_cents: u64, stock: u64) -> Result<Product, Error> {
+pub async fn list(
+    inventory: &Service,
+    sku: &str,
+    price_cents: u64,
+    stock: u64,
+) -> Result<Product, Error> {
     let change = move |product: &mut One<Product>, cx: &mut Context| {
         cx.send(product.key(), &ProductListed { price_cents });
         let product = product.or_default();
-        require(fit_together(&[stock, product.held, product.sold]), "stock is too large, with what is held and sold")?;
+        require(
+            fit_together(&[stock, product.held, product.sold]),
+            "stock is too large, with what is held and sold",
+        )?;
         (product.price_cents, product.available) = (price_cents, stock);
         Ok(product.clone())
     };
@@ -115,15 +132,25 @@ struct Listing {
 
 pub fn routes(inventory: Service, _: &Setting) -> Router {
     type Inventory = State<Service>;
-    let set = async |State(inventory): Inventory, Path(sku): Path<String>, Body(it): Body<Listing>| {
-        list(&inventory, &sku, it.price_cents, it.stock).await.map(Json)
-    };
+    let set =
+        async |State(inventory): Inventory, Path(sku): Path<String>, Body(it): Body<Listing>| {
+            list(&inventory, &sku, it.price_cents, it.stock)
+                .await
+                .map(Json)
+        };
     let show = async |State(inventory): Inventory, Path(sku): Path<String>| {
-        found::<Product>(&inventory, &sku).await.map(|it| Json(it.value))
+        found::<Product>(&inventory, &sku)
+            .await
+            .map(|it| Json(it.value))
     };
     let holds = async |State(inventory): Inventory, Path(sku): Path<String>| {
-        let holds = inventory.partners::<Hold>(&sku, None, 1000).await?.into_iter();
-        Ok::<_, Error>(Json(std::collections::BTreeMap::from_iter(holds.map(|hold| (hold.key, hold.value)))))
+        let holds = inventory
+            .partners::<Hold>(&sku, None, 1000)
+            .await?
+            .into_iter();
+        Ok::<_, Error>(Json(std::collections::BTreeMap::from_iter(
+            holds.map(|hold| (hold.key, hold.value)),
+        )))
     };
     Router::new()
         .route("/products/{sku}", put(set).get(show))

@@ -16,16 +16,32 @@ use crate::launch::Part;
 pub const PARTS: [Part; 7] = [
     Part {
         name: "orders",
-        handlers: |service, _| service.handle(orders::Orders).emits::<flow::OrderConfirmed>(),
+        handlers: |service, _| {
+            service
+                .handle(orders::Orders)
+                .emits::<flow::OrderConfirmed>()
+        },
         routes: orders::routes,
     },
     Part {
         name: "inventory",
-        handlers: |service, _| service.handle(inventory::Inventory).emits::<flow::ProductListed>(),
+        handlers: |service, _| {
+            service
+                .handle(inventory::Inventory)
+                .emits::<flow::ProductListed>()
+        },
         routes: inventory::routes,
     },
-    Part { name: "payments", handlers: |service, _| service.handle(payments::Payments), routes: payments::routes },
-    Part { name: "shipping", handlers: |service, _| service.handle(shipping::Shipping), routes: shipping::routes },
+    Part {
+        name: "payments",
+        handlers: |service, _| service.handle(payments::Payments),
+        routes: payments::routes,
+    },
+    Part {
+        name: "shipping",
+        handlers: |service, _| service.handle(shipping::Shipping),
+        routes: shipping::routes,
+    },
     Part {
         name: "notifications",
         handlers: |service, _| service.handle(notifications::Mailer),
@@ -33,8 +49,16 @@ pub const PARTS: [Part; 7] = [
     },
     Part {
         name: "customers",
-        handlers: |service, _| service.handle(customers::Directory).emits::<flow::CustomerChanged>(),
+        handlers: |service, _| {
+            service
+                .handle(customers::Directory)
+                .emits::<flow::CustomerChanged>()
+        },
         routes: customers::routes,
     },
-    Part { name: "analytics", handlers: |service, _| service.handle(analytics::Sales), routes: analytics::routes },
+    Part {
+        name: "analytics",
+        handlers: |service, _| service.handle(analytics::Sales),
+        routes: analytics::routes,
+    },
 ];

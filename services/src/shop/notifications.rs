@@ -32,16 +32,30 @@ impl Mailer {
     /// Events may come in any order, so one that is older than the copy is dropped.
     #[on]
     fn remember(&self, changed: &CustomerChanged, #[key] contact: &mut One<Contact>, call: &Call) {
-        let version = call.emitter().map(|(_, version)| version).unwrap_or_default();
+        let version = call
+            .emitter()
+            .map(|(_, version)| version)
+            .unwrap_or_default();
         if contact.as_ref().is_none_or(|known| known.version < version) {
-            contact.set(Contact { email: changed.email.clone(), version });
+            contact.set(Contact {
+                email: changed.email.clone(),
+                version,
+            });
         }
     }
 
     /// A real mailer would pass `cx.idempotency_key()` to its provider. This one only keeps a record.
     #[on]
-    async fn mail(&self, order: &OrderConfirmed, #[key(&order.customer)] contact: &One<Contact>, cx: &mut Context) {
-        let to = contact.as_ref().map_or(&order.customer, |contact| &contact.email).clone();
+    async fn mail(
+        &self,
+        order: &OrderConfirmed,
+        #[key(&order.customer)] contact: &One<Contact>,
+        cx: &mut Context,
+    ) {
+        let to = contact
+            .as_ref()
+            .map_or(&order.customer, |contact| &contact.email)
+            .clone();
         let order = cx.saga_id().to_owned();
         cx.update(&order, move |mail: &mut One<Mail>| {
             let mail = mail.or_default();
@@ -53,7 +67,11 @@ impl Mailer {
 
 pub fn routes(notifications: Service, _: &Setting) -> Router {
     let show = async |State(service): State<Service>, Path(order): Path<String>| {
-        found::<Mail>(&service, &order).await.map(|it| Json(it.value))
+        found::<Mail>(&service, &order)
+            .await
+            .map(|it| Json(it.value))
     };
-    Router::new().route("/mails/{order}", get(show)).with_state(notifications)
+    Router::new()
+        .route("/mails/{order}", get(show))
+        .with_state(notifications)
 }

@@ -30,21 +30,46 @@ impl Payments {
         order: &StockReserved,
         #[key(&order.customer)] account: &mut One<Account>,
     ) -> Outcome<PaymentHeld, PaymentDeclined> {
-        let Some(account) = account.as_mut() else { return reject(PaymentDeclined::UnknownCustomer) };
-        let affordable = u64::try_from(order.total_cents).ok().filter(|&cents| cents <= account.available_cents);
-        let Some(cents) = affordable else { return reject(PaymentDeclined::InsufficientFunds) };
+        let Some(account) = account.as_mut() else {
+            return reject(PaymentDeclined::UnknownCustomer);
+        };
+        let affordable = u64::try_from(order.total_cents)
+            .ok()
+            .filter(|&cents| cents <= account.available_cents);
+        let Some(cents) = affordable else {
+            return reject(PaymentDeclined::InsufficientFunds);
+        };
         transfer(cents, &mut account.available_cents, &mut account.held_cents)?;
-        Ok(PaymentHeld { customer: order.customer.clone(), cents })
+        Ok(PaymentHeld {
+            customer: order.customer.clone(),
+            cents,
+        })
     }
 
-    pub fn capture(&self, held: &PaymentHeld, #[key(&held.customer)] account: &mut One<Account>) -> Result<()> {
+    pub fn capture(
+        &self,
+        held: &PaymentHeld,
+        #[key(&held.customer)] account: &mut One<Account>,
+    ) -> Result<()> {
         let account = account.existing()?;
-        transfer(held.cents, &mut account.held_cents, &mut account.spent_cents)
+        transfer(
+            held.cents,
+            &mut account.held_cents,
+            &mut account.spent_cents,
+        )
     }
 
-    pub fn release(&self, held: &PaymentHeld, #[key(&held.customer)] account: &mut One<Account>) -> Result<()> {
+    pub fn release(
+        &self,
+        held: &PaymentHeld,
+        #[key(&held.customer)] account: &mut One<Account>,
+    ) -> Result<()> {
         let account = account.existing()?;
-        transfer(held.cents, &mut account.held_cents, &mut account.available_cents)
+        transfer(
+            held.cents,
+            &mut account.held_cents,
+            &mut account.available_cents,
+        )
     }
 }
 
@@ -53,7 +78,10 @@ pub async fn fund(payments: &Service, customer: &str, cents: u64) -> Result<Acco
     let change = move |account: &mut One<Account>, _: &mut Context| {
         let account = account.or_default();
         let fits = fit_together(&[cents, account.held_cents, account.spent_cents]);
-        require(fits, "balance_cents is too large, with what is held and spent")?;
+        require(
+            fits,
+            "balance_cents is too large, with what is held and spent",
+        )?;
         account.available_cents = cents;
         Ok(account.clone())
     };
@@ -67,11 +95,16 @@ struct Balance {
 
 pub fn routes(payments: Service, _: &Setting) -> Router {
     type Payments = State<Service>;
-    let set = async |State(payments): Payments, Path(customer): Path<String>, Body(it): Body<Balance>| {
-        fund(&payments, &customer, it.balance_cents).await.map(Json)
-    };
+    let set =
+        async |State(payments): Payments, Path(customer): Path<String>, Body(it): Body<Balance>| {
+            fund(&payments, &customer, it.balance_cents).await.map(Json)
+        };
     let show = async |State(payments): Payments, Path(customer): Path<String>| {
-        found::<Account>(&payments, &customer).await.map(|it| Json(it.value))
+        found::<Account>(&payments, &customer)
+            .await
+            .map(|it| Json(it.value))
     };
-    Router::new().route("/accounts/{customer}", put(set).get(show)).with_state(payments)
+    Router::new()
+        .route("/accounts/{customer}", put(set).get(show))
+        .with_state(payments)
 }

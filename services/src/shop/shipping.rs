@@ -20,12 +20,18 @@ pub struct Shipping;
 #[pavane::handlers]
 impl Shipping {
     #[step(Checkout::Ship, compensate = unbook)]
-    fn book(&self, order: &OrderPlaced, #[key] parcel: &mut One<Parcel>) -> Outcome<Shipped, AddressRefused> {
+    fn book(
+        &self,
+        order: &OrderPlaced,
+        #[key] parcel: &mut One<Parcel>,
+    ) -> Outcome<Shipped, AddressRefused> {
         let country = order.country.clone();
         if country == "AQ" {
             return reject(AddressRefused { country });
         }
-        parcel.set(Parcel { country: country.clone() });
+        parcel.set(Parcel {
+            country: country.clone(),
+        });
         Ok(Shipped { country })
     }
 
@@ -36,7 +42,11 @@ impl Shipping {
 
 pub fn routes(shipping: Service, _: &Setting) -> Router {
     let show = async |State(shipping): State<Service>, Path(order): Path<String>| {
-        found::<Parcel>(&shipping, &order).await.map(|it| Json(it.value))
+        found::<Parcel>(&shipping, &order)
+            .await
+            .map(|it| Json(it.value))
     };
-    Router::new().route("/parcels/{order}", get(show)).with_state(shipping)
+    Router::new()
+        .route("/parcels/{order}", get(show))
+        .with_state(shipping)
 }

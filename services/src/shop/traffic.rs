@@ -10,11 +10,19 @@ use super::payments::{self, Account};
 use crate::launch::{Running, Setting};
 
 /// Each product's price in cents and stock. The last one soon runs out.
-pub const PRODUCTS: [(&str, u64, u64); 4] =
-    [("tea", 450, 100_000), ("kettle", 3900, 100_000), ("mug", 1200, 100_000), ("samovar", 24_000, 6)];
+pub const PRODUCTS: [(&str, u64, u64); 4] = [
+    ("tea", 450, 100_000),
+    ("kettle", 3900, 100_000),
+    ("mug", 1200, 100_000),
+    ("samovar", 24_000, 6),
+];
 /// Each account's balance. The last one soon runs out.
-pub const ACCOUNTS: [(&str, u64); 4] =
-    [("acme", 1 << 40), ("globex", 1 << 40), ("initech", 1 << 40), ("shoestring", 9000)];
+pub const ACCOUNTS: [(&str, u64); 4] = [
+    ("acme", 1 << 40),
+    ("globex", 1 << 40),
+    ("initech", 1 << 40),
+    ("shoestring", 9000),
+];
 
 /// An order that now and then meets each of the rejections. `below` picks a number below its argument.
 pub fn order(below: impl Fn(u64) -> u64) -> PlaceOrder {
@@ -23,7 +31,10 @@ pub fn order(below: impl Fn(u64) -> u64) -> PlaceOrder {
         1..4 => names[3],
         other => names[other % 3],
     };
-    let line = |_| Line { sku: pick(PRODUCTS.map(|(sku, ..)| sku), "unicorn").into(), quantity: 1 + below(3) };
+    let line = |_| Line {
+        sku: pick(PRODUCTS.map(|(sku, ..)| sku), "unicorn").into(),
+        quantity: 1 + below(3),
+    };
     let country = if below(12) == 0 { "AQ" } else { "NZ" };
     PlaceOrder {
         customer: pick(ACCOUNTS.map(|(name, _)| name), "nobody").into(),
@@ -49,10 +60,15 @@ pub async fn seed(inventory: Option<&Service>, payments: Option<&Service>) -> Re
 
 pub async fn run(services: Running, setting: Setting) -> Result<()> {
     seed(services.get("inventory"), services.get("payments")).await?;
-    let Some(orders) = services.get("orders") else { return Ok(()) };
+    let Some(orders) = services.get("orders") else {
+        return Ok(());
+    };
     loop {
         let id = format!("order-{:08x}", fastrand::u32(..));
-        orders.start::<Checkout>(&id, &order(|bound| fastrand::u64(..bound))).deadline(setting.deadline).await?;
+        orders
+            .start::<Checkout>(&id, &order(|bound| fastrand::u64(..bound)))
+            .deadline(setting.deadline)
+            .await?;
         tokio::time::sleep(Duration::from_millis(fastrand::u64(200..1200))).await;
     }
 }

@@ -38,13 +38,21 @@ impl<P: Provider> Billing<P> {
 
     /// It also runs if the charge never answered, so it goes by the charge's key, and accepts that there may be none.
     async fn refund(&self, call: &Call) -> Result<()> {
-        self.0.refund(Refund { trip: call.saga_id().into(), key: call.forward_key() }).await
+        self.0
+            .refund(Refund {
+                trip: call.saga_id().into(),
+                key: call.forward_key(),
+            })
+            .await
     }
 }
 
 pub fn routes(billing: Service, _: &Setting) -> Router {
-    let webhook = async |State(billing): State<Service>, Body(Webhook { token, cents }): Body<Webhook>| {
-        let answer = billing.finish(Trip::Charge, token, Ok(Charged { cents })).await?;
+    let webhook = async |State(billing): State<Service>,
+                         Body(Webhook { token, cents }): Body<Webhook>| {
+        let answer = billing
+            .finish(Trip::Charge, token, Ok(Charged { cents }))
+            .await?;
         let status = match answer {
             // After an abort the refund takes care of the charge, so the provider has nothing more to do.
             Finish::Accepted | Finish::Duplicate | Finish::TooLate => StatusCode::OK,
@@ -55,5 +63,7 @@ pub fn routes(billing: Service, _: &Setting) -> Router {
         };
         Ok::<_, Error>((status, Json(answer)))
     };
-    Router::new().route("/webhooks/charged", post(webhook)).with_state(billing)
+    Router::new()
+        .route("/webhooks/charged", post(webhook))
+        .with_state(billing)
 }

@@ -39,7 +39,11 @@ pub struct Hotel;
 #[pavane::handlers]
 impl Hotel {
     #[step(Trip::Hotel, compensate = unbook)]
-    fn book(&self, trip: &TripRequested, #[key(ALL)] rooms: &mut One<Capacity>) -> Outcome<RoomsBooked, NoRooms> {
+    fn book(
+        &self,
+        trip: &TripRequested,
+        #[key(ALL)] rooms: &mut One<Capacity>,
+    ) -> Outcome<RoomsBooked, NoRooms> {
         match trip.rooms {
             0 => skip(RoomsBooked { count: 0 }),
             count if rooms.or_default().take(count) => Ok(RoomsBooked { count }),
@@ -57,7 +61,11 @@ pub struct Cars;
 #[pavane::handlers]
 impl Cars {
     #[step(Trip::Car, compensate = unbook)]
-    fn book(&self, trip: &TripRequested, #[key(ALL)] cars: &mut One<Capacity>) -> Outcome<CarsBooked, NoCars> {
+    fn book(
+        &self,
+        trip: &TripRequested,
+        #[key(ALL)] cars: &mut One<Capacity>,
+    ) -> Outcome<CarsBooked, NoCars> {
         match trip.cars {
             0 => skip(CarsBooked { count: 0 }),
             count if cars.or_default().take(count) => Ok(CarsBooked { count }),
@@ -77,17 +85,31 @@ impl Airline {
     /// The trip's step is a saga of its own, which takes its verdict from the trip.
     #[step(Trip::Flight, then = booked)]
     fn fly(&self, trip: &TripRequested) -> Child<Flight, FlightBooked> {
-        if trip.seats == 0 { skip(FlightBooked { count: 0 }) } else { Ok(HoldSeats { count: trip.seats }) }
+        if trip.seats == 0 {
+            skip(FlightBooked { count: 0 })
+        } else {
+            Ok(HoldSeats { count: trip.seats })
+        }
     }
 
     fn booked(&self, tickets: &TicketsIssued) -> Result<FlightBooked> {
-        Ok(FlightBooked { count: tickets.count })
+        Ok(FlightBooked {
+            count: tickets.count,
+        })
     }
 
     #[step(Flight::Hold, compensate = release)]
-    fn hold(&self, wanted: &HoldSeats, #[key(ALL)] seats: &mut One<Capacity>) -> Outcome<SeatsHeld, NoSeats> {
+    fn hold(
+        &self,
+        wanted: &HoldSeats,
+        #[key(ALL)] seats: &mut One<Capacity>,
+    ) -> Outcome<SeatsHeld, NoSeats> {
         let count = wanted.count;
-        if seats.or_default().take(count) { Ok(SeatsHeld { count }) } else { reject(NoSeats { count }) }
+        if seats.or_default().take(count) {
+            Ok(SeatsHeld { count })
+        } else {
+            reject(NoSeats { count })
+        }
     }
 
     fn release(&self, held: &SeatsHeld, #[key(ALL)] seats: &mut One<Capacity>) -> Result<()> {
@@ -101,13 +123,19 @@ impl Airline {
 }
 
 pub async fn available(service: &Service) -> Result<Option<u64>, Error> {
-    Ok(service.get::<Capacity>(ALL).await?.map(|capacity| capacity.value.available))
+    Ok(service
+        .get::<Capacity>(ALL)
+        .await?
+        .map(|capacity| capacity.value.available))
 }
 
 pub async fn set(service: &Service, available: u64) -> Result<(), Error> {
     let change = move |capacity: &mut One<Capacity>, _: &mut Context| {
         let capacity = capacity.or_default();
-        require(fit_together(&[available, capacity.booked]), "available is too large, with what is booked")?;
+        require(
+            fit_together(&[available, capacity.booked]),
+            "available is too large, with what is booked",
+        )?;
         capacity.available = available;
         Ok(())
     };
@@ -116,11 +144,18 @@ pub async fn set(service: &Service, available: u64) -> Result<(), Error> {
 
 pub fn routes(service: Service, _: &Setting) -> Router {
     async fn show(State(service): State<Service>) -> Result<Json<Value>, Error> {
-        Ok(Json(json!({ "available": available(&service).await?.unwrap_or(0) })))
+        Ok(Json(
+            json!({ "available": available(&service).await?.unwrap_or(0) }),
+        ))
     }
     let write = async |service: State<Service>, Body(capacity): Body<Capacity>| {
         set(&service, capacity.available).await?;
         show(service).await
     };
-    Router::new().route(&format!("/capacity/{}", service.name()), put(write).get(show)).with_state(service)
+    Router::new()
+        .route(
+            &format!("/capacity/{}", service.name()),
+            put(write).get(show),
+        )
+        .with_state(service)
 }

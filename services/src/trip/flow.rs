@@ -62,7 +62,10 @@ pub struct BookTrip {
 impl BookTrip {
     /// 10,000 cents for each room, car and seat, if that is an amount.
     pub fn cents(&self) -> Option<u64> {
-        self.rooms.checked_add(self.cars)?.checked_add(self.seats)?.checked_mul(10_000)
+        self.rooms
+            .checked_add(self.cars)?
+            .checked_add(self.seats)?
+            .checked_mul(10_000)
     }
 }
 

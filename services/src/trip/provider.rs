@@ -65,7 +65,13 @@ impl Ledger {
     /// `None` if no answer gets back.
     pub fn charge(&mut self, request: &ChargeRequest) -> Option<Answer> {
         let is_repeat = self.0.contains_key(&request.key);
-        self.0.entry(request.key.clone()).or_insert(if request.card == Card::Declined { 0 } else { request.cents });
+        self.0
+            .entry(request.key.clone())
+            .or_insert(if request.card == Card::Declined {
+                0
+            } else {
+                request.cents
+            });
         match request.card {
             Card::Ok => Some(Answer::Charged),
             Card::Declined => Some(Answer::Declined),
@@ -93,17 +99,33 @@ impl Client {
     pub fn new(url: String) -> Self {
         pavane::install_tls_provider();
         // The sandbox speaks plain HTTP, so this needs no CA certificates.
-        Self { http: reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap_or_default(), url }
+        Self {
+            http: reqwest::Client::builder()
+                .no_proxy()
+                .tls_certs_only([])
+                .build()
+                .unwrap_or_default(),
+            url,
+        }
     }
 
     async fn post(&self, path: &str, body: &impl Serialize) -> reqwest::Result<reqwest::Response> {
-        self.http.post(format!("{}{path}", self.url)).json(body).send().await?.error_for_status()
+        self.http
+            .post(format!("{}{path}", self.url))
+            .json(body)
+            .send()
+            .await?
+            .error_for_status()
     }
 }
 
 impl Provider for Client {
     async fn charge(&self, request: ChargeRequest) -> Result<Answer> {
-        Ok(self.post("/provider/charges", &request).await?.json().await?)
+        Ok(self
+            .post("/provider/charges", &request)
+            .await?
+            .json()
+            .await?)
     }
 
     async fn refund(&self, refund: Refund) -> Result<()> {
@@ -121,12 +143,22 @@ impl Webhooks {
     }
 }
 
-async fn charge(State(provider): State<Service>, Body(request): Body<ChargeRequest>) -> Result<Response, Error> {
+async fn charge(
+    State(provider): State<Service>,
+    Body(request): Body<ChargeRequest>,
+) -> Result<Response, Error> {
     let (trip, card) = (request.trip.clone(), request.card);
     let charge = move |ledger: &mut One<Ledger>, cx: &mut Context| {
         let answer = ledger.or_default().charge(&request);
         if answer == Some(Answer::Later) {
-            cx.schedule(&request.key, WEBHOOK_DELAY, &Webhook { token: request.token, cents: request.cents });
+            cx.schedule(
+                &request.key,
+                WEBHOOK_DELAY,
+                &Webhook {
+                    token: request.token,
+                    cents: request.cents,
+                },
+            );
         }
         Ok(answer)
     };
@@ -138,7 +170,8 @@ async fn charge(State(provider): State<Service>, Body(request): Body<ChargeReque
 }
 
 pub fn routes(provider: Service, _: &Setting) -> Router {
-    let refund = async |State(provider): State<Service>, Body(Refund { trip, key }): Body<Refund>| {
+    let refund = async |State(provider): State<Service>,
+                        Body(Refund { trip, key }): Body<Refund>| {
         let refund = move |ledger: &mut One<Ledger>, _: &mut Context| {
             ledger.or_default().refund(&key);
             Ok(())
@@ -146,9 +179,18 @@ pub fn routes(provider: Service, _: &Setting) -> Router {
         provider.update(&trip, refund).await.map(drop)
     };
     let net = async |State(provider): State<Service>, Path(trip): Path<String>| {
-        let cents = provider.get::<Ledger>(&trip).await?.map_or(0, |ledger| ledger.value.net_cents());
-        Ok::<_, Error>(Json(json!({ "net_cents": u64::try_from(cents).unwrap_or(u64::MAX) })))
+        let cents = provider
+            .get::<Ledger>(&trip)
+            .await?
+            .map_or(0, |ledger| ledger.value.net_cents());
+        Ok::<_, Error>(Json(
+            json!({ "net_cents": u64::try_from(cents).unwrap_or(u64::MAX) }),
+        ))
     };
-    let routes = Router::new().route("/provider/charges", post(charge)).route("/provider/refunds", post(refund));
-    routes.route("/provider/charges/{trip}", get(net)).with_state(provider)
+    let routes = Router::new()
+        .route("/provider/charges", post(charge))
+        .route("/provider/refunds", post(refund));
+    routes
+        .route("/provider/charges/{trip}", get(net))
+        .with_state(provider)
 }

@@ -27,9 +27,17 @@ struct Sandbox {
 
 impl Provider for Sandbox {
     async fn charge(&self, request: ChargeRequest) -> Result<Answer> {
-        let answer = self.ledgers.lock().entry(request.trip.clone()).or_default().charge(&request);
+        let answer = self
+            .ledgers
+            .lock()
+            .entry(request.trip.clone())
+            .or_default()
+            .charge(&request);
         if answer == Some(Answer::Later) {
-            let _ = self.webhooks.send(Webhook { token: request.token, cents: request.cents });
+            let _ = self.webhooks.send(Webhook {
+                token: request.token,
+                cents: request.cents,
+            });
         }
         tokio::time::sleep(WEBHOOK_DELAY / 10).await;
         match answer {
@@ -39,36 +47,68 @@ impl Provider for Sandbox {
     }
 
     async fn refund(&self, refund: Refund) -> Result<()> {
-        self.ledgers.lock().entry(refund.trip).or_default().refund(&refund.key);
+        self.ledgers
+            .lock()
+            .entry(refund.trip)
+            .or_default()
+            .refund(&refund.key);
         Ok(())
     }
 }
 
 pub async fn trade(agency: &Harness, sagas: usize) {
     let (webhooks, mut due) = mpsc::unbounded_channel();
-    let sandbox = Sandbox { ledgers: Arc::default(), webhooks };
+    let sandbox = Sandbox {
+        ledgers: Arc::default(),
+        webhooks,
+    };
     let (ledgers, provider) = (sandbox.ledgers.clone(), sandbox);
-    agency.service("trips", |service| service.handle(Trips)).await;
-    agency.service("hotel", |service| service.handle(Hotel)).await;
+    agency
+        .service("trips", |service| service.handle(Trips))
+        .await;
+    agency
+        .service("hotel", |service| service.handle(Hotel))
+        .await;
     agency.service("car", |service| service.handle(Cars)).await;
-    agency.service("flight", |service| service.handle(Airline)).await;
-    agency.service("billing", move |service| service.handle(Billing(provider.clone()))).await;
+    agency
+        .service("flight", |service| service.handle(Airline))
+        .await;
+    agency
+        .service("billing", move |service| {
+            service.handle(Billing(provider.clone()))
+        })
+        .await;
     for supplier in SUPPLIERS {
         agency.require(
-            capacity::set(&agency.replica(supplier).await, CAPACITY).await.is_ok(),
+            capacity::set(&agency.replica(supplier).await, CAPACITY)
+                .await
+                .is_ok(),
             "the capacity could not be set",
         );
     }
 
     // Some webhooks overtake the answer that announces them. One that is not delivered leaves its trip to the deadline.
-    let webhooks =
-        stream::poll_fn(|cx| due.poll_recv(cx)).for_each_concurrent(None, async |Webhook { token, cents }| {
+    let webhooks = stream::poll_fn(|cx| due.poll_recv(cx)).for_each_concurrent(
+        None,
+        async |Webhook { token, cents }| {
             tokio::time::sleep(WEBHOOK_DELAY * agency.random(2) as u32).await;
-            let _ = agency.replica("billing").await.finish(Trip::Charge, token, Ok(Charged { cents })).await;
-        });
+            let _ = agency
+                .replica("billing")
+                .await
+                .finish(Trip::Charge, token, Ok(Charged { cents }))
+                .await;
+        },
+    );
     let trips = stream::iter(0..sagas).map(async |number| {
-        let (id, trip) = (format!("trip-{number}"), traffic::trip(|bound| agency.random(bound)));
-        (agency.insist::<Trip>(&id, &trip).await.is_committed(), id, trip)
+        let (id, trip) = (
+            format!("trip-{number}"),
+            traffic::trip(|bound| agency.random(bound)),
+        );
+        (
+            agency.insist::<Trip>(&id, &trip).await.is_committed(),
+            id,
+            trip,
+        )
     });
     let trips = tokio::select! { biased;
         trips = agency.storm(trips.buffer_unordered(CALLERS).collect::<Vec<_>>()) => trips,
@@ -77,9 +117,14 @@ pub async fn trade(agency: &Harness, sagas: usize) {
 
     let mut booked = [0; 3];
     for (is_confirmed, id, trip) in trips {
-        let (charged, owed) =
-            (ledgers.lock().get(&id).map_or(0, Ledger::net_cents), trip.cents().filter(|_| is_confirmed).unwrap_or(0));
-        agency.require(charged == owed.into(), format_args!("{id:?} was charged {charged}, and owes {owed}"));
+        let (charged, owed) = (
+            ledgers.lock().get(&id).map_or(0, Ledger::net_cents),
+            trip.cents().filter(|_| is_confirmed).unwrap_or(0),
+        );
+        agency.require(
+            charged == owed.into(),
+            format_args!("{id:?} was charged {charged}, and owes {owed}"),
+        );
         booked
             .iter_mut()
             .zip([trip.rooms, trip.cars, trip.seats])

@@ -13,10 +13,29 @@ pub const CAPACITY: u64 = 100_000;
 
 /// A trip that now and then wants too much, or has a troublesome card. `below` picks a number below its argument.
 pub fn trip(below: impl Fn(u64) -> u64) -> BookTrip {
-    let count = || if below(25) == 0 { 2 * CAPACITY } else { below(4) };
-    let cards =
-        [Card::Ok, Card::Ok, Card::Ok, Card::Webhook, Card::Webhook, Card::LostReply, Card::Declined, Card::Silent];
-    BookTrip { rooms: count(), cars: count(), seats: count(), card: cards[below(8) as usize] }
+    let count = || {
+        if below(25) == 0 {
+            2 * CAPACITY
+        } else {
+            below(4)
+        }
+    };
+    let cards = [
+        Card::Ok,
+        Card::Ok,
+        Card::Ok,
+        Card::Webhook,
+        Card::Webhook,
+        Card::LostReply,
+        Card::Declined,
+        Card::Silent,
+    ];
+    BookTrip {
+        rooms: count(),
+        cars: count(),
+        seats: count(),
+        card: cards[below(8) as usize],
+    }
 }
 
 pub async fn run(services: Running, setting: Setting) -> Result<()> {
@@ -25,10 +44,15 @@ pub async fn run(services: Running, setting: Setting) -> Result<()> {
             capacity::set(supplier, CAPACITY).await?;
         }
     }
-    let Some(trips) = services.get("trips") else { return Ok(()) };
+    let Some(trips) = services.get("trips") else {
+        return Ok(());
+    };
     loop {
         let id = format!("trip-{:08x}", fastrand::u32(..));
-        trips.start::<Trip>(&id, &trip(|bound| fastrand::u64(..bound))).deadline(setting.deadline).await?;
+        trips
+            .start::<Trip>(&id, &trip(|bound| fastrand::u64(..bound)))
+            .deadline(setting.deadline)
+            .await?;
         tokio::time::sleep(Duration::from_millis(fastrand::u64(500..2500))).await;
     }
 }

@@ -27,15 +27,38 @@ pub struct Trips;
 #[pavane::handlers]
 impl Trips {
     #[step(Trip::Request, complete = confirm, compensate = cancel)]
-    fn request(&self, request: &BookTrip, #[key] booking: &mut One<Booking>) -> Outcome<TripRequested> {
-        let Some(cents) = request.cents() else { return fatal("the trip costs more than can be counted") };
-        booking.set(Booking { request: request.clone(), status: Status::Pending, reason: None });
-        let &BookTrip { rooms, cars, seats, card } = request;
-        Ok(TripRequested { rooms, cars, seats, cents, card })
+    fn request(
+        &self,
+        request: &BookTrip,
+        #[key] booking: &mut One<Booking>,
+    ) -> Outcome<TripRequested> {
+        let Some(cents) = request.cents() else {
+            return fatal("the trip costs more than can be counted");
+        };
+        booking.set(Booking {
+            request: request.clone(),
+            status: Status::Pending,
+            reason: None,
+        });
+        let &BookTrip {
+            rooms,
+            cars,
+            seats,
+            card,
+        } = request;
+        Ok(TripRequested {
+            rooms,
+            cars,
+            seats,
+            cents,
+            card,
+        })
     }
 
     fn confirm(&self, #[key] booking: &mut One<Booking>) -> Result<()> {
-        booking.existing().map(|booking| booking.status = Status::Confirmed)
+        booking
+            .existing()
+            .map(|booking| booking.status = Status::Confirmed)
     }
 
     fn cancel(&self, #[key] booking: &mut One<Booking>, call: &Call) -> Result<()> {
@@ -52,7 +75,9 @@ impl Trips {
 }
 
 pub fn routes(trips: Service, setting: &Setting) -> Router {
-    Router::new().route("/trips/{id}", put(book).get(show)).with_state((trips, setting.deadline))
+    Router::new()
+        .route("/trips/{id}", put(book).get(show))
+        .with_state((trips, setting.deadline))
 }
 
 type Agency = State<(Service, Duration)>;
@@ -64,11 +89,23 @@ async fn book(
     Body(request): Body<BookTrip>,
 ) -> Result<Json<Value>, Error> {
     let State((trips, deadline)) = &agency;
-    require(request.cents().is_some(), "rooms, cars and seats together cost more than an amount can hold")?;
+    require(
+        request.cents().is_some(),
+        "rooms, cars and seats together cost more than an amount can hold",
+    )?;
     let saga = match trips.get::<Booking>(&id).await? {
-        None => Some(trips.start::<Trip>(&id, &request).deadline(*deadline).await?),
+        None => Some(
+            trips
+                .start::<Trip>(&id, &request)
+                .deadline(*deadline)
+                .await?,
+        ),
         Some(booking) if booking.value.request == request => trips.saga(&id).await?,
-        Some(_) => return Err(Error::Conflict(format!("the trip {id:?} was requested with another body"))),
+        Some(_) => {
+            return Err(Error::Conflict(format!(
+                "the trip {id:?} was requested with another body"
+            )));
+        }
     };
     settled_within(wait, saga).await;
     show(agency, Path(id)).await.map_err(lost_start)
@@ -76,5 +113,7 @@ async fn book(
 
 async fn show(State((trips, _)): Agency, Path(id): Path<String>) -> Result<Json<Value>, Error> {
     let booking = found::<Booking>(&trips, &id).await?.value;
-    Ok(Json(json!({ "id": id, "status": booking.status, "reason": booking.reason })))
+    Ok(Json(
+        json!({ "id": id, "status": booking.status, "reason": booking.reason }),
+    ))
 }

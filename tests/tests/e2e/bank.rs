@@ -35,7 +35,11 @@ pub fn in_folder(system: &System, folder: &str) -> Config {
 }
 
 pub async fn balance(service: &Service, key: &str) -> Option<i64> {
-    service.get::<Balance>(key).await.unwrap().map(|balance| balance.value.0)
+    service
+        .get::<Balance>(key)
+        .await
+        .unwrap()
+        .map(|balance| balance.value.0)
 }
 
 pub async fn set(service: &Service, key: &str, cents: Option<i64>) -> Result<(), Error> {
@@ -48,7 +52,14 @@ pub async fn set(service: &Service, key: &str, cents: Option<i64>) -> Result<(),
 
 /// Stops it once all is in the journal, and closes its files.
 pub async fn close(service: Service) {
-    eventually("all is published", async || service.vitals().await.ok().filter(|it| it.outbox_age == 0.0)).await;
+    eventually("all is published", async || {
+        service
+            .vitals()
+            .await
+            .ok()
+            .filter(|it| it.outbox_age == 0.0)
+    })
+    .await;
     service.stop().await.unwrap();
     if let Some(Pool::Sqlite(pool)) = service.pool() {
         pool.close().await;
@@ -61,8 +72,22 @@ pub fn sql(system: &System, statements: &str) -> String {
 
 /// Emits a deposit, however often that has to be tried, and waits until the deposits have grown.
 pub async fn deposit(service: &Service) {
-    let total = async || Some(service.get::<Balance>("deposits").await.ok()?.map_or(0, |it| it.value.0));
+    let total = async || {
+        Some(
+            service
+                .get::<Balance>("deposits")
+                .await
+                .ok()?
+                .map_or(0, |it| it.value.0),
+        )
+    };
     let before = eventually("the deposits can be read", total).await;
-    eventually("a deposit is taken", async || service.emit(&Deposit(1)).await.ok()).await;
-    eventually("it is booked", async || total().await.filter(|&now| now > before)).await;
+    eventually("a deposit is taken", async || {
+        service.emit(&Deposit(1)).await.ok()
+    })
+    .await;
+    eventually("it is booked", async || {
+        total().await.filter(|&now| now > before)
+    })
+    .await;
 }

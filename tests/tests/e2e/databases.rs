@@ -24,9 +24,16 @@ async fn silent_connections_are_dropped_from_pavanes_pool_and_from_a_users() -> 
     let system = behind_a_proxy();
     let server = system.postgres.as_ref().unwrap();
     // Were these dropped only one by one, each after its deadline, the test would run out of time.
-    let pool = PgPoolOptions::new().max_connections(40).connect(&server.url()).await?;
+    let pool = PgPoolOptions::new()
+        .max_connections(40)
+        .connect(&server.url())
+        .await?;
     drop(try_join_all((0..40).map(|_| pool.acquire())).await?);
-    let theirs = Service::builder("branch", system.config()).handle(Bank).pool(pool).spawn().await?;
+    let theirs = Service::builder("branch", system.config())
+        .handle(Bank)
+        .pool(pool)
+        .spawn()
+        .await?;
     let own = bank::spawn(system.config()).await?;
     tokio::join!(deposit(&own), deposit(&theirs));
 
@@ -34,7 +41,10 @@ async fn silent_connections_are_dropped_from_pavanes_pool_and_from_a_users() -> 
     proxy.silence(proxy.links());
     tokio::join!(deposit(&own), deposit(&theirs));
     eventually("each deposit is booked once by each service", async || {
-        let totals = [balance(&own, "deposits").await, balance(&theirs, "deposits").await];
+        let totals = [
+            balance(&own, "deposits").await,
+            balance(&theirs, "deposits").await,
+        ];
         (totals == [Some(4); 2]).then_some(())
     })
     .await;
@@ -47,11 +57,26 @@ async fn connections_to_a_server_that_has_become_read_only_are_dropped() -> Resu
     let service = bank::spawn(system.config()).await?;
     deposit(&service).await;
     // The role's setting reaches only new connections, and the server's reaches the open ones.
-    sql(&system, "ALTER ROLE pavane SET default_transaction_read_only = off");
-    sql(&system, "ALTER SYSTEM SET default_transaction_read_only = on");
+    sql(
+        &system,
+        "ALTER ROLE pavane SET default_transaction_read_only = off",
+    );
+    sql(
+        &system,
+        "ALTER SYSTEM SET default_transaction_read_only = on",
+    );
     sql(&system, "SELECT pg_reload_conf()");
-    let log = system.postgres.as_ref().unwrap().folder().join("postgres.log");
-    let has_refused = || std::fs::read_to_string(&log).unwrap().contains("in a read-only transaction");
+    let log = system
+        .postgres
+        .as_ref()
+        .unwrap()
+        .folder()
+        .join("postgres.log");
+    let has_refused = || {
+        std::fs::read_to_string(&log)
+            .unwrap()
+            .contains("in a read-only transaction")
+    };
     eventually("a write is refused", async || has_refused().then_some(())).await;
     deposit(&service).await;
     Ok(())
@@ -62,25 +87,50 @@ async fn a_refusal_that_cannot_pass_stops_the_start_with_its_cause() -> Result<(
     let system = System::new(1, true);
     let server = system.postgres.as_ref().unwrap();
     let rules = server.folder().join("data/pg_hba.conf");
-    std::fs::write(&rules, format!("host all guarded all scram-sha-256\n{}", std::fs::read_to_string(&rules)?))?;
-    sql(&system, "CREATE USER guarded PASSWORD 'right'; CREATE USER reader; SELECT pg_reload_conf()");
-    let read_only = "GRANT USAGE ON SCHEMA bank TO reader; GRANT SELECT ON ALL TABLES IN SCHEMA bank TO reader";
+    std::fs::write(
+        &rules,
+        format!(
+            "host all guarded all scram-sha-256\n{}",
+            std::fs::read_to_string(&rules)?
+        ),
+    )?;
+    sql(
+        &system,
+        "CREATE USER guarded PASSWORD 'right'; CREATE USER reader; SELECT pg_reload_conf()",
+    );
+    let read_only =
+        "GRANT USAGE ON SCHEMA bank TO reader; GRANT SELECT ON ALL TABLES IN SCHEMA bank TO reader";
     sql(&system, &(pavane::migration_sql("bank", 0)? + read_only));
 
     let url = server.url();
     let cases = [
-        (url.replace("pavane@", "guarded:hunter2@"), "password authentication failed"),
+        (
+            url.replace("pavane@", "guarded:hunter2@"),
+            "password authentication failed",
+        ),
         (url.clone() + "x", "does not exist"),
-        (url.replace("pavane@", "reader@"), "GRANT DELETE, INSERT, UPDATE"),
-        (url.replace("pavane@", "guarded:right@"), "permission denied"),
-        (url.clone() + "?sslrootcert=system", "TLS to the database failed"),
+        (
+            url.replace("pavane@", "reader@"),
+            "GRANT DELETE, INSERT, UPDATE",
+        ),
+        (
+            url.replace("pavane@", "guarded:right@"),
+            "permission denied",
+        ),
+        (
+            url.clone() + "?sslrootcert=system",
+            "TLS to the database failed",
+        ),
         (url.replace("@", "@localhost:1,"), "several hosts"),
     ];
     for (url, cause) in cases {
         let mut config = system.config();
         config.database_url = Some(url);
         let error = bank::spawn(config).await.unwrap_err();
-        assert!(matches!(&error, Error::Config(text) if text.contains(cause) && !text.contains("hunter2")), "{error}");
+        assert!(
+            matches!(&error, Error::Config(text) if text.contains(cause) && !text.contains("hunter2")),
+            "{error}"
+        );
     }
     Ok(())
 }
@@ -88,7 +138,10 @@ async fn a_refusal_that_cannot_pass_stops_the_start_with_its_cause() -> Result<(
 #[tokio::test(flavor = "multi_thread")]
 async fn more_services_than_connections_share_a_users_pool() -> Result<()> {
     let system = System::new(1, true);
-    let pool = PgPoolOptions::new().max_connections(4).connect(&system.postgres.as_ref().unwrap().url()).await?;
+    let pool = PgPoolOptions::new()
+        .max_connections(4)
+        .connect(&system.postgres.as_ref().unwrap().url())
+        .await?;
     let mut services = Vec::new();
     for number in 0..6 {
         let builder = Service::builder(&format!("branch{number}"), system.config()).handle(Bank);
@@ -97,7 +150,12 @@ async fn more_services_than_connections_share_a_users_pool() -> Result<()> {
     for service in &services {
         deposit(service).await;
     }
-    assert_eq!(sqlx::query_scalar::<_, i32>("SELECT 7").fetch_one(&pool).await?, 7);
+    assert_eq!(
+        sqlx::query_scalar::<_, i32>("SELECT 7")
+            .fetch_one(&pool)
+            .await?,
+        7
+    );
     Ok(())
 }
 
@@ -106,20 +164,28 @@ async fn a_damaged_sqlite_file_stops_the_service_and_says_how_to_rebuild() -> Re
     let system = System::new(1, false);
     let service = bank::spawn(system.config()).await?;
     deposit(&service).await;
-    let Some(Pool::Sqlite(pool)) = service.pool() else { unreachable!() };
-    let index =
-        "SELECT (rootpage - 1) * page_size FROM sqlite_master, pragma_page_size WHERE name = 'pavane_record_due'";
+    let Some(Pool::Sqlite(pool)) = service.pool() else {
+        unreachable!()
+    };
+    let index = "SELECT (rootpage - 1) * page_size FROM sqlite_master, pragma_page_size WHERE name = 'pavane_record_due'";
     let index: u64 = sqlx::query_scalar(index).fetch_one(pool).await?;
     close(service).await;
 
-    let mut file = std::fs::File::options().write(true).open(system.folder().join("bank/store.db"))?;
+    let mut file = std::fs::File::options()
+        .write(true)
+        .open(system.folder().join("bank/store.db"))?;
     file.seek(SeekFrom::Start(index))?;
     file.write_all(&[0; 512])?;
-    let with_a_zeroed_page = async { bank::spawn(system.config()).await?.stopped().await }.await.unwrap_err();
+    let with_a_zeroed_page = async { bank::spawn(system.config()).await?.stopped().await }
+        .await
+        .unwrap_err();
     file.set_len(6000)?;
     let truncated = bank::spawn(system.config()).await.unwrap_err();
     for error in [with_a_zeroed_page, truncated] {
-        assert!(matches!(&error, Error::Recovery(text) if text.contains("rebuild it from the journal")), "{error}");
+        assert!(
+            matches!(&error, Error::Recovery(text) if text.contains("rebuild it from the journal")),
+            "{error}"
+        );
     }
     Ok(())
 }
@@ -129,9 +195,22 @@ async fn the_tracker_runs_on_exported_migrations_as_a_user_who_can_create_nothin
     let mut system = System::new(1, true);
     let grants = "CREATE USER app; GRANT USAGE ON SCHEMA tracker TO app;
                   GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA tracker TO app";
-    sql(&system, &(printed(system.pavane(&["migrations", "tracker"]), 0) + grants));
+    sql(
+        &system,
+        &(printed(system.pavane(&["migrations", "tracker"]), 0) + grants),
+    );
     system.add(["orders"]).await;
-    system.pooler_url = Some(system.postgres.as_ref().unwrap().url().replace("pavane@", "app@"));
+    system.pooler_url = Some(
+        system
+            .postgres
+            .as_ref()
+            .unwrap()
+            .url()
+            .replace("pavane@", "app@"),
+    );
     system.add(["tracker"]).await;
-    http::until(&system.url("tracker", "/api/services"), |services| services[0]["name"] == "orders").await;
+    http::until(&system.url("tracker", "/api/services"), |services| {
+        services[0]["name"] == "orders"
+    })
+    .await;
 }

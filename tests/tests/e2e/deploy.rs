@@ -59,9 +59,17 @@ macro_rules! build {
         #[pavane::handlers]
         impl Payments {
             #[step(Checkout::Charge, compensate = keep)]
-            fn charge(&self, placed: &Placed, #[key("sum")] sum: &mut One<Sum>) -> Outcome<Charged, Declined> {
+            fn charge(
+                &self,
+                placed: &Placed,
+                #[key("sum")] sum: &mut One<Sum>,
+            ) -> Outcome<Charged, Declined> {
                 sum.or_default().0 += placed.$field;
-                if placed.$field.is_multiple_of(5) { reject(Declined) } else { Ok(Charged) }
+                if placed.$field.is_multiple_of(5) {
+                    reject(Declined)
+                } else {
+                    Ok(Charged)
+                }
             }
         }
     };
@@ -118,12 +126,22 @@ async fn roll(owner_first: bool) -> Result<()> {
         while !is_done.load(Ordering::SeqCst) {
             let number = placed.load(Ordering::SeqCst);
             let (owner, is_new) = fastrand::choice(Vec::from_iter(
-                replicas.lock().iter().filter(|(it, _)| it.name() == "orders").cloned(),
+                replicas
+                    .lock()
+                    .iter()
+                    .filter(|(it, _)| it.name() == "orders")
+                    .cloned(),
             ))
             .unwrap();
             let started = match is_new {
-                true => owner.start::<new::Checkout>(&number.to_string(), &new::Order(number)).await.map(drop),
-                false => owner.start::<old::Checkout>(&number.to_string(), &old::Order(number)).await.map(drop),
+                true => owner
+                    .start::<new::Checkout>(&number.to_string(), &new::Order(number))
+                    .await
+                    .map(drop),
+                false => owner
+                    .start::<old::Checkout>(&number.to_string(), &old::Order(number))
+                    .await
+                    .map(drop),
             };
             placed.fetch_add(started.is_ok().into(), Ordering::SeqCst);
             tokio::time::sleep(std::time::Duration::from_millis(10)).await;
@@ -138,9 +156,14 @@ async fn roll(owner_first: bool) -> Result<()> {
         for name in names {
             let (service, goal) = (start(name, true).await, placed.load(Ordering::SeqCst) + 40);
             replicas.lock().push((service, true));
-            eventually("both builds have had orders", async || (placed.load(Ordering::SeqCst) > goal).then_some(()))
-                .await;
-            let old = replicas.lock().extract_if(.., |(it, is_new)| it.name() == name && !*is_new).next();
+            eventually("both builds have had orders", async || {
+                (placed.load(Ordering::SeqCst) > goal).then_some(())
+            })
+            .await;
+            let old = replicas
+                .lock()
+                .extract_if(.., |(it, is_new)| it.name() == name && !*is_new)
+                .next();
             if let Some((old, _)) = old {
                 old.stop().await.unwrap();
             }
@@ -150,11 +173,20 @@ async fn roll(owner_first: bool) -> Result<()> {
     tokio::join!(load, deploy);
 
     let (replicas, placed) = (replicas.into_inner(), placed.into_inner());
-    let owner = &replicas.iter().find(|(it, _)| it.name() == "orders").unwrap().0;
+    let owner = &replicas
+        .iter()
+        .find(|(it, _)| it.name() == "orders")
+        .unwrap()
+        .0;
     for number in 0..placed {
-        let saga = owner.saga::<new::Checkout>(&number.to_string()).await?.unwrap();
+        let saga = owner
+            .saga::<new::Checkout>(&number.to_string())
+            .await?
+            .unwrap();
         assert_eq!(
-            tokio::time::timeout(std::time::Duration::from_secs(90), saga.settled()).await??.is_committed(),
+            tokio::time::timeout(std::time::Duration::from_secs(90), saga.settled())
+                .await??
+                .is_committed(),
             number % 5 > 0
         );
     }
@@ -165,7 +197,11 @@ async fn roll(owner_first: bool) -> Result<()> {
         } else {
             sum == (0..placed).filter(|number| number % 5 > 0).sum::<u64>()
         };
-        assert!(is_right && service.parked(1).await?.is_empty(), "{} has {sum} of {placed} orders", service.name());
+        assert!(
+            is_right && service.parked(1).await?.is_empty(),
+            "{} has {sum} of {placed} orders",
+            service.name()
+        );
         service.stop().await?;
     }
     Ok(())
@@ -259,13 +295,17 @@ team!(parallel, "seats.held", "seats.refused", { Open: Wanted => Opened; Hold: O
 
 const TEAMS: [&str; 3] = ["trips", "seats", "cards"];
 
-async fn running(system: &System, services: impl IntoIterator<Item = ServiceBuilder>) -> Vec<Service> {
+async fn running(
+    system: &System,
+    services: impl IntoIterator<Item = ServiceBuilder>,
+) -> Vec<Service> {
     let mut running = Vec::new();
     for service in services {
         running.push(service.spawn().await.unwrap());
     }
     let operator = system.operator().await;
-    let have_announced = async || (operator.extent().await.ok()?.messages >= running.len() as u64).then_some(());
+    let have_announced =
+        async || (operator.extent().await.ok()?.messages >= running.len() as u64).then_some(());
     eventually("each has published its manifest", have_announced).await;
     running
 }
@@ -280,41 +320,82 @@ fn check(system: &System, build: serde_json::Value, code: i32) -> String {
 async fn check_names_what_differs_between_the_teams_copies_of_a_plan() {
     let system = System::new(1, false);
     let _running = running(&system, TEAMS.map(|name| agreed::service(name, &system))).await;
-    check(&system, pavane::manifests(&TEAMS.map(|name| agreed::service(name, &system))), 0);
+    check(
+        &system,
+        pavane::manifests(&TEAMS.map(|name| agreed::service(name, &system))),
+        0,
+    );
     // A change that every team makes at once is no mismatch.
-    check(&system, pavane::manifests(&TEAMS.map(|name| renamed::service(name, &system))), 0);
-    check(&system, pavane::manifests(&TEAMS.map(|name| pivoted::service(name, &system))), 0);
+    check(
+        &system,
+        pavane::manifests(&TEAMS.map(|name| renamed::service(name, &system))),
+        0,
+    );
+    check(
+        &system,
+        pavane::manifests(&TEAMS.map(|name| pivoted::service(name, &system))),
+        0,
+    );
     for (build, problem) in [
         (
             renamed::service("seats", &system),
             "takes seats.held, which no step before it emits: trip.Hold in seats emits seats.kept",
         ),
-        (renamed::service("cards", &system), "trip.Pay in cards takes seats.kept"),
-        (renamed_refusal::service("seats", &system), "emits seats.full, and trip.Open in trips would never hear of it"),
-        (pivoted::service("cards", &system), "trip.Pay has no undo in cards"),
+        (
+            renamed::service("cards", &system),
+            "trip.Pay in cards takes seats.kept",
+        ),
+        (
+            renamed_refusal::service("seats", &system),
+            "emits seats.full, and trip.Open in trips would never hear of it",
+        ),
+        (
+            pivoted::service("cards", &system),
+            "trip.Pay has no undo in cards",
+        ),
     ] {
         let problems = check(&system, pavane::manifests(&[build]), 1);
-        assert!(problems.contains(problem) && problems.contains("problems found: 1"), "{problems}");
+        assert!(
+            problems.contains(problem) && problems.contains("problems found: 1"),
+            "{problems}"
+        );
     }
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn doctor_names_an_event_that_a_running_step_waits_for_under_another_name() {
     let system = System::new(1, false);
-    let services =
-        [waiting::service("trips", &system), renamed::service("seats", &system), waiting::service("cards", &system)];
+    let services = [
+        waiting::service("trips", &system),
+        renamed::service("seats", &system),
+        waiting::service("cards", &system),
+    ];
     let _running = running(&system, services).await;
     let problems = printed(system.pavane(&["doctor"]), 1);
-    assert!(problems.contains("emits seats.kept, and trip.Pay in cards would never hear of it"), "{problems}");
+    assert!(
+        problems.contains("emits seats.kept, and trip.Pay in cards would never hear of it"),
+        "{problems}"
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn check_names_a_step_that_does_not_know_that_the_owner_puts_it_after_another() {
     let system = System::new(1, false);
     let _running = running(&system, TEAMS.map(|name| parallel::service(name, &system))).await;
-    let problems = check(&system, pavane::manifests(&[waiting::service("trips", &system)]), 1);
-    assert!(problems.contains("in its plan it does not come after Hold"), "{problems}");
-    check(&system, pavane::manifests(&[waiting::service("cards", &system)]), 0);
+    let problems = check(
+        &system,
+        pavane::manifests(&[waiting::service("trips", &system)]),
+        1,
+    );
+    assert!(
+        problems.contains("in its plan it does not come after Hold"),
+        "{problems}"
+    );
+    check(
+        &system,
+        pavane::manifests(&[waiting::service("cards", &system)]),
+        0,
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -322,11 +403,24 @@ async fn a_manifest_without_contracts_raises_no_false_alarm() {
     let system = System::new(1, false);
     let services = running(&system, TEAMS.map(|name| waiting::service(name, &system))).await;
     services[2].stop().await.unwrap();
-    services[0].start::<waiting::Trip>("open", &waiting::Wanted).await.unwrap();
+    services[0]
+        .start::<waiting::Trip>("open", &waiting::Wanted)
+        .await
+        .unwrap();
     let mut build = pavane::manifests(&TEAMS.map(|name| waiting::service(name, &system)));
     for name in TEAMS {
-        assert!(build[name]["handlers"][0].as_object_mut().unwrap().remove("contract").is_some());
+        assert!(
+            build[name]["handlers"][0]
+                .as_object_mut()
+                .unwrap()
+                .remove("contract")
+                .is_some()
+        );
     }
-    let has_seen_it = async || check(&system, build.clone(), 0).contains("1 sagas in flight").then_some(());
+    let has_seen_it = async || {
+        check(&system, build.clone(), 0)
+            .contains("1 sagas in flight")
+            .then_some(())
+    };
     eventually("the saga is in the stream", has_seen_it).await;
 }

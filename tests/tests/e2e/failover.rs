@@ -43,7 +43,11 @@ impl Till {
     }
 
     #[step(Deposit::Book, compensate = none)]
-    fn book(&self, _asked: &DepositAsked, #[key("all")] coins: &mut One<Coins>) -> Outcome<DepositBooked> {
+    fn book(
+        &self,
+        _asked: &DepositAsked,
+        #[key("all")] coins: &mut One<Coins>,
+    ) -> Outcome<DepositBooked> {
         coins.or_default().0 += 1;
         Ok(DepositBooked)
     }
@@ -54,26 +58,48 @@ async fn till(config: Config) -> Result<Service, Error> {
 }
 
 async fn deposit(till: &Service, id: &str) -> Result<()> {
-    assert!(matches!(till.start::<Deposit>(id, &DepositAsked).await?.settled().await?, Verdict::Committed));
+    assert!(matches!(
+        till.start::<Deposit>(id, &DepositAsked)
+            .await?
+            .settled()
+            .await?,
+        Verdict::Committed
+    ));
     Ok(())
 }
 
 /// The first answer that is not "try again".
 async fn answer<T>(ask: impl AsyncFn() -> Result<T, Error>) -> T {
-    let attempt = async || ask().await.inspect_err(|error| assert!(error.is_transient(), "{error}")).ok();
+    let attempt = async || {
+        ask()
+            .await
+            .inspect_err(|error| assert!(error.is_transient(), "{error}"))
+            .ok()
+    };
     eventually("it answers", attempt).await
 }
 
 async fn coins(till: &Service) -> u32 {
-    answer(async || till.get::<Coins>("all").await).await.map_or(0, |coins| coins.value.0)
+    answer(async || till.get::<Coins>("all").await)
+        .await
+        .map_or(0, |coins| coins.value.0)
 }
 
 async fn is_committed(till: &Service, id: &str) -> bool {
-    matches!(answer(async || till.status::<Deposit>(id).await).await, Some(Status::Settled(Verdict::Committed)))
+    matches!(
+        answer(async || till.status::<Deposit>(id).await).await,
+        Some(Status::Settled(Verdict::Committed))
+    )
 }
 
 fn signal(name: &str, process: &str) {
-    assert!(Command::new("kill").args([name, process]).status().unwrap().success());
+    assert!(
+        Command::new("kill")
+            .args([name, process])
+            .status()
+            .unwrap()
+            .success()
+    );
 }
 
 fn database(system: &mut System) -> &mut Postgres {
@@ -97,15 +123,21 @@ fn promoted_standby(system: &mut System) -> Postgres {
 fn refuse_subject(system: &mut System, subject: &str) {
     let file = system.folder().join("refusing.conf");
     let is_in_place = file.exists();
-    let user = format!("{{ user: till, password: till, permissions: {{ publish: {{ deny: [{subject:?}] }} }} }}");
-    let rules =
-        format!("jetstream {{ store_dir: $NATS_DATA }}\nno_auth_user: till\nauthorization {{ users: [{user}] }}");
+    let user = format!(
+        "{{ user: till, password: till, permissions: {{ publish: {{ deny: [{subject:?}] }} }} }}"
+    );
+    let rules = format!(
+        "jetstream {{ store_dir: $NATS_DATA }}\nno_auth_user: till\nauthorization {{ users: [{user}] }}"
+    );
     std::fs::write(&file, rules).unwrap();
     if is_in_place {
         signal("-HUP", &system.nats[0].process().unwrap().id().to_string());
     } else {
         let server = Nats::new(&system.folder().join("refusing"), free_port().unwrap());
-        system.nats[0] = server.with(["-c".into(), file.display().to_string()]).started().unwrap();
+        system.nats[0] = server
+            .with(["-c".into(), file.display().to_string()])
+            .started()
+            .unwrap();
     }
 }
 
@@ -113,19 +145,39 @@ fn refuse_subject(system: &mut System, subject: &str) {
 async fn block_journal(system: &mut System) {
     refuse_subject(system, "pavane.journal.till");
     let log = system.folder().join("refusing/nats.log");
-    let has_reloaded =
-        async || std::fs::read_to_string(&log).ok()?.contains("Reloaded server configuration").then_some(());
+    let has_reloaded = async || {
+        std::fs::read_to_string(&log)
+            .ok()?
+            .contains("Reloaded server configuration")
+            .then_some(())
+    };
     eventually("NATS has reloaded its rules", has_reloaded).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn quick_failovers_under_load_leave_exact_books() {
-    Chaos { sagas: 300, faults: 3, seed: 1, only: vec![Fault::Failover], other_shop: None }.run().await;
+    Chaos {
+        sagas: 300,
+        faults: 3,
+        seed: 1,
+        only: vec![Fault::Failover],
+        other_shop: None,
+    }
+    .run()
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_rolling_deploy_under_load_leaves_exact_books() {
-    Chaos { sagas: 100, faults: 1, seed: 1, only: vec![Fault::Deploy], other_shop: None }.run().await;
+    Chaos {
+        sagas: 100,
+        faults: 1,
+        seed: 1,
+        only: vec![Fault::Deploy],
+        other_shop: None,
+    }
+    .run()
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -134,13 +186,19 @@ async fn events_that_reached_neither_the_standby_nor_the_journal_are_handled_aga
     refuse_subject(&mut system, "unused");
     let mut on_sqlite = system.config();
     on_sqlite.database_url = None;
-    let (till, slot) = (till(system.config()).await?, Service::builder("slot", on_sqlite).spawn().await?);
+    let (till, slot) = (
+        till(system.config()).await?,
+        Service::builder("slot", on_sqlite).spawn().await?,
+    );
     let standby = promoted_standby(&mut system);
     block_journal(&mut system).await;
     for _ in 0..20 {
         slot.emit(&CoinDropped).await?;
     }
-    eventually("the primary has counted them", async || (coins(&till).await == 20).then_some(())).await;
+    eventually("the primary has counted them", async || {
+        (coins(&till).await == 20).then_some(())
+    })
+    .await;
 
     database(&mut system).fail_over(standby);
     refuse_subject(&mut system, "unused");
@@ -167,21 +225,30 @@ async fn nothing_is_read_from_a_store_that_has_gone_back() -> Result<()> {
     database(&mut system).fail_over(standby);
     let thaw = async {
         let is_refused = async || {
-            let error = till.get::<Coins>("all").await.map(drop).expect_err("it answered from the past");
+            let error = till
+                .get::<Coins>("all")
+                .await
+                .map(drop)
+                .expect_err("it answered from the past");
             error.to_string().contains("being compared").then_some(())
         };
         eventually("a read has waited in vain", is_refused).await;
         system.nats[0].process().unwrap().thaw();
     };
     let listed = answer(async || till.list::<Coins>(None, 10).await);
-    let (coins, is_committed, listed, ()) =
-        tokio::join!(coins(&till), is_committed(&till, "lost by the standby"), listed, thaw);
+    let (coins, is_committed, listed, ()) = tokio::join!(
+        coins(&till),
+        is_committed(&till, "lost by the standby"),
+        listed,
+        thaw
+    );
     assert_eq!((coins, is_committed, listed.len()), (1, true, 1));
     Ok(till.stop().await?)
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_store_at_a_new_address_asks_first_then_catches_up_and_the_old_address_is_refused() -> Result<()> {
+async fn a_store_at_a_new_address_asks_first_then_catches_up_and_the_old_address_is_refused()
+-> Result<()> {
     let mut system = System::new(1, true);
     let original = till(system.config()).await?;
     deposit(&original, "copied").await?;
@@ -192,15 +259,27 @@ async fn a_store_at_a_new_address_asks_first_then_catches_up_and_the_old_address
     let mut moved = system.config();
     moved.database_url = Some(standby.url());
     let moved = with_consent(moved, till).await?;
-    assert_eq!((coins(&moved).await, is_committed(&moved, "not copied").await), (2, true));
+    assert_eq!(
+        (
+            coins(&moved).await,
+            is_committed(&moved, "not copied").await
+        ),
+        (2, true)
+    );
     deposit(&moved, "after the move").await?;
 
     let refusal = till(system.config()).await.unwrap_err().to_string();
-    assert!(refusal.contains("already running on another store"), "{refusal}");
+    assert!(
+        refusal.contains("already running on another store"),
+        "{refusal}"
+    );
     assert_eq!(coins(&moved).await, 3);
     moved.stop().await?;
     let refusal = till(system.config()).await.unwrap_err().to_string();
-    assert!(refusal.contains("has been replaced by another"), "{refusal}");
+    assert!(
+        refusal.contains("has been replaced by another"),
+        "{refusal}"
+    );
     Ok(())
 }
 
@@ -219,25 +298,40 @@ impl Scribe {
     #[on(replayable)]
     async fn write(&self, word: &WordSaid, db: &mut PgConnection) -> sqlx::Result<()> {
         self.runs.fetch_add(1, Ordering::SeqCst);
-        sqlx::query("INSERT INTO public.words (word) VALUES ($1)").bind(&word.0).execute(db).await.map(drop)
+        sqlx::query("INSERT INTO public.words (word) VALUES ($1)")
+            .bind(&word.0)
+            .execute(db)
+            .await
+            .map(drop)
     }
 }
 
 const WORDS: &str = "CREATE TABLE IF NOT EXISTS public.words (place serial, word text)";
 
 fn words(system: &System) -> String {
-    system.postgres.as_ref().unwrap().sql("SELECT string_agg(word, ' ' ORDER BY place) FROM public.words").unwrap()
+    system
+        .postgres
+        .as_ref()
+        .unwrap()
+        .sql("SELECT string_agg(word, ' ' ORDER BY place) FROM public.words")
+        .unwrap()
 }
 
 /// A snapshot cannot bring back the user's own tables, so a catch-up must leave the journal's older rows in place.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_copy_from_before_one_failover_catches_up_by_itself_after_another() -> Result<()> {
     let mut system = system_with_movable_database();
-    let till = Service::builder("till", system.config()).set_up(WORDS).handle(Till).handle(Scribe::default());
+    let till = Service::builder("till", system.config())
+        .set_up(WORDS)
+        .handle(Till)
+        .handle(Scribe::default());
     let till = till.spawn().await?;
     let standbys = [promoted_standby(&mut system), promoted_standby(&mut system)];
     till.emit(&WordSaid("hello".into())).await?;
-    eventually("the word is written", async || (words(&system) == "hello").then_some(())).await;
+    eventually("the word is written", async || {
+        (words(&system) == "hello").then_some(())
+    })
+    .await;
     deposit(&till, "first").await?;
 
     for (standby, id) in standbys.into_iter().zip(["second", "third"]) {
@@ -247,7 +341,13 @@ async fn a_copy_from_before_one_failover_catches_up_by_itself_after_another() ->
         // A snapshot that the catch-up began would be whole by the end of these.
         for number in 0..5 {
             let id = format!("{id} {number}");
-            answer(async || till.start::<Deposit>(&id, &DepositAsked).await?.settled().await).await;
+            answer(async || {
+                till.start::<Deposit>(&id, &DepositAsked)
+                    .await?
+                    .settled()
+                    .await
+            })
+            .await;
         }
     }
     assert_eq!(coins(&till).await, 11);
@@ -259,11 +359,17 @@ async fn a_copy_from_before_one_failover_catches_up_by_itself_after_another() ->
 async fn a_failover_in_the_middle_of_a_catch_up_keeps_the_order_of_the_changes() -> Result<()> {
     let system = Arc::new(Mutex::new(system_with_movable_database()));
     let (scribe, next_standby) = (Arc::<Scribe>::default(), Arc::new(Mutex::new(None)));
-    let held = (Arc::downgrade(&system), scribe.clone(), next_standby.clone());
+    let held = (
+        Arc::downgrade(&system),
+        scribe.clone(),
+        next_standby.clone(),
+    );
     let pool = PgPoolOptions::new().before_acquire(move |_, _| {
         let (system, scribe, next_standby) = &held;
         // The third run is the first of the catch-up.
-        let standby = next_standby.lock().take_if(|_| scribe.runs.load(Ordering::SeqCst) == 3);
+        let standby = next_standby
+            .lock()
+            .take_if(|_| scribe.runs.load(Ordering::SeqCst) == 3);
         let stays = standby.is_none();
         if let Some((standby, system)) = standby.zip(system.upgrade()) {
             database(&mut system.lock()).fail_over(standby);
@@ -272,19 +378,29 @@ async fn a_failover_in_the_middle_of_a_catch_up_keeps_the_order_of_the_changes()
     });
     let config = system.lock().config();
     let pool = pool.connect_lazy(config.database_url.as_ref().unwrap())?;
-    let till = Service::builder("till", config).pool(pool).set_up(WORDS).handle(Till).handle_shared(scribe);
+    let till = Service::builder("till", config)
+        .pool(pool)
+        .set_up(WORDS)
+        .handle(Till)
+        .handle_shared(scribe);
     let till = till.spawn().await?;
     let first_standby = promoted_standby(&mut system.lock());
     let second_standby = promoted_standby(&mut system.lock());
     *next_standby.lock() = Some(second_standby);
     for word in ["hello", "world"] {
         till.emit(&WordSaid(word.into())).await?;
-        eventually("the word is written", async || words(&system.lock()).ends_with(word).then_some(())).await;
+        eventually("the word is written", async || {
+            words(&system.lock()).ends_with(word).then_some(())
+        })
+        .await;
     }
     deposit(&till, "after the words").await?;
 
     database(&mut system.lock()).fail_over(first_standby);
-    eventually("the second failover has come", async || next_standby.lock().is_none().then_some(())).await;
+    eventually("the second failover has come", async || {
+        next_standby.lock().is_none().then_some(())
+    })
+    .await;
     assert!(is_committed(&till, "after the words").await);
     assert_eq!(words(&system.lock()), "hello world");
     Ok(till.stop().await?)
@@ -298,7 +414,11 @@ fn with_database_closed(server: &Postgres, statements: &[&str]) {
     ];
     let mut psql = server.program("psql");
     psql.args(["-X", "-v", "ON_ERROR_STOP=1", "-d", "template1"]);
-    for statement in close.iter().chain(statements).chain(&["ALTER DATABASE postgres ALLOW_CONNECTIONS true"]) {
+    for statement in close
+        .iter()
+        .chain(statements)
+        .chain(&["ALTER DATABASE postgres ALLOW_CONNECTIONS true"])
+    {
         psql.args(["-c", statement]);
     }
     crate::printed(psql.output().unwrap(), 0);
@@ -312,9 +432,15 @@ async fn a_template_copy_that_is_put_back_under_load_catches_up_and_decides_noth
     books::seed(&shop).await;
     let load = Load::through_failovers(&shop, 16, 2.0);
     load.advance(50).await;
-    with_database_closed(database(&mut shop), &["CREATE DATABASE backup TEMPLATE postgres"]);
+    with_database_closed(
+        database(&mut shop),
+        &["CREATE DATABASE backup TEMPLATE postgres"],
+    );
     load.advance(100).await;
-    let put_back = ["DROP DATABASE postgres WITH (FORCE)", "ALTER DATABASE backup RENAME TO postgres"];
+    let put_back = [
+        "DROP DATABASE postgres WITH (FORCE)",
+        "ALTER DATABASE backup RENAME TO postgres",
+    ];
     with_database_closed(database(&mut shop), &put_back);
     load.advance(100).await;
     books::check(&shop, load.end_at(0).await).await;
@@ -323,7 +449,9 @@ async fn a_template_copy_that_is_put_back_under_load_catches_up_and_decides_noth
 
 /// Makes a deposit while the server does not sync by default and the journal takes nothing, and then has the server
 /// lose what it holds only in memory. The server recovers without a restart.
-async fn survives_crash_recovery(deposit: impl AsyncFnOnce(&Service) -> Result<()>) -> Result<System> {
+async fn survives_crash_recovery(
+    deposit: impl AsyncFnOnce(&Service) -> Result<()>,
+) -> Result<System> {
     let mut system = System::new(1, true);
     refuse_subject(&mut system, "unused");
     let till = till(system.config()).await?;
@@ -331,9 +459,13 @@ async fn survives_crash_recovery(deposit: impl AsyncFnOnce(&Service) -> Result<(
     server.sql("CREATE TABLE public.receipts (id text)")?;
     server.sql("ALTER SYSTEM SET synchronous_commit = off")?;
     server.sql("SELECT pg_reload_conf()")?;
-    eventually("syncing is off", async || (server.sql("SHOW synchronous_commit").ok()? == "off").then_some(())).await;
-    let wal_writer =
-        |server: &Postgres| server.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'");
+    eventually("syncing is off", async || {
+        (server.sql("SHOW synchronous_commit").ok()? == "off").then_some(())
+    })
+    .await;
+    let wal_writer = |server: &Postgres| {
+        server.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'")
+    };
     let first_writer = wal_writer(server)?;
     block_journal(&mut system).await;
 
@@ -342,32 +474,55 @@ async fn survives_crash_recovery(deposit: impl AsyncFnOnce(&Service) -> Result<(
     signal("-KILL", &first_writer);
     deposited?;
     let server = database(&mut system);
-    let has_recovered = async || wal_writer(server).ok().filter(|writer| !writer.is_empty() && *writer != first_writer);
+    let has_recovered = async || {
+        wal_writer(server)
+            .ok()
+            .filter(|writer| !writer.is_empty() && *writer != first_writer)
+    };
     eventually("PostgreSQL has recovered", has_recovered).await;
     refuse_subject(&mut system, "unused");
 
     assert_eq!(coins(&till).await, 1);
-    eventually("the deposit is settled", async || is_committed(&till, "first").await.then_some(())).await;
+    eventually("the deposit is settled", async || {
+        is_committed(&till, "first").await.then_some(())
+    })
+    .await;
     till.stop().await?;
     Ok(system)
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_start_outlives_crash_recovery_on_a_server_that_does_not_sync() -> Result<()> {
-    survives_crash_recovery(async |till| Ok(till.start::<Deposit>("first", &DepositAsked).await.map(drop)?)).await?;
+    survives_crash_recovery(async |till| {
+        Ok(till
+            .start::<Deposit>("first", &DepositAsked)
+            .await
+            .map(drop)?)
+    })
+    .await?;
     Ok(())
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_callers_transaction_outlives_crash_recovery_on_a_server_that_does_not_sync() -> Result<()> {
+async fn a_callers_transaction_outlives_crash_recovery_on_a_server_that_does_not_sync() -> Result<()>
+{
     let mut system = survives_crash_recovery(async |till| {
-        let Some(Pool::Postgres(pool)) = till.pool() else { unreachable!() };
+        let Some(Pool::Postgres(pool)) = till.pool() else {
+            unreachable!()
+        };
         let mut transaction: sqlx::PgTransaction = pool.begin().await?;
-        transaction.execute("INSERT INTO receipts VALUES ('first')").await?;
-        till.start::<Deposit>("first", &DepositAsked).within(&mut transaction).await?;
+        transaction
+            .execute("INSERT INTO receipts VALUES ('first')")
+            .await?;
+        till.start::<Deposit>("first", &DepositAsked)
+            .within(&mut transaction)
+            .await?;
         Ok(transaction.commit().await?)
     })
     .await?;
-    assert_eq!(database(&mut system).sql("SELECT id FROM public.receipts")?, "first");
+    assert_eq!(
+        database(&mut system).sql("SELECT id FROM public.receipts")?,
+        "first"
+    );
     Ok(())
 }

@@ -55,18 +55,30 @@ impl Bank {
     async fn with_retention(system: &System, retention: RetentionPolicy) -> Result<Self> {
         let jetstream = jetstream::new(async_nats::connect(system.nats_url()).await?);
         let subjects = vec!["bank.>".into()];
-        let config = jetstream::stream::Config { name: "bank".into(), subjects, retention, ..Default::default() };
-        Ok(Self { stream: jetstream.create_stream(config).await?, jetstream })
+        let config = jetstream::stream::Config {
+            name: "bank".into(),
+            subjects,
+            retention,
+            ..Default::default()
+        };
+        Ok(Self {
+            stream: jetstream.create_stream(config).await?,
+            jetstream,
+        })
     }
 
     async fn publish(&self, subject: &str, body: impl ToString) -> Result<()> {
-        self.jetstream.publish(subject.to_owned(), body.to_string().into()).await?.await?;
+        self.jetstream
+            .publish(subject.to_owned(), body.to_string().into())
+            .await?
+            .await?;
         Ok(())
     }
 
     async fn pay(&self, amounts: impl IntoIterator<Item = u32>) -> Result<()> {
         for cents in amounts {
-            self.publish("bank.paid", json!({ "cents": cents, "id": cents })).await?;
+            self.publish("bank.paid", json!({ "cents": cents, "id": cents }))
+                .await?;
         }
         Ok(())
     }
@@ -85,7 +97,9 @@ fn payments(subject: &str, identity: Identity) -> Foreign {
 }
 
 fn ledger_of(config: Config, foreign: Foreign) -> ServiceBuilder {
-    Service::builder("ledger", config).handle(Books).consume(foreign)
+    Service::builder("ledger", config)
+        .handle(Books)
+        .consume(foreign)
 }
 
 fn ledger(config: Config) -> ServiceBuilder {
@@ -100,7 +114,9 @@ async fn resumed_ledger(mut config: Config) -> Result<Service, Error> {
             Err(error) => error,
         };
         let text = error.to_string();
-        let code = text.split_once("PAVANE_RESUME=").and_then(|(_, rest)| rest.split_whitespace().next());
+        let code = text
+            .split_once("PAVANE_RESUME=")
+            .and_then(|(_, rest)| rest.split_whitespace().next());
         if code.is_none() || code == config.resume.as_deref() {
             return Err(error);
         }
@@ -133,29 +149,47 @@ async fn each_cloudevent_with_an_empty_id_is_parked() -> Result<()> {
     let system = System::new(1, false);
     let bank = Bank::open(&system).await?;
     for (id, cents) in [("", 1), ("", 2), (" ", 3), ("sound", 4)] {
-        bank.publish("bank.paid", cloud_event(id, "paid", cents)).await?;
+        bank.publish("bank.paid", cloud_event(id, "paid", cents))
+            .await?;
     }
-    let ledger = ledger_of(system.config(), payments("bank.paid", Identity::CloudEvent)).spawn().await?;
+    let ledger = ledger_of(system.config(), payments("bank.paid", Identity::CloudEvent))
+        .spawn()
+        .await?;
     bank.await_acknowledgements().await;
     assert_holds(&ledger, "booked", [4]).await;
     let parked = ledger.parked(9).await?;
-    assert_eq!(parked.iter().filter(|parked| parked.error.contains("`id` is empty")).count(), 3);
+    assert_eq!(
+        parked
+            .iter()
+            .filter(|parked| parked.error.contains("`id` is empty"))
+            .count(),
+        3
+    );
     Ok(())
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn tombstones_can_be_passed_over_and_other_unreadable_messages_are_still_parked() -> Result<()> {
+async fn tombstones_can_be_passed_over_and_other_unreadable_messages_are_still_parked() -> Result<()>
+{
     let system = System::new(1, false);
     let bank = Bank::open(&system).await?;
     for body in ["", "{", ""] {
         bank.publish("bank.paid", body).await?;
     }
     bank.pay([4]).await?;
-    let ledger = ledger_of(system.config(), payments("bank.paid", Identity::Field("/id")).skip_empty()).spawn().await?;
+    let ledger = ledger_of(
+        system.config(),
+        payments("bank.paid", Identity::Field("/id")).skip_empty(),
+    )
+    .spawn()
+    .await?;
     bank.await_acknowledgements().await;
     assert_holds(&ledger, "booked", [4]).await;
     let parked = ledger.parked(9).await?;
-    assert!(parked.len() == 1 && parked[0].error.contains("message 2 "), "{parked:?}");
+    assert!(
+        parked.len() == 1 && parked[0].error.contains("message 2 "),
+        "{parked:?}"
+    );
     Ok(())
 }
 
@@ -170,8 +204,15 @@ async fn a_cloudevent_continues_its_trace_in_either_mode() -> Result<()> {
     #[pavane::handlers]
     impl Tracer {
         #[on]
-        fn note(&self, paid: &Paid, call: &Call, #[key(paid.cents.to_string())] headers: &mut One<Headers>) {
-            headers.set(Headers(Vec::from_iter(call.trace_headers().map(|(_, value)| value)).join(" ")));
+        fn note(
+            &self,
+            paid: &Paid,
+            call: &Call,
+            #[key(paid.cents.to_string())] headers: &mut One<Headers>,
+        ) {
+            headers.set(Headers(
+                Vec::from_iter(call.trace_headers().map(|(_, value)| value)).join(" "),
+            ));
         }
     }
 
@@ -179,16 +220,26 @@ async fn a_cloudevent_continues_its_trace_in_either_mode() -> Result<()> {
     let bank = Bank::open(&system).await?;
     let parent = format!("00-{}-{}-01", "a".repeat(32), "b".repeat(16));
     let attributes = "ce-id: 1\r\nce-source: bank\r\nce-type: paid\r\nce-tracestate: k=v\r\n";
-    system.nats[0].publish_raw("bank.paid", &format!("{attributes}ce-traceparent: {parent}\r\n"), r#"{"cents":1}"#)?;
+    system.nats[0].publish_raw(
+        "bank.paid",
+        &format!("{attributes}ce-traceparent: {parent}\r\n"),
+        r#"{"cents":1}"#,
+    )?;
     let mut structured = cloud_event("2", "paid", 2);
     structured["traceparent"] = parent.as_str().into();
     structured["tracestate"] = "k=v".into();
     bank.publish("bank.paid", structured).await?;
 
     let service = Service::builder("tracer", system.config()).handle(Tracer);
-    let service = service.consume(payments("bank.paid", Identity::CloudEvent)).spawn().await?;
+    let service = service
+        .consume(payments("bank.paid", Identity::CloudEvent))
+        .spawn()
+        .await?;
     for key in ["1", "2"] {
-        let headers = eventually("it is handled", async || service.get::<Headers>(key).await.ok()?).await;
+        let headers = eventually("it is handled", async || {
+            service.get::<Headers>(key).await.ok()?
+        })
+        .await;
         assert_eq!(headers.value.0, format!("{parent} k=v"));
     }
     Ok(())
@@ -199,16 +250,26 @@ async fn ids_that_are_long_numbers_are_told_apart() -> Result<()> {
     let system = System::new(1, false);
     let bank = Bank::open(&system).await?;
     for cents in [0, 1, 2, 1] {
-        bank.publish("bank.paid", format!(r#"{{"id": 2027010400000000000000{cents}, "cents": {cents}}}"#)).await?;
+        bank.publish(
+            "bank.paid",
+            format!(r#"{{"id": 2027010400000000000000{cents}, "cents": {cents}}}"#),
+        )
+        .await?;
     }
-    let ledger = ledger_of(system.config(), payments("bank.paid", Identity::Field("/id"))).spawn().await?;
+    let ledger = ledger_of(
+        system.config(),
+        payments("bank.paid", Identity::Field("/id")),
+    )
+    .spawn()
+    .await?;
     bank.await_acknowledgements().await;
     assert_holds(&ledger, "booked", [0, 1, 2]).await;
     Ok(())
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_new_handler_gets_every_message_from_its_first_deploy_while_old_replicas_run() -> Result<()> {
+async fn a_new_handler_gets_every_message_from_its_first_deploy_while_old_replicas_run()
+-> Result<()> {
     let system = System::new(1, true);
     let bank = Bank::open(&system).await?;
     let old = ledger(system.config()).spawn().await?;
@@ -237,7 +298,12 @@ async fn a_change_of_identity_counts_nothing_twice() -> Result<()> {
     bank.await_acknowledgements().await;
     old.stop().await?;
 
-    let new = ledger_of(system.config(), payments("bank.paid", Identity::Field("/id"))).spawn().await?;
+    let new = ledger_of(
+        system.config(),
+        payments("bank.paid", Identity::Field("/id")),
+    )
+    .spawn()
+    .await?;
     bank.pay(5..10).await?;
     await_audit(&system).await;
     assert_holds(&new, "booked", 0..10).await;
@@ -254,15 +320,27 @@ async fn a_new_subject_replaces_the_old_one() -> Result<()> {
     for (old, new, expected) in changes {
         let system = System::new(1, false);
         let bank = Bank::open(&system).await?;
-        let spawn = |subject| ledger_of(system.config(), payments(subject, Identity::Position)).spawn();
+        let spawn =
+            |subject| ledger_of(system.config(), payments(subject, Identity::Position)).spawn();
         spawn(old).await?.stop().await?;
         let ledger = spawn(new).await?;
-        for (subject, cents) in [("bank.us.paid", 1), ("bank.eu.refunded", 2), ("bank.eu.paid", 3)] {
+        for (subject, cents) in [
+            ("bank.us.paid", 1),
+            ("bank.eu.refunded", 2),
+            ("bank.eu.paid", 3),
+        ] {
             bank.publish(subject, json!({ "cents": cents })).await?;
         }
         bank.await_acknowledgements().await;
         assert_holds(&ledger, "booked", expected.iter().copied()).await;
-        assert_eq!(bank.stream.consumer_info(CONSUMER).await?.config.filter_subjects, [new]);
+        assert_eq!(
+            bank.stream
+                .consumer_info(CONSUMER)
+                .await?
+                .config
+                .filter_subjects,
+            [new]
+        );
     }
     Ok(())
 }
@@ -322,8 +400,15 @@ async fn messages_that_leave_the_stream_unread_are_reported() -> Result<()> {
     bank.stream.purge().await?;
 
     let second = ledger(system.config()).spawn().await?;
-    let notice = eventually("a notice is parked", async || second.parked(1).await.ok()?.pop()).await.error;
-    assert!(notice.contains("messages 1 to 5 left the stream of `foreign:bank:paid`"), "{notice}");
+    let notice = eventually("a notice is parked", async || {
+        second.parked(1).await.ok()?.pop()
+    })
+    .await
+    .error;
+    assert!(
+        notice.contains("messages 1 to 5 left the stream of `foreign:bank:paid`"),
+        "{notice}"
+    );
     Ok(())
 }
 
@@ -353,7 +438,13 @@ fn commits_that_never_reached_the_journal_are_made_again_in_a_rebuilt_store() ->
     let test = tokio::runtime::Runtime::new()?;
     let bank = test.block_on(Bank::open(&system))?;
     let limit_journal = async |max_messages: i64| -> Result<()> {
-        let mut config = bank.jetstream.get_stream("pavane-journal-ledger").await?.cached_info().config.clone();
+        let mut config = bank
+            .jetstream
+            .get_stream("pavane-journal-ledger")
+            .await?
+            .cached_info()
+            .config
+            .clone();
         config.max_messages = max_messages;
         config.discard = jetstream::stream::DiscardPolicy::New;
         bank.jetstream.update_stream(config).await?;
@@ -387,11 +478,19 @@ fn commits_that_never_reached_the_journal_are_made_again_in_a_rebuilt_store() ->
 async fn a_work_queue_is_refused_if_it_would_lose_messages_or_give_none() -> Result<()> {
     let system = System::new(1, false);
     let bank = Bank::with_retention(&system, RetentionPolicy::WorkQueue).await?;
-    bank.publish("bank.paid", cloud_event("1", "refunded", 1)).await?;
+    bank.publish("bank.paid", cloud_event("1", "refunded", 1))
+        .await?;
     let of_one_type = payments("bank.paid", Identity::CloudEvent).only_type("paid");
     let from_now = Foreign::new::<Paid>("bank", "bank.paid", Identity::CloudEvent, ReadFrom::Now);
-    for (foreign, cause) in [(of_one_type, "`only_type` would delete"), (from_now, "only with `ReadFrom::Beginning`")] {
-        let refusal = ledger_of(system.config(), foreign).spawn().await.unwrap_err().to_string();
+    for (foreign, cause) in [
+        (of_one_type, "`only_type` would delete"),
+        (from_now, "only with `ReadFrom::Beginning`"),
+    ] {
+        let refusal = ledger_of(system.config(), foreign)
+            .spawn()
+            .await
+            .unwrap_err()
+            .to_string();
         assert!(refusal.contains(cause), "{refusal}");
     }
     assert_eq!(bank.stream.get_info().await?.state.messages, 1);
@@ -404,7 +503,10 @@ async fn an_unsuitable_work_queue_that_is_made_after_the_start_stops_the_service
     let from_now = Foreign::new::<Paid>("bank", "bank.paid", Identity::Position, ReadFrom::Now);
     let ledger = ledger_of(system.config(), from_now).spawn().await?;
     Bank::with_retention(&system, RetentionPolicy::WorkQueue).await?;
-    let refusal = tokio::time::timeout(Duration::from_secs(60), ledger.stopped()).await?.unwrap_err().to_string();
+    let refusal = tokio::time::timeout(Duration::from_secs(60), ledger.stopped())
+        .await?
+        .unwrap_err()
+        .to_string();
     assert!(refusal.contains("is a work queue"), "{refusal}");
     Ok(())
 }
@@ -428,7 +530,9 @@ async fn messages_with_headers_that_the_client_cannot_parse_are_handled() -> Res
     let bank = Bank::open(&system).await?;
     for cents in [0, 10, 20] {
         let body = json!({ "cents": cents }).to_string();
-        system.nats[0].publish_raw("bank.paid", "Till Number: 4\r\n", &body).unwrap();
+        system.nats[0]
+            .publish_raw("bank.paid", "Till Number: 4\r\n", &body)
+            .unwrap();
         bank.pay(cents + 1..cents + 10).await?;
     }
     let ledger = ledger(system.config()).spawn().await?;

@@ -25,12 +25,19 @@ fn write(system: &System, file: &str, text: &str) -> std::path::PathBuf {
 
 /// Writes the file of a server with JetStream and these further settings.
 pub(super) fn write_settings(system: &System, name: &str, settings: &str) -> std::path::PathBuf {
-    write(system, &format!("{name}.conf"), &format!("server_name: {name}\n{JETSTREAM}\n{settings}"))
+    write(
+        system,
+        &format!("{name}.conf"),
+        &format!("server_name: {name}\n{JETSTREAM}\n{settings}"),
+    )
 }
 
 fn start(file: &std::path::Path) -> Nats {
     let server = Nats::new(&file.with_extension("nats"), free_port().unwrap());
-    server.with(["-c".into(), file.display().to_string()]).started().unwrap()
+    server
+        .with(["-c".into(), file.display().to_string()])
+        .started()
+        .unwrap()
 }
 
 pub(super) fn server(system: &System, name: &str, settings: &str) -> Nats {
@@ -38,19 +45,33 @@ pub(super) fn server(system: &System, name: &str, settings: &str) -> Nats {
 }
 
 fn server_without_jetstream(system: &System, name: &str, settings: &str) -> Nats {
-    start(&write(system, &format!("{name}.conf"), &format!("server_name: {name}\n{settings}")))
+    start(&write(
+        system,
+        &format!("{name}.conf"),
+        &format!("server_name: {name}\n{settings}"),
+    ))
 }
 
 fn cluster_settings(port: u16, routes: &[u16]) -> String {
-    let routes = Vec::from_iter(routes.iter().map(|port| format!("\"nats://127.0.0.1:{port}\""))).join(", ");
+    let routes = Vec::from_iter(
+        routes
+            .iter()
+            .map(|port| format!("\"nats://127.0.0.1:{port}\"")),
+    )
+    .join(", ");
     format!("cluster {{ name: hosted, listen: \"127.0.0.1:{port}\", routes: [{routes}] }}")
 }
 
 /// The nodes, and the ports of their routes.
 fn cluster(system: &System, size: usize, settings: &str) -> (Vec<Nats>, Vec<u16>) {
     let ports = Vec::from_iter((0..size).map(|_| free_port().unwrap()));
-    let node =
-        |&port| server(system, &format!("node-{port}"), &format!("{}\n{settings}", cluster_settings(port, &ports)));
+    let node = |&port| {
+        server(
+            system,
+            &format!("node-{port}"),
+            &format!("{}\n{settings}", cluster_settings(port, &ports)),
+        )
+    };
     (ports.iter().map(node).collect(), ports)
 }
 
@@ -58,9 +79,23 @@ fn cluster(system: &System, size: usize, settings: &str) -> (Vec<Nats>, Vec<u16>
 async fn assert_works(config: Config) -> Result<()> {
     let service = bank::spawn(config.clone()).await?;
     service.emit(&Deposit(7)).await?;
-    assert_eq!(eventually("it is booked", async || bank::balance(&service, "deposits").await).await, 7);
+    assert_eq!(
+        eventually("it is booked", async || bank::balance(&service, "deposits")
+            .await)
+        .await,
+        7
+    );
     let operator = Operator::connect("test", &config).await?;
-    let read = async || operator.read(ReadFrom::Beginning, &["deposited"]).await.ok()?.next().await.ok()?.pop();
+    let read = async || {
+        operator
+            .read(ReadFrom::Beginning, &["deposited"])
+            .await
+            .ok()?
+            .next()
+            .await
+            .ok()?
+            .pop()
+    };
     assert_eq!(eventually("it is read", read).await.body, "7");
     Ok(service.stop().await?)
 }
@@ -81,10 +116,26 @@ fn account(limits: &str) -> String {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_limit_of_the_account_stops_the_start_with_its_remedy() {
     let cases = [
-        ("max_bytes_required: true", None, "Set PAVANE_STREAM_MAX_BYTES"),
-        ("disk_max_stream_bytes: 1MB", Some(2 << 20), "Set PAVANE_STREAM_MAX_BYTES to no more than"),
-        ("max_file: 3MB", Some(2 << 20), "Lower PAVANE_STREAM_MAX_BYTES"),
-        ("max_streams: 1", None, "one stream for events and one for each service"),
+        (
+            "max_bytes_required: true",
+            None,
+            "Set PAVANE_STREAM_MAX_BYTES",
+        ),
+        (
+            "disk_max_stream_bytes: 1MB",
+            Some(2 << 20),
+            "Set PAVANE_STREAM_MAX_BYTES to no more than",
+        ),
+        (
+            "max_file: 3MB",
+            Some(2 << 20),
+            "Lower PAVANE_STREAM_MAX_BYTES",
+        ),
+        (
+            "max_streams: 1",
+            None,
+            "one stream for events and one for each service",
+        ),
     ];
     let mut system = System::new(1, false);
     for (number, (limits, size, remedy)) in cases.into_iter().enumerate() {
@@ -104,15 +155,18 @@ async fn a_limit_on_consumers_stops_the_start_with_its_remedy() -> Result<()> {
     let operator = system.operator().await;
     operator.prepare().await?;
     let _only_one = operator.read(ReadFrom::Beginning, &["deposited"]).await?;
-    assert!(refusal(system.config()).await.contains("two consumers for each service"));
+    assert!(
+        refusal(system.config())
+            .await
+            .contains("two consumers for each service")
+    );
     Ok(())
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_service_runs_within_the_limits_of_a_small_account() -> Result<()> {
     let mut system = System::new(1, false);
-    let limits =
-        "max_bytes_required: true, max_file: 3MB, max_mem: 0, max_streams: 2, max_consumers: 3, max_ack_pending: 10";
+    let limits = "max_bytes_required: true, max_file: 3MB, max_mem: 0, max_streams: 2, max_consumers: 3, max_ack_pending: 10";
     system.nats = vec![server(&system, "hosted", &account(limits))];
     let mut config = system.config();
     config.stream_max_bytes = Some(1 << 20);
@@ -127,7 +181,10 @@ struct Provider {
 
 impl Provider {
     fn new() -> Self {
-        Self { key: KeyPair::new_operator(), accounts: Vec::new() }
+        Self {
+            key: KeyPair::new_operator(),
+            accounts: Vec::new(),
+        }
     }
 
     fn add_account(&mut self, mut limits: Value) -> KeyPair {
@@ -135,8 +192,14 @@ impl Provider {
         for unlimited in ["subs", "data", "payload", "conn"] {
             limits[unlimited] = (-1).into();
         }
-        let token = jwt(&self.key, &account, json!({ "type": "account", "limits": limits }), None);
-        self.accounts.push(format!("{}: {token}", account.public_key()));
+        let token = jwt(
+            &self.key,
+            &account,
+            json!({ "type": "account", "limits": limits }),
+            None,
+        );
+        self.accounts
+            .push(format!("{}: {token}", account.public_key()));
         account
     }
 
@@ -144,7 +207,9 @@ impl Provider {
         let system = self.add_account(json!({})).public_key();
         let operator = jwt(&self.key, &self.key, json!({ "type": "operator" }), None);
         let accounts = self.accounts.join(", ");
-        format!("operator: {operator}\nsystem_account: {system}\nresolver: MEMORY\nresolver_preload {{ {accounts} }}")
+        format!(
+            "operator: {operator}\nsystem_account: {system}\nresolver: MEMORY\nresolver_preload {{ {accounts} }}"
+        )
     }
 }
 
@@ -153,11 +218,17 @@ async fn an_account_may_allow_only_one_replica_or_only_three() -> Result<()> {
     let mut system = System::new(1, false);
     let mut provider = Provider::new();
     let tier = json!({ "disk_storage": -1, "streams": -1, "consumer": -1 });
-    let accounts = ["R1", "R3"].map(|name| (name, provider.add_account(json!({ "tiered_limits": { name: tier } }))));
+    let accounts = ["R1", "R3"].map(|name| {
+        (
+            name,
+            provider.add_account(json!({ "tiered_limits": { name: tier } })),
+        )
+    });
     system.nats = cluster(&system, 3, &provider.into_settings()).0;
     for (name, account) in accounts {
         let mut config = in_folder(&system, name);
-        config.nats.credentials_file = Some(write(&system, "user.creds", &credentials(&account, None)));
+        config.nats.credentials_file =
+            Some(write(&system, "user.creds", &credentials(&account, None)));
         assert_works(config).await?;
     }
     Ok(())
@@ -167,7 +238,8 @@ async fn an_account_may_allow_only_one_replica_or_only_three() -> Result<()> {
 async fn credentials_that_expire_are_read_again() -> Result<()> {
     let mut system = System::new(1, false);
     let mut provider = Provider::new();
-    let account = provider.add_account(json!({ "disk_storage": -1, "streams": -1, "consumer": -1 }));
+    let account =
+        provider.add_account(json!({ "disk_storage": -1, "streams": -1, "consumer": -1 }));
     system.nats = vec![server(&system, "hosted", &provider.into_settings())];
     let mut config = system.config();
     config.nats.credentials_file = Some(system.folder().join("user.creds"));
@@ -186,14 +258,19 @@ async fn credentials_that_expire_are_read_again() -> Result<()> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_cluster_of_two_is_refused_until_the_replicas_are_set_and_a_member_needs_no_jetstream() -> Result<()> {
+async fn a_cluster_of_two_is_refused_until_the_replicas_are_set_and_a_member_needs_no_jetstream()
+-> Result<()> {
     let mut system = System::new(1, false);
     let routes;
     (system.nats, routes) = cluster(&system, 2, "");
     let said = refusal(system.config()).await;
     assert!(said.contains("set PAVANE_STREAM_REPLICAS"), "{said}");
 
-    let member = server_without_jetstream(&system, "member", &cluster_settings(free_port().unwrap(), &routes));
+    let member = server_without_jetstream(
+        &system,
+        "member",
+        &cluster_settings(free_port().unwrap(), &routes),
+    );
     let mut config = system.config();
     config.stream_replicas = Some(2);
     config.nats.url = member.url();
@@ -207,8 +284,13 @@ async fn a_leaf_node_needs_no_jetstream_of_its_own() -> Result<()> {
     let accounts = format!("{}\ndefault_js_domain {{ APP: \"\" }}", account(""));
     let listen = format!("leafnodes {{ listen: \"127.0.0.1:{port}\" }}");
     let _hub = server(&system, "hub", &format!("{listen}\n{accounts}"));
-    let remote = format!("leafnodes {{ remotes: [{{ url: \"nats://app:app@127.0.0.1:{port}\" }}] }}");
-    let leaf = server_without_jetstream(&system, "leaf", &format!("{remote}\ndefault_js_domain {{ \"$G\": \"\" }}"));
+    let remote =
+        format!("leafnodes {{ remotes: [{{ url: \"nats://app:app@127.0.0.1:{port}\" }}] }}");
+    let leaf = server_without_jetstream(
+        &system,
+        "leaf",
+        &format!("{remote}\ndefault_js_domain {{ \"$G\": \"\" }}"),
+    );
     let mut config = system.config();
     config.nats.url = leaf.url();
     assert_works(config).await
@@ -218,7 +300,11 @@ async fn a_leaf_node_needs_no_jetstream_of_its_own() -> Result<()> {
 async fn a_server_may_be_reached_by_websocket() -> Result<()> {
     let system = System::new(1, false);
     let port = free_port().unwrap();
-    let _server = server(&system, "web", &format!("websocket {{ listen: \"127.0.0.1:{port}\", no_tls: true }}"));
+    let _server = server(
+        &system,
+        "web",
+        &format!("websocket {{ listen: \"127.0.0.1:{port}\", no_tls: true }}"),
+    );
     let mut config = system.config();
     config.nats.url = format!("ws://127.0.0.1:{port}");
     assert_works(config).await
@@ -230,7 +316,8 @@ async fn a_server_may_expect_tls_first() -> Result<()> {
     let tls = rcgen::generate_simple_self_signed(["127.0.0.1".into()])?;
     let certificate = write(&system, "cert.pem", &tls.cert.pem());
     let key = write(&system, "key.pem", &tls.signing_key.serialize_pem());
-    let settings = format!("tls {{ cert_file: {certificate:?}, key_file: {key:?}, handshake_first: true }}");
+    let settings =
+        format!("tls {{ cert_file: {certificate:?}, key_file: {key:?}, handshake_first: true }}");
     system.nats = vec![server(&system, "secure", &settings)];
     let mut config = system.config();
     config.nats.ca_file = Some(certificate);
@@ -244,15 +331,24 @@ async fn readers_that_are_done_leave_room_for_the_next() -> Result<()> {
     let operator = system.operator().await;
     operator.prepare().await?;
     let client = async_nats::connect(system.nats_url()).await?;
-    let mut deletions = client.subscribe("$JS.API.CONSUMER.DELETE.pavane-events.*").await?;
+    let mut deletions = client
+        .subscribe("$JS.API.CONSUMER.DELETE.pavane-events.*")
+        .await?;
     let mut events = jetstream::new(client).get_stream("pavane-events").await?;
 
     let reader = operator.read(ReadFrom::Beginning, &["deposited"]).await?;
     assert_eq!(events.info().await?.state.consumer_count, 1);
     drop(reader);
     // The server too removes a reader in the end, so only the request shows who did.
-    tokio::time::timeout(Duration::from_secs(60), futures_util::StreamExt::next(&mut deletions)).await?;
-    eventually("it is gone", async || (events.info().await.ok()?.state.consumer_count == 0).then_some(())).await;
+    tokio::time::timeout(
+        Duration::from_secs(60),
+        futures_util::StreamExt::next(&mut deletions),
+    )
+    .await?;
+    eventually("it is gone", async || {
+        (events.info().await.ok()?.state.consumer_count == 0).then_some(())
+    })
+    .await;
     Ok(())
 }
 
@@ -261,13 +357,25 @@ async fn a_message_from_before_the_payload_limit_was_lowered_is_read() -> Result
     let mut system = System::new(1, false);
     system.nats = vec![server(&system, "hosted", "max_payload: 8MB")];
     system.operator().await.prepare().await?;
-    system.nats[0].publish_raw("pavane.event.large", "", &"x".repeat(5 << 20)).unwrap();
+    system.nats[0]
+        .publish_raw("pavane.event.large", "", &"x".repeat(5 << 20))
+        .unwrap();
     system.nats[0].stop();
     write_settings(&system, "hosted", "max_payload: 1MB");
     system.nats[0].restart().unwrap();
 
-    let mut reader = system.operator().await.read(ReadFrom::Beginning, &["large"]).await?;
-    assert_eq!(eventually("it is read", async || reader.next().await.unwrap().pop()).await.body.len(), 5 << 20);
+    let mut reader = system
+        .operator()
+        .await
+        .read(ReadFrom::Beginning, &["large"])
+        .await?;
+    assert_eq!(
+        eventually("it is read", async || reader.next().await.unwrap().pop())
+            .await
+            .body
+            .len(),
+        5 << 20
+    );
     Ok(())
 }
 
@@ -278,10 +386,23 @@ async fn a_server_that_goes_silent_is_given_up_and_found_again() -> Result<()> {
     let operator = system.operator().await;
     system.nats[0].process().unwrap().freeze();
     service.emit(&Deposit(3)).await?;
-    assert!(tokio::time::timeout(Duration::from_secs(60), operator.extent()).await?.unwrap_err().is_transient());
-    eventually("it is given up", async || (!service.health().connected).then_some(())).await;
+    assert!(
+        tokio::time::timeout(Duration::from_secs(60), operator.extent())
+            .await?
+            .unwrap_err()
+            .is_transient()
+    );
+    eventually("it is given up", async || {
+        (!service.health().connected).then_some(())
+    })
+    .await;
 
     system.nats[0].process().unwrap().thaw();
-    assert_eq!(eventually("it is booked", async || bank::balance(&service, "deposits").await).await, 3);
+    assert_eq!(
+        eventually("it is booked", async || bank::balance(&service, "deposits")
+            .await)
+        .await,
+        3
+    );
     Ok(())
 }

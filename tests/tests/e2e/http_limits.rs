@@ -51,10 +51,15 @@ impl Server {
         let stream = {
             let held = held.clone();
             async move || {
-                Body::from_stream(futures_util::stream::once(async move { Ok::<_, Infallible>(held().await) }))
+                Body::from_stream(futures_util::stream::once(async move {
+                    Ok::<_, Infallible>(held().await)
+                }))
             }
         };
-        let busy = Error::Busy { cause: "too many sagas are open".into(), retry_after: Duration::from_secs(4) };
+        let busy = Error::Busy {
+            cause: "too many sagas are open".into(),
+            retry_after: Duration::from_secs(4),
+        };
         let routes = Router::new()
             .route("/held", any(held))
             .route("/stream", get(stream))
@@ -64,8 +69,17 @@ impl Server {
             .merge(web::probes(Vec::new()));
         let listener = web::listen("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        tokio::spawn(web::serve_within(listener, routes, limits, CancellationToken::new()));
-        Self { address, arrived, release }
+        tokio::spawn(web::serve_within(
+            listener,
+            routes,
+            limits,
+            CancellationToken::new(),
+        ));
+        Self {
+            address,
+            arrived,
+            release,
+        }
     }
 
     fn url(&self, path: &str) -> String {
@@ -78,7 +92,12 @@ impl Server {
         socket
     }
 
-    async fn connect_http2(&self) -> (h2::client::SendRequest<Bytes>, JoinHandle<Result<(), h2::Error>>) {
+    async fn connect_http2(
+        &self,
+    ) -> (
+        h2::client::SendRequest<Bytes>,
+        JoinHandle<Result<(), h2::Error>>,
+    ) {
         let (requests, connection) = h2::client::handshake(self.connect("").await).await.unwrap();
         (requests, tokio::spawn(connection))
     }
@@ -92,12 +111,17 @@ impl Server {
     }
 
     async fn await_arrivals(&self, count: usize) {
-        eventually("the request arrives", async || (self.arrived.load(Ordering::SeqCst) == count).then_some(())).await
+        eventually("the request arrives", async || {
+            (self.arrived.load(Ordering::SeqCst) == count).then_some(())
+        })
+        .await
     }
 }
 
 async fn soon<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(Duration::from_secs(60), future).await.expect("it did not happen within a minute")
+    tokio::time::timeout(Duration::from_secs(60), future)
+        .await
+        .expect("it did not happen within a minute")
 }
 
 /// All that the server sends until it closes the connection.
@@ -122,7 +146,10 @@ async fn a_client_that_never_finishes_its_head_is_dropped() {
         assert_eq!(rest(server.connect(first_bytes).await).await, "");
     }
     let half_a_preface = rest(server.connect("PRI * HTTP/2").await).await;
-    assert!(half_a_preface.is_empty() || half_a_preface.starts_with("HTTP/1.1 400"), "{half_a_preface}");
+    assert!(
+        half_a_preface.is_empty() || half_a_preface.starts_with("HTTP/1.1 400"),
+        "{half_a_preface}"
+    );
     let (_requests, connection) = server.connect_http2().await;
     let _closed = soon(connection).await.unwrap();
 }
@@ -130,20 +157,32 @@ async fn a_client_that_never_finishes_its_head_is_dropped() {
 #[tokio::test]
 async fn a_client_that_stalls_in_a_later_head_is_dropped() {
     let server = Server::start(|limits| limits.idle_timeout = Duration::from_millis(300)).await;
-    let socket = server.connect(&format!("{HALF_A_HEAD}\r\n{HALF_A_HEAD}")).await;
+    let socket = server
+        .connect(&format!("{HALF_A_HEAD}\r\n{HALF_A_HEAD}"))
+        .await;
     assert_eq!(rest(socket).await.matches("HTTP/1.1 200").count(), 1);
 }
 
 #[tokio::test]
 async fn a_body_that_stalls_gets_a_408() {
     let server = Server::start(|limits| limits.read_timeout = Duration::from_secs(2)).await;
-    let socket = server.connect(&format!("{HALF_A_HEAD}content-length: 9\r\n\r\nhalf")).await;
+    let socket = server
+        .connect(&format!("{HALF_A_HEAD}content-length: 9\r\n\r\nhalf"))
+        .await;
     let (mut requests, _connection) = server.connect_http2().await;
-    let (response, _body) = requests.send_request(Request::put(server.url("/size")).body(()).unwrap(), false).unwrap();
+    let (response, _body) = requests
+        .send_request(Request::put(server.url("/size")).body(()).unwrap(), false)
+        .unwrap();
     assert_eq!(soon(response).await.unwrap().status(), 408);
     let answer = rest(socket).await;
-    assert!(answer.starts_with("HTTP/1.1 408") && answer.contains("retry-after: 1"), "{answer}");
-    assert!(answer.ends_with(r#"{"error":"the body did not arrive within 2s"}"#), "{answer}");
+    assert!(
+        answer.starts_with("HTTP/1.1 408") && answer.contains("retry-after: 1"),
+        "{answer}"
+    );
+    assert!(
+        answer.ends_with(r#"{"error":"the body did not arrive within 2s"}"#),
+        "{answer}"
+    );
 }
 
 #[tokio::test]
@@ -153,12 +192,17 @@ async fn long_polls_and_streams_outlast_the_timeouts() {
         limits.idle_timeout = Duration::from_millis(100);
     })
     .await;
-    let poll = server.hold(client().put(server.url("/held")).body("{}")).await;
+    let poll = server
+        .hold(client().put(server.url("/held")).body("{}"))
+        .await;
     let stream = server.hold(client().get(server.url("/stream"))).await;
     // By the time that a later connection has timed out, these two would have as well.
     rest(server.connect("").await).await;
     server.release.cancel();
-    assert_eq!([poll.await.unwrap(), stream.await.unwrap()], [(200, json!(7)), (200, json!(7))]);
+    assert_eq!(
+        [poll.await.unwrap(), stream.await.unwrap()],
+        [(200, json!(7)), (200, json!(7))]
+    );
 }
 
 #[tokio::test]
@@ -166,7 +210,11 @@ async fn past_the_limit_on_connections_a_request_is_refused_and_a_probe_is_answe
     let server = Server::start(|limits| limits.max_connections = 2).await;
     let poll = server.hold(client().get(server.url("/held"))).await;
     let stream = server.hold(client().get(server.url("/stream"))).await;
-    assert_busy(client().put(server.url("/size")).body(vec![0; 900 * KIB]), "2 connections").await;
+    assert_busy(
+        client().put(server.url("/size")).body(vec![0; 900 * KIB]),
+        "2 connections",
+    )
+    .await;
     assert_eq!(http::get(&server.url("/livez")).await.0, 200);
 
     server.release.cancel();
@@ -189,7 +237,12 @@ async fn an_idle_connection_makes_room_for_a_request() {
 async fn one_http2_connection_cannot_pass_the_limit_on_requests() {
     let server = Server::start(|limits| limits.max_connections = 2).await;
     let (mut requests, _connection) = server.connect_http2().await;
-    let mut ask = || requests.send_request(Request::get(server.url("/held")).body(()).unwrap(), true).unwrap().0;
+    let mut ask = || {
+        requests
+            .send_request(Request::get(server.url("/held")).body(()).unwrap(), true)
+            .unwrap()
+            .0
+    };
     let held = [ask(), ask()];
     server.await_arrivals(2).await;
     assert_eq!(soon(ask()).await.unwrap().status(), 503);
@@ -203,7 +256,9 @@ async fn one_http2_connection_cannot_pass_the_limit_on_requests() {
 async fn past_the_limit_on_bytes_large_requests_are_refused_and_small_ones_served() {
     let server = Server::start(|limits| limits.max_bytes = 1000 * KIB).await;
     let put = |path, size| client().put(server.url(path)).body(vec![0; size]);
-    let _announced_only = server.connect(&format!("{HALF_A_HEAD}content-length: 900000\r\n\r\n")).await;
+    let _announced_only = server
+        .connect(&format!("{HALF_A_HEAD}content-length: 900000\r\n\r\n"))
+        .await;
     let held = server.hold(put("/held", 1000 * KIB)).await;
     assert_busy(put("/size", 900 * KIB), "1024000 bytes").await;
     assert_eq!(send(put("/size", KIB)).await, (200, json!(KIB)));
@@ -217,14 +272,33 @@ async fn past_the_limit_on_bytes_large_requests_are_refused_and_small_ones_serve
 #[tokio::test]
 async fn an_answer_that_is_not_taken_holds_its_room_and_only_reads_are_refused_for_that() {
     let server = Server::start(|limits| limits.max_bytes = 1000 * KIB).await;
-    let mut stalled = server.connect("GET /huge HTTP/1.1\r\nhost: localhost\r\n\r\n").await;
+    let mut stalled = server
+        .connect("GET /huge HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        .await;
     soon(stalled.read_u8()).await.unwrap();
     assert_busy(client().get(server.url("/huge")), "bytes in flight").await;
-    assert_eq!(client().post(server.url("/huge")).send().await.unwrap().status(), 200);
+    assert_eq!(
+        client()
+            .post(server.url("/huge"))
+            .send()
+            .await
+            .unwrap()
+            .status(),
+        200
+    );
 
     drop(stalled);
     let whole = eventually("there is room", async || {
-        client().get(server.url("/huge")).send().await.ok()?.error_for_status().ok()?.bytes().await.ok()
+        client()
+            .get(server.url("/huge"))
+            .send()
+            .await
+            .ok()?
+            .error_for_status()
+            .ok()?
+            .bytes()
+            .await
+            .ok()
     });
     assert_eq!(whole.await.len(), 32 * KIB * KIB);
 }
@@ -236,9 +310,19 @@ async fn a_client_that_never_takes_its_answer_is_dropped() {
         limits.max_bytes = 1000 * KIB;
     })
     .await;
-    let mut stalled = server.connect("GET /huge HTTP/1.1\r\nhost: localhost\r\n\r\n").await;
+    let mut stalled = server
+        .connect("GET /huge HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        .await;
     soon(stalled.read_u8()).await.unwrap();
-    let has_room = async || client().get(server.url("/huge")).send().await.ok()?.error_for_status().ok();
+    let has_room = async || {
+        client()
+            .get(server.url("/huge"))
+            .send()
+            .await
+            .ok()?
+            .error_for_status()
+            .ok()
+    };
     eventually("its room is free", has_room).await;
     assert!(rest(stalled).await.len() < 32 * KIB * KIB);
 }
@@ -247,7 +331,15 @@ async fn a_client_that_never_takes_its_answer_is_dropped() {
 async fn a_busy_service_says_why_and_when_to_come_back() {
     let server = Server::start(|_| {}).await;
     assert_busy(client().get(server.url("/busy")), "too many sagas are open").await;
-    assert_eq!(client().get(server.url("/busy")).send().await.unwrap().headers()["retry-after"], "4");
+    assert_eq!(
+        client()
+            .get(server.url("/busy"))
+            .send()
+            .await
+            .unwrap()
+            .headers()["retry-after"],
+        "4"
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -255,9 +347,23 @@ async fn idle_clients_cannot_use_up_the_files_of_the_process() {
     let system = System::new(1, false);
     let address = format!("127.0.0.1:{}", free_port().unwrap());
     let mut command = Command::new("sh");
-    command.args(["-c", r#"ulimit -n 200 && exec "$@""#, "sh"]).arg(program("shop").get_program());
-    command.args(["--only", "payments", "--no-traffic", "--http", &address, "--nats", &system.nats_url(), "--data"]);
-    command.arg(system.folder()).env_clear().env("PAVANE_HTTP_READ_TIMEOUT", "1h");
+    command
+        .args(["-c", r#"ulimit -n 200 && exec "$@""#, "sh"])
+        .arg(program("shop").get_program());
+    command.args([
+        "--only",
+        "payments",
+        "--no-traffic",
+        "--http",
+        &address,
+        "--nats",
+        &system.nats_url(),
+        "--data",
+    ]);
+    command
+        .arg(system.folder())
+        .env_clear()
+        .env("PAVANE_HTTP_READ_TIMEOUT", "1h");
     let shop = Process::start(&mut command, &system.folder().join("shop.log")).unwrap();
     http::until(&format!("http://{address}/healthz"), |_| true).await;
 
@@ -268,8 +374,17 @@ async fn idle_clients_cannot_use_up_the_files_of_the_process() {
         idle.push(socket);
     }
     let account = format!("http://{address}/accounts/ada");
-    let is_served = async || (http::put(&account, json!({ "balance_cents": 5 })).await.0 == 200).then_some(());
+    let is_served =
+        async || (http::put(&account, json!({ "balance_cents": 5 })).await.0 == 200).then_some(());
     eventually("a request is served", is_served).await;
-    assert!(shop.log_tail().contains("takes 66 connections"), "{}", shop.log_tail());
-    assert!(!shop.log_tail().contains("Too many open files"), "{}", shop.log_tail());
+    assert!(
+        shop.log_tail().contains("takes 66 connections"),
+        "{}",
+        shop.log_tail()
+    );
+    assert!(
+        !shop.log_tail().contains("Too many open files"),
+        "{}",
+        shop.log_tail()
+    );
 }

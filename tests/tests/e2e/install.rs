@@ -11,19 +11,28 @@ fn server(version: &str) -> String {
 }
 
 fn archive() -> Vec<u8> {
-    let (mut archive, script) =
-        (tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), Default::default())), server(NATS_VERSION));
+    let (mut archive, script) = (
+        tar::Builder::new(flate2::write::GzEncoder::new(
+            Vec::new(),
+            Default::default(),
+        )),
+        server(NATS_VERSION),
+    );
     let mut header = tar::Header::new_gnu();
     header.set_size(script.len() as u64);
     header.set_mode(0o755);
-    archive.append_data(&mut header, "release/nats-server", script.as_bytes()).unwrap();
+    archive
+        .append_data(&mut header, "release/nats-server", script.as_bytes())
+        .unwrap();
     archive.into_inner().unwrap().finish().unwrap()
 }
 
 #[test]
 fn the_path_comes_first_then_the_cache_then_a_download_that_matches_its_checksum() {
-    let release = async |Path((mirror, _, file)): Path<(String, String, String)>| match (mirror.as_str(), file.as_str())
-    {
+    let release = async |Path((mirror, _, file)): Path<(String, String, String)>| match (
+        mirror.as_str(),
+        file.as_str(),
+    ) {
         (_, "SHA256SUMS") => format!(
             "00  other.zip\n{}  {}\n",
             hex::encode(Sha256::digest(archive())),
@@ -34,11 +43,16 @@ fn the_path_comes_first_then_the_cache_then_a_download_that_matches_its_checksum
         _ => [archive(), vec![0]].concat(),
     };
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    let listener = runtime.block_on(pavane::web::listen("127.0.0.1:0")).unwrap();
+    let listener = runtime
+        .block_on(pavane::web::listen("127.0.0.1:0"))
+        .unwrap();
     let (address, folder) = (listener.local_addr().unwrap(), tempfile::tempdir().unwrap());
     runtime.spawn(
-        axum::serve(listener, axum::Router::new().route("/{mirror}/{version}/{file}", axum::routing::get(release)))
-            .into_future(),
+        axum::serve(
+            listener,
+            axum::Router::new().route("/{mirror}/{version}/{file}", axum::routing::get(release)),
+        )
+        .into_future(),
     );
     let find = |mirror: &str| {
         NatsInstaller {
@@ -54,8 +68,14 @@ fn the_path_comes_first_then_the_cache_then_a_download_that_matches_its_checksum
 
     assert!(format!("{:#}", find("tampered").unwrap_err()).contains("does not match its checksum"));
     let downloaded = find("good").unwrap();
-    assert_eq!(std::fs::read_to_string(&downloaded).unwrap(), server(NATS_VERSION));
-    assert_ne!(downloaded.metadata().unwrap().permissions().mode() & 0o100, 0);
+    assert_eq!(
+        std::fs::read_to_string(&downloaded).unwrap(),
+        server(NATS_VERSION)
+    );
+    assert_ne!(
+        downloaded.metadata().unwrap().permissions().mode() & 0o100,
+        0
+    );
     assert_eq!(find("tampered").unwrap(), downloaded);
     std::fs::write(&on_path, server("v2.14.0")).unwrap();
     assert_eq!(find("good").unwrap(), on_path);

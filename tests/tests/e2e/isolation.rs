@@ -27,7 +27,11 @@ struct Ledger;
 impl Ledger {
     #[on(attempts = 2)]
     async fn post(&self, deposit: &Deposit, db: &mut PgConnection) -> sqlx::Result<()> {
-        sqlx::query("INSERT INTO entries VALUES ($1)").bind(deposit.0).execute(db).await.map(drop)
+        sqlx::query("INSERT INTO entries VALUES ($1)")
+            .bind(deposit.0)
+            .execute(db)
+            .await
+            .map(drop)
     }
 }
 
@@ -41,7 +45,12 @@ const ENTRIES: &str = "
     CREATE CONSTRAINT TRIGGER audit AFTER INSERT ON entries INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION audit()";
 
 async fn emit_deposits(service: &Service, amounts: impl IntoIterator<Item = i64>) -> Result<()> {
-    try_join_all(amounts.into_iter().map(|cents| service.emit(&Deposit(cents)).into_future())).await?;
+    try_join_all(
+        amounts
+            .into_iter()
+            .map(|cents| service.emit(&Deposit(cents)).into_future()),
+    )
+    .await?;
     Ok(())
 }
 
@@ -49,11 +58,23 @@ async fn emit_deposits(service: &Service, amounts: impl IntoIterator<Item = i64>
 async fn work_that_a_commit_refuses_is_parked_whatever_the_error_code() -> Result<()> {
     let system = System::new(1, true);
     sql(&system, ENTRIES);
-    let service = Service::builder("ledger", system.config()).handle(Ledger).spawn().await?;
+    let service = Service::builder("ledger", system.config())
+        .handle(Ledger)
+        .spawn()
+        .await?;
     emit_deposits(&service, (0..100).chain(-3..0).chain(100..200)).await?;
-    eventually("three are parked", async || service.parked(9).await.ok().filter(|parked| parked.len() == 3)).await;
-    eventually("the rest are posted", async || (sql(&system, "SELECT count(*) FROM entries") == "200").then_some(()))
-        .await;
+    eventually("three are parked", async || {
+        service
+            .parked(9)
+            .await
+            .ok()
+            .filter(|parked| parked.len() == 3)
+    })
+    .await;
+    eventually("the rest are posted", async || {
+        (sql(&system, "SELECT count(*) FROM entries") == "200").then_some(())
+    })
+    .await;
     Ok(())
 }
 
@@ -66,7 +87,9 @@ async fn an_open_transaction_holds_up_only_the_work_that_wants_its_entity() -> R
         Ok(())
     };
     service.update("held", add).await?;
-    let Some(Pool::Postgres(pool)) = service.pool() else { unreachable!() };
+    let Some(Pool::Postgres(pool)) = service.pool() else {
+        unreachable!()
+    };
     let mut open = pool.begin().await?;
     service.update("held", add).within(&mut open).await?;
 
@@ -81,7 +104,13 @@ async fn an_open_transaction_holds_up_only_the_work_that_wants_its_entity() -> R
     let (held, others) = tokio::join!(held, others);
     others?;
     assert!(held.iter().all(Result::is_ok));
-    assert_eq!((balance(&service, "held").await, balance(&service, "free").await), (Some(12), Some(5)));
+    assert_eq!(
+        (
+            balance(&service, "held").await,
+            balance(&service, "free").await
+        ),
+        (Some(12), Some(5))
+    );
     Ok(())
 }
 
@@ -91,20 +120,34 @@ struct Desk;
 #[pavane::handlers]
 impl Desk {
     #[on]
-    fn open(&self, deposit: &Deposit, #[key("opened")] opened: &mut One<Balance>, cx: &mut Context) {
+    fn open(
+        &self,
+        deposit: &Deposit,
+        #[key("opened")] opened: &mut One<Balance>,
+        cx: &mut Context,
+    ) {
         opened.or_default().0 += 1;
         cx.start::<Question>(&(deposit.0 % 150).to_string(), &Asked(0));
     }
 
     #[step(Question::Wait, compensate = keep)]
-    fn ask(&self, #[key("asked")] asked: &mut One<Balance>, cx: &mut Context) -> Deferred<Answered> {
+    fn ask(
+        &self,
+        #[key("asked")] asked: &mut One<Balance>,
+        cx: &mut Context,
+    ) -> Deferred<Answered> {
         asked.or_default().0 += 1;
         cx.emit(&Called(cx.token().to_string()));
         wait()
     }
 
     #[on]
-    fn answer(&self, called: &Called, #[key("asked")] asked: &mut One<Balance>, cx: &mut Context) -> Result<()> {
+    fn answer(
+        &self,
+        called: &Called,
+        #[key("asked")] asked: &mut One<Balance>,
+        cx: &mut Context,
+    ) -> Result<()> {
         asked.or_default().0 -= 1;
         cx.finish(Question::Wait, called.0.parse()?, Ok(Answered));
         Ok(())
@@ -118,20 +161,44 @@ struct Called(String);
 #[tokio::test(flavor = "multi_thread")]
 async fn three_busy_replicas_leave_no_error_in_the_databases_log() -> Result<()> {
     let system = System::new(1, true);
-    let replicas = try_join_all((0..3).map(|_| Service::builder("desk", system.config()).handle(Desk).spawn())).await?;
+    let replicas = try_join_all((0..3).map(|_| {
+        Service::builder("desk", system.config())
+            .handle(Desk)
+            .spawn()
+    }))
+    .await?;
     let call = async |replica: &Service| {
         for number in 0..150 {
             replica.emit(&Deposit(number)).await?;
-            replica.start::<Question>(&(149 - number).to_string(), &Asked(0)).await?;
+            replica
+                .start::<Question>(&(149 - number).to_string(), &Asked(0))
+                .await?;
         }
         Result::<()>::Ok(())
     };
     try_join_all(replicas.iter().map(call)).await?;
     for number in 0..150 {
-        let status = async || replicas[0].status::<Question>(&number.to_string()).await.ok()?;
-        eventually("it ends", async || status().await.filter(|status| !matches!(status, Status::Running))).await;
+        let status = async || {
+            replicas[0]
+                .status::<Question>(&number.to_string())
+                .await
+                .ok()?
+        };
+        eventually("it ends", async || {
+            status()
+                .await
+                .filter(|status| !matches!(status, Status::Running))
+        })
+        .await;
     }
-    let log = std::fs::read_to_string(system.postgres.as_ref().unwrap().folder().join("postgres.log"))?;
+    let log = std::fs::read_to_string(
+        system
+            .postgres
+            .as_ref()
+            .unwrap()
+            .folder()
+            .join("postgres.log"),
+    )?;
     assert!(!log.contains("ERROR"), "{log}");
     Ok(())
 }
@@ -143,7 +210,11 @@ impl SlowSales {
     #[on]
     async fn add(&self, deposit: &Deposit, db: &mut SqliteConnection) -> sqlx::Result<()> {
         tokio::time::sleep(Duration::from_millis(100)).await;
-        sqlx::query("INSERT INTO sales VALUES ($1)").bind(deposit.0).execute(db).await.map(drop)
+        sqlx::query("INSERT INTO sales VALUES ($1)")
+            .bind(deposit.0)
+            .execute(db)
+            .await
+            .map(drop)
     }
 }
 
@@ -154,12 +225,20 @@ async fn a_slow_view_on_sqlite_commits_as_it_catches_up() -> Result<()> {
     // Together they take far longer than a lease.
     emit_deposits(&first, 0..2000).await?;
     bank::close(first).await;
-    let builder = Service::builder("bank", system.config()).set_up("CREATE TABLE IF NOT EXISTS sales (cents)");
+    let builder = Service::builder("bank", system.config())
+        .set_up("CREATE TABLE IF NOT EXISTS sales (cents)");
     let service = builder.handle(SlowSales).spawn().await?;
-    let Some(Pool::Sqlite(pool)) = service.pool() else { unreachable!() };
-    let counts =
-        || sqlx::query_as::<_, (i64, i64)>("SELECT count(*), count(DISTINCT cents) FROM sales").fetch_one(pool);
-    let (rows, distinct) = eventually("some are kept", async || counts().await.ok().filter(|it| it.0 >= 15)).await;
+    let Some(Pool::Sqlite(pool)) = service.pool() else {
+        unreachable!()
+    };
+    let counts = || {
+        sqlx::query_as::<_, (i64, i64)>("SELECT count(*), count(DISTINCT cents) FROM sales")
+            .fetch_one(pool)
+    };
+    let (rows, distinct) = eventually("some are kept", async || {
+        counts().await.ok().filter(|it| it.0 >= 15)
+    })
+    .await;
     assert_eq!(rows, distinct);
     Ok(())
 }
@@ -170,7 +249,11 @@ struct Sales;
 impl Sales {
     #[on]
     async fn add(&self, deposit: &Deposit, db: &mut PgConnection) -> sqlx::Result<()> {
-        sqlx::query("INSERT INTO sales VALUES ($1, txid_current())").bind(deposit.0).execute(db).await.map(drop)
+        sqlx::query("INSERT INTO sales VALUES ($1, txid_current())")
+            .bind(deposit.0)
+            .execute(db)
+            .await
+            .map(drop)
     }
 }
 
@@ -180,10 +263,23 @@ async fn a_view_on_postgres_keeps_under_64_savepoints_in_a_transaction() -> Resu
     let first = bank::spawn(system.config()).await?;
     emit_deposits(&first, 0..500).await?;
     bank::close(first).await;
-    sql(&system, "CREATE TABLE sales (cents bigint PRIMARY KEY, transaction bigint)");
-    let _service = Service::builder("bank", system.config()).handle(Sales).spawn().await?;
-    eventually("it catches up", async || (sql(&system, "SELECT count(*) FROM sales") == "500").then_some(())).await;
-    let most: u32 = sql(&system, "SELECT count(*) FROM sales GROUP BY transaction ORDER BY 1 DESC LIMIT 1").parse()?;
+    sql(
+        &system,
+        "CREATE TABLE sales (cents bigint PRIMARY KEY, transaction bigint)",
+    );
+    let _service = Service::builder("bank", system.config())
+        .handle(Sales)
+        .spawn()
+        .await?;
+    eventually("it catches up", async || {
+        (sql(&system, "SELECT count(*) FROM sales") == "500").then_some(())
+    })
+    .await;
+    let most: u32 = sql(
+        &system,
+        "SELECT count(*) FROM sales GROUP BY transaction ORDER BY 1 DESC LIMIT 1",
+    )
+    .parse()?;
     assert!((2..64).contains(&most), "{most}");
     Ok(())
 }

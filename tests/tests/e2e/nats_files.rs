@@ -23,10 +23,20 @@ const PASSWORDS: [(&str, &str); 9] = [
 
 fn start_script(file: &str, data: &std::path::Path, port: u16) -> Command {
     let server = NatsInstaller::default().find().unwrap();
-    let path = format!("{}:{}", server.parent().unwrap().display(), std::env::var("PATH").unwrap());
+    let path = format!(
+        "{}:{}",
+        server.parent().unwrap().display(),
+        std::env::var("PATH").unwrap()
+    );
     let mut command = Command::new(source("nats/start"));
-    command.arg(source(file)).args(["-p", &port.to_string()]).env("PATH", path).env("NATS_DATA", data.join("a b"));
-    command.envs(PASSWORDS.map(|(user, password)| (format!("{}_PASSWORD", user.to_uppercase()), password)));
+    command
+        .arg(source(file))
+        .args(["-p", &port.to_string()])
+        .env("PATH", path)
+        .env("NATS_DATA", data.join("a b"));
+    command.envs(
+        PASSWORDS.map(|(user, password)| (format!("{}_PASSWORD", user.to_uppercase()), password)),
+    );
     command
 }
 
@@ -36,9 +46,13 @@ async fn any_password_is_taken_as_it_is_and_an_empty_one_is_refused() {
     let port = free_port().unwrap();
     let mut command = start_script("nats/secured.conf", folder.path(), port);
     let mut server = Process::start(&mut command, &folder.path().join("log")).unwrap();
-    server.wait_until(|| TcpStream::connect(("127.0.0.1", port)).is_ok()).unwrap();
+    server
+        .wait_until(|| TcpStream::connect(("127.0.0.1", port)).is_ok())
+        .unwrap();
     let log_in = async |user: &str, password: &str| {
-        ConnectOptions::with_user_and_password(user.into(), password.into()).connect(format!("127.0.0.1:{port}")).await
+        ConnectOptions::with_user_and_password(user.into(), password.into())
+            .connect(format!("127.0.0.1:{port}"))
+            .await
     };
     for (user, password) in PASSWORDS {
         assert!(log_in(user, password).await.is_ok(), "{password}");
@@ -46,7 +60,10 @@ async fn any_password_is_taken_as_it_is_and_an_empty_one_is_refused() {
     assert!(log_in("orders", "a").await.is_err());
 
     let mut command = start_script("nats/secured.conf", folder.path(), port);
-    assert!(printed(command.env("ORDERS_PASSWORD", "").output().unwrap(), 1).contains("ORDERS_PASSWORD"));
+    assert!(
+        printed(command.env("ORDERS_PASSWORD", "").output().unwrap(), 1)
+            .contains("ORDERS_PASSWORD")
+    );
 }
 
 #[test]
@@ -55,10 +72,16 @@ fn a_cluster_node_takes_clients_on_the_host_that_it_is_given() {
     let port = free_port().unwrap();
     let route = format!("127.0.0.1:{}", free_port().unwrap());
     let mut command = start_script("nats/cluster.conf", folder.path(), port);
-    command.env("NATS_NAME", "1").env("NATS_HOST", "localhost").env("NATS_CLUSTER_LISTEN", &route);
-    command.envs([1, 2, 3].map(|number| (format!("NATS_ROUTE_{number}"), format!("nats://{route}"))));
+    command
+        .env("NATS_NAME", "1")
+        .env("NATS_HOST", "localhost")
+        .env("NATS_CLUSTER_LISTEN", &route);
+    command
+        .envs([1, 2, 3].map(|number| (format!("NATS_ROUTE_{number}"), format!("nats://{route}"))));
     let log = folder.path().join("log");
     let mut server = Process::start(&mut command, &log).unwrap();
     let listening = format!("client connections on localhost:{port}");
-    server.wait_until(|| std::fs::read_to_string(&log).unwrap().contains(&listening)).unwrap();
+    server
+        .wait_until(|| std::fs::read_to_string(&log).unwrap().contains(&listening))
+        .unwrap();
 }

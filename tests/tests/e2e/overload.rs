@@ -65,13 +65,31 @@ async fn many_slow_calls_far_from_the_database_are_each_made_once() -> Result<()
     let mut system = System::new(1, false);
     system.postgres = Some(Postgres::start_with_movable_address().unwrap());
     let provider = Arc::<SlowProvider>::default();
-    let service =
-        Service::builder("works", system.config()).handle(Counter).handle_shared(provider.clone()).spawn().await?;
-    system.postgres.as_ref().and_then(Postgres::proxy).unwrap().delay(Duration::from_millis(10));
+    let service = Service::builder("works", system.config())
+        .handle(Counter)
+        .handle_shared(provider.clone())
+        .spawn()
+        .await?;
+    system
+        .postgres
+        .as_ref()
+        .and_then(Postgres::proxy)
+        .unwrap()
+        .delay(Duration::from_millis(10));
 
-    let run = async |number: usize| service.start::<Job>(&number.to_string(), &Ordered).await?.verdict().await;
+    let run = async |number: usize| {
+        service
+            .start::<Job>(&number.to_string(), &Ordered)
+            .await?
+            .verdict()
+            .await
+    };
     let verdicts = try_join_all((0..CALLS).map(run)).await?;
-    assert!(verdicts.iter().all(|verdict| matches!(verdict, Verdict::Committed)));
+    assert!(
+        verdicts
+            .iter()
+            .all(|verdict| matches!(verdict, Verdict::Committed))
+    );
     assert_eq!(provider.calls.load(Ordering::SeqCst), CALLS);
     Ok(())
 }
@@ -95,20 +113,44 @@ impl Workshop {
 async fn a_live_saga_overtakes_a_backlog_of_expired_ones() -> Result<()> {
     const EXPIRED: usize = 12_000;
     let system = System::new(1, false);
-    let counter = Service::builder("counter", system.config()).handle(Counter).spawn().await?;
+    let counter = Service::builder("counter", system.config())
+        .handle(Counter)
+        .spawn()
+        .await?;
     let start = async |number: usize| {
-        counter.start::<Job>(&number.to_string(), &Ordered).deadline(Duration::from_millis(1)).await.map(drop)
+        counter
+            .start::<Job>(&number.to_string(), &Ordered)
+            .deadline(Duration::from_millis(1))
+            .await
+            .map(drop)
     };
     try_join_all((0..EXPIRED).map(start)).await?;
     let live = counter.start::<Job>("live", &Ordered).await?;
-    eventually("all is published", async || counter.vitals().await.ok().filter(|it| it.outbox_age == 0.0)).await;
+    eventually("all is published", async || {
+        counter
+            .vitals()
+            .await
+            .ok()
+            .filter(|it| it.outbox_age == 0.0)
+    })
+    .await;
 
     let workshop = Arc::<Workshop>::default();
-    let _service = Service::builder("workshop", system.config()).handle_shared(workshop.clone()).spawn().await?;
+    let _service = Service::builder("workshop", system.config())
+        .handle_shared(workshop.clone())
+        .spawn()
+        .await?;
     assert!(matches!(live.verdict().await?, Verdict::Committed));
-    let place = workshop.made.lock().iter().position(|id| id == "live").unwrap();
-    eventually("the consumer goes on with the others", async || (workshop.made.lock().len() > place + 1).then_some(()))
-        .await;
+    let place = workshop
+        .made
+        .lock()
+        .iter()
+        .position(|id| id == "live")
+        .unwrap();
+    eventually("the consumer goes on with the others", async || {
+        (workshop.made.lock().len() > place + 1).then_some(())
+    })
+    .await;
     Ok(())
 }
 
@@ -119,8 +161,14 @@ async fn past_the_limit_of_the_outbox_callers_are_told_to_come_back() -> Result<
     config.max_outbox = 5;
     let service = bank::spawn(config).await?;
     system.nats[0].kill();
-    let refusal = eventually("an event is refused", async || service.emit(&Deposit(1)).await.err()).await;
-    assert!(matches!(&refusal, Error::Busy { cause, .. } if cause.contains("PAVANE_MAX_OUTBOX")), "{refusal}");
+    let refusal = eventually("an event is refused", async || {
+        service.emit(&Deposit(1)).await.err()
+    })
+    .await;
+    assert!(
+        matches!(&refusal, Error::Busy { cause, .. } if cause.contains("PAVANE_MAX_OUTBOX")),
+        "{refusal}"
+    );
     system.nats[0].restart().unwrap();
     bank::deposit(&service).await;
     Ok(())
@@ -131,12 +179,21 @@ async fn past_the_limit_of_open_sagas_a_start_is_refused_and_a_cancel_is_not() -
     let system = System::new(1, false);
     let mut config = system.config();
     config.max_open_sagas = 2;
-    let counter = Service::builder("counter", config).handle(Counter).spawn().await?;
+    let counter = Service::builder("counter", config)
+        .handle(Counter)
+        .spawn()
+        .await?;
     for id in ["first", "second"] {
         counter.start::<Job>(id, &Ordered).await?;
     }
-    let refusal = eventually("a start is refused", async || counter.start::<Job>("first", &Ordered).await.err()).await;
-    assert!(matches!(&refusal, Error::Busy { cause, .. } if cause.contains("2 sagas are open")), "{refusal}");
+    let refusal = eventually("a start is refused", async || {
+        counter.start::<Job>("first", &Ordered).await.err()
+    })
+    .await;
+    assert!(
+        matches!(&refusal, Error::Busy { cause, .. } if cause.contains("2 sagas are open")),
+        "{refusal}"
+    );
     counter.cancel::<Job>("first", "it waits too long").await?;
     Ok(())
 }

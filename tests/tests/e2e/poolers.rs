@@ -36,11 +36,19 @@ async fn transaction_mode_works_or_is_refused_by_name_and_leaves_no_setting_behi
     if PgBouncer::keeps_prepared_statements() {
         bank::deposit(&started?).await;
     } else {
-        assert!(matches!(started, Err(Error::Config(text)) if text.contains("pooler in transaction mode")));
+        assert!(
+            matches!(started, Err(Error::Config(text)) if text.contains("pooler in transaction mode"))
+        );
     }
     let mut other_client = system.postgres.as_ref().unwrap().program("psql");
-    let path = other_client.args(["-XAtc", "SHOW search_path", &pooler.url]).output()?.stdout;
-    assert_eq!(String::from_utf8(path)?.trim(), sql(&system, "SHOW search_path"));
+    let path = other_client
+        .args(["-XAtc", "SHOW search_path", &pooler.url])
+        .output()?
+        .stdout;
+    assert_eq!(
+        String::from_utf8(path)?.trim(),
+        sql(&system, "SHOW search_path")
+    );
     Ok(())
 }
 
@@ -50,7 +58,12 @@ async fn the_shop_and_its_tracker_work_when_connections_are_reset_between_transa
     system.pooler_url = Some(pooler::resetting(system.postgres.as_ref().unwrap()).await);
     sell(&mut system, &format!("{},tracker", CHECKOUT.join(","))).await;
     let sagas = system.url("tracker", "/api/sagas?limit=200");
-    http::until(&sagas, |found| found["sagas"].as_array().is_some_and(|sagas| sagas.len() == 100)).await;
+    http::until(&sagas, |found| {
+        found["sagas"]
+            .as_array()
+            .is_some_and(|sagas| sagas.len() == 100)
+    })
+    .await;
 }
 
 struct Ledger;
@@ -59,7 +72,11 @@ struct Ledger;
 impl Ledger {
     #[on]
     async fn post(&self, deposit: &Deposit, db: &mut PgConnection) -> sqlx::Result<()> {
-        sqlx::query("INSERT INTO entries VALUES ($1)").bind(deposit.0).execute(db).await.map(drop)
+        sqlx::query("INSERT INTO entries VALUES ($1)")
+            .bind(deposit.0)
+            .execute(db)
+            .await
+            .map(drop)
     }
 }
 
@@ -67,15 +84,24 @@ impl Ledger {
 async fn sql_handlers_and_callers_transactions_work_when_connections_are_reset() -> Result<()> {
     let mut system = System::new(1, true);
     system.pooler_url = Some(pooler::resetting(system.postgres.as_ref().unwrap()).await);
-    let builder = Service::builder("ledger", system.config()).set_up("CREATE TABLE entries (cents bigint)");
+    let builder =
+        Service::builder("ledger", system.config()).set_up("CREATE TABLE entries (cents bigint)");
     let service = builder.handle(Ledger).spawn().await?;
-    let Some(Pool::Postgres(pool)) = service.pool() else { unreachable!() };
+    let Some(Pool::Postgres(pool)) = service.pool() else {
+        unreachable!()
+    };
     for cents in 0..50 {
         let mut transaction = pool.begin().await?;
-        service.emit(&Deposit(cents)).within(&mut transaction).await?;
+        service
+            .emit(&Deposit(cents))
+            .within(&mut transaction)
+            .await?;
         transaction.commit().await?;
     }
     let count = || sql(&system, "SELECT count(*) FROM ledger.entries");
-    eventually("all are posted in the service's schema", async || (count() == "50").then_some(())).await;
+    eventually("all are posted in the service's schema", async || {
+        (count() == "50").then_some(())
+    })
+    .await;
     Ok(())
 }

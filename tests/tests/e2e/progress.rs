@@ -34,26 +34,65 @@ async fn a_stall_is_named_by_the_probe_the_gauge_the_doctor_and_the_tracker() ->
     let mut system = System::new(1, false);
     system.add(["orders,tracker"]).await;
     let services = system.url("tracker", "/api/services");
-    http::until(&services, |services| services[0]["vitals"]["stalls"] == json!([])).await;
+    http::until(&services, |services| {
+        services[0]["vitals"]["stalls"] == json!([])
+    })
+    .await;
     let broker = jetstream::new(async_nats::connect(system.nats_url()).await?);
-    let mut config = broker.get_stream("pavane-events").await?.cached_info().config.clone();
+    let mut config = broker
+        .get_stream("pavane-events")
+        .await?
+        .cached_info()
+        .config
+        .clone();
     config.discard = DiscardPolicy::New;
-    config.max_messages = broker.get_stream("pavane-events").await?.cached_info().state.messages.try_into()?;
+    config.max_messages = broker
+        .get_stream("pavane-events")
+        .await?
+        .cached_info()
+        .state
+        .messages
+        .try_into()?;
     broker.update_stream(&config).await?;
-    http::put(&system.url("orders", "/orders/stuck"), checkout("someone", "NZ", "thing", 1)).await;
+    http::put(
+        &system.url("orders", "/orders/stuck"),
+        checkout("someone", "NZ", "thing", 1),
+    )
+    .await;
 
     let cause = "maximum messages exceeded";
-    eventually("the probe names it", async || system.problems().await.into_iter().find(|it| it.contains(cause))).await;
-    http::until(&services, |services| services[0]["vitals"]["stalls"].to_string().contains(cause)).await;
+    eventually("the probe names it", async || {
+        system
+            .problems()
+            .await
+            .into_iter()
+            .find(|it| it.contains(cause))
+    })
+    .await;
+    http::until(&services, |services| {
+        services[0]["vitals"]["stalls"].to_string().contains(cause)
+    })
+    .await;
     assert!(printed(system.pavane(&["doctor"]), 1).contains(cause));
     let text = async |url: String| http::client().get(url).send().await.ok()?.text().await.ok();
     for page in ["/", "/services"] {
-        assert!(text(system.url("tracker", page)).await.is_some_and(|page| page.contains(cause)), "{page}");
+        assert!(
+            text(system.url("tracker", page))
+                .await
+                .is_some_and(|page| page.contains(cause)),
+            "{page}"
+        );
     }
-    let is_raised = |line: &str| line.starts_with("pavane_stalled{") && line.contains("orders") && line.ends_with(" 1");
+    let is_raised = |line: &str| {
+        line.starts_with("pavane_stalled{") && line.contains("orders") && line.ends_with(" 1")
+    };
     let metrics = system.url("orders", "/metrics");
-    eventually("the gauge is raised", async || text(metrics.clone()).await.filter(|it| it.lines().any(is_raised)))
-        .await;
+    eventually("the gauge is raised", async || {
+        text(metrics.clone())
+            .await
+            .filter(|it| it.lines().any(is_raised))
+    })
+    .await;
     Ok(())
 }
 
@@ -63,16 +102,27 @@ fn promtool() -> std::path::PathBuf {
         return installed;
     }
     let unpack = |folder: &std::path::Path| {
-        anyhow::ensure!(apt_get(&["ca-certificates"])?, "install Prometheus, and put `promtool` on PATH");
+        anyhow::ensure!(
+            apt_get(&["ca-certificates"])?,
+            "install Prometheus, and put `promtool` on PATH"
+        );
         std::fs::create_dir_all(folder)?;
         let script = "apt-get download prometheus && dpkg-deb -x prometheus_*.deb .";
-        run("Fetching promtool", Command::new("sh").args(["-c", script]).current_dir(folder))
+        run(
+            "Fetching promtool",
+            Command::new("sh").args(["-c", script]).current_dir(folder),
+        )
     };
-    once(&cache(), "prometheus", unpack).unwrap().join("usr/bin/promtool")
+    once(&cache(), "prometheus", unpack)
+        .unwrap()
+        .join("usr/bin/promtool")
 }
 
 #[test]
 fn the_alert_rules_pass_their_tests() {
-    let output = Command::new(promtool()).args(["test", "rules"]).arg(source("deploy/alerts.test.yml")).output();
+    let output = Command::new(promtool())
+        .args(["test", "rules"])
+        .arg(source("deploy/alerts.test.yml"))
+        .output();
     assert!(printed(output.unwrap(), 0).contains("SUCCESS"));
 }

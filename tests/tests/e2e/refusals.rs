@@ -28,16 +28,34 @@ async fn api(system: &System) -> Context {
 }
 
 async fn state(api: &Context, stream: &str) -> jetstream::stream::State {
-    api.get_stream(stream).await.unwrap().cached_info().state.clone()
+    api.get_stream(stream)
+        .await
+        .unwrap()
+        .cached_info()
+        .state
+        .clone()
 }
 
 async fn limit(api: &Context, stream: &str, max_bytes: i64) {
-    let config = api.get_stream(stream).await.unwrap().cached_info().config.clone();
-    api.update_stream(StreamConfig { max_bytes, discard: DiscardPolicy::New, ..config }).await.unwrap();
+    let config = api
+        .get_stream(stream)
+        .await
+        .unwrap()
+        .cached_info()
+        .config
+        .clone();
+    api.update_stream(StreamConfig {
+        max_bytes,
+        discard: DiscardPolicy::New,
+        ..config
+    })
+    .await
+    .unwrap();
 }
 
 async fn await_deposits(service: &Service, total: i64) {
-    let is_booked = async || (bank::balance(service, "deposits").await == Some(total)).then_some(());
+    let is_booked =
+        async || (bank::balance(service, "deposits").await == Some(total)).then_some(());
     eventually(&format!("{total} is booked"), is_booked).await
 }
 
@@ -52,7 +70,11 @@ fn denying(kind: &str, subject: &str) -> String {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_denied_event_is_parked_by_name_and_goes_out_on_a_retry() -> Result<()> {
     let mut system = System::new(1, false);
-    system.nats = vec![server(&system, "strict", &denying("publish", "pavane.event.noted"))];
+    system.nats = vec![server(
+        &system,
+        "strict",
+        &denying("publish", "pavane.event.noted"),
+    )];
     let service = bank::spawn(system.config()).await?;
     let both = |_: &mut One<bank::Balance>, cx: &mut pavane::Context| {
         cx.emit(&Noted("in a batch".into()));
@@ -64,20 +86,41 @@ async fn a_denied_event_is_parked_by_name_and_goes_out_on_a_retry() -> Result<()
     await_deposits(&service, 3).await;
     let parked = service.parked(9).await?;
     assert_eq!(parked.len(), 1);
-    assert!(parked[0].error.contains("may not publish to pavane.event.noted"), "{}", parked[0].error);
+    assert!(
+        parked[0]
+            .error
+            .contains("may not publish to pavane.event.noted"),
+        "{}",
+        parked[0].error
+    );
 
     write_settings(&system, "strict", &denying("publish", "nothing"));
     let id = system.nats[0].process().unwrap().id();
-    assert!(Command::new("kill").args(["-HUP", &id.to_string()]).status()?.success());
+    assert!(
+        Command::new("kill")
+            .args(["-HUP", &id.to_string()])
+            .status()?
+            .success()
+    );
     let events = api(&system).await.get_stream(EVENTS).await?;
     let operator = system.operator().await;
     // A retry that comes before the server has reloaded is parked again.
     eventually("it is published", async || {
         for parked in service.parked(1).await.ok()? {
-            let order = Order::new("test", "it is allowed now", Action::Retry(Target::Job(parked.job)));
-            operator.order(&[("bank".into(), order)], Duration::from_secs(30)).await.ok()?;
+            let order = Order::new(
+                "test",
+                "it is allowed now",
+                Action::Retry(Target::Job(parked.job)),
+            );
+            operator
+                .order(&[("bank".into(), order)], Duration::from_secs(30))
+                .await
+                .ok()?;
         }
-        events.get_last_raw_message_by_subject("pavane.event.noted").await.ok()
+        events
+            .get_last_raw_message_by_subject("pavane.event.noted")
+            .await
+            .ok()
     })
     .await;
     assert!(service.parked(1).await?.is_empty());
@@ -103,18 +146,33 @@ async fn while_the_stream_is_full_only_the_refused_event_is_sent_again() -> Resu
     };
     service.update("any", both).await?;
     let mut subjects = Vec::new();
-    let count = |subjects: &[String], wanted: &str| subjects.iter().filter(|subject| *subject == wanted).count();
+    let count = |subjects: &[String], wanted: &str| {
+        subjects.iter().filter(|subject| *subject == wanted).count()
+    };
     while count(&subjects, "pavane.event.noted") < 8 {
-        subjects.push(tokio::time::timeout(Duration::from_secs(60), sent.next()).await?.unwrap().subject.to_string());
+        subjects.push(
+            tokio::time::timeout(Duration::from_secs(60), sent.next())
+                .await?
+                .unwrap()
+                .subject
+                .to_string(),
+        );
     }
     assert_eq!(count(&subjects, "pavane.journal.bank"), 1, "{subjects:?}");
     // Once in the batch, and once to learn whether that copy was stored.
-    assert_eq!(count(&subjects, "pavane.event.deposited"), 2, "{subjects:?}");
+    assert_eq!(
+        count(&subjects, "pavane.event.deposited"),
+        2,
+        "{subjects:?}"
+    );
 
     limit(&api, EVENTS, -1).await;
     service.emit(&Deposit(4)).await?;
     await_deposits(&service, 7).await;
-    api.get_stream(EVENTS).await?.get_last_raw_message_by_subject("pavane.event.noted").await?;
+    api.get_stream(EVENTS)
+        .await?
+        .get_last_raw_message_by_subject("pavane.event.noted")
+        .await?;
     Ok(())
 }
 
@@ -132,10 +190,26 @@ async fn a_damaged_unsent_row_stops_the_service_and_its_store_can_be_rebuilt() -
         .await?;
     store.close().await?;
 
-    let life = async { bank::spawn(in_folder(&system, "damaged")).await?.stopped().await };
-    let error = tokio::time::timeout(Duration::from_secs(60), life).await?.unwrap_err().to_string();
-    assert!(error.contains("the log cannot be published") && error.contains("rebuild it from the journal"), "{error}");
-    await_deposits(&with_consent(in_folder(&system, "new"), bank::spawn).await?, 5).await;
+    let life = async {
+        bank::spawn(in_folder(&system, "damaged"))
+            .await?
+            .stopped()
+            .await
+    };
+    let error = tokio::time::timeout(Duration::from_secs(60), life)
+        .await?
+        .unwrap_err()
+        .to_string();
+    assert!(
+        error.contains("the log cannot be published")
+            && error.contains("rebuild it from the journal"),
+        "{error}"
+    );
+    await_deposits(
+        &with_consent(in_folder(&system, "new"), bank::spawn).await?,
+        5,
+    )
+    .await;
     Ok(())
 }
 
@@ -155,14 +229,27 @@ async fn a_journal_with_a_size_trims_itself_and_still_rebuilds_the_store() -> Re
     for cents in 1..=UPDATES {
         bank::set(&service, "savings", Some(cents)).await?;
         if cents % 10 == 0 {
-            eventually("it is journalled", async || service.vitals().await.ok().filter(|it| it.outbox_age == 0.0))
-                .await;
+            eventually("it is journalled", async || {
+                service
+                    .vitals()
+                    .await
+                    .ok()
+                    .filter(|it| it.outbox_age == 0.0)
+            })
+            .await;
         }
     }
     bank::close(service).await;
     let journal = api.get_stream(JOURNAL).await?.cached_info().clone();
-    assert_eq!((journal.config.max_bytes, journal.config.discard), (SIZE as i64, DiscardPolicy::New));
-    assert!(journal.state.first_sequence > journal.state.messages, "it was hardly trimmed: {:?}", journal.state);
+    assert_eq!(
+        (journal.config.max_bytes, journal.config.discard),
+        (SIZE as i64, DiscardPolicy::New)
+    );
+    assert!(
+        journal.state.first_sequence > journal.state.messages,
+        "it was hardly trimmed: {:?}",
+        journal.state
+    );
 
     let rebuilt = with_consent(sized("second"), bank::spawn).await?;
     assert_eq!(bank::balance(&rebuilt, "savings").await, Some(UPDATES));
@@ -187,7 +274,10 @@ async fn a_journal_with_no_room_is_refused_and_the_remedy_works() -> Result<()> 
     let api = api(&system).await;
     limit(&api, JOURNAL, state(&api, JOURNAL).await.bytes as i64).await;
     let said = refusal(system.config()).await;
-    assert!(said.contains("pavane-journal-bank is full") && said.contains("purge the journal"), "{said}");
+    assert!(
+        said.contains("pavane-journal-bank is full") && said.contains("purge the journal"),
+        "{said}"
+    );
 
     api.get_stream(JOURNAL).await?.purge().await?;
     let service = bank::spawn(system.config()).await?;
@@ -199,7 +289,12 @@ async fn a_journal_with_no_room_is_refused_and_the_remedy_works() -> Result<()> 
 async fn a_journal_that_may_not_be_purged_is_refused() -> Result<()> {
     let system = System::new(1, false);
     let subjects = vec!["pavane.journal.bank".into()];
-    let journal = StreamConfig { name: JOURNAL.into(), subjects, deny_purge: true, ..Default::default() };
+    let journal = StreamConfig {
+        name: JOURNAL.into(),
+        subjects,
+        deny_purge: true,
+        ..Default::default()
+    };
     api(&system).await.create_stream(journal).await?;
     assert!(refusal(system.config()).await.contains("has `deny_purge`"));
     Ok(())
@@ -208,10 +303,26 @@ async fn a_journal_that_may_not_be_purged_is_refused() -> Result<()> {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_missing_permission_stops_the_start_and_is_named() {
     let cases = [
-        ("publish", "$JS.API.STREAM.CREATE.>", "may not publish to $JS.API.STREAM.CREATE.pavane-events"),
-        ("publish", "$JS.API.CONSUMER.CREATE.>", "may not publish to $JS.API.CONSUMER.CREATE.pavane-events.bank"),
-        ("publish", "pavane.journal.bank", "may not publish to pavane.journal.bank"),
-        ("subscribe", "_INBOX.>", "let it subscribe to `_INBOX.<service>.>`"),
+        (
+            "publish",
+            "$JS.API.STREAM.CREATE.>",
+            "may not publish to $JS.API.STREAM.CREATE.pavane-events",
+        ),
+        (
+            "publish",
+            "$JS.API.CONSUMER.CREATE.>",
+            "may not publish to $JS.API.CONSUMER.CREATE.pavane-events.bank",
+        ),
+        (
+            "publish",
+            "pavane.journal.bank",
+            "may not publish to pavane.journal.bank",
+        ),
+        (
+            "subscribe",
+            "_INBOX.>",
+            "let it subscribe to `_INBOX.<service>.>`",
+        ),
     ];
     let mut system = System::new(1, false);
     for (number, (kind, subject, expected)) in cases.into_iter().enumerate() {

@@ -67,7 +67,10 @@ impl Desk {
 }
 
 async fn desk(system: &System) -> Result<Service, Error> {
-    Service::builder("desk", system.config()).handle(Desk).spawn().await
+    Service::builder("desk", system.config())
+        .handle(Desk)
+        .spawn()
+        .await
 }
 
 /// Emits the numbers below `count`, a hundred to a row.
@@ -87,7 +90,12 @@ async fn api(system: &System) -> Api {
 }
 
 async fn read(system: &System, name: &str) -> Vec<RawMessage> {
-    let mut reader = system.operator().await.read(ReadFrom::Beginning, &[name]).await.unwrap();
+    let mut reader = system
+        .operator()
+        .await
+        .read(ReadFrom::Beginning, &[name])
+        .await
+        .unwrap();
     let mut messages = Vec::new();
     while !reader.is_at_end() {
         messages.extend(reader.next().await.unwrap());
@@ -97,9 +105,13 @@ async fn read(system: &System, name: &str) -> Vec<RawMessage> {
 
 /// The numbers in the stream, once there are `count` of them.
 async fn await_numbers(system: &System, count: usize) -> Vec<u64> {
-    let all_back = async || Some(read(system, "counted").await).filter(|messages| messages.len() >= count);
+    let all_back =
+        async || Some(read(system, "counted").await).filter(|messages| messages.len() >= count);
     let messages = eventually("the numbers are back", all_back).await;
-    messages.iter().map(|message| serde_json::from_slice(&message.body).unwrap()).collect()
+    messages
+        .iter()
+        .map(|message| serde_json::from_slice(&message.body).unwrap())
+        .collect()
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -112,7 +124,11 @@ async fn an_open_saga_is_repaired_first_and_the_rest_in_order_through_a_restart(
     // These settle, and put the loan far from the newest rows.
     for round in 0..15 {
         let ids = Vec::from_iter((0..100).map(|number| format!("{round}-{number}")));
-        try_join_all(ids.iter().map(|id| service.start::<Gift>(id, &Wanted).into_future())).await?;
+        try_join_all(
+            ids.iter()
+                .map(|id| service.start::<Gift>(id, &Wanted).into_future()),
+        )
+        .await?;
     }
     bank::close(service).await;
 
@@ -120,10 +136,23 @@ async fn an_open_saga_is_repaired_first_and_the_rest_in_order_through_a_restart(
     wipe_nats(&mut system)?;
     let api = api(&system).await;
     let subjects = vec!["pavane.event.>".into()];
-    let roomy = StreamConfig { name: EVENTS.into(), subjects, discard: DiscardPolicy::New, ..Default::default() };
-    let mut events = api.create_stream(StreamConfig { max_messages: 4000, ..roomy.clone() }).await?;
+    let roomy = StreamConfig {
+        name: EVENTS.into(),
+        subjects,
+        discard: DiscardPolicy::New,
+        ..Default::default()
+    };
+    let mut events = api
+        .create_stream(StreamConfig {
+            max_messages: 4000,
+            ..roomy.clone()
+        })
+        .await?;
     let service = desk(&system).await?;
-    eventually("it is full", async || (events.info().await.ok()?.state.messages == 4000).then_some(())).await;
+    eventually("it is full", async || {
+        (events.info().await.ok()?.state.messages == 4000).then_some(())
+    })
+    .await;
     service.stop().await?;
     let numbers = read(&system, "counted").await;
     assert!(numbers.len() < NUMBERS as usize);
@@ -131,10 +160,14 @@ async fn an_open_saga_is_repaired_first_and_the_rest_in_order_through_a_restart(
 
     api.update_stream(roomy).await?;
     let _service = desk(&system).await?;
-    assert_eq!(await_numbers(&system, NUMBERS as usize).await, Vec::from_iter(0..NUMBERS));
+    assert_eq!(
+        await_numbers(&system, NUMBERS as usize).await,
+        Vec::from_iter(0..NUMBERS)
+    );
     eventually("the settled sagas are back", async || {
         let given = read(&system, "given").await;
-        (BTreeSet::from_iter(given.iter().map(|message| &message.headers["ce-id"])).len() == 1500).then_some(())
+        (BTreeSet::from_iter(given.iter().map(|message| &message.headers["ce-id"])).len() == 1500)
+            .then_some(())
     })
     .await;
     Ok(())
@@ -150,14 +183,23 @@ async fn a_deleted_event_is_put_back_without_reading_what_came_before_it() -> Re
     let deleted = read(&system, "counted").await[900].sequence;
 
     let client = async_nats::connect(system.nats_url()).await?;
-    let mut readers = client.subscribe(format!("$JS.API.CONSUMER.CREATE.{EVENTS}.*")).await?;
-    jetstream::new(client).get_stream(EVENTS).await?.delete_message(deleted).await?;
+    let mut readers = client
+        .subscribe(format!("$JS.API.CONSUMER.CREATE.{EVENTS}.*"))
+        .await?;
+    jetstream::new(client)
+        .get_stream(EVENTS)
+        .await?
+        .delete_message(deleted)
+        .await?;
     assert!(await_numbers(&system, 1000).await[999..].contains(&900));
 
     let mut starts = Vec::new();
     while let Some(Some(request)) = readers.next().now_or_never() {
         let request: serde_json::Value = serde_json::from_slice(&request.payload)?;
-        if request["config"]["name"].as_str().is_some_and(|name| name.starts_with("desk-")) {
+        if request["config"]["name"]
+            .as_str()
+            .is_some_and(|name| name.starts_with("desk-"))
+        {
             starts.push(request["config"]["opt_start_seq"].as_u64());
         }
     }
@@ -173,15 +215,29 @@ async fn a_damaged_row_is_reported_and_the_others_are_put_back() -> Result<()> {
     bank::close(service).await;
     let file = system.folder().join("desk/store.db");
     let mut store = SqliteConnection::connect(&format!("sqlite:{}", file.display())).await?;
-    let second_newest = "SELECT id FROM pavane_log WHERE length(body) > 1000 ORDER BY id DESC LIMIT 1 OFFSET 1";
+    let second_newest =
+        "SELECT id FROM pavane_log WHERE length(body) > 1000 ORDER BY id DESC LIMIT 1 OFFSET 1";
     let damage = format!("UPDATE pavane_log SET body = x'ffffffff' WHERE id = ({second_newest})");
-    assert_eq!(sqlx::raw_sql(sqlx::AssertSqlSafe(damage)).execute(&mut store).await?.rows_affected(), 1);
+    assert_eq!(
+        sqlx::raw_sql(sqlx::AssertSqlSafe(damage))
+            .execute(&mut store)
+            .await?
+            .rows_affected(),
+        1
+    );
     store.close().await?;
 
     wipe_nats(&mut system)?;
     let service = desk(&system).await?;
-    assert_eq!(await_numbers(&system, 200).await, Vec::from_iter((0..100).chain(200..300)));
-    let notice = eventually("it is reported", async || service.parked(1).await.ok()?.pop()).await.error;
+    assert_eq!(
+        await_numbers(&system, 200).await,
+        Vec::from_iter((0..100).chain(200..300))
+    );
+    let notice = eventually("it is reported", async || {
+        service.parked(1).await.ok()?.pop()
+    })
+    .await
+    .error;
     assert!(notice.contains("of its log is damaged"), "{notice}");
     Ok(())
 }

@@ -19,9 +19,16 @@ async fn jetstream(system: &System) -> jetstream::Context {
 async fn with_a_customer() -> System {
     let mut shop = System::new(1, false);
     shop.add(["customers"]).await;
-    let (status, _) = http::put(&shop.url("customers", "/customers/c"), json!({ "name": "Ann", "email": EMAIL })).await;
+    let (status, _) = http::put(
+        &shop.url("customers", "/customers/c"),
+        json!({ "name": "Ann", "email": EMAIL }),
+    )
+    .await;
     assert_eq!(status, 200);
-    eventually("the event is published", async || export(&shop, &[]).contains("Ann").then_some(())).await;
+    eventually("the event is published", async || {
+        export(&shop, &[]).contains("Ann").then_some(())
+    })
+    .await;
     assert!(shop.process(0).stop().success());
     shop
 }
@@ -33,7 +40,10 @@ fn export(shop: &System, options: &[&str]) -> String {
 fn import(shop: &System, export: &str, options: &[&str], code: i32) -> String {
     let file: PathBuf = shop.folder().join("export.jsonl");
     std::fs::write(&file, export).unwrap();
-    printed(shop.pavane(&[&["import", file.to_str().unwrap()], options].concat()), code)
+    printed(
+        shop.pavane(&[&["import", file.to_str().unwrap()], options].concat()),
+        code,
+    )
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -41,13 +51,20 @@ async fn an_export_masks_secrets_unless_asked_and_only_an_unmasked_one_can_be_im
     let mut shop = with_a_customer().await;
     let masked = export(&shop, &[]);
     let clear = export(&shop, &["--with-secrets"]);
-    assert!(masked.contains("•••") && !masked.contains(EMAIL), "{masked}");
+    assert!(
+        masked.contains("•••") && !masked.contains(EMAIL),
+        "{masked}"
+    );
     assert!(clear.contains(EMAIL), "{clear}");
 
-    shop.environment.push(("PAVANE_NAMESPACE".into(), "copy".into()));
+    shop.environment
+        .push(("PAVANE_NAMESPACE".into(), "copy".into()));
     assert!(import(&shop, &masked, &[], 1).contains("--with-secrets"));
     // This would be refused if any of the masked export had reached the stream.
-    assert_eq!(import(&shop, &clear, &[], 0), format!("Imported {} messages.\n", clear.lines().count()));
+    assert_eq!(
+        import(&shop, &clear, &[], 0),
+        format!("Imported {} messages.\n", clear.lines().count())
+    );
     assert!(export(&shop, &["--with-secrets"]).contains(EMAIL));
 }
 
@@ -57,11 +74,24 @@ async fn an_import_says_which_messages_nats_dropped_as_duplicates() {
     let clear = export(&shop, &["--with-secrets"]);
     let count = clear.lines().count();
     let again = import(&shop, &clear, &["--append"], 0);
-    assert_eq!(again, format!("Imported 0 messages. The other {count} were already in the stream.\n"));
+    assert_eq!(
+        again,
+        format!("Imported 0 messages. The other {count} were already in the stream.\n")
+    );
 
-    jetstream(&shop).await.get_stream("pavane-events").await.unwrap().purge().await.unwrap();
+    jetstream(&shop)
+        .await
+        .get_stream("pavane-events")
+        .await
+        .unwrap()
+        .purge()
+        .await
+        .unwrap();
     let after_a_purge = import(&shop, &clear, &[], 1);
-    assert!(after_a_purge.contains(&format!("{count} of the {count} messages were not stored")), "{after_a_purge}");
+    assert!(
+        after_a_purge.contains(&format!("{count} of the {count} messages were not stored")),
+        "{after_a_purge}"
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -91,10 +121,14 @@ async fn the_secret_of_an_unreadable_event_is_shown_nowhere() {
         .unwrap();
 
     let listed = eventually("the event is parked", async || {
-        Some(printed(shop.pavane(&["parked", "list", "--json"]), 0)).filter(|listed| listed.contains("in `email`"))
+        Some(printed(shop.pavane(&["parked", "list", "--json"]), 0))
+            .filter(|listed| listed.contains("in `email`"))
     })
     .await;
     for shown in [listed, shop.log(0), export(&shop, &[])] {
-        assert!(shown.contains("customers.changed") && !shown.contains(SECRET), "{shown}");
+        assert!(
+            shown.contains("customers.changed") && !shown.contains(SECRET),
+            "{shown}"
+        );
     }
 }

@@ -39,14 +39,22 @@ impl Ledger {
     /// It takes as many seconds as the deposit has cents.
     #[on(attempts = 1)]
     async fn post(&self, deposit: &Deposit, db: &mut PgConnection) -> sqlx::Result<()> {
-        self.sound_posts.fetch_add(usize::from(deposit.0 > 0), Ordering::SeqCst);
-        sqlx::query("INSERT INTO entries SELECT $1 FROM pg_sleep($1)").bind(deposit.0).execute(db).await.map(drop)
+        self.sound_posts
+            .fetch_add(usize::from(deposit.0 > 0), Ordering::SeqCst);
+        sqlx::query("INSERT INTO entries SELECT $1 FROM pg_sleep($1)")
+            .bind(deposit.0)
+            .execute(db)
+            .await
+            .map(drop)
     }
 
     #[on(timeout = "100ms", attempts = 1)]
     async fn overrun(&self, _: &Overrun, db: &mut PgConnection) -> sqlx::Result<()> {
         self.overruns.fetch_add(1, Ordering::SeqCst);
-        sqlx::query("SELECT pg_sleep(6)").execute(db).await.map(drop)
+        sqlx::query("SELECT pg_sleep(6)")
+            .execute(db)
+            .await
+            .map(drop)
     }
 
     #[on(timeout = "10min")]
@@ -70,38 +78,65 @@ const ENTRIES: &str = "
 async fn ledger(system: &System) -> Result<(Service, Arc<Ledger>)> {
     sql(system, ENTRIES);
     let ledger = Arc::<Ledger>::default();
-    Ok((Service::builder("ledger", system.config()).handle_shared(ledger.clone()).spawn().await?, ledger))
+    Ok((
+        Service::builder("ledger", system.config())
+            .handle_shared(ledger.clone())
+            .spawn()
+            .await?,
+        ledger,
+    ))
 }
 
 fn lent_pool(service: &Service) -> &PgPool {
-    let Some(Pool::Postgres(pool)) = service.pool() else { unreachable!() };
+    let Some(Pool::Postgres(pool)) = service.pool() else {
+        unreachable!()
+    };
     pool
 }
 
 async fn await_entry(system: &System) {
-    eventually("it is posted", async || (sql(system, "SELECT count(*) FROM entries") == "1").then_some(())).await;
+    eventually("it is posted", async || {
+        (sql(system, "SELECT count(*) FROM entries") == "1").then_some(())
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_statement_that_outlasts_its_handler_and_a_slow_refusal_each_use_an_attempt() -> Result<()> {
+async fn a_statement_that_outlasts_its_handler_and_a_slow_refusal_each_use_an_attempt() -> Result<()>
+{
     let system = System::new(1, true);
     let (service, ledger) = ledger(&system).await?;
     service.emit(&Overrun).await?;
     service.emit(&Deposit(0)).await?;
     service.emit(&Deposit(7)).await?;
     await_entry(&system).await;
-    let parked = eventually("two are parked", async || service.parked(9).await.ok().filter(|it| it.len() == 2)).await;
+    let parked = eventually("two are parked", async || {
+        service.parked(9).await.ok().filter(|it| it.len() == 2)
+    })
+    .await;
     for cause in ["no answer within 100ms", "unbalanced"] {
-        assert!(parked.iter().any(|parked| parked.error.contains(cause)), "{parked:?}");
+        assert!(
+            parked.iter().any(|parked| parked.error.contains(cause)),
+            "{parked:?}"
+        );
     }
-    assert_eq!((ledger.overruns.load(Ordering::SeqCst), ledger.sound_posts.load(Ordering::SeqCst)), (1, 1));
+    assert_eq!(
+        (
+            ledger.overruns.load(Ordering::SeqCst),
+            ledger.sound_posts.load(Ordering::SeqCst)
+        ),
+        (1, 1)
+    );
     Ok(())
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn renewals_of_claims_do_not_abort_a_serializable_handler() -> Result<()> {
     let system = System::new(1, true);
-    sql(&system, "ALTER ROLE pavane SET default_transaction_isolation = serializable");
+    sql(
+        &system,
+        "ALTER ROLE pavane SET default_transaction_isolation = serializable",
+    );
     let (service, _) = ledger(&system).await?;
     service.emit(&Ring).await?;
     // The call's claim is renewed at least once during each run of the handler.
@@ -124,7 +159,9 @@ async fn a_read_that_is_not_being_polled_holds_up_no_other() -> Result<()> {
     let system = System::new(1, false);
     let service = bank::spawn(system.config()).await?;
     let report = async {
-        let mut reads = stream::iter(["a", "b", "c", "d"]).map(|key| balance(&service, key)).buffered(2);
+        let mut reads = stream::iter(["a", "b", "c", "d"])
+            .map(|key| balance(&service, key))
+            .buffered(2);
         let mut count = 0;
         while reads.next().await.is_some() {
             balance(&service, "other").await;
@@ -141,10 +178,21 @@ async fn a_lock_on_the_services_tables_is_named_and_does_not_pile_up_connections
     let system = System::new(1, true);
     let service = bank::spawn(system.config()).await?;
     let mut maintenance = lent_pool(&service).begin().await?;
-    sqlx::query("LOCK TABLE pavane_record, pavane_log").execute(&mut *maintenance).await?;
-    let problem = || service.health().problem.filter(|problem| problem.contains("tables are locked"));
+    sqlx::query("LOCK TABLE pavane_record, pavane_log")
+        .execute(&mut *maintenance)
+        .await?;
+    let problem = || {
+        service
+            .health()
+            .problem
+            .filter(|problem| problem.contains("tables are locked"))
+    };
     eventually("health names it", async || problem()).await;
-    let waiting: u32 = sql(&system, "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'").parse()?;
+    let waiting: u32 = sql(
+        &system,
+        "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'",
+    )
+    .parse()?;
     assert!(waiting <= 8, "{waiting}");
     maintenance.rollback().await?;
     bank::deposit(&service).await;
@@ -162,19 +210,30 @@ async fn a_timer_whose_entity_is_held_holds_up_no_other_timer() -> Result<()> {
         })
     };
     let mut open = lent_pool(&service).begin().await?;
-    service.update("held", |_: &mut One<Balance>, _: &mut Context| Ok(())).within(&mut open).await?;
+    service
+        .update("held", |_: &mut One<Balance>, _: &mut Context| Ok(()))
+        .within(&mut open)
+        .await?;
     set("held").await?;
     // Were each to wait until the held one is given up on, the test would run out of time.
     let others = async {
         for round in 1..=20 {
             set("free").await?;
-            eventually("it fires", async || balance(&service, "free").await.filter(|&ticks| ticks == round)).await;
+            eventually("it fires", async || {
+                balance(&service, "free")
+                    .await
+                    .filter(|&ticks| ticks == round)
+            })
+            .await;
         }
         Result::<()>::Ok(())
     };
     timeout(Duration::from_secs(60), others).await??;
     assert_eq!(balance(&service, "held").await, None);
     open.rollback().await?;
-    eventually("the held one fires", async || balance(&service, "held").await).await;
+    eventually("the held one fires", async || {
+        balance(&service, "held").await
+    })
+    .await;
     Ok(())
 }

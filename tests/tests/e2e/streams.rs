@@ -38,7 +38,10 @@ impl Ledger {
 }
 
 async fn ledger(config: Config) -> Result<Service, Error> {
-    Service::builder("ledger", config).handle(Ledger).spawn().await
+    Service::builder("ledger", config)
+        .handle(Ledger)
+        .spawn()
+        .await
 }
 
 async fn bank(config: Config) -> Result<Service, Error> {
@@ -47,9 +50,16 @@ async fn bank(config: Config) -> Result<Service, Error> {
 
 /// Emits a deposit, and waits until the stream has it.
 async fn deposit(system: &System, bank: &Service, note: &str) -> Result<()> {
-    let mut reader = system.operator().await.read(ReadFrom::Now, &["deposited"]).await?;
+    let mut reader = system
+        .operator()
+        .await
+        .read(ReadFrom::Now, &["deposited"])
+        .await?;
     bank.emit(&Deposited { note: note.into() }).await?;
-    eventually("it is published", async || reader.next().await.unwrap().pop()).await;
+    eventually("it is published", async || {
+        reader.next().await.unwrap().pop()
+    })
+    .await;
     Ok(())
 }
 
@@ -66,7 +76,10 @@ async fn assert_booked(ledger: &Service, expected: &[&str]) {
 
 async fn stream(system: &System) -> jetstream::stream::Stream {
     eventually("the stream answers", async || {
-        jetstream::new(async_nats::connect(system.nats_url()).await.ok()?).get_stream(EVENTS).await.ok()
+        jetstream::new(async_nats::connect(system.nats_url()).await.ok()?)
+            .get_stream(EVENTS)
+            .await
+            .ok()
     })
     .await
 }
@@ -74,7 +87,9 @@ async fn stream(system: &System) -> jetstream::stream::Stream {
 async fn change_stream(system: &System, change: impl FnOnce(&mut StreamConfig)) -> Result<()> {
     let mut config = stream(system).await.cached_info().config.clone();
     change(&mut config);
-    jetstream::new(async_nats::connect(system.nats_url()).await?).update_stream(config).await?;
+    jetstream::new(async_nats::connect(system.nats_url()).await?)
+        .update_stream(config)
+        .await?;
     Ok(())
 }
 
@@ -91,10 +106,17 @@ pub(super) fn wipe_nats(system: &mut System) -> Result<()> {
 /// Each round starts by asking how the service's consumer stands, and any client may listen to such questions.
 pub(super) async fn await_audit(system: &System, stream: &str, consumer: &str) {
     let client = async_nats::connect(system.nats_url()).await.unwrap();
-    let questions = client.subscribe(format!("$JS.API.CONSUMER.INFO.{stream}.{consumer}")).await.unwrap();
+    let questions = client
+        .subscribe(format!("$JS.API.CONSUMER.INFO.{stream}.{consumer}"))
+        .await
+        .unwrap();
     // The service's gauges ask too, far more seldom, so two of four in a row are the auditor's.
     let asked = tokio::time::timeout(Duration::from_secs(60), questions.take(4).count()).await;
-    assert_eq!(asked.ok(), Some(4), "the auditor of {consumer} makes no rounds");
+    assert_eq!(
+        asked.ok(),
+        Some(4),
+        "the auditor of {consumer} makes no rounds"
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -111,7 +133,13 @@ async fn events_that_are_purged_unread_are_put_back_each_time() -> Result<()> {
     let events = stream(&system).await;
     for _ in 0..2 {
         events.purge().await?;
-        eventually("they are back", async || events.get_last_raw_message_by_subject("*.*.deposited").await.ok()).await;
+        eventually("they are back", async || {
+            events
+                .get_last_raw_message_by_subject("*.*.deposited")
+                .await
+                .ok()
+        })
+        .await;
     }
     assert_booked(&ledger(system.config()).await?, &["read", "unread"]).await;
     Ok(())
@@ -123,7 +151,10 @@ fn damage(system: &mut System, text: &str) -> Result<()> {
     nats.stop();
     let block = nats.data().join(format!("$G/streams/{EVENTS}/msgs/1.blk"));
     let mut bytes = std::fs::read(&block)?;
-    let place = bytes.windows(text.len()).position(|window| window == text.as_bytes()).unwrap();
+    let place = bytes
+        .windows(text.len())
+        .position(|window| window == text.as_bytes())
+        .unwrap();
     bytes[place] ^= 1;
     std::fs::write(&block, bytes)?;
     nats.restart().unwrap();
@@ -163,7 +194,11 @@ fn with_short_outbox(system: &System) -> Config {
 }
 
 async fn first_notice(service: &Service) -> String {
-    eventually("a notice is parked", async || service.parked(1).await.ok()?.pop()).await.error
+    eventually("a notice is parked", async || {
+        service.parked(1).await.ok()?.pop()
+    })
+    .await
+    .error
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -186,7 +221,10 @@ async fn a_reader_that_was_down_for_longer_than_the_outbox_is_told_of_a_wipe() -
     tokio::time::sleep(SHORT_OUTBOX).await;
     wipe_nats(&mut system)?;
     let notice = first_notice(&ledger(config.clone()).await?).await;
-    assert!(notice.contains("too old for their senders' outboxes"), "{notice}");
+    assert!(
+        notice.contains("too old for their senders' outboxes"),
+        "{notice}"
+    );
 
     // The bank had kept up all along.
     deposit(&system, &bank, "e").await?;
@@ -235,7 +273,8 @@ async fn events_that_a_new_limit_evicts_are_not_put_back() -> Result<()> {
 #[tokio::test(flavor = "multi_thread")]
 async fn an_auditor_whose_position_has_gone_back_reads_on_from_the_stored_one() -> Result<()> {
     /// The entities, the inbox and the auditor's own records.
-    const GOES_BACK: &str = "(get_byte(key, 0) IN (ascii('e'), ascii('i')) OR substring(key for 6) = 'laudit')";
+    const GOES_BACK: &str =
+        "(get_byte(key, 0) IN (ascii('e'), ascii('i')) OR substring(key for 6) = 'laudit')";
     let system = System::new(1, true);
     let bank = bank(system.config()).await?;
     let reader = ledger(system.config()).await?;
@@ -243,8 +282,11 @@ async fn an_auditor_whose_position_has_gone_back_reads_on_from_the_stored_one() 
     assert_booked(&reader, &["a"]).await;
     await_audit(&system, EVENTS, "ledger").await;
     let mut database = PgConnection::connect(&system.config().database_url.unwrap()).await?;
-    let back_up = format!("CREATE TABLE backup AS SELECT * FROM ledger.pavane_record WHERE {GOES_BACK}");
-    sqlx::raw_sql(sqlx::AssertSqlSafe(back_up)).execute(&mut database).await?;
+    let back_up =
+        format!("CREATE TABLE backup AS SELECT * FROM ledger.pavane_record WHERE {GOES_BACK}");
+    sqlx::raw_sql(sqlx::AssertSqlSafe(back_up))
+        .execute(&mut database)
+        .await?;
 
     deposit(&system, &bank, "b").await?;
     assert_booked(&reader, &["a", "b"]).await;
@@ -253,7 +295,9 @@ async fn an_auditor_whose_position_has_gone_back_reads_on_from_the_stored_one() 
         "LOCK ledger.pavane_record; DELETE FROM ledger.pavane_record WHERE {GOES_BACK}; \
          INSERT INTO ledger.pavane_record SELECT * FROM backup"
     );
-    sqlx::raw_sql(sqlx::AssertSqlSafe(restore)).execute(&mut database).await?;
+    sqlx::raw_sql(sqlx::AssertSqlSafe(restore))
+        .execute(&mut database)
+        .await?;
 
     deposit(&system, &bank, "c").await?;
     assert_booked(&reader, &["a", "b", "c"]).await;
@@ -268,11 +312,21 @@ async fn the_same_id_from_two_sources_is_two_events() -> Result<()> {
     for source in ["east", "east", "west"] {
         let mut headers = async_nats::HeaderMap::new();
         headers.insert("Nats-Msg-Id", format!("{source} 1001"));
-        for (name, value) in [("specversion", "1.0"), ("id", "1001"), ("source", source), ("type", "deposited")] {
+        for (name, value) in [
+            ("specversion", "1.0"),
+            ("id", "1001"),
+            ("source", source),
+            ("type", "deposited"),
+        ] {
             headers.insert(format!("ce-{name}"), value);
         }
-        let body = serde_json::to_vec(&Deposited { note: source.into() })?;
-        jetstream.publish_with_headers("pavane.event.deposited", headers, body.into()).await?.await?;
+        let body = serde_json::to_vec(&Deposited {
+            note: source.into(),
+        })?;
+        jetstream
+            .publish_with_headers("pavane.event.deposited", headers, body.into())
+            .await?
+            .await?;
     }
     assert_booked(&reader, &["east", "west"]).await;
     Ok(())
@@ -285,8 +339,15 @@ async fn a_reader_that_starts_at_a_time_gets_only_later_events() -> Result<()> {
     deposit(&system, &bank, "early").await?;
     let time = SystemTime::now();
     deposit(&system, &bank, "late").await?;
-    assert_eq!(deposits_from(&system, ReadFrom::Time(time)).await?, ["late"]);
-    assert!(deposits_from(&system, ReadFrom::Time(SystemTime::now())).await?.is_empty());
+    assert_eq!(
+        deposits_from(&system, ReadFrom::Time(time)).await?,
+        ["late"]
+    );
+    assert!(
+        deposits_from(&system, ReadFrom::Time(SystemTime::now()))
+            .await?
+            .is_empty()
+    );
     Ok(())
 }
 
@@ -296,9 +357,14 @@ async fn a_reader_gets_past_headers_that_the_client_cannot_parse() -> Result<()>
     system.operator().await.prepare().await?;
     for (note, header) in [("a", "Till: 4"), ("b", "Till Number: 4"), ("c", "Till: 4")] {
         let body = serde_json::to_string(&Deposited { note: note.into() })?;
-        system.nats[0].publish_raw("pavane.event.deposited", &format!("{header}\r\n"), &body).unwrap();
+        system.nats[0]
+            .publish_raw("pavane.event.deposited", &format!("{header}\r\n"), &body)
+            .unwrap();
     }
-    assert_eq!(deposits_from(&system, ReadFrom::Beginning).await?, ["a", "b", "c"]);
+    assert_eq!(
+        deposits_from(&system, ReadFrom::Beginning).await?,
+        ["a", "b", "c"]
+    );
     Ok(())
 }
 
@@ -314,12 +380,30 @@ async fn messages_on_subjects_that_the_client_cannot_parse_hold_nothing_up() -> 
         let rest = b".pavane.order.ledger 18 20\r\nNATS/1.0\r\na: b\r\n\r\n{}\r\n";
         socket.write_all(&[b"HPUB pavane.event.", source, rest].concat())?;
     }
-    eventually("both are stored", async || operator.extent().await.ok().filter(|extent| extent.messages == 2)).await;
+    eventually("both are stored", async || {
+        operator
+            .extent()
+            .await
+            .ok()
+            .filter(|extent| extent.messages == 2)
+    })
+    .await;
 
     let reader = ledger(system.config()).await?;
-    reader.emit(&Deposited { note: "after".into() }).await?;
+    reader
+        .emit(&Deposited {
+            note: "after".into(),
+        })
+        .await?;
     assert_booked(&reader, &["after"]).await;
-    eventually("both are parked", async || reader.parked(9).await.ok().filter(|parked| parked.len() == 2)).await;
+    eventually("both are parked", async || {
+        reader
+            .parked(9)
+            .await
+            .ok()
+            .filter(|parked| parked.len() == 2)
+    })
+    .await;
     Ok(())
 }
 
@@ -337,7 +421,9 @@ async fn deposits_from(system: &System, from: ReadFrom) -> Result<Vec<String>> {
 /// Three nodes, which catch up as slowly as over a poor link.
 fn slow_cluster(system: &System) -> Result<Vec<Nats>> {
     let ports = [(); 3].map(|()| free_port().unwrap());
-    let routes = ports.map(|port| format!("\"nats://127.0.0.1:{port}\"")).join(", ");
+    let routes = ports
+        .map(|port| format!("\"nats://127.0.0.1:{port}\""))
+        .join(", ");
     let mut nodes = Vec::new();
     for (number, port) in ports.into_iter().enumerate() {
         let file = system.folder().join(format!("slow-{number}.conf"));
@@ -348,7 +434,11 @@ fn slow_cluster(system: &System) -> Result<Vec<Nats>> {
         );
         std::fs::write(&file, settings)?;
         let node = Nats::new(&file.with_extension(""), free_port().unwrap());
-        nodes.push(node.with(["-c".into(), file.display().to_string()]).started().unwrap());
+        nodes.push(
+            node.with(["-c".into(), file.display().to_string()])
+                .started()
+                .unwrap(),
+        );
     }
     Ok(nodes)
 }
@@ -357,13 +447,22 @@ fn slow_cluster(system: &System) -> Result<Vec<Nats>> {
 async fn every_reader_reaches_the_end_while_a_node_is_catching_up() -> Result<()> {
     let mut system = System::new(1, false);
     system.nats = slow_cluster(&system)?;
-    eventually("the stream is made", async || system.operator().await.prepare().await.ok()).await;
+    eventually("the stream is made", async || {
+        system.operator().await.prepare().await.ok()
+    })
+    .await;
     let mut lagging = system.nats.pop().unwrap();
     lagging.stop();
     let jetstream = jetstream::new(async_nats::connect(system.nats[0].url()).await?);
-    let publish =
-        async |name: &str, body: &'static str| jetstream.publish(format!("pavane.event.{name}"), body.into()).await;
-    eventually("two nodes go on", async || publish("other", "").await.ok()?.await.ok()).await;
+    let publish = async |name: &str, body: &'static str| {
+        jetstream
+            .publish(format!("pavane.event.{name}"), body.into())
+            .await
+    };
+    eventually("two nodes go on", async || {
+        publish("other", "").await.ok()?.await.ok()
+    })
+    .await;
     for _ in 0..30 {
         let mut acks = Vec::new();
         for _ in 0..1000 {
@@ -379,7 +478,11 @@ async fn every_reader_reaches_the_end_while_a_node_is_catching_up() -> Result<()
     // NATS puts each reader on a node of its own choosing, and may refuse one while the nodes meet.
     let mut finished = 0;
     eventually("twenty readers have finished", async || {
-        for notes in join_all((0..5).map(|_| deposits_from(&system, ReadFrom::Beginning))).await.into_iter().flatten() {
+        for notes in join_all((0..5).map(|_| deposits_from(&system, ReadFrom::Beginning)))
+            .await
+            .into_iter()
+            .flatten()
+        {
             assert_eq!(notes, ["last"]);
             finished += 1;
         }
@@ -447,7 +550,11 @@ impl Approvals {
 async fn await_filter(system: &System, service: &str, subject: &str) {
     eventually(&format!("the consumer has {subject}"), async || {
         let consumer = stream(system).await.consumer_info(service).await.ok()?;
-        consumer.config.filter_subjects.contains(&subject.into()).then_some(())
+        consumer
+            .config
+            .filter_subjects
+            .contains(&subject.into())
+            .then_some(())
     })
     .await
 }
@@ -455,16 +562,29 @@ async fn await_filter(system: &System, service: &str, subject: &str) {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_saga_under_an_old_plan_settles_after_nats_has_lost_its_consumers() -> Result<()> {
     let mut system = System::new(1, false);
-    let loans = Service::builder("loans", system.config()).handle(OldLoans).spawn().await?;
+    let loans = Service::builder("loans", system.config())
+        .handle(OldLoans)
+        .spawn()
+        .await?;
     loans.start::<WithApproval>("old", &Wanted).await?;
     loans.stop().await?;
     wipe_nats(&mut system)?;
 
-    let loans = Service::builder("loans", system.config()).handle(NewLoans).spawn().await?;
+    let loans = Service::builder("loans", system.config())
+        .handle(NewLoans)
+        .spawn()
+        .await?;
     await_filter(&system, "loans", "pavane.event.loan.approved").await;
-    let _approvals = Service::builder("approvals", system.config()).handle(Approvals).spawn().await?;
+    let _approvals = Service::builder("approvals", system.config())
+        .handle(Approvals)
+        .spawn()
+        .await?;
     eventually("it settles", async || {
-        matches!(loans.status::<WithoutApproval>("old").await, Ok(Some(Status::Settled(_)))).then_some(())
+        matches!(
+            loans.status::<WithoutApproval>("old").await,
+            Ok(Some(Status::Settled(_)))
+        )
+        .then_some(())
     })
     .await;
     Ok(())

@@ -19,17 +19,26 @@ use crate::printed;
 
 /// Makes a program find no CA certificates.
 pub fn without_certificates(command: &mut Command) -> &mut Command {
-    command.env("SSL_CERT_FILE", "/dev/null").env("SSL_CERT_DIR", "/nonexistent")
+    command
+        .env("SSL_CERT_FILE", "/dev/null")
+        .env("SSL_CERT_DIR", "/nonexistent")
 }
 
 /// Runs `payments` with these variables, and makes a request that has a span.
 async fn traced_service(system: &System, variables: &[(&str, &str)]) -> Process {
     let port = free_port().unwrap();
     let mut command = system.command("payments", port, 0);
-    without_certificates(&mut command).env("OTEL_BSP_SCHEDULE_DELAY", "50").envs(variables.iter().copied());
+    without_certificates(&mut command)
+        .env("OTEL_BSP_SCHEDULE_DELAY", "50")
+        .envs(variables.iter().copied());
     let process = Process::start(&mut command, &system.folder().join("payments.log")).unwrap();
     http::until(&format!("http://127.0.0.1:{port}/healthz"), |_| true).await;
-    assert_eq!(http::get(&format!("http://127.0.0.1:{port}/accounts/nobody")).await.0, 404);
+    assert_eq!(
+        http::get(&format!("http://127.0.0.1:{port}/accounts/nobody"))
+            .await
+            .0,
+        404
+    );
     process
 }
 
@@ -47,7 +56,10 @@ fn a_variable_that_cannot_be_honoured_is_refused_by_name() {
     ];
     for (name, value) in refused {
         let mut command = system.command("payments", 0, 0);
-        command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://127.0.0.1:{}", free_port().unwrap()));
+        command.env(
+            "OTEL_EXPORTER_OTLP_ENDPOINT",
+            format!("http://127.0.0.1:{}", free_port().unwrap()),
+        );
         let said = printed(command.env(name, value).output().unwrap(), 1);
         assert!(said.contains(name), "{said}");
     }
@@ -59,7 +71,9 @@ async fn spans_reach_a_plain_collector_compressed() {
     let collect = async move |headers: HeaderMap, body: Bytes| _ = exports.send((headers, body));
     let listener = pavane::web::listen("127.0.0.1:0").await.unwrap();
     let collector = format!("http://{}", listener.local_addr().unwrap());
-    tokio::spawn(axum::serve(listener, Router::new().route("/v1/traces", post(collect))).into_future());
+    tokio::spawn(
+        axum::serve(listener, Router::new().route("/v1/traces", post(collect))).into_future(),
+    );
 
     let system = System::new(1, false);
     let variables = [
@@ -72,7 +86,9 @@ async fn spans_reach_a_plain_collector_compressed() {
     let (headers, body) = eventually("spans are exported", async || received.try_recv().ok()).await;
     assert_eq!(headers["content-encoding"], "gzip");
     let mut spans = Vec::new();
-    flate2::read::GzDecoder::new(&body[..]).read_to_end(&mut spans).unwrap();
+    flate2::read::GzDecoder::new(&body[..])
+        .read_to_end(&mut spans)
+        .unwrap();
     assert!(String::from_utf8_lossy(&spans).contains("GET /accounts/"));
 }
 
@@ -93,26 +109,48 @@ async fn spans_reach_a_collector_that_has_its_own_authority_and_wants_a_client_c
         .with_safe_default_protocol_versions()
         .unwrap()
         .with_client_cert_verifier(
-            WebPkiClientVerifier::builder_with_provider(trusted.into(), provider.clone()).build().unwrap(),
+            WebPkiClientVerifier::builder_with_provider(trusted.into(), provider.clone())
+                .build()
+                .unwrap(),
         )
-        .with_single_cert(vec![tls.cert.der().clone()], tls.signing_key.serialize_der().try_into().unwrap())
+        .with_single_cert(
+            vec![tls.cert.der().clone()],
+            tls.signing_key.serialize_der().try_into().unwrap(),
+        )
         .unwrap();
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let collector = format!("https://{}/v1/traces", listener.local_addr().unwrap());
     let first_line = std::thread::spawn(move || {
-        let mut stream = StreamOwned::new(ServerConnection::new(Arc::new(config)).unwrap(), listener.accept()?.0);
+        let mut stream = StreamOwned::new(
+            ServerConnection::new(Arc::new(config)).unwrap(),
+            listener.accept()?.0,
+        );
         let mut line = String::new();
         BufReader::new(&mut stream).read_line(&mut line)?;
-        stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n").map(|()| line)
+        stream
+            .write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
+            .map(|()| line)
     });
 
     let variables = [
         ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", &*collector),
-        ("OTEL_EXPORTER_OTLP_CERTIFICATE", certificate.to_str().unwrap()),
-        ("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE", certificate.to_str().unwrap()),
+        (
+            "OTEL_EXPORTER_OTLP_CERTIFICATE",
+            certificate.to_str().unwrap(),
+        ),
+        (
+            "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE",
+            certificate.to_str().unwrap(),
+        ),
         ("OTEL_EXPORTER_OTLP_CLIENT_KEY", key.to_str().unwrap()),
     ];
     let _service = traced_service(&system, &variables).await;
-    eventually("the collector is called", async || first_line.is_finished().then_some(())).await;
-    assert_eq!(first_line.join().unwrap().unwrap(), "POST /v1/traces HTTP/1.1\r\n");
+    eventually("the collector is called", async || {
+        first_line.is_finished().then_some(())
+    })
+    .await;
+    assert_eq!(
+        first_line.join().unwrap().unwrap(),
+        "POST /v1/traces HTTP/1.1\r\n"
+    );
 }

@@ -56,7 +56,13 @@ impl Loans {
 
     #[step(Loan::Approve, compensate = none)]
     fn approve(&self, held: &Held) -> Deferred<Approved, Refused> {
-        if held.0 == "refused" { reject(Refused { passport: "X-4711".into() }) } else { wait() }
+        if held.0 == "refused" {
+            reject(Refused {
+                passport: "X-4711".into(),
+            })
+        } else {
+            wait()
+        }
     }
 }
 
@@ -75,13 +81,28 @@ impl Vault {
     fn pay_out(&self) {}
 
     fn release(&self, held: &Held) -> Result<()> {
-        if held.0 == "refused" { fatal("the vault is locked") } else { Ok(()) }
+        if held.0 == "refused" {
+            fatal("the vault is locked")
+        } else {
+            Ok(())
+        }
     }
 }
 
 async fn bank(config: Config) -> (Service, Service) {
-    let loans = Service::builder("loans", config.clone()).handle(Loans).spawn().await.unwrap();
-    (loans, Service::builder("vault", config).handle(Vault).spawn().await.unwrap())
+    let loans = Service::builder("loans", config.clone())
+        .handle(Loans)
+        .spawn()
+        .await
+        .unwrap();
+    (
+        loans,
+        Service::builder("vault", config)
+            .handle(Vault)
+            .spawn()
+            .await
+            .unwrap(),
+    )
 }
 
 fn pavane(system: &System, arguments: &str, code: i32) -> String {
@@ -114,8 +135,13 @@ async fn until_expired(system: &System) {
 /// A system whose stream keeps an event for six seconds, and the settings for its services.
 fn with_short_stream(has_postgres: bool) -> (System, Config) {
     let mut system = System::new(1, has_postgres);
-    let ages = [("PAVANE_STREAM_RETENTION", "6s"), ("PAVANE_OUTBOX_RETENTION", "2s")];
-    system.environment.extend(ages.map(|(name, value)| (name.into(), value.into())));
+    let ages = [
+        ("PAVANE_STREAM_RETENTION", "6s"),
+        ("PAVANE_OUTBOX_RETENTION", "2s"),
+    ];
+    system
+        .environment
+        .extend(ages.map(|(name, value)| (name.into(), value.into())));
     let mut config = system.config();
     config.stream_retention = Duration::from_secs(6);
     config.outbox_retention = Duration::from_secs(2);
@@ -130,26 +156,50 @@ async fn outlives_the_stream(has_postgres: bool) {
     }
     loans.cancel::<Loan>("settled", "not needed").await.unwrap();
     let operator = system.operator().await;
-    let are_listed = async || (operator.open_sagas("loans", None).await.ok()?.items.len() == 2).then_some(());
+    let are_listed =
+        async || (operator.open_sagas("loans", None).await.ok()?.items.len() == 2).then_some(());
     eventually("the owner lists its open sagas", are_listed).await;
     until_expired(&system).await;
 
     let answer = json!(operator.saga("loans", "loan", "refused").await.unwrap()).to_string();
-    assert!(answer.contains("loans.refused") && !answer.contains("4711"), "{answer}");
+    assert!(
+        answer.contains("loans.refused") && !answer.contains("4711"),
+        "{answer}"
+    );
     check(&system, 0, |_| {});
     let problems = check(&system, 1, |build| build["vault"]["handlers"] = json!([]));
-    assert!(problems.contains("2 sagas in flight") && problems.contains("nobody would serve loan.Hold"), "{problems}");
+    assert!(
+        problems.contains("2 sagas in flight") && problems.contains("nobody would serve loan.Hold"),
+        "{problems}"
+    );
     let problems = check(&system, 1, drop_compensation);
-    assert!(problems.contains("2 sagas in flight") && problems.contains("would lose its compensation"), "{problems}");
+    assert!(
+        problems.contains("2 sagas in flight") && problems.contains("would lose its compensation"),
+        "{problems}"
+    );
     // The saga that is aborted owes no completion.
-    let problems = check(&system, 1, |build| build["vault"]["handlers"][0]["contract"]["complete"] = false.into());
-    assert!(problems.contains(r#"1 sagas in flight would be stranded, such as "waits""#), "{problems}");
+    let problems = check(&system, 1, |build| {
+        build["vault"]["handlers"][0]["contract"]["complete"] = false.into()
+    });
+    assert!(
+        problems.contains(r#"1 sagas in flight would be stranded, such as "waits""#),
+        "{problems}"
+    );
 
     system.add(["tracker"]).await;
-    let list = http::until(&system.url("tracker", "/api/sagas"), |list| list["sagas"][1].is_object()).await;
-    assert_eq!([&list["sagas"][0]["status"], &list["sagas"][1]["status"]], ["needs_attention", "running"]);
+    let list = http::until(&system.url("tracker", "/api/sagas"), |list| {
+        list["sagas"][1].is_object()
+    })
+    .await;
+    assert_eq!(
+        [&list["sagas"][0]["status"], &list["sagas"][1]["status"]],
+        ["needs_attention", "running"]
+    );
     assert_eq!(list["sagas"][1]["awaits"], json!(["Approve"]));
-    let parked = http::until(&system.url("tracker", "/api/parked"), |list| list["parked"][0].is_object()).await;
+    let parked = http::until(&system.url("tracker", "/api/parked"), |list| {
+        list["parked"][0].is_object()
+    })
+    .await;
     assert_eq!(parked["parked"][0]["saga"], json!(["loan", "refused"]));
     assert!(pavane(&system, "sagas show loan refused", 0).contains("the vault is locked"));
     assert!(pavane(&system, "sagas show loan settled", 0).contains("not needed"));
@@ -179,33 +229,61 @@ async fn a_tracker_that_was_down_for_longer_than_the_stream_learns_what_was_rele
     let (mut system, config) = with_short_stream(false);
     system.add(["tracker"]).await;
     let (loans, vault) = bank(config).await;
-    let saga = loans.start::<Loan>("refused", &Wanted("refused".into())).await.unwrap();
-    http::until(&system.url("tracker", "/api/parked"), |list| list["parked"][0].is_object()).await;
+    let saga = loans
+        .start::<Loan>("refused", &Wanted("refused".into()))
+        .await
+        .unwrap();
+    http::until(&system.url("tracker", "/api/parked"), |list| {
+        list["parked"][0].is_object()
+    })
+    .await;
     system.kill(0);
     let job = Target::Job(vault.parked(1).await.unwrap().remove(0).job);
     let order = Order::new("a", "b", Action::Resolve(job, Resolution::Done));
-    system.operator().await.order(&[("vault".into(), order)], Duration::ZERO).await.unwrap();
+    system
+        .operator()
+        .await
+        .order(&[("vault".into(), order)], Duration::ZERO)
+        .await
+        .unwrap();
     saga.settled().await.unwrap();
     until_expired(&system).await;
 
     system.launch(0);
-    http::until(&system.url("tracker", "/api/sagas"), |list| list["sagas"][0]["status"] == "compensated").await;
+    http::until(&system.url("tracker", "/api/sagas"), |list| {
+        list["sagas"][0]["status"] == "compensated"
+    })
+    .await;
     let is_not_the_vaults = |item: &Value| item["service"] != "vault";
-    let is_struck_off =
-        |list: &Value| list["parked"].as_array().is_some_and(|items| items.iter().all(is_not_the_vaults));
+    let is_struck_off = |list: &Value| {
+        list["parked"]
+            .as_array()
+            .is_some_and(|items| items.iter().all(is_not_the_vaults))
+    };
     http::until(&system.url("tracker", "/api/parked"), is_struck_off).await;
 }
 
 /// Stands in for the expiry of the stream's oldest event.
 async fn drop_first_event(system: &System) {
-    let jetstream = async_nats::jetstream::new(async_nats::connect(system.nats_url()).await.unwrap());
-    jetstream.get_stream("pavane-events").await.unwrap().purge().sequence(2).await.unwrap();
+    let jetstream =
+        async_nats::jetstream::new(async_nats::connect(system.nats_url()).await.unwrap());
+    jetstream
+        .get_stream("pavane-events")
+        .await
+        .unwrap()
+        .purge()
+        .sequence(2)
+        .await
+        .unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn check_does_not_take_a_silent_owner_for_one_without_old_sagas() {
     let system = System::new(1, false);
-    let first = Service::builder("first", system.config()).spawn().await.unwrap();
+    let first = Service::builder("first", system.config())
+        .spawn()
+        .await
+        .unwrap();
     first.stop().await.unwrap();
     let (loans, vault) = bank(system.config()).await;
     loans.stop().await.unwrap();
@@ -215,7 +293,10 @@ async fn check_does_not_take_a_silent_owner_for_one_without_old_sagas() {
     drop_first_event(&system).await;
     check(&system, 0, |_| {});
     let problems = check(&system, 1, drop_compensation);
-    assert!(problems.contains("loans cannot be asked (no replica is running)"), "{problems}");
+    assert!(
+        problems.contains("loans cannot be asked (no replica is running)"),
+        "{problems}"
+    );
 
     // A replica of release 0.1 answers every question with its vitals, which say whether it has an old saga.
     let nats = async_nats::connect(system.nats_url()).await.unwrap();
@@ -229,10 +310,20 @@ async fn check_does_not_take_a_silent_owner_for_one_without_old_sagas() {
         let nats = nats.clone();
         let replica = tokio::spawn(async move {
             while let Some(question) = questions.next().await {
-                nats.publish(question.reply.unwrap(), vitals.to_string().into()).await.unwrap();
+                nats.publish(question.reply.unwrap(), vitals.to_string().into())
+                    .await
+                    .unwrap();
             }
         });
-        assert_eq!(system.operator().await.parked("loans", None).await.unwrap_err(), Unanswered::OldRelease);
+        assert_eq!(
+            system
+                .operator()
+                .await
+                .parked("loans", None)
+                .await
+                .unwrap_err(),
+            Unanswered::OldRelease
+        );
         check(&system, code, drop_compensation);
         replica.abort();
         replica.await.unwrap_err();
@@ -244,11 +335,22 @@ async fn a_long_list_of_parked_work_comes_in_pages_that_fit_a_message() {
     const COUNT: usize = 450;
     let system = System::new(1, false);
     let (loans, vault) = bank(system.config()).await;
-    let start =
-        async |number: usize| loans.start::<Loan>(&number.to_string(), &Wanted("broken".into())).await.map(drop);
-    futures_util::future::try_join_all((0..COUNT).map(start)).await.unwrap();
+    let start = async |number: usize| {
+        loans
+            .start::<Loan>(&number.to_string(), &Wanted("broken".into()))
+            .await
+            .map(drop)
+    };
+    futures_util::future::try_join_all((0..COUNT).map(start))
+        .await
+        .unwrap();
     let all = async || Some(vault.parked(COUNT).await.ok()?).filter(|parked| parked.len() == COUNT);
-    let expected = Vec::from_iter(eventually("all are parked", all).await.iter().map(|work| work.id));
+    let expected = Vec::from_iter(
+        eventually("all are parked", all)
+            .await
+            .iter()
+            .map(|work| work.id),
+    );
 
     let operator = system.operator().await;
     let mut page = operator.parked("vault", None).await.unwrap();
@@ -266,19 +368,44 @@ async fn a_discarded_compensation_is_never_shown_as_an_undo() {
     let mut system = System::new(1, false);
     system.add(["tracker"]).await;
     let (loans, _vault) = bank(system.config()).await;
-    loans.start::<Loan>("refused", &Wanted("refused".into())).await.unwrap();
-    http::until(&system.url("tracker", "/api/parked"), |list| list["parked"][0].is_object()).await;
+    loans
+        .start::<Loan>("refused", &Wanted("refused".into()))
+        .await
+        .unwrap();
+    http::until(&system.url("tracker", "/api/parked"), |list| {
+        list["parked"][0].is_object()
+    })
+    .await;
     assert!(pavane(&system, "parked discard --all --why lost", 0).contains("not undone"));
 
     let shortfall = "Hold was not undone: its compensation was discarded";
-    for (command, code) in [("sagas watch loan refused", 1), ("sagas show loan refused", 0), ("sagas list", 0)] {
+    for (command, code) in [
+        ("sagas watch loan refused", 1),
+        ("sagas show loan refused", 0),
+        ("sagas list", 0),
+    ] {
         let shown = pavane(&system, command, code);
-        assert!(shown.contains(shortfall) && !shown.contains("every step is undone"), "{shown}");
+        assert!(
+            shown.contains(shortfall) && !shown.contains("every step is undone"),
+            "{shown}"
+        );
     }
-    let saga = get(&system.url("tracker", "/api/sagas/loan/refused")).await.1;
-    assert_eq!((&saga["discarded"], &saga["steps"][1]["state"]), (&json!(["Hold"]), &json!("discarded")));
+    let saga = get(&system.url("tracker", "/api/sagas/loan/refused"))
+        .await
+        .1;
+    assert_eq!(
+        (&saga["discarded"], &saga["steps"][1]["state"]),
+        (&json!(["Hold"]), &json!("discarded"))
+    );
     for path in ["/sagas/loan/refused", "/sagas"] {
-        let page = client().get(system.url("tracker", path)).send().await.unwrap().text().await.unwrap();
+        let page = client()
+            .get(system.url("tracker", path))
+            .send()
+            .await
+            .unwrap()
+            .text()
+            .await
+            .unwrap();
         assert!(page.contains(shortfall), "{page}");
     }
 }
@@ -288,18 +415,41 @@ async fn an_order_through_the_tracker_holds_only_for_what_it_showed() {
     let mut system = System::new(1, false);
     system.add(["tracker"]).await;
     let (loans, _vault) = bank(system.config()).await;
-    loans.start::<Loan>("broken", &Wanted("broken".into())).await.unwrap();
+    loans
+        .start::<Loan>("broken", &Wanted("broken".into()))
+        .await
+        .unwrap();
     let url = system.url("tracker", "/api/sagas/loan/broken");
     let seen = http::until(&url, |saga| saga["parked"][0].is_object()).await;
     pavane(&system, "parked retry --all --why hope", 0);
-    http::until(&url, |saga| saga["parked"][0].is_object() && saga["parked"][0]["id"] != seen["parked"][0]["id"]).await;
+    http::until(&url, |saga| {
+        saga["parked"][0].is_object() && saga["parked"][0]["id"] != seen["parked"][0]["id"]
+    })
+    .await;
 
     let by_job = (json!({ "job": seen["parked"][0]["job"] }), Value::Null);
-    let by_step = (json!({ "step": [seen["run"], "loan.Hold"] }), seen["steps"][1]["seen"].clone());
+    let by_step = (
+        json!({ "step": [seen["run"], "loan.Hold"] }),
+        seen["steps"][1]["seen"].clone(),
+    );
     for (target, seen) in [by_job, by_step] {
         let orders = json!({ "by": "a", "why": "b", "actions": [["vault", { "discard": target }]], "seen": seen });
-        let outcomes = send(client().post(system.url("tracker", "/api/orders")).json(&orders)).await.1;
-        assert!(outcomes[0]["refused"].as_str().is_some_and(|why| why.contains("parked again")), "{outcomes}");
+        let outcomes = send(
+            client()
+                .post(system.url("tracker", "/api/orders"))
+                .json(&orders),
+        )
+        .await
+        .1;
+        assert!(
+            outcomes[0]["refused"]
+                .as_str()
+                .is_some_and(|why| why.contains("parked again")),
+            "{outcomes}"
+        );
     }
-    assert!(matches!(loans.status::<Loan>("broken").await.unwrap(), Some(Status::Running)));
+    assert!(matches!(
+        loans.status::<Loan>("broken").await.unwrap(),
+        Some(Status::Running)
+    ));
 }

@@ -28,7 +28,10 @@ fn bank(config: Config, pool: Pool) -> ServiceBuilder {
 }
 
 async fn until_sql(system: &System, query: &str, expected: &str) {
-    eventually(&format!("{query} gives {expected}"), async || (sql(system, query) == expected).then_some(())).await;
+    eventually(&format!("{query} gives {expected}"), async || {
+        (sql(system, query) == expected).then_some(())
+    })
+    .await;
 }
 
 /// Spends only what is there, which takes isolation: nothing that it reads is locked.
@@ -38,23 +41,36 @@ struct Spender;
 impl Spender {
     #[on(attempts = 1)]
     async fn spend(&self, wanted: &Deposit, db: &mut PgConnection) -> sqlx::Result<()> {
-        let left: i64 = sqlx::query_scalar("SELECT sum(cents)::bigint FROM public.book").fetch_one(&mut *db).await?;
+        let left: i64 = sqlx::query_scalar("SELECT sum(cents)::bigint FROM public.book")
+            .fetch_one(&mut *db)
+            .await?;
         let spent = if left >= wanted.0 { wanted.0 } else { 0 };
-        sqlx::query("INSERT INTO public.book SELECT -$1 FROM pg_sleep(0.1)").bind(spent).execute(db).await.map(drop)
+        sqlx::query("INSERT INTO public.book SELECT -$1 FROM pg_sleep(0.1)")
+            .bind(spent)
+            .execute(db)
+            .await
+            .map(drop)
     }
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn handlers_on_two_replicas_keep_a_serializable_default_and_lose_no_attempt_to_it() -> Result<()> {
+async fn handlers_on_two_replicas_keep_a_serializable_default_and_lose_no_attempt_to_it()
+-> Result<()> {
     let system = System::new(1, true);
-    sql(&system, "ALTER DATABASE postgres SET default_transaction_isolation = serializable");
+    sql(
+        &system,
+        "ALTER DATABASE postgres SET default_transaction_isolation = serializable",
+    );
     sql(&system, "CREATE TABLE book AS SELECT 300::bigint AS cents");
-    let replicas = [Pool::Pavanes, Pool::Users].map(|pool| bank(system.config(), pool).handle(Spender).spawn());
+    let replicas = [Pool::Pavanes, Pool::Users]
+        .map(|pool| bank(system.config(), pool).handle(Spender).spawn());
     let replicas = try_join_all(replicas).await?;
     try_join_all((0..16).map(|at| replicas[at % 2].emit(&Deposit(100)).into_future())).await?;
     until_sql(&system, "SELECT count(*) FROM book", "17").await;
     assert_eq!(sql(&system, "SELECT sum(cents) FROM book"), "0");
-    Ok(try_join_all(replicas.iter().map(Service::stop)).await.map(drop)?)
+    Ok(try_join_all(replicas.iter().map(Service::stop))
+        .await
+        .map(drop)?)
 }
 
 /// Notes the tenant that the connection has, and then sets its own.
@@ -94,14 +110,25 @@ async fn what_one_handler_sets_never_reaches_the_next() -> Result<()> {
     for pool in [Pool::Pavanes, Pool::Users] {
         let system = System::new(1, true);
         sql(&system, "CREATE TABLE seen (tenant text, zone text)");
-        let service = bank(system.config(), pool).handle(Tenants).handle(TenantView).spawn().await?;
+        let service = bank(system.config(), pool)
+            .handle(Tenants)
+            .handle(TenantView)
+            .spawn()
+            .await?;
         let emit = |_: &mut One<Balance>, cx: &mut Context| {
             (0..10).for_each(|_| cx.emit(&Deposit(1)));
             Ok(())
         };
         service.update("any", emit).await?;
         until_sql(&system, "SELECT count(*) FROM seen", "30").await;
-        assert_eq!(sql(&system, "SELECT count(*) FROM seen WHERE tenant = 'a' OR zone <> 'UTC'"), "0", "{pool:?}");
+        assert_eq!(
+            sql(
+                &system,
+                "SELECT count(*) FROM seen WHERE tenant = 'a' OR zone <> 'UTC'"
+            ),
+            "0",
+            "{pool:?}"
+        );
         service.stop().await?;
     }
     Ok(())
@@ -132,13 +159,21 @@ impl Dawdler {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_rebuild_agrees_on_an_entity_that_came_and_went_during_a_slow_turn() -> Result<()> {
     let (system, dawdler) = (System::new(1, true), Arc::<Dawdler>::default());
-    let spawn = async |config| bank(config, Pool::Pavanes).handle_shared(dawdler.clone()).spawn().await;
+    let spawn = async |config| {
+        bank(config, Pool::Pavanes)
+            .handle_shared(dawdler.clone())
+            .spawn()
+            .await
+    };
     let service = spawn(system.config()).await?;
     service.emit(&Deposit(500)).await?;
     dawdler.has_begun.notified().await;
     set(&service, "credit", Some(1)).await?;
     set(&service, "credit", None).await?;
-    eventually("it is handled", async || service.vitals().await.ok().filter(|it| it.lag == Some(0))).await;
+    eventually("it is handled", async || {
+        service.vitals().await.ok().filter(|it| it.lag == Some(0))
+    })
+    .await;
     let before = balance(&service, "credit").await;
     close(service).await;
 
@@ -156,19 +191,35 @@ async fn replayable_handlers_that_wait_their_turn_hold_up_nothing_else() -> Resu
     impl Blocked {
         #[on(replayable, timeout = "5min")]
         async fn book(&self, _: &Deposit, db: &mut PgConnection) -> sqlx::Result<()> {
-            let wait =
-                "DO $$ BEGIN WHILE NOT EXISTS (SELECT FROM public.book) LOOP PERFORM pg_sleep(0.05); END LOOP; END $$";
+            let wait = "DO $$ BEGIN WHILE NOT EXISTS (SELECT FROM public.book) LOOP PERFORM pg_sleep(0.05); END LOOP; END $$";
             db.execute(wait).await?;
-            db.execute("INSERT INTO public.book VALUES (1)").await.map(drop)
+            db.execute("INSERT INTO public.book VALUES (1)")
+                .await
+                .map(drop)
         }
     }
 
     let system = System::new(1, true);
     sql(&system, "CREATE TABLE book (cents bigint)");
-    let service = bank(system.config(), Pool::Users).handle(Blocked).spawn().await?;
+    let service = bank(system.config(), Pool::Users)
+        .handle(Blocked)
+        .spawn()
+        .await?;
     try_join_all((0..20).map(|_| service.emit(&Deposit(1)).into_future())).await?;
-    eventually("all but one are put off", async || service.vitals().await.ok().filter(|it| it.outbox_age == 0.0)).await;
-    until_sql(&system, "SELECT count(*) FROM bank.pavane_record WHERE key LIKE 'i%'", "19").await;
+    eventually("all but one are put off", async || {
+        service
+            .vitals()
+            .await
+            .ok()
+            .filter(|it| it.outbox_age == 0.0)
+    })
+    .await;
+    until_sql(
+        &system,
+        "SELECT count(*) FROM bank.pavane_record WHERE key LIKE 'i%'",
+        "19",
+    )
+    .await;
     set(&service, "other", Some(1)).await?;
     sql(&system, "INSERT INTO book VALUES (0)");
     until_sql(&system, "SELECT sum(cents) FROM book", "20").await;
@@ -195,7 +246,8 @@ async fn a_rebuild_redoes_sql_in_the_order_in_which_it_took_effect() -> Result<(
         let chain = || sql(&system, "SELECT * FROM chain ORDER BY link");
         let spawn = async |config| bank(config, pool).handle(Chain).spawn().await;
         let replicas = [spawn(system.config()).await?, spawn(system.config()).await?];
-        try_join_all((0..200).map(|at| replicas[at % 2].emit(&Deposit(at as i64)).into_future())).await?;
+        try_join_all((0..200).map(|at| replicas[at % 2].emit(&Deposit(at as i64)).into_future()))
+            .await?;
         until_sql(&system, "SELECT count(*) FROM chain", "200").await;
         for replica in replicas {
             close(replica).await;
@@ -216,22 +268,43 @@ struct Unique;
 impl Unique {
     #[on(attempts = 2)]
     async fn add(&self, deposit: &Deposit, db: &mut PgConnection) -> sqlx::Result<()> {
-        sqlx::query("INSERT INTO public.book VALUES ($1)").bind(deposit.0).execute(db).await.map(drop)
+        sqlx::query("INSERT INTO public.book VALUES ($1)")
+            .bind(deposit.0)
+            .execute(db)
+            .await
+            .map(drop)
     }
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_views_event_that_breaks_a_deferred_constraint_is_parked_and_the_rest_are_folded() -> Result<()> {
+async fn a_views_event_that_breaks_a_deferred_constraint_is_parked_and_the_rest_are_folded()
+-> Result<()> {
     let system = System::new(1, true);
-    sql(&system, "CREATE TABLE book (cents bigint UNIQUE DEFERRABLE INITIALLY DEFERRED)");
-    let service = bank(system.config(), Pool::Pavanes).handle(Unique).spawn().await?;
+    sql(
+        &system,
+        "CREATE TABLE book (cents bigint UNIQUE DEFERRABLE INITIALLY DEFERRED)",
+    );
+    let service = bank(system.config(), Pool::Pavanes)
+        .handle(Unique)
+        .spawn()
+        .await?;
     let emit = |_: &mut One<Balance>, cx: &mut Context| {
-        [1, 2, 1, 3].into_iter().for_each(|cents| cx.emit(&Deposit(cents)));
+        [1, 2, 1, 3]
+            .into_iter()
+            .for_each(|cents| cx.emit(&Deposit(cents)));
         Ok(())
     };
     service.update("any", emit).await?;
-    until_sql(&system, "SELECT string_agg(cents::text, ',' ORDER BY cents) FROM book", "1,2,3").await;
+    until_sql(
+        &system,
+        "SELECT string_agg(cents::text, ',' ORDER BY cents) FROM book",
+        "1,2,3",
+    )
+    .await;
     let parked = service.parked(9).await?;
-    assert!(parked.len() == 1 && parked[0].error.contains("duplicate key"), "{parked:?}");
+    assert!(
+        parked.len() == 1 && parked[0].error.contains("duplicate key"),
+        "{parked:?}"
+    );
     Ok(service.stop().await?)
 }

@@ -23,7 +23,12 @@ impl Served<'_> {
 
     /// Whether it is known to have no subscription to an event of another step.
     fn misses(&self, running: &Manifests, emitter: &Served<'_>, event: &Name) -> bool {
-        let listens = |contract: &Contract| contract.listens_for.values().any(|events| events.contains(event));
+        let listens = |contract: &Contract| {
+            contract
+                .listens_for
+                .values()
+                .any(|events| events.contains(event))
+        };
         // Within one service a step's result is handed on directly.
         self.service != emitter.service
             && self.handler.contract.as_ref().is_some_and(|now| !listens(now))
@@ -36,9 +41,15 @@ impl Served<'_> {
         if let Some(events) = self.handler.contract.as_ref()?.listens_for.get(parent.step) {
             return Some(format!("it waits for {}", events.join(" or ")));
         }
-        let (_, plan) = self.manifest.plans.iter().find(|(kind, _)| kind == self.kind)?;
+        let (_, plan) = self
+            .manifest
+            .plans
+            .iter()
+            .find(|(kind, _)| kind == self.kind)?;
         let parents = plan.step(plan.find(self.step)?).parents;
-        let follows = plan.find(parent.step).is_some_and(|parent| parents.contains(parent));
+        let follows = plan
+            .find(parent.step)
+            .is_some_and(|parent| parents.contains(parent));
         (!follows).then(|| format!("in its plan it does not come after {}", parent.step))
     }
 
@@ -54,10 +65,21 @@ impl Served<'_> {
 pub fn mismatched(running: &Manifests, after: &Manifests) -> Vec<String> {
     let mut problems = Vec::new();
     for (kind, plan) in pavane_tracker::plans(after) {
-        let names = Vec::from_iter(plan.steps().iter().map(|step| format!("{kind}.{}", step.name)));
+        let names = Vec::from_iter(
+            plan.steps()
+                .iter()
+                .map(|step| format!("{kind}.{}", step.name)),
+        );
         let steps = Vec::from_iter(names.iter().zip(plan.steps()).map(|(name, step)| {
             let (service, handler) = servers(after, name).next()?;
-            Some(Served { name, kind: &kind, step: &step.name, service, manifest: &after[service], handler })
+            Some(Served {
+                name,
+                kind: &kind,
+                step: &step.name,
+                service,
+                manifest: &after[service],
+                handler,
+            })
         }));
         for step in plan.all().iter() {
             problems.extend(lacks_undo(&plan, &steps, step));
@@ -81,19 +103,42 @@ fn lacks_undo(plan: &Plan, steps: &Steps<'_>, index: StepIndex) -> Option<String
     })
 }
 
-fn lacks_events(running: &Manifests, plan: &Plan, steps: &Steps<'_>, index: StepIndex) -> Vec<String> {
-    let parents = plan.step(index).parents.iter().map(|parent| steps[usize::from(parent)].as_ref());
-    let (Some(step), Some(parents)) = (&steps[usize::from(index)], parents.collect::<Option<Vec<_>>>()) else {
+fn lacks_events(
+    running: &Manifests,
+    plan: &Plan,
+    steps: &Steps<'_>,
+    index: StepIndex,
+) -> Vec<String> {
+    let parents = plan
+        .step(index)
+        .parents
+        .iter()
+        .map(|parent| steps[usize::from(parent)].as_ref());
+    let (Some(step), Some(parents)) = (
+        &steps[usize::from(index)],
+        parents.collect::<Option<Vec<_>>>(),
+    ) else {
         return Vec::new();
     };
     // The first step takes the request.
     if parents.is_empty() {
         return Vec::new();
     }
-    let given = Vec::from_iter(parents.iter().filter_map(|parent| Some((*parent, parent.output()?))));
+    let given = Vec::from_iter(
+        parents
+            .iter()
+            .filter_map(|parent| Some((*parent, parent.output()?))),
+    );
     let mut problems = Vec::new();
-    for taken in step.handler.events.iter().filter(|taken| given.iter().all(|(_, event)| event != taken)) {
-        let offers = given.iter().map(|(parent, event)| format!("{} in {} emits {event}", parent.name, parent.service));
+    for taken in step
+        .handler
+        .events
+        .iter()
+        .filter(|taken| given.iter().all(|(_, event)| event != taken))
+    {
+        let offers = given
+            .iter()
+            .map(|(parent, event)| format!("{} in {} emits {event}", parent.name, parent.service));
         problems.push(format!(
             "{} in {} takes {taken}, which no step before it emits: {}",
             step.name,
@@ -103,17 +148,35 @@ fn lacks_events(running: &Manifests, plan: &Plan, steps: &Steps<'_>, index: Step
     }
     // A renamed event is named once.
     if problems.is_empty() {
-        for (parent, event) in given.iter().filter(|(parent, event)| step.misses(running, parent, event)) {
-            problems.extend(step.difference(parent).map(|why| format!("{}: {why}", step.unheard(parent, event))));
+        for (parent, event) in given
+            .iter()
+            .filter(|(parent, event)| step.misses(running, parent, event))
+        {
+            problems.extend(
+                step.difference(parent)
+                    .map(|why| format!("{}: {why}", step.unheard(parent, event))),
+            );
         }
     }
     problems
 }
 
 /// The owner has to hear every rejection, and the successes by which it decides.
-fn unheard_by_owner(running: &Manifests, plan: &Plan, steps: &Steps<'_>, index: StepIndex) -> Vec<String> {
-    let (Some(owner), Some(step)) = (&steps[0], &steps[usize::from(index)]) else { return Vec::new() };
-    let output = step.output().filter(|_| plan.watched_by_owner().contains(index));
+fn unheard_by_owner(
+    running: &Manifests,
+    plan: &Plan,
+    steps: &Steps<'_>,
+    index: StepIndex,
+) -> Vec<String> {
+    let (Some(owner), Some(step)) = (&steps[0], &steps[usize::from(index)]) else {
+        return Vec::new();
+    };
+    let output = step
+        .output()
+        .filter(|_| plan.watched_by_owner().contains(index));
     let events = output.into_iter().chain(step.manifest.rejection(step.name));
-    events.filter(|event| owner.misses(running, step, event)).map(|event| owner.unheard(step, event)).collect()
+    events
+        .filter(|event| owner.misses(running, step, event))
+        .map(|event| owner.unheard(step, event))
+        .collect()
 }

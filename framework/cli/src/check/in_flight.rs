@@ -5,7 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use pavane::ReadFrom;
-use pavane::tools::protocol::{Decision, HandlerKind, Name, RunId, StepIndex, StepState, Timestamp, Track};
+use pavane::tools::protocol::{
+    Decision, HandlerKind, Name, RunId, StepIndex, StepState, Timestamp, Track,
+};
 use pavane::tools::{Operator, Unanswered};
 use pavane_tracker::Stores;
 
@@ -26,9 +28,15 @@ impl InFlight {
         let mut ended = BTreeSet::new();
         stream::each(operator, ReadFrom::Beginning, &[], |message| {
             if let Ok(event) = message.event()
-                && let Some(saga) = event.saga.as_ref().filter(|saga| !ended.contains(&saga.run))
+                && let Some(saga) = event
+                    .saga
+                    .as_ref()
+                    .filter(|saga| !ended.contains(&saga.run))
             {
-                let track = found.sagas.entry(saga.run).or_insert_with(|| Track::new(saga.clone()));
+                let track = found
+                    .sagas
+                    .entry(saga.run)
+                    .or_insert_with(|| Track::new(saga.clone()));
                 track.fold(&event);
                 if track.ended.is_some() {
                     found.sagas.remove(&saga.run);
@@ -41,7 +49,11 @@ impl InFlight {
 
         // It is read after the stream, so that what expired in the meantime is asked for.
         let extent = operator.extent().await?;
-        let stores = Stores { operator, manifests: running, before: extent.reaches_back_to };
+        let stores = Stores {
+            operator,
+            manifests: running,
+            before: extent.reaches_back_to,
+        };
         let mut kinds_by_owner = BTreeMap::<Name, Vec<Name>>::new();
         for (kind, owner) in pavane_tracker::owners(running) {
             kinds_by_owner.entry(owner.clone()).or_default().push(kind);
@@ -50,9 +62,11 @@ impl InFlight {
             if let Err(problem) = found.add_older(&stores, &owner).await
                 && extent.first > 1
             {
-                found
-                    .unlisted
-                    .extend(kinds.into_iter().map(|kind| (kind, format!("{owner} cannot be asked ({problem})"))));
+                found.unlisted.extend(
+                    kinds
+                        .into_iter()
+                        .map(|kind| (kind, format!("{owner} cannot be asked ({problem})"))),
+                );
             }
         }
         Ok(found)
@@ -81,13 +95,19 @@ impl InFlight {
         let mut stranded = BTreeMap::<String, Vec<&Name>>::new();
         for track in self.sagas.values() {
             let unsettled = track.saga.plan.all() - track.settled;
-            let steps = unsettled.iter().flat_map(|step| step_problems(track, step, running, after));
+            let steps = unsettled
+                .iter()
+                .flat_map(|step| step_problems(track, step, running, after));
             for problem in steps.chain(guest_problems(track, running, after)) {
                 stranded.entry(problem).or_default().push(&track.saga.id);
             }
         }
         let describe = |(problem, ids): (String, Vec<&Name>)| {
-            format!("{} sagas in flight would be stranded, such as {:?}: {problem}", ids.len(), ids[0])
+            format!(
+                "{} sagas in flight would be stranded, such as {:?}: {problem}",
+                ids.len(),
+                ids[0]
+            )
         };
         stranded.into_iter().map(describe).collect()
     }
@@ -96,16 +116,31 @@ impl InFlight {
     pub fn unverified(&self, running: &Manifests, after: &Manifests) -> Vec<String> {
         let mut problems = Vec::new();
         for handler in running.values().flat_map(|manifest| &manifest.handlers) {
-            let (HandlerKind::Step { saga: kind, .. } | HandlerKind::Guest(kind)) = &handler.kind else { continue };
-            let Some(why) = self.unlisted.get(kind) else { continue };
+            let (HandlerKind::Step { saga: kind, .. } | HandlerKind::Guest(kind)) = &handler.kind
+            else {
+                continue;
+            };
+            let Some(why) = self.unlisted.get(kind) else {
+                continue;
+            };
             let is_step = matches!(handler.kind, HandlerKind::Step { .. });
             let losses = if is_step && servers(after, &handler.name).next().is_none() {
                 vec![format!("nobody would serve {}", handler.name)]
             } else {
-                dropped_methods(&handler.name, Owed { complete: true, compensate: true }, running, after)
+                dropped_methods(
+                    &handler.name,
+                    Owed {
+                        complete: true,
+                        compensate: true,
+                    },
+                    running,
+                    after,
+                )
             };
             for loss in losses {
-                problems.push(format!("{loss}, and {why} for sagas in flight that are older than the stream"));
+                problems.push(format!(
+                    "{loss}, and {why} for sagas in flight that are older than the stream"
+                ));
             }
         }
         problems
@@ -114,8 +149,12 @@ impl InFlight {
 
 /// Whether the owner's vitals show that its oldest open saga is still in the stream.
 async fn has_none_older(stores: &Stores<'_>, owner: &str) -> bool {
-    let Ok(Some(vitals)) = stores.operator.vitals(owner).await else { return false };
-    let Ok(age) = Duration::try_from_secs_f64(vitals.oldest_saga_age) else { return false };
+    let Ok(Some(vitals)) = stores.operator.vitals(owner).await else {
+        return false;
+    };
+    let Ok(age) = Duration::try_from_secs_f64(vitals.oldest_saga_age) else {
+        return false;
+    };
     age.is_zero() || Timestamp::from(SystemTime::now()) - age >= stores.before
 }
 
@@ -128,18 +167,41 @@ struct Owed {
 
 impl Owed {
     fn by(track: &Track) -> Self {
-        let is_past_pivot = track.saga.plan.pivot().is_some_and(|pivot| track.succeeded.contains(pivot));
+        let is_past_pivot = track
+            .saga
+            .plan
+            .pivot()
+            .is_some_and(|pivot| track.succeeded.contains(pivot));
         match track.decision {
-            Some(Decision::Commit) => Self { complete: true, compensate: false },
-            Some(Decision::Abort(_)) => Self { complete: false, compensate: true },
-            None => Self { complete: true, compensate: !is_past_pivot },
+            Some(Decision::Commit) => Self {
+                complete: true,
+                compensate: false,
+            },
+            Some(Decision::Abort(_)) => Self {
+                complete: false,
+                compensate: true,
+            },
+            None => Self {
+                complete: true,
+                compensate: !is_past_pivot,
+            },
         }
     }
 }
 
-fn dropped_methods(handler: &str, owed: Owed, running: &Manifests, after: &Manifests) -> Vec<String> {
-    let Some(before) = contract(running, handler) else { return Vec::new() };
-    let (completes, compensates) = match servers(after, handler).next().map(|(_, handler)| &handler.contract) {
+fn dropped_methods(
+    handler: &str,
+    owed: Owed,
+    running: &Manifests,
+    after: &Manifests,
+) -> Vec<String> {
+    let Some(before) = contract(running, handler) else {
+        return Vec::new();
+    };
+    let (completes, compensates) = match servers(after, handler)
+        .next()
+        .map(|(_, handler)| &handler.contract)
+    {
         Some(Some(now)) => (now.complete, now.compensate),
         // A manifest of release 0.1 does not say.
         Some(None) => return Vec::new(),
@@ -147,26 +209,40 @@ fn dropped_methods(handler: &str, owed: Owed, running: &Manifests, after: &Manif
     };
     let mut problems = Vec::new();
     if owed.complete && before.complete && !completes {
-        problems.push(format!("{handler} would lose its `complete`, which may be owed"));
+        problems.push(format!(
+            "{handler} would lose its `complete`, which may be owed"
+        ));
     }
     if owed.compensate && before.compensate && !compensates {
-        problems.push(format!("{handler} would lose its compensation, which may be owed"));
+        problems.push(format!(
+            "{handler} would lose its compensation, which may be owed"
+        ));
     }
     problems
 }
 
 fn guest_problems(track: &Track, running: &Manifests, after: &Manifests) -> Vec<String> {
     let handlers = running.values().flat_map(|manifest| &manifest.handlers);
-    let guests =
-        handlers.filter(|handler| matches!(&handler.kind, HandlerKind::Guest(kind) if *kind == track.saga.kind));
-    guests.flat_map(|guest| dropped_methods(&guest.name, Owed::by(track), running, after)).collect()
+    let guests = handlers.filter(
+        |handler| matches!(&handler.kind, HandlerKind::Guest(kind) if *kind == track.saga.kind),
+    );
+    guests
+        .flat_map(|guest| dropped_methods(&guest.name, Owed::by(track), running, after))
+        .collect()
 }
 
-fn step_problems(track: &Track, step: StepIndex, running: &Manifests, after: &Manifests) -> Vec<String> {
+fn step_problems(
+    track: &Track,
+    step: StepIndex,
+    running: &Manifests,
+    after: &Manifests,
+) -> Vec<String> {
     let plan = &track.saga.plan;
     let name_of = |step| format!("{}.{}", track.saga.kind, plan.step(step).name);
     let name = name_of(step);
-    let Some((_, handler)) = servers(after, &name).next() else { return vec![format!("nobody would serve {name}")] };
+    let Some((_, handler)) = servers(after, &name).next() else {
+        return vec![format!("nobody would serve {name}")];
+    };
 
     let mut problems = Vec::new();
     // A step that has yet to run may do so on the old build before the deploy is over.
@@ -176,21 +252,41 @@ fn step_problems(track: &Track, step: StepIndex, running: &Manifests, after: &Ma
         problems.extend(dropped_methods(&name, owed, running, after));
     }
     let has_yet_to_run = track.decision.is_none()
-        && matches!(track.state(step), StepState::Pending | StepState::Running | StepState::Parked);
+        && matches!(
+            track.state(step),
+            StepState::Pending | StepState::Running | StepState::Parked
+        );
     if step == 0 || !has_yet_to_run {
         return problems;
     }
-    if problems.is_empty() && handler.contract.as_ref().is_some_and(|it| it.is_final) && !plan.is_final(step) {
-        problems.push(format!("{name} would have no undo, and their plan may undo it"));
+    if problems.is_empty()
+        && handler.contract.as_ref().is_some_and(|it| it.is_final)
+        && !plan.is_final(step)
+    {
+        problems.push(format!(
+            "{name} would have no undo, and their plan may undo it"
+        ));
     }
     let is_supplied = |event: &&Name| {
-        let known = shapes(running).chain(shapes(after)).filter(|(_, shape)| shape.name == *event);
-        let emitters =
-            Vec::from_iter(known.flat_map(|(_, shape)| &shape.emitted_by).map(|(emitter, _)| emitter.to_string()));
-        emitters.is_empty() || plan.step(step).parents.iter().any(|parent| emitters.contains(&name_of(parent)))
+        let known = shapes(running)
+            .chain(shapes(after))
+            .filter(|(_, shape)| shape.name == *event);
+        let emitters = Vec::from_iter(
+            known
+                .flat_map(|(_, shape)| &shape.emitted_by)
+                .map(|(emitter, _)| emitter.to_string()),
+        );
+        emitters.is_empty()
+            || plan
+                .step(step)
+                .parents
+                .iter()
+                .any(|parent| emitters.contains(&name_of(parent)))
     };
     if let Some(event) = handler.events.iter().find(|event| !is_supplied(event)) {
-        problems.push(format!("{name} would need {event}, which their plan does not give it"));
+        problems.push(format!(
+            "{name} would need {event}, which their plan does not give it"
+        ));
     }
     problems
 }

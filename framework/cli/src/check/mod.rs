@@ -16,10 +16,17 @@ use crate::output::Output;
 use crate::stream::{self, Manifests};
 
 pub async fn run(config: &Config, file: &Path, output: Output) -> Result<()> {
-    let text = if file == "-" { std::io::read_to_string(std::io::stdin()) } else { std::fs::read_to_string(file) };
-    let build: Manifests = Json(text.with_context(|| format!("{} cannot be read", file.display()))?.into())
-        .parse()
-        .context("these are not a build's manifests")?;
+    let text = if file == "-" {
+        std::io::read_to_string(std::io::stdin())
+    } else {
+        std::fs::read_to_string(file)
+    };
+    let build: Manifests = Json(
+        text.with_context(|| format!("{} cannot be read", file.display()))?
+            .into(),
+    )
+    .parse()
+    .context("these are not a build's manifests")?;
     let operator = stream::connect(config).await?;
     let running = stream::manifests(&operator).await?;
     let after = Manifests::from_iter(running.clone().into_iter().chain(build.clone()));
@@ -48,28 +55,49 @@ fn contract<'a>(manifests: &'a Manifests, handler: &'a str) -> Option<&'a Contra
     servers(manifests, handler).next()?.1.contract.as_ref()
 }
 
-fn servers<'a>(manifests: &'a Manifests, handler: &'a str) -> impl Iterator<Item = (&'a Name, &'a HandlerInfo)> {
-    manifests.iter().filter_map(move |(service, manifest)| Some((service, manifest.handler(handler)?)))
+fn servers<'a>(
+    manifests: &'a Manifests,
+    handler: &'a str,
+) -> impl Iterator<Item = (&'a Name, &'a HandlerInfo)> {
+    manifests
+        .iter()
+        .filter_map(move |(service, manifest)| Some((service, manifest.handler(handler)?)))
 }
 
 /// Each step of a plan that its owner starts, as `<kind>.<Step>`.
 fn steps(manifests: &Manifests) -> Vec<String> {
     let plans = pavane_tracker::plans(manifests);
-    plans.iter().flat_map(|(kind, plan)| plan.steps().iter().map(move |step| format!("{kind}.{}", step.name))).collect()
+    plans
+        .iter()
+        .flat_map(|(kind, plan)| {
+            plan.steps()
+                .iter()
+                .map(move |step| format!("{kind}.{}", step.name))
+        })
+        .collect()
 }
 
 pub fn unserved(manifests: &Manifests) -> Vec<String> {
-    let problem = |step: String| match Vec::from_iter(servers(manifests, &step).map(|(service, _)| service.as_str())) {
+    let problem = |step: String| match Vec::from_iter(
+        servers(manifests, &step).map(|(service, _)| service.as_str()),
+    ) {
         services if services.is_empty() => Some(format!("nobody serves {step}")),
-        services => (services.len() > 1)
-            .then(|| format!("{step} is served by {}, and would run in each", services.join(" and "))),
+        services => (services.len() > 1).then(|| {
+            format!(
+                "{step} is served by {}, and would run in each",
+                services.join(" and ")
+            )
+        }),
     };
     steps(manifests).into_iter().filter_map(problem).collect()
 }
 
 fn moved(running: &Manifests, after: &Manifests) -> Vec<String> {
     let problem = |step: String| {
-        let ((from, _), (to, _)) = (servers(running, &step).next()?, servers(after, &step).next()?);
+        let ((from, _), (to, _)) = (
+            servers(running, &step).next()?,
+            servers(after, &step).next()?,
+        );
         (from != to).then(|| {
             format!("{step} moves from {from} to {to}, which would run it again for past sagas: give it a new name")
         })
@@ -78,5 +106,7 @@ fn moved(running: &Manifests, after: &Manifests) -> Vec<String> {
 }
 
 fn shapes(manifests: &Manifests) -> impl Iterator<Item = (&Name, &EventShape)> {
-    manifests.iter().flat_map(|(service, manifest)| manifest.events.iter().map(move |shape| (service, shape)))
+    manifests
+        .iter()
+        .flat_map(|(service, manifest)| manifest.events.iter().map(move |shape| (service, shape)))
 }

@@ -20,9 +20,19 @@ pub struct Watchdog(Child);
 impl Watchdog {
     pub fn start(child: &Child) -> io::Result<Self> {
         let mut shell = Command::new("sh");
-        shell.args(["-c", r#"read _; kill -CONT "$1"; kill -INT "$1""#, "sh", &child.id().to_string()]);
+        shell.args([
+            "-c",
+            r#"read _; kill -CONT "$1"; kill -INT "$1""#,
+            "sh",
+            &child.id().to_string(),
+        ]);
         shield_from_ctrl_c(&mut shell);
-        shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().map(Self)
+        shell
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .map(Self)
     }
 }
 

@@ -34,8 +34,15 @@ pub struct Marking {
 }
 
 fn kind(attribute: &Attribute) -> Option<Kind> {
-    let kinds = [("step", Kind::Step), ("guest", Kind::Guest), ("on", Kind::On)];
-    kinds.into_iter().find(|(word, _)| attribute.path().is_ident(word)).map(|(_, kind)| kind)
+    let kinds = [
+        ("step", Kind::Step),
+        ("guest", Kind::Guest),
+        ("on", Kind::On),
+    ];
+    kinds
+        .into_iter()
+        .find(|(word, _)| attribute.path().is_ident(word))
+        .map(|(_, kind)| kind)
 }
 
 pub fn is_ours(attribute: &Attribute) -> bool {
@@ -44,22 +51,37 @@ pub fn is_ours(attribute: &Attribute) -> bool {
 
 impl Marking {
     pub fn read(attribute: &Attribute) -> Option<Result<Self>> {
-        let (targets, name, compensate, complete, then, timer, outside_only, sql_only, policy) = Default::default();
+        let (targets, name, compensate, complete, then, timer, outside_only, sql_only, policy) =
+            Default::default();
         let (kind, attribute) = (kind(attribute)?, attribute.clone());
-        let mut marking =
-            Self { kind, attribute, targets, name, compensate, complete, then, timer, outside_only, sql_only, policy };
+        let mut marking = Self {
+            kind,
+            attribute,
+            targets,
+            name,
+            compensate,
+            complete,
+            then,
+            timer,
+            outside_only,
+            sql_only,
+            policy,
+        };
         if matches!(marking.attribute.meta, Meta::Path(_)) {
             return Some(Ok(marking));
         }
-        let read = marking.attribute.clone().parse_args_with(|input: ParseStream| {
-            while !input.is_empty() {
-                marking.option(input)?;
-                if !input.is_empty() {
-                    input.parse::<Token![,]>()?;
+        let read = marking
+            .attribute
+            .clone()
+            .parse_args_with(|input: ParseStream| {
+                while !input.is_empty() {
+                    marking.option(input)?;
+                    if !input.is_empty() {
+                        input.parse::<Token![,]>()?;
+                    }
                 }
-            }
-            Ok(())
-        });
+                Ok(())
+            });
         Some(read.map(|()| marking))
     }
 
@@ -73,19 +95,28 @@ impl Marking {
             ("compensate", true) if in_saga => self.compensate = Some(input.parse()?),
             ("complete", true) if in_saga => self.complete = Some(input.parse()?),
             ("then", true) if self.kind == Kind::Step => self.then = Some(input.parse()?),
-            ("name", true) if self.kind != Kind::Step => self.name = Some(literal::checked(input, check_event_name)?),
+            ("name", true) if self.kind != Kind::Step => {
+                self.name = Some(literal::checked(input, check_event_name)?)
+            }
             ("timer", false) if !in_saga => self.timer = true,
-            ("early" | "at_most_once", false) if self.kind == Kind::Step => self.policy.extend(quote!(#key: true,)),
+            ("early" | "at_most_once", false) if self.kind == Kind::Step => {
+                self.policy.extend(quote!(#key: true,))
+            }
             ("replayable", false) => self.policy.extend(quote!(#key: true,)),
             ("attempts" | "concurrency", true) => {
-                let count = input.parse::<LitInt>()?.base10_parse::<std::num::NonZeroU32>()?.get();
+                let count = input
+                    .parse::<LitInt>()?
+                    .base10_parse::<std::num::NonZeroU32>()?
+                    .get();
                 self.policy.extend(quote!(#key: #count,));
             }
             ("backoff" | "max_backoff" | "timeout", true) => {
                 let span: Span = input.parse()?;
                 self.policy.extend(quote!(#key: #span,));
             }
-            (_, false) if in_saga && !word.starts_with(char::is_lowercase) => self.targets.push(path),
+            (_, false) if in_saga && !word.starts_with(char::is_lowercase) => {
+                self.targets.push(path)
+            }
             _ => {
                 let own = match self.kind {
                     Kind::Step => {
@@ -94,9 +125,11 @@ impl Marking {
                     Kind::Guest => "a saga, `compensate = `, `complete = `, `name = `",
                     Kind::On => "`timer`, `name = `",
                 };
-                let shared =
-                    "`attempts = `, `backoff = `, `max_backoff = `, `timeout = `, `concurrency = ` or `replayable`";
-                return Err(Error::new_spanned(path, format!("expected {own}, {shared}")));
+                let shared = "`attempts = `, `backoff = `, `max_backoff = `, `timeout = `, `concurrency = ` or `replayable`";
+                return Err(Error::new_spanned(
+                    path,
+                    format!("expected {own}, {shared}"),
+                ));
             }
         }
         match word.as_str() {
@@ -117,7 +150,11 @@ pub struct View {
 
 impl Parse for View {
     fn parse(input: ParseStream) -> Result<Self> {
-        let mut view = Self { name: literal::checked(input, check_token)?, version: 1, clear: None };
+        let mut view = Self {
+            name: literal::checked(input, check_token)?,
+            version: 1,
+            clear: None,
+        };
         while input.parse::<Option<Token![,]>>()?.is_some() && !input.is_empty() {
             let (key, _): (Ident, Token![=]) = (input.parse()?, input.parse()?);
             match key.to_string().as_str() {

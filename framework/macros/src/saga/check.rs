@@ -8,7 +8,10 @@ use syn::{Error, Result};
 use super::parse::{Saga, Step};
 
 fn word(tokens: impl ToTokens) -> Word<TokenStream> {
-    (tokens.to_token_stream().to_string().replace(' ', ""), tokens.into_token_stream())
+    (
+        tokens.to_token_stream().to_string().replace(' ', ""),
+        tokens.into_token_stream(),
+    )
 }
 
 fn refuse<T>(at: impl ToTokens, message: String) -> Result<T> {
@@ -16,7 +19,8 @@ fn refuse<T>(at: impl ToTokens, message: String) -> Result<T> {
 }
 
 pub fn plan(saga: &Saga) -> Result<Plan> {
-    check_token(&saga.kind()).or_else(|error| refuse(&saga.name, format!("the saga's kind {error}")))?;
+    check_token(&saga.kind())
+        .or_else(|error| refuse(&saga.name, format!("the saga's kind {error}")))?;
     let drafts = saga.steps.iter().map(draft).collect::<Result<Vec<_>>>()?;
     Plan::from_drafts(&word(&saga.name), &drafts).or_else(|(at, problem)| refuse(at, problem))
 }
@@ -24,10 +28,14 @@ pub fn plan(saga: &Saga) -> Result<Plan> {
 fn draft(step: &Step) -> Result<Draft<TokenStream>> {
     let name = &step.name;
     match (&step.rejection, &step.child) {
-        (Some(rejection), Some(_)) => {
-            refuse(rejection, format!("`{name}` is a child saga, and rejects with its child's rejections"))
-        }
-        (_, Some(child)) if step.pivot => refuse(child, format!("`{name}` is a child saga, so it cannot be the pivot")),
+        (Some(rejection), Some(_)) => refuse(
+            rejection,
+            format!("`{name}` is a child saga, and rejects with its child's rejections"),
+        ),
+        (_, Some(child)) if step.pivot => refuse(
+            child,
+            format!("`{name}` is a child saga, so it cannot be the pivot"),
+        ),
         _ => Ok(Draft {
             name: word(name),
             triggers: step.triggers.iter().map(word).collect(),

@@ -9,11 +9,19 @@ use super::parse::{Saga, Step};
 use crate::literal::option;
 
 pub fn saga(saga: &Saga, plan: &Plan) -> TokenStream {
-    let Saga { attributes, visibility, name, steps, .. } = saga;
+    let Saga {
+        attributes,
+        visibility,
+        name,
+        steps,
+        ..
+    } = saga;
     let (kind, text, deadline) = (saga.kind(), plan.as_str(), option(saga.deadline));
     let (request, has_pivot) = (&steps[0].triggers[0], plan.pivot().is_some());
     let infos = steps.iter().map(info);
-    let markers = (0..).zip(steps).map(|(at, step)| marker(saga, plan, at, step));
+    let markers = (0..)
+        .zip(steps)
+        .map(|(at, step)| marker(saga, plan, at, step));
 
     let rejection = format_ident!("{name}Rejection");
     let doc = format!("Why a step of [`{name}`] rejected.");
@@ -34,7 +42,10 @@ pub fn saga(saga: &Saga, plan: &Plan) -> TokenStream {
             can_reject.push(quote!(<#child as ::pavane::Saga>::INFO.can_reject));
         }
     }
-    let last = plan.last_steps().iter().map(|at| &steps[usize::from(at)].output);
+    let last = plan
+        .last_steps()
+        .iter()
+        .map(|at| &steps[usize::from(at)].output);
 
     quote! {
         #(#attributes)*
@@ -73,15 +84,28 @@ fn info(step: &Step) -> TokenStream {
     let event = |event: &syn::Path| quote_spanned!(event.span()=> ::pavane::__private::EventInfo::of::<#event>());
     let (triggers, output) = (step.triggers.iter().map(event), event(&step.output));
     let rejection = option(step.rejection.as_ref().map(event));
-    let child = option(step.child.as_ref().map(|child| quote!(<#child as ::pavane::Saga>::INFO)));
+    let child = option(
+        step.child
+            .as_ref()
+            .map(|child| quote!(<#child as ::pavane::Saga>::INFO)),
+    );
     quote!(::pavane::__private::StepInfo { triggers: &[#(#triggers),*], output: #output, rejection: #rejection, child: #child })
 }
 
 fn marker(saga: &Saga, plan: &Plan, at: StepIndex, step: &Step) -> TokenStream {
     let (visibility, saga) = (&saga.visibility, &saga.name);
-    let Step { attributes, name, triggers, output, .. } = step;
+    let Step {
+        attributes,
+        name,
+        triggers,
+        output,
+        ..
+    } = step;
     let (marker, doc) = (format_ident!("{saga}{name}"), format!("The step `{name}`."));
-    let rejection = step.rejection.as_ref().map_or(quote!(::pavane::Never), |event| quote!(#event));
+    let rejection = step
+        .rejection
+        .as_ref()
+        .map_or(quote!(::pavane::Never), |event| quote!(#event));
     let mut checks = TokenStream::new();
     if let Some(event) = &step.rejection {
         let message = "a rejection is a value, and must not implement `Error`: `?` would then retry it, not reject";
@@ -106,12 +130,16 @@ fn marker(saga: &Saga, plan: &Plan, at: StepIndex, step: &Step) -> TokenStream {
         }
         None => quote!(impl ::pavane::__private::Acts for #marker {}),
     });
-    if plan.pivot().is_some_and(|pivot| pivot == at || plan.ancestors(at).contains(pivot)) {
+    if plan
+        .pivot()
+        .is_some_and(|pivot| pivot == at || plan.ancestors(at).contains(pivot))
+    {
         checks.extend(quote!(impl ::pavane::__private::Final for #marker {}));
     }
     if at == 0 {
         let request = &step.triggers[0];
-        let message = "a request is never published, so make the first step's event `searchable` instead";
+        let message =
+            "a request is never published, so make the first step's event `searchable` instead";
         checks.extend(quote_spanned! {request.span()=>
             const _: () = assert!(!::pavane::__private::is_searchable::<#request>(), #message);
         });

@@ -28,15 +28,29 @@ pub(super) async fn chores(
     replay(shared).await
 }
 
-async fn prune(shared: &Shared, audit: &Audit, needed: Option<Version>, now: Timestamp) -> Result<(), Error> {
+async fn prune(
+    shared: &Shared,
+    audit: &Audit,
+    needed: Option<Version>,
+    now: Timestamp,
+) -> Result<(), Error> {
     let retention = shared.config.outbox_retention;
-    let settled = audit.checkpoints.iter().rfind(|checkpoint| now.since(checkpoint.at) >= AUDITED_FOR.min(retention));
+    let settled = audit
+        .checkpoints
+        .iter()
+        .rfind(|checkpoint| now.since(checkpoint.at) >= AUDITED_FOR.min(retention));
     if let Some(settled) = settled {
         let expired = Version::at(now - retention);
         let before = needed.map_or(expired, |needed| needed.min(expired));
         let sequence = settled.sequence.max(1);
         let began = tokio::time::Instant::now();
-        while shared.store.session().await?.prune(before, sequence, PRUNED_AT_ONCE).await? as usize == PRUNED_AT_ONCE
+        while shared
+            .store
+            .session()
+            .await?
+            .prune(before, sequence, PRUNED_AT_ONCE)
+            .await? as usize
+            == PRUNED_AT_ONCE
             && began.elapsed() < ROUND
         {}
     }
@@ -46,15 +60,24 @@ async fn prune(shared: &Shared, audit: &Audit, needed: Option<Version>, now: Tim
 /// Carries out the first replay that is waiting.
 async fn replay(shared: &Shared) -> Result<(), Error> {
     let replays: Replays = shared.read(&Replays::key()).await?.unwrap_or_default();
-    let Some(replay) = replays.0.first() else { return Ok(()) };
+    let Some(replay) = replays.0.first() else {
+        return Ok(());
+    };
     let (handler, from, saga) = replay;
     let last = shared.bus.state(&Stream::Events).await?.last;
     let mut scan = Scan::events(shared, from.saturating_sub(1), last).await?;
     while let Some(batch) = scan.next().await? {
         let mut inputs = Vec::new();
         for event in batch.iter().filter_map(|stored| stored.event().ok()) {
-            if saga.as_ref().is_none_or(|id| event.saga.as_ref().is_some_and(|saga| saga.id == id)) {
-                inputs.push(Input::Event(Arrival { event, manner: Manner::History, only: Some(handler.clone()) }));
+            if saga
+                .as_ref()
+                .is_none_or(|id| event.saga.as_ref().is_some_and(|saga| saga.id == id))
+            {
+                inputs.push(Input::Event(Arrival {
+                    event,
+                    manner: Manner::History,
+                    only: Some(handler.clone()),
+                }));
             }
         }
         if !inputs.is_empty() {

@@ -44,7 +44,10 @@ pub(super) struct Gaps {
 impl Gaps {
     /// Gaps up to `after` are of no interest.
     pub fn after(after: u64) -> Self {
-        Self { read_to: after, found: Vec::new() }
+        Self {
+            read_to: after,
+            found: Vec::new(),
+        }
     }
 
     pub fn note(&mut self, stored: &Stored) {
@@ -59,7 +62,10 @@ impl Gaps {
             {
                 from = *last.sequences.start();
             }
-            self.found.push(Gap { sequences: from..=sequence - 1, before: time });
+            self.found.push(Gap {
+                sequences: from..=sequence - 1,
+                before: time,
+            });
         }
         self.read_to = self.read_to.max(sequence);
     }
@@ -74,16 +80,29 @@ impl Gaps {
     ) -> Result<(), Error> {
         let broker_time = state.now.unwrap_or(now);
         // A stream whose last message is gone may not know that message's time.
-        self.reach(last + 1, if state.last_time == Timestamp::default() { broker_time } else { state.last_time });
+        self.reach(
+            last + 1,
+            if state.last_time == Timestamp::default() {
+                broker_time
+            } else {
+                state.last_time
+            },
+        );
         if self.found.is_empty() {
             return Ok(());
         }
         // The head may have expired while it was read.
         let first = shared.bus.state(&Stream::Events).await?.first;
         self.found.retain(|gap| *gap.sequences.end() >= first);
-        let Some(oldest) = self.found.first() else { return Ok(()) };
+        let Some(oldest) = self.found.first() else {
+            return Ok(());
+        };
 
-        let missing = Vec::from_iter(self.found.iter().map(|gap| gap.sequences.clone().into_inner()));
+        let missing = Vec::from_iter(
+            self.found
+                .iter()
+                .map(|gap| gap.sequences.clone().into_inner()),
+        );
         tracing::warn!(service = %shared.name, ?missing, "the stream cannot deliver some events, which are asked for again");
         ask(shared, &Request { missing }, now).await?;
         if broker_time.since(oldest.before) > shared.config.outbox_retention {
@@ -95,9 +114,15 @@ impl Gaps {
 
 /// Publishes a request through the outbox, so that it is put back if the stream loses it too.
 async fn ask(shared: &Shared, request: &Request, now: Timestamp) -> Result<(), Error> {
-    let payload = Payload::new(TOPIC.name(&shared.name), Json::of(request).expect("numbers always encode"));
+    let payload = Payload::new(
+        TOPIC.name(&shared.name),
+        Json::of(request).expect("numbers always encode"),
+    );
     let id = EventId(pavane_protocol::Version::at(now).uuid(shared.random()));
-    let row = Row { events: vec![Envelope::new(id, shared.name.clone(), now, payload).into()], ..Row::default() };
+    let row = Row {
+        events: vec![Envelope::new(id, shared.name.clone(), now, payload).into()],
+        ..Row::default()
+    };
     let mut session = shared.store.session().await?;
     let mut records = Records::new(session.begin().await?);
     records.load(Vec::new()).await?;
@@ -105,15 +130,24 @@ async fn ask(shared: &Shared, request: &Request, now: Timestamp) -> Result<(), E
     let written = records.commit(Some(row), Changes::default()).await?;
     drop(session);
     shared.handover.miss();
-    shared.durable(written.row.map(|row| Commit::Wrote(row.log.id))).await
+    shared
+        .durable(written.row.map(|row| Commit::Wrote(row.log.id)))
+        .await
 }
 
 /// The sequences that services have asked for, in the messages after `after` and up to `last`.
-pub(super) async fn asked_for(shared: &Shared, mut after: u64, last: u64) -> Result<Vec<RangeInclusive<u64>>, Error> {
+pub(super) async fn asked_for(
+    shared: &Shared,
+    mut after: u64,
+    last: u64,
+) -> Result<Vec<RangeInclusive<u64>>, Error> {
     let filter = Message::subject_of(&shared.config.namespace, &TOPIC.filter());
     let mut asked = Vec::new();
     while after < last
-        && let Some(stored) = shared.bus.find(&Stream::Events, Start::Sequence(after + 1), &filter).await?
+        && let Some(stored) = shared
+            .bus
+            .find(&Stream::Events, Start::Sequence(after + 1), &filter)
+            .await?
         && stored.sequence <= last
     {
         if let Ok(Request { missing }) = serde_json::from_slice(&stored.message().body) {

@@ -29,8 +29,18 @@ struct Reader {
 
 /// This build's readers of a subscription.
 fn readers(shared: &Shared, foreign: &Foreign) -> Vec<Reader> {
-    let handlers = shared.registry.reactions.get(foreign.event.name).into_iter().flatten();
-    handlers.map(|handler| Reader { handler: handler.name.clone(), selection: foreign.selection() }).collect()
+    let handlers = shared
+        .registry
+        .reactions
+        .get(foreign.event.name)
+        .into_iter()
+        .flatten();
+    handlers
+        .map(|handler| Reader {
+            handler: handler.name.clone(),
+            selection: foreign.selection(),
+        })
+        .collect()
 }
 
 /// How far a subscription has been read. It is journalled, so a rebuilt store knows what it holds.
@@ -58,8 +68,15 @@ impl Progress {
 
     /// For a subscription that is new to the store. Whatever an existing consumer has acknowledged is read again.
     pub fn new(shared: &Shared, foreign: &Foreign) -> Self {
-        let read_to = readers(shared, foreign).into_iter().map(|reader| (reader, 0)).collect();
-        Self { read_to, id_rules: vec![foreign.id_rule()], ..Self::default() }
+        let read_to = readers(shared, foreign)
+            .into_iter()
+            .map(|reader| (reader, 0))
+            .collect();
+        Self {
+            read_to,
+            id_rules: vec![foreign.id_rule()],
+            ..Self::default()
+        }
     }
 
     /// Whether any round has been made. Until then the consumer must start where the subscription says.
@@ -68,7 +85,13 @@ impl Progress {
     }
 
     /// Gives each of this build's readers a position. A new one starts with what has not been acknowledged.
-    fn enrol(&mut self, readers: &[Reader], id_rule: IdRule, consumer: &ConsumerState, state: &StreamState) {
+    fn enrol(
+        &mut self,
+        readers: &[Reader],
+        id_rule: IdRule,
+        consumer: &ConsumerState,
+        state: &StreamState,
+    ) {
         let mut start = self.read_to.values().copied().max().unwrap_or_default();
         if self.read_to.is_empty() {
             // Release 0.1.0 made this subscription, and kept its position only in the consumer.
@@ -93,10 +116,18 @@ impl Progress {
 pub(crate) async fn prepare(shared: &Shared, foreign: &Foreign) -> Result<(), Error> {
     let key = Progress::key(foreign);
     let progress: Progress = shared.read(&key).await?.unwrap_or_default();
-    match look(shared, foreign, &foreign.subscription_from(shared, progress.is_audited())).await {
+    match look(
+        shared,
+        foreign,
+        &foreign.subscription_from(shared, progress.is_audited()),
+    )
+    .await
+    {
         Ok((state, consumer)) => {
             let readers = readers(shared, foreign);
-            let enrol = |stored: &mut Progress, _, _| stored.enrol(&readers, foreign.id_rule(), &consumer, &state);
+            let enrol = |stored: &mut Progress, _, _| {
+                stored.enrol(&readers, foreign.id_rule(), &consumer, &state)
+            };
             shared.edit(&key, enrol).await?;
             foreign.note_position_is_stored();
         }
@@ -115,16 +146,32 @@ async fn look(
 ) -> Result<(StreamState, ConsumerState), Error> {
     let state = shared.bus.state(&subscription.stream).await?;
     // A stream that was not there to be refused at the start stops the service now.
-    foreign.check_stream(&state).inspect_err(|refusal| shared.fail(refusal.clone()))?;
+    foreign
+        .check_stream(&state)
+        .inspect_err(|refusal| shared.fail(refusal.clone()))?;
     Ok((state, shared.bus.subscribe(subscription).await?))
 }
 
 pub(super) async fn run(shared: &Shared, foreign: &Foreign) {
     let part = format!("auditor of `{}`", foreign.name());
     let rounds = || async {
-        let saved: Progress = shared.read(&Progress::key(foreign)).await?.unwrap_or_default();
-        let distrusted_until = Instant::now() + if saved.is_distrusted { DISTRUST } else { Default::default() };
-        let mut auditor = Auditor { shared, foreign, saved, distrusted_until, is_first: true };
+        let saved: Progress = shared
+            .read(&Progress::key(foreign))
+            .await?
+            .unwrap_or_default();
+        let distrusted_until = Instant::now()
+            + if saved.is_distrusted {
+                DISTRUST
+            } else {
+                Default::default()
+            };
+        let mut auditor = Auditor {
+            shared,
+            foreign,
+            saved,
+            distrusted_until,
+            is_first: true,
+        };
         loop {
             auditor.round().await?;
             shared.stalls.clear(&part);
@@ -155,7 +202,8 @@ impl Auditor<'_> {
         let mut progress = self.saved.clone();
         if self.has_gone_back(&subscription, &state).await? {
             consumer = self.go_back(&mut progress, &subscription, &state).await?;
-        } else if matches!(foreign.start(shared), Start::Sequence(start) if start > state.last + 1) {
+        } else if matches!(foreign.start(shared), Start::Sequence(start) if start > state.last + 1)
+        {
             return Ok(());
         }
         let readers = readers(shared, foreign);
@@ -163,22 +211,36 @@ impl Auditor<'_> {
         if shared.standing.lock().is_mixed {
             self.distrusted_until = Instant::now() + DISTRUST;
         }
-        let is_trusted =
-            !self.is_first && !progress.is_distrusted && consumer.created == progress.consumer && self.has_settled();
+        let is_trusted = !self.is_first
+            && !progress.is_distrusted
+            && consumer.created == progress.consumer
+            && self.has_settled();
 
-        let from = readers.iter().map(|reader| progress.read_to[reader]).min().unwrap_or_default();
+        let from = readers
+            .iter()
+            .map(|reader| progress.read_to[reader])
+            .min()
+            .unwrap_or_default();
         let to = if is_trusted || shared.has(Flaw::NoForeignAuditor) {
             progress.id_rules = vec![foreign.id_rule()];
             acknowledged_to(shared, &subscription, &consumer, &state, from, state.last).await?
         } else {
             self.report_expired(from, &state).await?;
-            let to = if consumer.backlog == 0 { state.last } else { consumer.delivered.min(state.last) };
-            self.read_again(&progress, &subscription, &consumer, from, to).await?;
+            let to = if consumer.backlog == 0 {
+                state.last
+            } else {
+                consumer.delivered.min(state.last)
+            };
+            self.read_again(&progress, &subscription, &consumer, from, to)
+                .await?;
             to
         };
 
         for reader in readers {
-            progress.read_to.entry(reader).and_modify(|read_to| *read_to = to.min(state.last).max(*read_to));
+            progress
+                .read_to
+                .entry(reader)
+                .and_modify(|read_to| *read_to = to.min(state.last).max(*read_to));
         }
         progress.consumer = consumer.created;
         progress.is_distrusted = !self.has_settled();
@@ -196,8 +258,18 @@ impl Auditor<'_> {
     }
 
     /// Whether the stream has lost its tail or been made again, so that its sequences are used a second time.
-    async fn has_gone_back(&self, subscription: &Subscription, state: &StreamState) -> Result<bool, Error> {
-        let Progress { created, epoch, last, last_time, .. } = &self.saved;
+    async fn has_gone_back(
+        &self,
+        subscription: &Subscription,
+        state: &StreamState,
+    ) -> Result<bool, Error> {
+        let Progress {
+            created,
+            epoch,
+            last,
+            last_time,
+            ..
+        } = &self.saved;
         if *last == 0 || (state.epoch.is_some() && state.epoch == *epoch) {
             return Ok(false);
         }
@@ -218,7 +290,9 @@ impl Auditor<'_> {
     ) -> Result<ConsumerState, Error> {
         let bus = &self.shared.bus;
         let newer = Start::Time(progress.last_time + std::time::Duration::from_micros(1));
-        let first_newer = bus.find(&subscription.stream, newer, self.foreign.subject()).await?;
+        let first_newer = bus
+            .find(&subscription.stream, newer, self.foreign.subject())
+            .await?;
         let standing = first_newer.map_or(state.last, |stored| state.last.min(stored.sequence - 1));
         for read_to in progress.read_to.values_mut() {
             *read_to = standing.min(*read_to);
@@ -232,12 +306,16 @@ impl Auditor<'_> {
     /// Parks a notice if the service was away for so long that the stream has dropped messages that it never saw.
     async fn report_expired(&self, read_to: u64, state: &StreamState) -> Result<(), Error> {
         let Progress { created, last, .. } = self.saved;
-        if state.retention != Retention::Limits || state.created != created || state.first <= last + 1 {
+        if state.retention != Retention::Limits
+            || state.created != created
+            || state.first <= last + 1
+        {
             return Ok(());
         }
         let now = self.shared.standing.lock().store_time;
         let sequences = read_to + 1..=state.first - 1;
-        notices::foreign_left_unread(self.shared, &self.foreign.name(), sequences, created, now).await
+        notices::foreign_left_unread(self.shared, &self.foreign.name(), sequences, created, now)
+            .await
     }
 
     async fn read_again(
@@ -252,9 +330,20 @@ impl Auditor<'_> {
             return Ok(());
         }
         let (shared, foreign) = (self.shared, self.foreign);
-        let start = if from == 0 { foreign.start(shared) } else { Start::Sequence(from + 1) };
+        let start = if from == 0 {
+            foreign.start(shared)
+        } else {
+            Start::Sequence(from + 1)
+        };
         let readers = readers(shared, foreign);
-        let mut scan = Scan::open(shared, &subscription.stream, start, to, &[foreign.subject().into()]).await?;
+        let mut scan = Scan::open(
+            shared,
+            &subscription.stream,
+            start,
+            to,
+            &[foreign.subject().into()],
+        )
+        .await?;
         while let Some(batch) = scan.next().await? {
             let mut inputs = Vec::new();
             for stored in &batch {
@@ -267,7 +356,8 @@ impl Auditor<'_> {
                     }
                 };
                 // One that is too old to judge is parked only if no replica can have handled it.
-                let was_taken = consumer.created == progress.consumer && stored.sequence <= consumer.acknowledged;
+                let was_taken = consumer.created == progress.consumer
+                    && stored.sequence <= consumer.acknowledged;
                 let manner = if was_taken {
                     Manner::History
                 } else if shared.may_have_crashed_on(stored.time) {
@@ -276,10 +366,20 @@ impl Auditor<'_> {
                     Manner::Usual
                 };
                 let manner = foreign.manner(shared, manner);
-                for reader in readers.iter().filter(|reader| progress.read_to[*reader] < stored.sequence) {
-                    if !self.was_handled_under_another_id(progress, stored, &reader.handler).await? {
+                for reader in readers
+                    .iter()
+                    .filter(|reader| progress.read_to[*reader] < stored.sequence)
+                {
+                    if !self
+                        .was_handled_under_another_id(progress, stored, &reader.handler)
+                        .await?
+                    {
                         let only = Some(reader.handler.clone());
-                        inputs.push(Input::Event(Arrival { event: event.clone(), manner, only }));
+                        inputs.push(Input::Event(Arrival {
+                            event: event.clone(),
+                            manner,
+                            only,
+                        }));
                     }
                 }
             }
@@ -302,7 +402,14 @@ impl Auditor<'_> {
             return Ok(false);
         }
         let keys = Vec::from_iter(ids.into_iter().map(|id| Key::inbox(id, handler)));
-        Ok(!self.shared.store.session().await?.get(&keys).await?.is_empty())
+        Ok(!self
+            .shared
+            .store
+            .session()
+            .await?
+            .get(&keys)
+            .await?
+            .is_empty())
     }
 
     async fn save(&mut self, progress: Progress) -> Result<(), Error> {
@@ -316,7 +423,11 @@ impl Auditor<'_> {
             }
             is_unchanged
         };
-        if !self.shared.edit(&Progress::key(self.foreign), replace).await? {
+        if !self
+            .shared
+            .edit(&Progress::key(self.foreign), replace)
+            .await?
+        {
             return Err(writes::position_has_changed());
         }
         self.saved = progress;
@@ -331,12 +442,30 @@ mod tests {
 
     /// Where a handler starts that is added when the consumer, made at time 7, has acknowledged five messages.
     fn start_of_new_handler(audited_consumer: Timestamp) -> u64 {
-        let readers = ["old", "new"].map(|name| Reader { handler: name.into(), selection: "paid".into() });
-        let mut progress =
-            Progress { read_to: [(readers[0].clone(), 0)].into(), consumer: audited_consumer, ..Progress::default() };
-        let consumer = ConsumerState { created: Timestamp::from_micros(7), acknowledged: 5, ..Default::default() };
-        let state = StreamState { last: 9, ..Default::default() };
-        progress.enrol(&readers, IdRule::from(&Identity::Position), &consumer, &state);
+        let readers = ["old", "new"].map(|name| Reader {
+            handler: name.into(),
+            selection: "paid".into(),
+        });
+        let mut progress = Progress {
+            read_to: [(readers[0].clone(), 0)].into(),
+            consumer: audited_consumer,
+            ..Progress::default()
+        };
+        let consumer = ConsumerState {
+            created: Timestamp::from_micros(7),
+            acknowledged: 5,
+            ..Default::default()
+        };
+        let state = StreamState {
+            last: 9,
+            ..Default::default()
+        };
+        progress.enrol(
+            &readers,
+            IdRule::from(&Identity::Position),
+            &consumer,
+            &state,
+        );
         assert_eq!(progress.read_to[&readers[0]], 0);
         progress.read_to[&readers[1]]
     }

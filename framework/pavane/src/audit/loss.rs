@@ -33,13 +33,23 @@ pub(super) async fn find(
 ) -> Result<Option<Loss>, Error> {
     let unreadable = damage::asked_for(shared, audit.newest().sequence, state.last).await?;
     let mut removed = Vec::from_iter(unreadable.iter().map(|sequences| *sequences.start()));
-    if has_lost_head(audit, state, shared.config.outbox_retention, now) && !shared.has(Flaw::PurgeIsExpiry) {
+    if has_lost_head(audit, state, shared.config.outbox_retention, now)
+        && !shared.has(Flaw::PurgeIsExpiry)
+    {
         removed.push(1);
     } else if state.holes() > audit.holes {
         removed.push(shared.bus.first_hole(state).await?);
     }
-    let removed_after = removed.into_iter().min().map(|sequence| sequence.saturating_sub(1));
-    let Some(mut after) = tail.map(|tail| tail.whole_to).into_iter().chain(removed_after).min() else {
+    let removed_after = removed
+        .into_iter()
+        .min()
+        .map(|sequence| sequence.saturating_sub(1));
+    let Some(mut after) = tail
+        .map(|tail| tail.whole_to)
+        .into_iter()
+        .chain(removed_after)
+        .min()
+    else {
         return Ok(None);
     };
     if state.evicts {
@@ -53,11 +63,20 @@ pub(super) async fn find(
     }
     shared.save_all_marks().await?;
     let is_certain = removed_after.is_some() || tail.is_some_and(|tail| tail.is_certain);
-    Ok(Some(Loss { after, unreadable, is_certain }))
+    Ok(Some(Loss {
+        after,
+        unreadable,
+        is_certain,
+    }))
 }
 
 /// Whether the stream's oldest messages may have gone for another reason than its own limits, as by a purge.
-fn has_lost_head(audit: &Audit, state: &StreamState, outbox_retention: Duration, now: Timestamp) -> bool {
+fn has_lost_head(
+    audit: &Audit,
+    state: &StreamState,
+    outbox_retention: Duration,
+    now: Timestamp,
+) -> bool {
     if state.first <= audit.first.max(1) || state.evicts {
         return false;
     }
@@ -66,19 +85,29 @@ fn has_lost_head(audit: &Audit, state: &StreamState, outbox_retention: Duration,
     }
     // All that went is older than the first message that is left.
     let least_age = state.now.unwrap_or(now).since(state.first_time);
-    let has_expired = state.max_age.is_some_and(|max_age| least_age + EXPIRY_MARGIN.min(max_age / 4) >= max_age);
+    let has_expired = state
+        .max_age
+        .is_some_and(|max_age| least_age + EXPIRY_MARGIN.min(max_age / 4) >= max_age);
     !has_expired && least_age < outbox_retention
 }
 
 /// Whether the message that a checkpoint names is still the one at its sequence, or has only expired.
-async fn stands(shared: &Shared, checkpoint: &Checkpoint, state: &StreamState) -> Result<bool, Error> {
+async fn stands(
+    shared: &Shared,
+    checkpoint: &Checkpoint,
+    state: &StreamState,
+) -> Result<bool, Error> {
     Ok(match checkpoint.sequence {
         0 => true,
         sequence if sequence > state.last => false,
-        sequence if sequence < state.first => state.messages == 0 || checkpoint.time <= state.first_time,
-        sequence => {
-            shared.bus.get(&Stream::Events, sequence).await?.is_some_and(|stored| stored.time == checkpoint.time)
+        sequence if sequence < state.first => {
+            state.messages == 0 || checkpoint.time <= state.first_time
         }
+        sequence => shared
+            .bus
+            .get(&Stream::Events, sequence)
+            .await?
+            .is_some_and(|stored| stored.time == checkpoint.time),
     })
 }
 
@@ -90,7 +119,9 @@ pub(super) async fn drop_fallen_checkpoints(
     state: &StreamState,
     now: Timestamp,
 ) -> Result<(), Error> {
-    let Some(caught_up_at) = audit.caught_up_at() else { return Ok(()) };
+    let Some(caught_up_at) = audit.caught_up_at() else {
+        return Ok(());
+    };
     let mut has_fallen = false;
     while !stands(shared, &audit.newest(), state).await? {
         audit.checkpoints.pop();
@@ -121,9 +152,16 @@ pub(super) async fn check_unchanged(
         Some(_) => shared.bus.state(&Stream::Events).await?.epoch == state.epoch,
         // A new hole may lie just where a checkpoint does.
         None if state.holes() > audit.holes => true,
-        None => stands(shared, checkpoint, state).await? && stands(shared, &audit.newest(), state).await?,
+        None => {
+            stands(shared, checkpoint, state).await?
+                && stands(shared, &audit.newest(), state).await?
+        }
     };
-    if is_unchanged { Ok(()) } else { Err(Error::Broker("the stream changed during an audit".into())) }
+    if is_unchanged {
+        Ok(())
+    } else {
+        Err(Error::Broker("the stream changed during an audit".into()))
+    }
 }
 
 #[cfg(test)]
@@ -136,8 +174,24 @@ mod tests {
     fn is_loss(first_age: Duration, max_age: Option<Duration>, evicts: bool) -> bool {
         let now = Timestamp::default() + 1000 * HOUR;
         let first_time = now - first_age;
-        let state = StreamState { first: 9, first_time, last: 9, messages: 1, max_age, evicts, ..Default::default() };
-        has_lost_head(&Audit { first: 5, ..Audit::default() }, &state, 24 * HOUR, now)
+        let state = StreamState {
+            first: 9,
+            first_time,
+            last: 9,
+            messages: 1,
+            max_age,
+            evicts,
+            ..Default::default()
+        };
+        has_lost_head(
+            &Audit {
+                first: 5,
+                ..Audit::default()
+            },
+            &state,
+            24 * HOUR,
+            now,
+        )
     }
 
     #[test]
@@ -149,7 +203,11 @@ mod tests {
     #[test]
     fn expiry_is_no_loss_even_if_the_stream_keeps_events_no_longer_than_the_outbox() {
         assert!(!is_loss(167 * HOUR, Some(168 * HOUR), false));
-        assert!(!is_loss(24 * HOUR - Duration::from_secs(1), Some(24 * HOUR), false));
+        assert!(!is_loss(
+            24 * HOUR - Duration::from_secs(1),
+            Some(24 * HOUR),
+            false
+        ));
     }
 
     #[test]

@@ -80,15 +80,26 @@ impl<'a> Auditor<'a> {
             shared.check_epoch(writes.epoch)?;
         }
         let saved = shared.read(&Audit::key()).await?.unwrap_or_default();
-        Ok(Self { shared, writes, repairer: Repairer::open(shared).await?, saved, is_first: true, warned_at: None })
+        Ok(Self {
+            shared,
+            writes,
+            repairer: Repairer::open(shared).await?,
+            saved,
+            is_first: true,
+            warned_at: None,
+        })
     }
 
     async fn repair_until_next_round(&mut self) -> Result<(), Error> {
         let next_round = Instant::now() + ROUND;
         loop {
             let next_step = self.repairer.due().filter(|&due| due < next_round);
-            let is_woken =
-                timeout_at(next_step.unwrap_or(next_round), self.shared.wake.auditor.notified()).await.is_ok();
+            let is_woken = timeout_at(
+                next_step.unwrap_or(next_round),
+                self.shared.wake.auditor.notified(),
+            )
+            .await
+            .is_ok();
             if is_woken || next_step.is_none() {
                 return Ok(());
             }
@@ -108,11 +119,15 @@ impl<'a> Auditor<'a> {
 
         let is_audited = !shared.has(Flaw::NoAuditor);
         let has_changed = state.epoch != audit.epoch || state.holes() > audit.holes;
-        let is_upset = is_audited && (has_changed || state.epoch.is_none() || state.last < audit.newest().sequence);
+        let is_upset = is_audited
+            && (has_changed || state.epoch.is_none() || state.last < audit.newest().sequence);
         let mut tail = None;
         if is_upset {
             let whole_to = self.go_back(&mut audit, &state, &consumer, now).await?;
-            tail = Some(Tail { whole_to, is_certain: has_changed || whole_to < self.saved.newest().sequence });
+            tail = Some(Tail {
+                whole_to,
+                is_certain: has_changed || whole_to < self.saved.newest().sequence,
+            });
             if consumer.delivered > state.last {
                 shared.bus.unsubscribe(&subscription).await?;
                 consumer = shared.bus.subscribe(&subscription).await?;
@@ -133,24 +148,53 @@ impl<'a> Auditor<'a> {
             } else {
                 Doubt::None
             };
-            read_to = skipped::read(shared, &mut audit, &state, &subscription, &consumer, now, doubt).await?;
+            read_to = skipped::read(
+                shared,
+                &mut audit,
+                &state,
+                &subscription,
+                &consumer,
+                now,
+                doubt,
+            )
+            .await?;
         }
 
-        let checkpoint = Checkpoint { at: now, sequence: state.last, time: state.last_time, read_to };
+        let checkpoint = Checkpoint {
+            at: now,
+            sequence: state.last,
+            time: state.last_time,
+            read_to,
+        };
         if is_upset || self.is_first || audit.distrust.is_active() {
             loss::check_unchanged(shared, &audit, &checkpoint, &state).await?;
         }
-        audit.note(checkpoint, &state, &consumer, shared.config.outbox_retention);
+        audit.note(
+            checkpoint,
+            &state,
+            &consumer,
+            shared.config.outbox_retention,
+        );
         self.save(audit).await?;
         self.is_first = false;
         if !shared.passive {
-            chores(shared, &self.saved, self.repairer.oldest_needed(), earlier_clock(&state, now)).await?;
+            chores(
+                shared,
+                &self.saved,
+                self.repairer.oldest_needed(),
+                earlier_clock(&state, now),
+            )
+            .await?;
         }
         Ok(())
     }
 
     fn warn_if_nearly_full(&mut self, state: &StreamState) {
-        if state.fullness >= NEARLY_FULL && self.warned_at.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
+        if state.fullness >= NEARLY_FULL
+            && self
+                .warned_at
+                .is_none_or(|at| at.elapsed() >= WARNING_INTERVAL)
+        {
             let percent = (100.0 * state.fullness).floor();
             tracing::warn!(service = %self.shared.name, "the event stream is {percent}% full, and sagas stop when it is full: raise its limit, or lower its `max_age`");
             self.warned_at = Some(Instant::now());
@@ -168,7 +212,11 @@ impl<'a> Auditor<'a> {
         let shared = self.shared;
         if !audit.checkpoints.is_empty() {
             audit.distrust.until = now + DISTRUST;
-            audit.distrust.sequence = audit.distrust.sequence.max(audit.newest().sequence).max(consumer.delivered);
+            audit.distrust.sequence = audit
+                .distrust
+                .sequence
+                .max(audit.newest().sequence)
+                .max(consumer.delivered);
         }
         loss::drop_fallen_checkpoints(shared, audit, state, now).await?;
         let standing = audit.newest().sequence;
@@ -177,7 +225,9 @@ impl<'a> Auditor<'a> {
                 view.rewind(standing);
                 Ok(())
             };
-            self.writes.edit(shared, &Key::view_state(&view.stored_name), rewind).await?;
+            self.writes
+                .edit(shared, &Key::view_state(&view.stored_name), rewind)
+                .await?;
         }
         Ok(standing)
     }
@@ -201,10 +251,16 @@ impl<'a> Auditor<'a> {
 }
 
 /// How the consumer and then the stream stand. If either cannot be asked, the stream is made again if it is missing.
-async fn look(shared: &Shared, subscription: &Subscription) -> Result<(ConsumerState, StreamState), Error> {
+async fn look(
+    shared: &Shared,
+    subscription: &Subscription,
+) -> Result<(ConsumerState, StreamState), Error> {
     let ask = async {
-        let consumer =
-            if shared.passive { ConsumerState::default() } else { shared.bus.subscribe(subscription).await? };
+        let consumer = if shared.passive {
+            ConsumerState::default()
+        } else {
+            shared.bus.subscribe(subscription).await?
+        };
         Ok((consumer, shared.bus.state(&Stream::Events).await?))
     };
     let answers = ask.await;
@@ -214,13 +270,28 @@ async fn look(shared: &Shared, subscription: &Subscription) -> Result<(ConsumerS
     answers
 }
 
-fn conditions(shared: &Shared, state: &StreamState, consumer: &ConsumerState, now: Timestamp) -> Conditions {
-    let kept_for = state.max_age.unwrap_or(shared.config.stream_retention).min(shared.config.stream_retention);
+fn conditions(
+    shared: &Shared,
+    state: &StreamState,
+    consumer: &ConsumerState,
+    now: Timestamp,
+) -> Conditions {
+    let kept_for = state
+        .max_age
+        .unwrap_or(shared.config.stream_retention)
+        .min(shared.config.stream_retention);
     let oldest_row = Version::at(earlier_clock(state, now) - kept_for);
-    Conditions { now, oldest_row, last_sequence: state.last, backlog: consumer.backlog }
+    Conditions {
+        now,
+        oldest_row,
+        last_sequence: state.last,
+        backlog: consumer.backlog,
+    }
 }
 
 /// The time by which to give up on old rows: a clock that runs ahead must not make them look older than they are.
 fn earlier_clock(state: &StreamState, store_time: Timestamp) -> Timestamp {
-    state.now.map_or(store_time, |broker_time| broker_time.min(store_time))
+    state
+        .now
+        .map_or(store_time, |broker_time| broker_time.min(store_time))
 }

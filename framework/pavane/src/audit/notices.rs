@@ -51,7 +51,13 @@ pub(super) async fn damaged(
         sequences.start(),
         sequences.end()
     );
-    park(shared, &format!("damaged {} {before}", sequences.start()), text, now).await
+    park(
+        shared,
+        &format!("damaged {} {before}", sequences.start()),
+        text,
+        now,
+    )
+    .await
 }
 
 pub(super) async fn damaged_row(shared: &Shared, id: Version, now: Timestamp) -> Result<(), Error> {
@@ -76,7 +82,13 @@ pub(super) async fn foreign_left_unread(
         "messages {from} to {to} left the stream of `{subscription}` before this service had read that far, and any \
          that it needed are lost"
     );
-    park(shared, &format!("left {subscription} {from} {known_at}"), text, now).await
+    park(
+        shared,
+        &format!("left {subscription} {from} {known_at}"),
+        text,
+        now,
+    )
+    .await
 }
 
 /// A notice is parked once for each `cause`, however many rounds find it.
@@ -88,5 +100,7 @@ async fn park(shared: &Shared, cause: &str, text: String, now: Timestamp) -> Res
     }
     let key = Key::inbox(EventId::derived("missed", cause.as_bytes()), plain::HELD);
     let held = Held::unreadable(&Message::plain(String::new(), "", Default::default()), now);
-    shared.submit_all_durably(vec![Input::Task(key, Act::Hold(held, text))]).await
+    shared
+        .submit_all_durably(vec![Input::Task(key, Act::Hold(held, text))])
+        .await
 }

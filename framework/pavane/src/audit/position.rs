@@ -64,8 +64,12 @@ impl Audit {
     /// The service has read every event that the stream had taken by this time.
     pub fn caught_up_at(&self) -> Option<Timestamp> {
         let read_to = self.newest().read_to;
-        let read = self.checkpoints.iter().rfind(|checkpoint| checkpoint.sequence <= read_to);
-        read.or(self.checkpoints.first()).map(|checkpoint| checkpoint.at)
+        let read = self
+            .checkpoints
+            .iter()
+            .rfind(|checkpoint| checkpoint.sequence <= read_to);
+        read.or(self.checkpoints.first())
+            .map(|checkpoint| checkpoint.at)
     }
 
     /// Undoes what a clock that was ahead has left in the record.
@@ -77,7 +81,13 @@ impl Audit {
     }
 
     /// Takes in what a round has found.
-    pub fn note(&mut self, checkpoint: Checkpoint, state: &StreamState, consumer: &ConsumerState, retention: Duration) {
+    pub fn note(
+        &mut self,
+        checkpoint: Checkpoint,
+        state: &StreamState,
+        consumer: &ConsumerState,
+        retention: Duration,
+    ) {
         let is_news = self.checkpoints.last().is_none_or(|newest| {
             newest.sequence != checkpoint.sequence
                 || newest.read_to != checkpoint.read_to
@@ -112,18 +122,31 @@ mod tests {
     #[test]
     fn a_record_of_format_1_opens() {
         // One checkpoint, the epoch "e", the counts, the consumer, one covered filter, and the distrust.
-        let bytes = [1, 2, 3, 4, 5, 1, 1, b'e', 6, 7, 8, 1, 1, b'h', 1, b'f', 10, 11];
+        let bytes = [
+            1, 2, 3, 4, 5, 1, 1, b'e', 6, 7, 8, 1, 1, b'h', 1, b'f', 10, 11,
+        ];
         let time = Timestamp::from_micros;
         let expected = Audit {
-            checkpoints: vec![Checkpoint { at: time(1), sequence: 3, time: time(2), read_to: 5 }],
+            checkpoints: vec![Checkpoint {
+                at: time(1),
+                sequence: 3,
+                time: time(2),
+                read_to: 5,
+            }],
             epoch: Some("e".into()),
             first: 6,
             holes: 7,
             consumer: time(4),
             covered: [("h".into(), "f".into())].into(),
-            distrust: Distrust { until: time(5), sequence: 11 },
+            distrust: Distrust {
+                until: time(5),
+                sequence: 11,
+            },
         };
-        assert_eq!(crate::format::decode::<Audit>("audit", &bytes).unwrap(), expected);
+        assert_eq!(
+            crate::format::decode::<Audit>("audit", &bytes).unwrap(),
+            expected
+        );
         assert_eq!(crate::format::encode(&expected), bytes[..]);
     }
 }

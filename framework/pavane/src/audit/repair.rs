@@ -71,7 +71,8 @@ impl Repair {
 
     /// Takes over what an earlier repair had left to do.
     fn include(&mut self, earlier: Self) {
-        self.rows = *self.rows.start().min(earlier.rows.start())..=*self.rows.end().max(earlier.rows.end());
+        self.rows =
+            *self.rows.start().min(earlier.rows.start())..=*self.rows.end().max(earlier.rows.end());
         match &mut self.first_pass {
             Some(pass) => pass.next = *self.rows.end(),
             None => self.first_pass = earlier.first_pass,
@@ -80,8 +81,16 @@ impl Repair {
         let unreadable = &mut self.search.unreadable;
         unreadable.extend(earlier.search.unreadable);
         if unreadable.len() > MOST_UNREADABLE {
-            let lowest = unreadable.iter().map(|sequences| *sequences.start()).min().unwrap_or_default();
-            let highest = unreadable.iter().map(|sequences| *sequences.end()).max().unwrap_or_default();
+            let lowest = unreadable
+                .iter()
+                .map(|sequences| *sequences.start())
+                .min()
+                .unwrap_or_default();
+            let highest = unreadable
+                .iter()
+                .map(|sequences| *sequences.end())
+                .max()
+                .unwrap_or_default();
             *unreadable = vec![lowest..=highest];
         }
     }
@@ -135,12 +144,23 @@ impl Repairer {
     }
 
     /// Repairs a small loss at once, and stores a larger one. All that was published before the loss must be marked.
-    pub async fn begin(&mut self, shared: &Shared, writes: &mut Writes, loss: Loss) -> Result<(), Error> {
-        let Some((first, newest)) = shared.store.session().await?.sent_range(loss.after).await? else { return Ok(()) };
+    pub async fn begin(
+        &mut self,
+        shared: &Shared,
+        writes: &mut Writes,
+        loss: Loss,
+    ) -> Result<(), Error> {
+        let Some((first, newest)) = shared.store.session().await?.sent_range(loss.after).await?
+        else {
+            return Ok(());
+        };
         let mut repair = Repair {
             search: Search::new(shared, loss.after, loss.unreadable).await?,
             rows: first..=newest,
-            first_pass: loss.is_certain.then_some(FirstPass { next: newest, found: 0 }),
+            first_pass: loss.is_certain.then_some(FirstPass {
+                next: newest,
+                found: 0,
+            }),
         };
         let earlier = self.repair.take();
         let can_wait = earlier.is_some() && !loss.is_certain;
@@ -148,35 +168,60 @@ impl Repairer {
             repair.include(earlier);
         }
         self.repair = Some(repair);
-        if can_wait { self.save(shared, writes).await } else { self.step(shared, writes).await }
+        if can_wait {
+            self.save(shared, writes).await
+        } else {
+            self.step(shared, writes).await
+        }
     }
 
     /// Deals with one page.
     pub async fn step(&mut self, shared: &Shared, writes: &mut Writes) -> Result<(), Error> {
-        let Some(mut repair) = self.repair.take() else { return Ok(()) };
+        let Some(mut repair) = self.repair.take() else {
+            return Ok(());
+        };
         let began = Instant::now();
         self.not_before = began;
         let oldest = self.conditions.oldest_row.max(*repair.rows.start());
         let newest = *repair.rows.end();
         let page = match repair.first_pass {
-            Some(pass) => Page::read(shared, repair.search.after, oldest..=pass.next, Direction::Down).await?,
+            Some(pass) => {
+                Page::read(
+                    shared,
+                    repair.search.after,
+                    oldest..=pass.next,
+                    Direction::Down,
+                )
+                .await?
+            }
             None => Page::read(shared, repair.search.after, oldest..=newest, Direction::Up).await?,
         };
-        let is_whole_repair = page.rest.is_none() && repair.first_pass.is_some_and(|pass| pass.next == newest);
+        let is_whole_repair =
+            page.rest.is_none() && repair.first_pass.is_some_and(|pass| pass.next == newest);
         if let Some(pass) = repair.first_pass.filter(|_| !is_whole_repair) {
             let rest = page.rest.clone();
-            let rows =
-                if pass.found < page::size(shared) { page.of_sagas() } else { page.of_open_sagas(shared).await? };
+            let rows = if pass.found < page::size(shared) {
+                page.of_sagas()
+            } else {
+                page.of_open_sagas(shared).await?
+            };
             let (count, _) = self.put_back(shared, &repair.search, &rows).await?;
-            repair.first_pass = rest.map(|rest| FirstPass { next: *rest.end(), found: pass.found + count });
+            repair.first_pass = rest.map(|rest| FirstPass {
+                next: *rest.end(),
+                found: pass.found + count,
+            });
             self.repair = Some(repair);
         } else {
-            self.restore_page(shared, writes, &repair.search, &page).await?;
+            self.restore_page(shared, writes, &repair.search, &page)
+                .await?;
             self.repair = page.rest.map(|rows| Repair { rows, ..repair });
         }
         self.save(shared, writes).await?;
         let rested = Instant::now() + REST * began.elapsed();
-        self.not_before = self.not_before.max(rested).min(Instant::now() + LONGEST_PAUSE);
+        self.not_before = self
+            .not_before
+            .max(rested)
+            .min(Instant::now() + LONGEST_PAUSE);
         Ok(())
     }
 
@@ -225,13 +270,24 @@ impl Repairer {
         if !missing.is_empty() {
             self.slow_down(missing.len(), last);
         }
-        let highest = |row: &SentRow| row.events.iter().map(|event| *found.get(&event.id).unwrap_or(&last)).max();
-        Ok((missing.len(), rows.iter().map(|row| highest(row).unwrap_or(1)).collect()))
+        let highest = |row: &SentRow| {
+            row.events
+                .iter()
+                .map(|event| *found.get(&event.id).unwrap_or(&last))
+                .max()
+        };
+        Ok((
+            missing.len(),
+            rows.iter().map(|row| highest(row).unwrap_or(1)).collect(),
+        ))
     }
 
     /// Puts the next step off, by more the more that the stream has taken from all services since the one before.
     fn slow_down(&mut self, published: usize, last: u64) {
-        let before = self.published_to.replace(last).unwrap_or(self.conditions.last_sequence);
+        let before = self
+            .published_to
+            .replace(last)
+            .unwrap_or(self.conditions.last_sequence);
         let growth = last.saturating_sub(before).max(published as u64);
         self.not_before += Duration::from_secs_f64(growth as f64 / STREAM_RATE);
         if self.conditions.backlog > BUSY_BACKLOG {
@@ -266,10 +322,20 @@ mod tests {
     fn a_stored_repair_opens() {
         let bytes = [1, 2, 3, 1, 4, 5, 6, 7, 1, 8, 9];
         let expected = Repair {
-            search: Search { after: 2, last: 3, unreadable: vec![4..=5] },
+            search: Search {
+                after: 2,
+                last: 3,
+                unreadable: vec![4..=5],
+            },
             rows: Version(6)..=Version(7),
-            first_pass: Some(FirstPass { next: Version(8), found: 9 }),
+            first_pass: Some(FirstPass {
+                next: Version(8),
+                found: 9,
+            }),
         };
-        assert_eq!(crate::format::decode::<Option<Repair>>("repair", &bytes).unwrap(), Some(expected));
+        assert_eq!(
+            crate::format::decode::<Option<Repair>>("repair", &bytes).unwrap(),
+            Some(expected)
+        );
     }
 }

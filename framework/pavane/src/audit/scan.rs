@@ -21,9 +21,24 @@ impl Scan {
             return Ok(Self { feed: None, last });
         }
         if shared.has(Flaw::TrustsFollowers) {
-            return Ok(Self { feed: Some(shared.bus.read_any_copy(&Stream::Events, after, &[]).await?), last });
+            return Ok(Self {
+                feed: Some(
+                    shared
+                        .bus
+                        .read_any_copy(&Stream::Events, after, &[])
+                        .await?,
+                ),
+                last,
+            });
         }
-        Self::open(shared, &Stream::Events, Start::Sequence(after + 1), last, &[]).await
+        Self::open(
+            shared,
+            &Stream::Events,
+            Start::Sequence(after + 1),
+            last,
+            &[],
+        )
+        .await
     }
 
     pub async fn open(
@@ -33,7 +48,10 @@ impl Scan {
         last: u64,
         filters: &[String],
     ) -> Result<Self, Error> {
-        Ok(Self { feed: Some(shared.bus.read(stream, start, filters).await?), last })
+        Ok(Self {
+            feed: Some(shared.bus.read(stream, start, filters).await?),
+            last,
+        })
     }
 
     /// The next messages, or `None` at the end.
@@ -44,15 +62,25 @@ impl Scan {
             && bytes < BATCH_BYTES
             && let Some(feed) = &mut self.feed
         {
-            if feed.is_at_end() || batch.last().is_some_and(|stored| stored.sequence >= self.last) {
+            if feed.is_at_end()
+                || batch
+                    .last()
+                    .is_some_and(|stored| stored.sequence >= self.last)
+            {
                 self.feed = None;
             } else {
                 let more = feed.next(true).await?;
-                bytes += more.iter().map(|stored| stored.message().body.len()).sum::<usize>();
+                bytes += more
+                    .iter()
+                    .map(|stored| stored.message().body.len())
+                    .sum::<usize>();
                 batch.extend(more);
             }
         }
-        if batch.last().is_some_and(|stored| stored.sequence >= self.last) {
+        if batch
+            .last()
+            .is_some_and(|stored| stored.sequence >= self.last)
+        {
             self.feed = None;
         }
         batch.retain(|stored| stored.sequence <= self.last);

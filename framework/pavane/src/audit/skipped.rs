@@ -36,7 +36,13 @@ pub(super) async fn read(
     let newest = audit.newest();
     let has_history = !audit.checkpoints.is_empty();
     if has_history && state.first > newest.read_to + 1 {
-        notices::left_unread(shared, newest.read_to + 1..=state.first - 1, state.created, now).await?;
+        notices::left_unread(
+            shared,
+            newest.read_to + 1..=state.first - 1,
+            state.created,
+            now,
+        )
+        .await?;
     }
     let uncovered_after = cover_new_handlers(shared, audit);
     if shared.standing.lock().is_mixed {
@@ -49,15 +55,35 @@ pub(super) async fn read(
         && !audit.distrust.is_active();
     if is_trusted || shared.has(Flaw::NoAuditor) {
         // The consumer was asked before the stream, so an empty backlog speaks only for the round before.
-        let read_to = acknowledged_to(shared, subscription, consumer, state, floor, newest.sequence).await?;
+        let read_to = acknowledged_to(
+            shared,
+            subscription,
+            consumer,
+            state,
+            floor,
+            newest.sequence,
+        )
+        .await?;
         return Ok(read_to.min(state.last));
     }
 
-    let idle_to = if consumer.backlog == 0 { newest.sequence } else { 0 };
+    let idle_to = if consumer.backlog == 0 {
+        newest.sequence
+    } else {
+        0
+    };
     let from = uncovered_after.unwrap_or(newest.read_to);
     let to = consumer.delivered.max(idle_to).max(floor).min(state.last);
-    let checked_to = if doubt == Doubt::AcksAndBacklog && has_history { state.last } else { to };
-    let manner = if from < newest.read_to || from == 0 { Manner::History } else { Manner::Usual };
+    let checked_to = if doubt == Doubt::AcksAndBacklog && has_history {
+        state.last
+    } else {
+        to
+    };
+    let manner = if from < newest.read_to || from == 0 {
+        Manner::History
+    } else {
+        Manner::Usual
+    };
     let mut gaps = Gaps::after(floor);
     let mut scan = Scan::events(shared, from, checked_to).await?;
     while let Some(batch) = scan.next().await? {
@@ -65,8 +91,14 @@ pub(super) async fn read(
         let passed = batch.iter().filter(|stored| stored.sequence <= to);
         let inputs = Vec::from_iter(passed.filter_map(|stored| {
             // An event that was delivered and never acknowledged may be what keeps ending the process.
-            let is_suspect = stored.sequence > consumer.acknowledged && shared.may_have_crashed_on(stored.time);
-            input(shared, subscription, stored, if is_suspect { Manner::Suspect } else { manner })
+            let is_suspect =
+                stored.sequence > consumer.acknowledged && shared.may_have_crashed_on(stored.time);
+            input(
+                shared,
+                subscription,
+                stored,
+                if is_suspect { Manner::Suspect } else { manner },
+            )
         }));
         if !inputs.is_empty() {
             shared.submit_all_durably(inputs).await?;
@@ -89,13 +121,32 @@ pub(super) async fn read(
 /// rewind a consumer for a new filter, and an older replica may have acknowledged events that a new handler needs.
 fn cover_new_handlers(shared: &Shared, audit: &mut Audit) -> Option<u64> {
     let mut covered = BTreeSet::new();
-    for handler in shared.registry.handlers.values().filter(|handler| handler.view.is_none()) {
-        covered.extend(handler.filters().into_iter().map(|filter| (handler.name.to_string(), filter.to_string())));
+    for handler in shared
+        .registry
+        .handlers
+        .values()
+        .filter(|handler| handler.view.is_none())
+    {
+        covered.extend(
+            handler
+                .filters()
+                .into_iter()
+                .map(|filter| (handler.name.to_string(), filter.to_string())),
+        );
     }
-    let since = covered.difference(&audit.covered).map(|(handler, _)| shared.since(handler)).min();
+    let since = covered
+        .difference(&audit.covered)
+        .map(|(handler, _)| shared.since(handler))
+        .min();
     audit.covered = covered;
     let since = since?;
-    Some(audit.checkpoints.iter().rfind(|checkpoint| checkpoint.at < since).map_or(0, |checkpoint| checkpoint.read_to))
+    Some(
+        audit
+            .checkpoints
+            .iter()
+            .rfind(|checkpoint| checkpoint.at < since)
+            .map_or(0, |checkpoint| checkpoint.read_to),
+    )
 }
 
 /// The sequence up to which a consumer has acknowledged all that there is for it, which is at least `floor`.
@@ -122,12 +173,20 @@ pub(super) async fn acknowledged_to(
     Ok(next.map_or(last_before, |next| last_before.min(next - 1)))
 }
 
-fn input(shared: &Shared, subscription: &Subscription, stored: &Stored, manner: Manner) -> Option<Input> {
+fn input(
+    shared: &Shared,
+    subscription: &Subscription,
+    stored: &Stored,
+    manner: Manner,
+) -> Option<Input> {
     match stored.event() {
         Ok(event) => is_for(shared, &event).then(|| Input::event(event, manner)),
         Err(error) => {
             let subject = &stored.message().subject;
-            let is_subscribed = subscription.filters.iter().any(|filter| subject_matches(filter, subject));
+            let is_subscribed = subscription
+                .filters
+                .iter()
+                .any(|filter| subject_matches(filter, subject));
             is_subscribed.then(|| intake::unreadable(stored, error))
         }
     }
@@ -137,6 +196,9 @@ fn input(shared: &Shared, subscription: &Subscription, stored: &Stored, manner: 
 fn is_for(shared: &Shared, event: &Envelope) -> bool {
     let registry = &shared.registry;
     event.topic().is_own()
-        || event.saga.as_ref().is_some_and(|saga| registry.participants.contains_key(saga.kind.as_str()))
+        || event
+            .saga
+            .as_ref()
+            .is_some_and(|saga| registry.participants.contains_key(saga.kind.as_str()))
         || registry.reactions.contains_key(&event.payload.name)
 }

@@ -31,7 +31,9 @@ pub(crate) struct Writes {
 }
 
 pub(super) fn position_has_changed() -> Error {
-    Error::Store("it has restarted, or no longer holds the position that the auditor saved last".into())
+    Error::Store(
+        "it has restarted, or no longer holds the position that the auditor saved last".into(),
+    )
 }
 
 impl Writes {
@@ -40,7 +42,10 @@ impl Writes {
         let mut session = shared.store.session().await?;
         let mut records = Records::new(session.begin().await?);
         records.load(vec![Stamp::key()]).await?;
-        Ok(Self { last: records.get(&Stamp::key())?.unwrap_or_default(), epoch: records.epoch })
+        Ok(Self {
+            last: records.get(&Stamp::key())?.unwrap_or_default(),
+            epoch: records.epoch,
+        })
     }
 
     /// Changes one record, unless `change` refuses.
@@ -56,7 +61,8 @@ impl Writes {
             records.put(key, &value, None);
             Ok(())
         };
-        self.write(shared, vec![key.clone()], Vec::new(), change).await
+        self.write(shared, vec![key.clone()], Vec::new(), change)
+            .await
     }
 
     /// Records where in the stream the events of some rows lie.
@@ -76,14 +82,26 @@ impl Writes {
         keys.push(Stamp::key());
         records.load(keys).await?;
         let stored: Stamp = records.get(&Stamp::key())?.unwrap_or_default();
-        if (stored != self.last || records.epoch != self.epoch) && !shared.has(Flaw::BlindAuditSave) {
+        if (stored != self.last || records.epoch != self.epoch) && !shared.has(Flaw::BlindAuditSave)
+        {
             return Err(position_has_changed());
         }
         change(&mut records)?;
         let next = Stamp(shared.random());
         records.put(&Stamp::key(), &next, None);
         let row = (!shared.passive).then(Row::default);
-        if records.commit(row, Changes { marks, ..Changes::default() }).await?.row.is_some() {
+        if records
+            .commit(
+                row,
+                Changes {
+                    marks,
+                    ..Changes::default()
+                },
+            )
+            .await?
+            .row
+            .is_some()
+        {
             shared.handover.miss();
         }
         self.last = next;

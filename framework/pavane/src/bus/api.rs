@@ -48,8 +48,16 @@ impl StreamInfo {
     /// While a stream has no leader, any of its nodes answers, however far behind it is.
     pub fn is_from_leader(&self) -> bool {
         match &self.cluster {
-            Some(Cluster { raft_group: Some(_), leader_since, .. }) => leader_since.is_some(),
-            Some(Cluster { name: Some(_), leader, .. }) => leader.is_some(),
+            Some(Cluster {
+                raft_group: Some(_),
+                leader_since,
+                ..
+            }) => leader_since.is_some(),
+            Some(Cluster {
+                name: Some(_),
+                leader,
+                ..
+            }) => leader.is_some(),
             _ => true,
         }
     }
@@ -57,18 +65,30 @@ impl StreamInfo {
     /// The first deleted sequence, if the leader has listed all of the holes that are `expected`.
     pub fn first_hole(&self, expected: u64) -> Option<u64> {
         let is_whole_list = self.is_from_leader() && self.state.deleted.len() as u64 == expected;
-        self.state.deleted.iter().copied().min().filter(|_| is_whole_list)
+        self.state
+            .deleted
+            .iter()
+            .copied()
+            .min()
+            .filter(|_| is_whole_list)
     }
 
     /// `server` is the one that the client is connected to.
     pub fn into_state(self, server: &ServerInfo, has_domain: bool) -> StreamState {
-        let is_replicated = self.cluster.as_ref().is_some_and(|cluster| cluster.raft_group.is_some());
+        let is_replicated = self
+            .cluster
+            .as_ref()
+            .is_some_and(|cluster| cluster.raft_group.is_some());
         let life = match self.cluster {
-            Some(Cluster { leader: Some(leader), leader_since: Some(since), .. }) => Some(format!("{leader} {since}")),
+            Some(Cluster {
+                leader: Some(leader),
+                leader_since: Some(since),
+                ..
+            }) => Some(format!("{leader} {since}")),
             // A server gets a new id each time that it starts, but only the one that we talk to shows it.
-            Some(Cluster { name: None, leader, .. }) if leader.as_ref() == Some(&server.server_name) => {
-                Some(server.server_id.clone())
-            }
+            Some(Cluster {
+                name: None, leader, ..
+            }) if leader.as_ref() == Some(&server.server_name) => Some(server.server_id.clone()),
             None if server.jetstream && !has_domain => Some(server.server_id.clone()),
             _ => None,
         };
@@ -141,14 +161,32 @@ struct Encoded {
 
 impl Found {
     pub fn into_stored(self) -> BusResult<Stored> {
-        let Encoded { subject, seq, time, hdrs, data } = self.message;
-        let (headers, has_odd_headers) = read_headers(&BASE64_STANDARD.decode(hdrs).map_err(failed)?);
+        let Encoded {
+            subject,
+            seq,
+            time,
+            hdrs,
+            data,
+        } = self.message;
+        let (headers, has_odd_headers) =
+            read_headers(&BASE64_STANDARD.decode(hdrs).map_err(failed)?);
         // The server writes the replacement character for bytes that are not UTF-8.
-        let has_odd_subject =
-            subject.contains(|char: char| char.is_whitespace() || char == char::REPLACEMENT_CHARACTER);
+        let has_odd_subject = subject
+            .contains(|char: char| char.is_whitespace() || char == char::REPLACEMENT_CHARACTER);
         let is_odd = has_odd_headers || has_odd_subject;
         let body = BASE64_STANDARD.decode(data).map_err(failed)?.into();
-        Ok(Stored { is_odd, ..Stored::new(seq, time, Message { subject: subject.into(), headers, body }) })
+        Ok(Stored {
+            is_odd,
+            ..Stored::new(
+                seq,
+                time,
+                Message {
+                    subject: subject.into(),
+                    headers,
+                    body,
+                },
+            )
+        })
     }
 }
 
@@ -159,7 +197,10 @@ fn read_headers(block: &[u8]) -> (HeaderMap, bool) {
     let mut is_odd = !lines.next().is_none_or(is_version_line) || str::from_utf8(block).is_err();
     let mut headers = HeaderMap::new();
     while let Some(line) = lines.next() {
-        match line.split_once(':').map(|(name, value)| (name.parse::<HeaderName>(), value)) {
+        match line
+            .split_once(':')
+            .map(|(name, value)| (name.parse::<HeaderName>(), value))
+        {
             Some((Ok(name), value)) => {
                 let mut value = value.to_owned();
                 while let Some(more) = lines.next_if(|line| line.starts_with(char::is_whitespace)) {
@@ -174,7 +215,9 @@ fn read_headers(block: &[u8]) -> (HeaderMap, bool) {
 }
 
 fn is_version_line(line: &str) -> bool {
-    let Some(rest) = line.strip_prefix("NATS/1.0") else { return false };
+    let Some(rest) = line.strip_prefix("NATS/1.0") else {
+        return false;
+    };
     let status = rest.trim().split(' ').next().unwrap_or_default().trim();
     status.is_empty() || status.parse::<StatusCode>().is_ok()
 }
@@ -201,7 +244,11 @@ mod tests {
 
     #[test]
     fn a_block_that_the_client_reads_is_not_odd() {
-        for block in ["", "NATS/1.0\r\n\r\n", "NATS/1.0 404 None\r\nlong: one\r\n two\r\n\r\n"] {
+        for block in [
+            "",
+            "NATS/1.0\r\n\r\n",
+            "NATS/1.0 404 None\r\nlong: one\r\n two\r\n\r\n",
+        ] {
             assert!(!read_headers(block.as_bytes()).1, "{block:?}");
         }
     }

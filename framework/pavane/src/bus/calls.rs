@@ -29,7 +29,10 @@ impl Api {
     /// The answer to a call, or `None` if no JetStream listens.
     pub async fn ask(&self, call: &str, body: &Value) -> BusResult<Option<async_nats::Message>> {
         let subject = format!("{}.{call}", self.prefix).into();
-        let answer = self.link.request(subject, HeaderMap::new(), body.to_string().into()).await;
+        let answer = self
+            .link
+            .request(subject, HeaderMap::new(), body.to_string().into())
+            .await;
         answer.map_err(|refusal| refusal.into_error(call))
     }
 
@@ -40,17 +43,23 @@ impl Api {
         body: &Value,
     ) -> BusResult<Result<T, jetstream::Error>> {
         let Some(answer) = self.ask(call, body).await? else {
-            return Err(Error::Broker(format!("{call}: JetStream is not running, or has no leader")));
+            return Err(Error::Broker(format!(
+                "{call}: JetStream is not running, or has no leader"
+            )));
         };
         match serde_json::from_slice(&answer.payload) {
             Ok(Response::Ok(answer)) => Ok(Ok(answer)),
             Ok(Response::Err { error }) => Ok(Err(error)),
-            Err(error) => Err(Error::Broker(format!("{call}: the answer cannot be read: {error}"))),
+            Err(error) => Err(Error::Broker(format!(
+                "{call}: the answer cannot be read: {error}"
+            ))),
         }
     }
 
     pub async fn call<T: DeserializeOwned>(&self, call: &str, body: &Value) -> BusResult<T> {
-        self.try_call(call, body).await?.map_err(|error| api_error(call, &error))
+        self.try_call(call, body)
+            .await?
+            .map_err(|error| api_error(call, &error))
     }
 
     /// `None` if the call is refused with the code `absent`.
@@ -68,7 +77,12 @@ impl Api {
     }
 
     /// Unless `replicas` is given, the stream has three, or one where the server or the account allows no more.
-    pub async fn create_stream(&self, name: &str, mut config: Value, replicas: Option<usize>) -> BusResult<StreamInfo> {
+    pub async fn create_stream(
+        &self,
+        name: &str,
+        mut config: Value,
+        replicas: Option<usize>,
+    ) -> BusResult<StreamInfo> {
         let call = format!("STREAM.CREATE.{name}");
         let began = Instant::now();
         config["num_replicas"] = replicas.unwrap_or(3).into();
@@ -83,26 +97,40 @@ impl Api {
                 {
                     config["num_replicas"] = 1.into();
                 }
-                ErrorCode::CLUSTER_NO_PEERS if began.elapsed() < FORMING => sleep(FORMING / 16).await,
+                ErrorCode::CLUSTER_NO_PEERS if began.elapsed() < FORMING => {
+                    sleep(FORMING / 16).await
+                }
                 _ => return Err(api_error(&call, &error)),
             }
         }
     }
 
     /// Creates or updates a consumer. A setting that the server, the account or the stream rules out is left to them.
-    pub async fn create_consumer(&self, stream: &str, name: &str, mut config: Value) -> BusResult<ConsumerInfo> {
+    pub async fn create_consumer(
+        &self,
+        stream: &str,
+        name: &str,
+        mut config: Value,
+    ) -> BusResult<ConsumerInfo> {
         let call = format!("CONSUMER.CREATE.{stream}.{name}");
         loop {
-            let error = match self.try_call(&call, &json!({ "stream_name": stream, "config": config })).await? {
+            let error = match self
+                .try_call(&call, &json!({ "stream_name": stream, "config": config }))
+                .await?
+            {
                 Ok(info) => return Ok(info),
                 Err(error) => error,
             };
             let refused = config.clone();
             match error.error_code() {
                 ErrorCode::CONSUMER_MAX_PENDING_ACK_EXCESS => config["max_ack_pending"] = 0.into(),
-                ErrorCode::CONSUMER_INACTIVE_THRESHOLD_EXCESS => config["inactive_threshold"] = 0.into(),
+                ErrorCode::CONSUMER_INACTIVE_THRESHOLD_EXCESS => {
+                    config["inactive_threshold"] = 0.into()
+                }
                 // A work queue holds only what nobody has acknowledged, and its consumer must start with all of that.
-                ErrorCode::CONSUMER_WQ_CONSUMER_NOT_DELIVER_ALL => config["deliver_policy"] = "all".into(),
+                ErrorCode::CONSUMER_WQ_CONSUMER_NOT_DELIVER_ALL => {
+                    config["deliver_policy"] = "all".into()
+                }
                 // Only a durable consumer takes its replicas from its stream. A reader still goes once it is inactive.
                 ErrorCode::NO_LIMITS | ErrorCode::CONSUMER_REPLICAS_SHOULD_MATCH_STREAM => {
                     config["num_replicas"] = 0.into();
@@ -118,7 +146,9 @@ impl Api {
 
     /// `consumer` is `<stream>.<name>`.
     pub async fn delete_consumer(&self, consumer: &str) -> BusResult<()> {
-        self.call::<IgnoredAny>(&format!("CONSUMER.DELETE.{consumer}"), &json!({})).await.map(drop)
+        self.call::<IgnoredAny>(&format!("CONSUMER.DELETE.{consumer}"), &json!({}))
+            .await
+            .map(drop)
     }
 }
 

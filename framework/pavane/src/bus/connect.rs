@@ -16,7 +16,10 @@ const PING_INTERVAL: Duration = Duration::from_secs(3);
 const OLDEST_SERVER: (i64, i64) = (2, 14);
 
 /// Chooses `ring` for TLS, unless the program has chosen already. With two providers linked, rustls would panic.
-#[allow(deprecated, reason = "the other provider needs a C toolchain with CMake; a program can install it first")]
+#[allow(
+    deprecated,
+    reason = "the other provider needs a C toolchain with CMake; a program can install it first"
+)]
 pub fn install_tls_provider() {
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
@@ -25,9 +28,11 @@ pub fn install_tls_provider() {
 pub(super) async fn connect(nats: &Nats, name: &str) -> Result<Link, Error> {
     install_tls_provider();
     // The URL may hold a password, so no message quotes it.
-    let servers: Result<Vec<ServerAddr>, _> = nats.url.split(',').map(|url| url.trim().parse()).collect();
-    let servers = servers
-        .map_err(|_| Error::Config("NATS_URL must be like nats://host:4222, with commas between servers".into()))?;
+    let servers: Result<Vec<ServerAddr>, _> =
+        nats.url.split(',').map(|url| url.trim().parse()).collect();
+    let servers = servers.map_err(|_| {
+        Error::Config("NATS_URL must be like nats://host:4222, with commas between servers".into())
+    })?;
     let service = name.to_owned();
     let incidents = Arc::new(Incidents::new());
     let noted = incidents.clone();
@@ -66,15 +71,20 @@ pub(super) async fn connect(nats: &Nats, name: &str) -> Result<Link, Error> {
 }
 
 fn is_about_tls(error: &async_nats::ConnectError) -> bool {
-    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<std::io::Error>());
-    cause.and_then(std::io::Error::get_ref).is_some_and(|cause| cause.is::<rustls::Error>())
+    let cause =
+        std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<std::io::Error>());
+    cause
+        .and_then(std::io::Error::get_ref)
+        .is_some_and(|cause| cause.is::<rustls::Error>())
 }
 
 /// Options with the credentials and TLS settings. The client reads the TLS files for each connection by itself.
 fn secured(nats: &Nats, servers: &[ServerAddr]) -> Result<ConnectOptions, Error> {
-    for (setting, file) in
-        [("NATS_CA", &nats.ca_file), ("NATS_CERT", &nats.certificate_file), ("NATS_KEY", &nats.key_file)]
-    {
+    for (setting, file) in [
+        ("NATS_CA", &nats.ca_file),
+        ("NATS_CERT", &nats.certificate_file),
+        ("NATS_KEY", &nats.key_file),
+    ] {
         if let Some(file) = file {
             std::fs::File::open(file).map_err(|error| unreadable(setting, &error))?;
         }
@@ -87,10 +97,14 @@ fn secured(nats: &Nats, servers: &[ServerAddr]) -> Result<ConnectOptions, Error>
         std::future::ready(log_in(&settings, &servers, &nonce).map_err(AuthError::new))
     });
     if let Some(file) = &nats.ca_file {
-        options = options.add_root_certificates(file.clone()).require_tls(true);
+        options = options
+            .add_root_certificates(file.clone())
+            .require_tls(true);
     }
     if let Some((certificate, key)) = nats.certificate_file.clone().zip(nats.key_file.clone()) {
-        options = options.add_client_certificate(certificate, key).require_tls(true);
+        options = options
+            .add_client_certificate(certificate, key)
+            .require_tls(true);
     }
     if nats.tls_first {
         options = options.tls_first();

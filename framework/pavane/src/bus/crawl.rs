@@ -21,18 +21,33 @@ pub(super) async fn crawl(
     let every_subject = [EVERY_SUBJECT.to_owned()];
     // The next message of each filter.
     let mut heads = Vec::new();
-    for filter in if filters.is_empty() { &every_subject } else { filters } {
-        heads.push((filter, bus.find(stream, Start::Sequence(after + 1), filter).await?));
+    for filter in if filters.is_empty() {
+        &every_subject
+    } else {
+        filters
+    } {
+        heads.push((
+            filter,
+            bus.find(stream, Start::Sequence(after + 1), filter).await?,
+        ));
     }
     let mut found = Vec::new();
     let mut bytes = 0;
     while found.len() < most
         && bytes < IN_FLIGHT_BYTES
-        && let Some(next) = heads.iter().filter_map(|(_, head)| head.clone()).min_by_key(|stored| stored.sequence)
+        && let Some(next) = heads
+            .iter()
+            .filter_map(|(_, head)| head.clone())
+            .min_by_key(|stored| stored.sequence)
     {
         for (filter, head) in &mut heads {
-            if head.as_ref().is_some_and(|stored| stored.sequence == next.sequence) {
-                *head = bus.find(stream, Start::Sequence(next.sequence + 1), filter).await?;
+            if head
+                .as_ref()
+                .is_some_and(|stored| stored.sequence == next.sequence)
+            {
+                *head = bus
+                    .find(stream, Start::Sequence(next.sequence + 1), filter)
+                    .await?;
             }
         }
         bytes += next.message().body.len();

@@ -13,7 +13,10 @@ use crate::config::Nats;
 pub(super) fn log_in(nats: &Nats, servers: &[ServerAddr], nonce: &[u8]) -> Result<Auth, Error> {
     let mut auth = Auth::new();
     let decoded = |text: &str| Some(percent_decode_str(text).decode_utf8_lossy().into_owned());
-    match servers.iter().find_map(|server| Some((server.username()?, server.password()))) {
+    match servers
+        .iter()
+        .find_map(|server| Some((server.username()?, server.password())))
+    {
         Some((user, Some(password))) => {
             auth.username = decoded(user);
             auth.password = decoded(password);
@@ -30,14 +33,20 @@ pub(super) fn log_in(nats: &Nats, servers: &[ServerAddr], nonce: &[u8]) -> Resul
     }
     if let Some(file) = &nats.nkey_file {
         let seed = read("NATS_NKEY", file)?;
-        let (key, signature) = sign("NATS_NKEY", seed.trim_start_matches('\u{feff}').trim(), nonce)?;
+        let (key, signature) = sign(
+            "NATS_NKEY",
+            seed.trim_start_matches('\u{feff}').trim(),
+            nonce,
+        )?;
         auth.nkey = Some(key);
         auth.signature = Some(signature);
     }
     if let Some(file) = &nats.credentials_file {
         let text = read("NATS_CREDS", file)?;
         let [jwt, seed, ..] = blocks(&text)[..] else {
-            return Err(Error::Config("NATS_CREDS must be a credentials file, with a user's JWT and seed".into()));
+            return Err(Error::Config(
+                "NATS_CREDS must be a credentials file, with a user's JWT and seed".into(),
+            ));
         };
         auth.jwt = Some(jwt.into());
         auth.signature = Some(sign("NATS_CREDS", seed, nonce)?.1);
@@ -63,5 +72,8 @@ fn sign(setting: &str, seed: &str, nonce: &[u8]) -> Result<(String, Vec<u8>), Er
 fn blocks(text: &str) -> Vec<&str> {
     let lines = text.lines().map(str::trim);
     let pairs = lines.clone().zip(lines.skip(1));
-    pairs.filter(|(before, _)| before.contains("---BEGIN")).map(|(_, line)| line).collect()
+    pairs
+        .filter(|(before, _)| before.contains("---BEGIN"))
+        .map(|(_, line)| line)
+        .collect()
 }

@@ -23,8 +23,8 @@ use super::publish::publish;
 use super::pull::{Pull, failed};
 use super::reader::Reader;
 use super::{
-    Ack, Bus, BusResult, ConsumerState, Feed, Message, Refusal, Reply, Start, Stored, Stream, StreamState,
-    Subscription, connect, streams,
+    Ack, Bus, BusResult, ConsumerState, Feed, Message, Refusal, Reply, Start, Stored, Stream,
+    StreamState, Subscription, connect, streams,
 };
 use crate::{Config, Error};
 
@@ -45,9 +45,16 @@ pub(crate) struct JetStream {
 impl JetStream {
     pub async fn connect(config: &Config, service: &str) -> Result<Self, Error> {
         let link = connect::connect(&config.nats, service).await?;
-        let prefix = config.nats.domain.as_ref().map_or("$JS.API".into(), |domain| format!("$JS.{domain}.API"));
+        let prefix = config
+            .nats
+            .domain
+            .as_ref()
+            .map_or("$JS.API".into(), |domain| format!("$JS.{domain}.API"));
         let bus = Self {
-            api: Api { link: link.clone(), prefix },
+            api: Api {
+                link: link.clone(),
+                prefix,
+            },
             link,
             config: Arc::new(config.clone()),
             service: service.into(),
@@ -68,7 +75,9 @@ impl JetStream {
         let answer = self.api.ask(&call, &json!({})).await?;
         match (answer, server.cluster) {
             (Some(_), _) => Ok(()),
-            (None, None) => Err(Error::Config(format!("NATS at {place} has no JetStream: start it with `-js`"))),
+            (None, None) => Err(Error::Config(format!(
+                "NATS at {place} has no JetStream: start it with `-js`"
+            ))),
             (None, Some(_)) => Err(failed(format_args!(
                 "{place} has no JetStream, and reaches none yet. Behind a leaf node, set NATS_DOMAIN to the hub's domain"
             ))),
@@ -78,7 +87,8 @@ impl JetStream {
     /// A single server would count three replicas against the account's storage before it says that it is no cluster.
     fn replicas(&self) -> Option<usize> {
         let server = self.link.client.server_info();
-        let is_single = server.jetstream && server.cluster.is_none() && self.config.nats.domain.is_none();
+        let is_single =
+            server.jetstream && server.cluster.is_none() && self.config.nats.domain.is_none();
         self.config.stream_replicas.or(is_single.then_some(1))
     }
 
@@ -97,20 +107,29 @@ impl JetStream {
     /// Only the stream's leader answers this call, unlike a direct get.
     async fn message(&self, stream: &Stream, request: Value) -> BusResult<Option<Stored>> {
         let call = format!("STREAM.MSG.GET.{}", self.name(stream));
-        let found: Option<Found> = self.api.look_up(&call, &request, ErrorCode::NO_MESSAGE_FOUND).await?;
+        let found: Option<Found> = self
+            .api
+            .look_up(&call, &request, ErrorCode::NO_MESSAGE_FOUND)
+            .await?;
         found.map(Found::into_stored).transpose()
     }
 
     /// If a consumer is held up by a message that the client cannot parse, fetches it and those lost behind it.
     /// `consumer` is `<stream>.<name>`.
     async fn stuck_messages(&self, stream: &Stream, consumer: &str) -> BusResult<Vec<Stored>> {
-        let state = self.api.call::<ConsumerInfo>(&format!("CONSUMER.INFO.{consumer}"), &json!({})).await?.into_state();
+        let state = self
+            .api
+            .call::<ConsumerInfo>(&format!("CONSUMER.INFO.{consumer}"), &json!({}))
+            .await?
+            .into_state();
         if state.acknowledged >= state.delivered || state.backlog == 0 {
             return Ok(Vec::new());
         }
         let filters = Vec::from_iter(state.filters);
         // A user who may only consume from another team's stream cannot fetch from it, and can still pull.
-        let oldest = crawl(self, stream, state.acknowledged, &filters, 1).await.unwrap_or_default();
+        let oldest = crawl(self, stream, state.acknowledged, &filters, 1)
+            .await
+            .unwrap_or_default();
         if !oldest.iter().any(|stored| stored.is_odd) {
             return Ok(Vec::new());
         }
@@ -126,7 +145,11 @@ impl JetStream {
     }
 
     pub async fn ask_service(&self, service: &str, question: Bytes) -> BusResult<Reply> {
-        let asking = self.link.request(self.subject("ping", service).into(), HeaderMap::new(), question);
+        let asking = self.link.request(
+            self.subject("ping", service).into(),
+            HeaderMap::new(),
+            question,
+        );
         match timeout(ANSWER_TIME, asking).await {
             Ok(Ok(Some(answer))) => Ok(Reply::Answer(answer.payload)),
             Ok(Ok(None)) => Ok(Reply::Nobody),
@@ -140,7 +163,10 @@ impl JetStream {
 #[async_trait]
 impl Bus for JetStream {
     fn max_payload(&self) -> usize {
-        self.link.client.max_payload().min(self.max_message.load(Ordering::Relaxed))
+        self.link
+            .client
+            .max_payload()
+            .min(self.max_message.load(Ordering::Relaxed))
     }
 
     fn is_connected(&self) -> bool {
@@ -150,14 +176,26 @@ impl Bus for JetStream {
     async fn prepare(&self, stream: &Stream) -> BusResult<()> {
         let name = self.name(stream);
         let (config, at_least) = match stream {
-            Stream::Events => (streams::events(&self.config, &name), Some(self.config.outbox_retention)),
-            _ => (streams::stream(&self.config, &name, &self.subject("journal", &self.service)), None),
+            Stream::Events => (
+                streams::events(&self.config, &name),
+                Some(self.config.outbox_retention),
+            ),
+            _ => (
+                streams::stream(&self.config, &name, &self.subject("journal", &self.service)),
+                None,
+            ),
         };
         let call = format!("STREAM.INFO.{name}");
-        let info: StreamInfo = match self.api.look_up(&call, &json!({}), ErrorCode::STREAM_NOT_FOUND).await? {
+        let info: StreamInfo = match self
+            .api
+            .look_up(&call, &json!({}), ErrorCode::STREAM_NOT_FOUND)
+            .await?
+        {
             Some(info) => info,
             None if self.config.create_streams => {
-                self.api.create_stream(&name, config.clone(), self.replicas()).await?
+                self.api
+                    .create_stream(&name, config.clone(), self.replicas())
+                    .await?
             }
             None => {
                 return Err(Error::Config(format!(
@@ -168,7 +206,10 @@ impl Bus for JetStream {
         if let Ok(limit @ 1..) = usize::try_from(info.config.max_msg_size) {
             self.max_message.fetch_min(limit, Ordering::Relaxed);
         }
-        match info.config.problem(config["subjects"][0].as_str().unwrap_or_default(), at_least) {
+        match info
+            .config
+            .problem(config["subjects"][0].as_str().unwrap_or_default(), at_least)
+        {
             Some(problem) => Err(Error::Config(format!("the stream {name} {problem}"))),
             None => Ok(()),
         }
@@ -184,7 +225,11 @@ impl Bus for JetStream {
     async fn append(&self, after: u64, body: Bytes) -> BusResult<u64> {
         let mut headers = HeaderMap::new();
         headers.insert(header::NATS_EXPECTED_LAST_SEQUENCE, after.to_string());
-        let message = Message { subject: self.subject("journal", &self.service).into(), headers, body };
+        let message = Message {
+            subject: self.subject("journal", &self.service).into(),
+            headers,
+            body,
+        };
         self.publish(vec![message]).await.map_err(|refusal| match refusal {
             Refusal::Full(_) => Error::Config(format!(
                 "the journal was not written: {refusal}. Or purge the journal while the store is sound, and it begins \
@@ -196,13 +241,19 @@ impl Bus for JetStream {
 
     async fn trim(&self, before: u64) -> BusResult<()> {
         let call = format!("STREAM.PURGE.{}", self.name(&Stream::Journal));
-        self.api.call::<IgnoredAny>(&call, &json!({ "seq": before })).await.map(drop)
+        self.api
+            .call::<IgnoredAny>(&call, &json!({ "seq": before }))
+            .await
+            .map(drop)
     }
 
     async fn state(&self, stream: &Stream) -> BusResult<StreamState> {
         let server = self.link.client.server_info();
         let name = self.name(stream);
-        let info: StreamInfo = self.api.call(&format!("STREAM.INFO.{name}"), &json!({})).await?;
+        let info: StreamInfo = self
+            .api
+            .call(&format!("STREAM.INFO.{name}"), &json!({}))
+            .await?;
         if !info.is_from_leader() {
             return Err(failed(format_args!("the stream {name} has no leader")));
         }
@@ -217,7 +268,10 @@ impl Bus for JetStream {
             return Ok(1);
         }
         let call = format!("STREAM.INFO.{}", self.name(&Stream::Events));
-        let info: StreamInfo = self.api.call(&call, &json!({ "deleted_details": true })).await?;
+        let info: StreamInfo = self
+            .api
+            .call(&call, &json!({ "deleted_details": true }))
+            .await?;
         Ok(info.first_hole(state.holes()).unwrap_or(1))
     }
 
@@ -234,17 +288,34 @@ impl Bus for JetStream {
         self.message(stream, request).await
     }
 
-    async fn read(&self, stream: &Stream, start: Start, filters: &[String]) -> BusResult<Box<dyn Feed>> {
+    async fn read(
+        &self,
+        stream: &Stream,
+        start: Start,
+        filters: &[String],
+    ) -> BusResult<Box<dyn Feed>> {
         Reader::open(self.clone(), stream, start, filters).await
     }
 
-    async fn read_any_copy(&self, stream: &Stream, after: u64, filters: &[String]) -> BusResult<Box<dyn Feed>> {
+    async fn read_any_copy(
+        &self,
+        stream: &Stream,
+        after: u64,
+        filters: &[String],
+    ) -> BusResult<Box<dyn Feed>> {
         let stream = self.name(stream);
         let name = format!("{}-{}", self.service, uuid::Uuid::now_v7().simple());
-        let config = streams::consumer(Start::Sequence(after.saturating_add(1)), filters, streams::reader(&name));
+        let config = streams::consumer(
+            Start::Sequence(after.saturating_add(1)),
+            filters,
+            streams::reader(&name),
+        );
         let consumer = format!("{stream}.{name}");
         // The server may create the consumer even if its answer never comes.
-        let temporary = Temporary { api: self.api.clone(), consumer: consumer.clone() };
+        let temporary = Temporary {
+            api: self.api.clone(),
+            consumer: consumer.clone(),
+        };
         let info = self.api.create_consumer(&stream, &name, config).await?;
         let mut pull = Pull::open(&self.api, &consumer, Some(info.num_pending)).await?;
         pull.temporary = Some(temporary);
@@ -252,14 +323,27 @@ impl Bus for JetStream {
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> BusResult<ConsumerState> {
-        let Subscription { stream, name, start, .. } = subscription;
+        let Subscription {
+            stream,
+            name,
+            start,
+            ..
+        } = subscription;
         let stream = self.name(stream);
         let call = format!("CONSUMER.INFO.{stream}.{name}");
-        let info = match self.api.look_up::<ConsumerInfo>(&call, &json!({}), ErrorCode::CONSUMER_NOT_FOUND).await? {
+        let info = match self
+            .api
+            .look_up::<ConsumerInfo>(&call, &json!({}), ErrorCode::CONSUMER_NOT_FOUND)
+            .await?
+        {
             None => {
                 let filters = subscription.filters_over(&Default::default());
                 self.api
-                    .create_consumer(&stream, name, streams::consumer(*start, filters, streams::durable(name)))
+                    .create_consumer(
+                        &stream,
+                        name,
+                        streams::consumer(*start, filters, streams::durable(name)),
+                    )
                     .await?
             }
             Some(mut info) => {
@@ -277,10 +361,15 @@ impl Bus for JetStream {
     }
 
     async fn unsubscribe(&self, Subscription { stream, name, .. }: &Subscription) -> BusResult<()> {
-        self.api.delete_consumer(&format!("{}.{name}", self.name(stream))).await
+        self.api
+            .delete_consumer(&format!("{}.{name}", self.name(stream)))
+            .await
     }
 
-    async fn pull(&self, Subscription { stream, name, .. }: &Subscription) -> BusResult<Box<dyn Feed>> {
+    async fn pull(
+        &self,
+        Subscription { stream, name, .. }: &Subscription,
+    ) -> BusResult<Box<dyn Feed>> {
         let consumer = format!("{}.{name}", self.name(stream));
         let stuck = self.stuck_messages(stream, &consumer).await?;
         let mut pull = Pull::open(&self.api, &consumer, None).await?;
@@ -299,7 +388,10 @@ impl Bus for JetStream {
     }
 
     async fn tell(&self, note: Bytes) {
-        let _ = self.link.send(self.subject("replicas", &self.service).into(), note).await;
+        let _ = self
+            .link
+            .send(self.subject("replicas", &self.service).into(), note)
+            .await;
     }
 
     async fn ask(&self, question: Bytes) -> BusResult<Reply> {
@@ -307,11 +399,21 @@ impl Bus for JetStream {
     }
 
     async fn listen(&self) -> BusResult<BoxStream<'static, (Bytes, Option<Subject>)>> {
-        let notes = self.link.subscribe(self.subject("replicas", &self.service)).await.map_err(failed)?;
-        let questions = self.link.subscribe(self.subject("ping", &self.service)).await.map_err(failed)?;
+        let notes = self
+            .link
+            .subscribe(self.subject("replicas", &self.service))
+            .await
+            .map_err(failed)?;
+        let questions = self
+            .link
+            .subscribe(self.subject("ping", &self.service))
+            .await
+            .map_err(failed)?;
         // Anyone may ask, so what comes as a question is never taken for a replica's note.
         let questions = questions.filter(|question| std::future::ready(question.reply.is_some()));
-        Ok(futures_util::stream::select(notes, questions).map(|message| (message.payload, message.reply)).boxed())
+        Ok(futures_util::stream::select(notes, questions)
+            .map(|message| (message.payload, message.reply))
+            .boxed())
     }
 
     async fn answer(&self, to: Subject, answer: Bytes) {

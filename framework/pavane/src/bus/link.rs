@@ -6,7 +6,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_nats::{Client, Event, HeaderMap, Request, RequestErrorKind, ServerError, Subject, Subscriber};
+use async_nats::{
+    Client, Event, HeaderMap, Request, RequestErrorKind, ServerError, Subject, Subscriber,
+};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, broadcast};
@@ -42,9 +44,15 @@ impl Incidents {
                 self.disconnected.notify_waiters();
             }
             Event::ServerError(ServerError::Other(complaint)) => {
-                if let Some(subject) = complaint.strip_prefix("Permissions Violation for Publish to ") {
-                    let _ = self.denied_publishes.send(subject.trim_matches('"').to_owned());
-                } else if complaint.starts_with("Permissions Violation for Subscription to \"_INBOX.") {
+                if let Some(subject) =
+                    complaint.strip_prefix("Permissions Violation for Publish to ")
+                {
+                    let _ = self
+                        .denied_publishes
+                        .send(subject.trim_matches('"').to_owned());
+                } else if complaint
+                    .starts_with("Permissions Violation for Subscription to \"_INBOX.")
+                {
                     *self.denied_inbox.lock() = Some(complaint.clone());
                 }
             }
@@ -97,7 +105,9 @@ impl Link {
     }
 
     pub async fn subscribe(&self, subject: impl Into<Subject>) -> Result<Subscriber, Refusal> {
-        self.in_time(self.client.subscribe(subject.into())).await?.map_err(|error| Refusal::Other(error.to_string()))
+        self.in_time(self.client.subscribe(subject.into()))
+            .await?
+            .map_err(|error| Refusal::Other(error.to_string()))
     }
 
     /// Sends a message that may be lost. None is queued while the connection is down.
@@ -105,7 +115,9 @@ impl Link {
         if !self.is_connected() {
             return Err(Refusal::Other("not connected".into()));
         }
-        self.in_time(self.client.publish(subject, body)).await?.map_err(|error| Refusal::Other(error.to_string()))
+        self.in_time(self.client.publish(subject, body))
+            .await?
+            .map_err(|error| Refusal::Other(error.to_string()))
     }
 
     /// The answer to a message, or `None` if nobody listens on its subject.

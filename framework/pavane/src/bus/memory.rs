@@ -14,7 +14,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::reader::Reader;
 use super::{
-    Ack, Bus, BusResult, ConsumerState, Feed, Message, Refusal, Reply, Start, Stored, Stream, StreamState, Subscription,
+    Ack, Bus, BusResult, ConsumerState, Feed, Message, Refusal, Reply, Start, Stored, Stream,
+    StreamState, Subscription,
 };
 use crate::Error;
 use crate::testing::broker::{Broker, Follower, Listener, State};
@@ -71,24 +72,32 @@ impl Bus for MemoryBus {
     }
 
     fn is_connected(&self) -> bool {
-        self.site.outage(Server::Broker).is_none_or(|outage| outage.is_silent)
+        self.site
+            .outage(Server::Broker)
+            .is_none_or(|outage| outage.is_silent)
     }
 
     async fn prepare(&self, stream: &Stream) -> BusResult<()> {
-        self.request(|state| Ok(_ = state.stream_or_new(self.name(stream), self.broker.now()))).await
+        self.request(|state| Ok(_ = state.stream_or_new(self.name(stream), self.broker.now())))
+            .await
     }
 
     async fn publish(&self, messages: Vec<Message>) -> Result<u64, Refusal> {
         let world = &self.site.world;
         // The one whose answer is lost may be lost itself, which does not stop those behind it.
-        let unanswered = world.strikes(Mishap::AnswerLost).then(|| world.below(2 * messages.len() as u64));
+        let unanswered = world
+            .strikes(Mishap::AnswerLost)
+            .then(|| world.below(2 * messages.len() as u64));
         let mut highest = 0;
         let mut is_refused = false;
         for (at, message) in (0..).zip(messages) {
             if !self.site.reach(Server::Broker).await {
                 return Err(Refusal::Other(unreachable().to_string()));
             }
-            if self.broker.state.lock().is_full && message.subject.starts_with(Broker::NAMESPACE) && !world.one_in(4) {
+            if self.broker.state.lock().is_full
+                && message.subject.starts_with(Broker::NAMESPACE)
+                && !world.one_in(4)
+            {
                 is_refused = true;
             } else if unanswered != Some(at) {
                 highest = highest.max(self.broker.publish(message, true));
@@ -98,7 +107,9 @@ impl Bus for MemoryBus {
         if is_refused {
             return Err(Refusal::Full("the stream is full".into()));
         }
-        unanswered.map_or(Ok(highest), |_| Err(Refusal::Other("an answer was lost".into())))
+        unanswered.map_or(Ok(highest), |_| {
+            Err(Refusal::Other("an answer was lost".into()))
+        })
     }
 
     async fn append(&self, after: u64, body: Bytes) -> BusResult<u64> {
@@ -113,7 +124,9 @@ impl Bus for MemoryBus {
 
     async fn trim(&self, before: u64) -> BusResult<()> {
         self.request(|state| {
-            state.stream(&self.name(&Stream::Journal)).map(|log| log.messages.retain(|&sequence, _| sequence >= before))
+            state
+                .stream(&self.name(&Stream::Journal))
+                .map(|log| log.messages.retain(|&sequence, _| sequence >= before))
         })
         .await
     }
@@ -135,13 +148,16 @@ impl Bus for MemoryBus {
     async fn first_hole(&self, known: &StreamState) -> BusResult<u64> {
         self.request(|state| {
             let log = state.stream(Broker::EVENTS)?;
-            Ok((known.first..=log.last).find(|sequence| !log.messages.contains_key(sequence)).unwrap_or(1))
+            Ok((known.first..=log.last)
+                .find(|sequence| !log.messages.contains_key(sequence))
+                .unwrap_or(1))
         })
         .await
     }
 
     async fn get(&self, stream: &Stream, sequence: u64) -> BusResult<Option<Stored>> {
-        self.request(|state| Ok(state.stream(&self.name(stream))?.get(sequence).cloned())).await
+        self.request(|state| Ok(state.stream(&self.name(stream))?.get(sequence).cloned()))
+            .await
     }
 
     async fn find(&self, stream: &Stream, start: Start, filter: &str) -> BusResult<Option<Stored>> {
@@ -153,11 +169,21 @@ impl Bus for MemoryBus {
         .await
     }
 
-    async fn read(&self, stream: &Stream, start: Start, filters: &[String]) -> BusResult<Box<dyn Feed>> {
+    async fn read(
+        &self,
+        stream: &Stream,
+        start: Start,
+        filters: &[String],
+    ) -> BusResult<Box<dyn Feed>> {
         Reader::open(self.clone(), stream, start, filters).await
     }
 
-    async fn read_any_copy(&self, stream: &Stream, after: u64, filters: &[String]) -> BusResult<Box<dyn Feed>> {
+    async fn read_any_copy(
+        &self,
+        stream: &Stream,
+        after: u64,
+        filters: &[String],
+    ) -> BusResult<Box<dyn Feed>> {
         let stream = self.name(stream);
         self.request(|state| {
             let life = state.life;
@@ -165,9 +191,22 @@ impl Bus for MemoryBus {
             // One node in three is the follower.
             let follower = log.follower.filter(|_| self.site.world.below(3) == 0);
             let end = log.end_at(follower);
-            let is_at_end = log.matching(after, filters).next().is_none_or(|next| next.sequence > end);
-            let from = Source::InOrder { after, filters: filters.into(), follower };
-            Ok(Box::new(MemoryFeed { bus: self.clone(), stream, life, is_at_end, from }) as Box<dyn Feed>)
+            let is_at_end = log
+                .matching(after, filters)
+                .next()
+                .is_none_or(|next| next.sequence > end);
+            let from = Source::InOrder {
+                after,
+                filters: filters.into(),
+                follower,
+            };
+            Ok(Box::new(MemoryFeed {
+                bus: self.clone(),
+                stream,
+                life,
+                is_at_end,
+                from,
+            }) as Box<dyn Feed>)
         })
         .await
     }
@@ -175,20 +214,28 @@ impl Bus for MemoryBus {
     async fn subscribe(&self, subscription: &Subscription) -> BusResult<ConsumerState> {
         self.request(|state| {
             let now = self.broker.now();
-            Ok(state.stream_or_new(self.name(&subscription.stream), now).subscribe(subscription, now))
+            Ok(state
+                .stream_or_new(self.name(&subscription.stream), now)
+                .subscribe(subscription, now))
         })
         .await
     }
 
     async fn unsubscribe(&self, subscription: &Subscription) -> BusResult<()> {
         self.request(|state| {
-            Ok(_ = state.stream(&self.name(&subscription.stream))?.consumers.remove(&subscription.name))
+            Ok(_ = state
+                .stream(&self.name(&subscription.stream))?
+                .consumers
+                .remove(&subscription.name))
         })
         .await
     }
 
     async fn pull(&self, subscription: &Subscription) -> BusResult<Box<dyn Feed>> {
-        let (stream, life) = (self.name(&subscription.stream), self.broker.state.lock().life);
+        let (stream, life) = (
+            self.name(&subscription.stream),
+            self.broker.state.lock().life,
+        );
         Ok(Box::new(MemoryFeed {
             bus: self.clone(),
             stream,
@@ -211,9 +258,11 @@ impl Bus for MemoryBus {
     }
 
     async fn tell(&self, note: Bytes) {
-        let is_heard = !self.site.killed.is_cancelled() && self.site.outage(Server::Broker).is_none();
+        let is_heard =
+            !self.site.killed.is_cancelled() && self.site.outage(Server::Broker).is_none();
         if is_heard && !self.site.world.strikes(Mishap::AnswerLost) {
-            self.peers(&self.broker.state.lock()).for_each(|peer| _ = peer.inbox.send((note.clone(), None)));
+            self.peers(&self.broker.state.lock())
+                .for_each(|peer| _ = peer.inbox.send((note.clone(), None)));
         }
     }
 
@@ -227,7 +276,11 @@ impl Bus for MemoryBus {
             let address = Subject::from(state.askers.len().to_string());
             if self
                 .peers(&state)
-                .filter(|peer| peer.inbox.send((question.clone(), Some(address.clone()))).is_ok())
+                .filter(|peer| {
+                    peer.inbox
+                        .send((question.clone(), Some(address.clone())))
+                        .is_ok()
+                })
                 .count()
                 == 0
             {
@@ -246,12 +299,19 @@ impl Bus for MemoryBus {
         let (inbox, mut messages) = mpsc::unbounded_channel();
         let listeners = &mut self.broker.state.lock().listeners;
         listeners.retain(|listener| !listener.site.killed.is_cancelled());
-        listeners.push(Listener { service: self.service.clone(), site: self.site.clone(), inbox });
+        listeners.push(Listener {
+            service: self.service.clone(),
+            site: self.site.clone(),
+            inbox,
+        });
         Ok(futures_util::stream::poll_fn(move |cx| messages.poll_recv(cx)).boxed())
     }
 
     async fn answer(&self, to: Subject, answer: Bytes) {
-        let asker = to.parse::<usize>().ok().and_then(|at| self.broker.state.lock().askers.get_mut(at)?.take());
+        let asker = to
+            .parse::<usize>()
+            .ok()
+            .and_then(|at| self.broker.state.lock().askers.get_mut(at)?.take());
         if let Some(asker) = asker.filter(|_| self.site.outage(Server::Broker).is_none()) {
             let _ = asker.send(answer);
         }
@@ -262,7 +322,11 @@ impl Bus for MemoryBus {
 
 enum Source {
     Durable(String),
-    InOrder { after: u64, filters: Vec<String>, follower: Option<Follower> },
+    InOrder {
+        after: u64,
+        filters: Vec<String>,
+        follower: Option<Follower>,
+    },
 }
 
 struct MemoryFeed {
@@ -283,13 +347,22 @@ impl MemoryFeed {
         let log = state.stream(&self.stream)?;
         match &mut self.from {
             Source::Durable(consumer) => log.deliver(&self.stream, consumer, &self.bus.site.world),
-            Source::InOrder { after, filters, follower } => {
+            Source::InOrder {
+                after,
+                filters,
+                follower,
+            } => {
                 let end = log.end_at(*follower);
-                let held = log.matching(*after, filters).take_while(|stored| stored.sequence <= end);
+                let held = log
+                    .matching(*after, filters)
+                    .take_while(|stored| stored.sequence <= end);
                 let batch = Vec::from_iter(held.take(256).cloned());
                 self.is_at_end = batch.len() < 256;
-                *after =
-                    if self.is_at_end { end.max(*after) } else { batch.last().map_or(*after, |last| last.sequence) };
+                *after = if self.is_at_end {
+                    end.max(*after)
+                } else {
+                    batch.last().map_or(*after, |last| last.sequence)
+                };
                 Ok(batch)
             }
         }
@@ -299,7 +372,10 @@ impl MemoryFeed {
 #[async_trait]
 impl Feed for MemoryFeed {
     async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<Stored>> {
-        let (broker, expiry) = (self.bus.broker.clone(), Instant::now() + Duration::from_secs(1));
+        let (broker, expiry) = (
+            self.bus.broker.clone(),
+            Instant::now() + Duration::from_secs(1),
+        );
         while ask_for_more && Instant::now() < expiry {
             if !self.bus.site.is_through(Server::Broker).await {
                 return Err(unreachable());

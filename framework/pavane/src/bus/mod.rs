@@ -86,7 +86,9 @@ pub(crate) struct StreamState {
 impl StreamState {
     /// Sequences between the first and the last that hold no message.
     pub fn holes(&self) -> u64 {
-        (self.last + 1).saturating_sub(self.first.max(1)).saturating_sub(self.messages)
+        (self.last + 1)
+            .saturating_sub(self.first.max(1))
+            .saturating_sub(self.messages)
     }
 }
 
@@ -160,7 +162,11 @@ impl Stored {
 
     /// The same message, as a consumer gives it.
     pub fn delivered(self, deliveries: u64, receipt: Option<Subject>) -> Self {
-        Self { deliveries, receipt, ..self }
+        Self {
+            deliveries,
+            receipt,
+            ..self
+        }
     }
 
     pub fn message(&self) -> &Message {
@@ -169,7 +175,10 @@ impl Stored {
 
     /// The event in it. It is read once, however many simulated services are given it.
     pub fn event(&self) -> Reading {
-        self.content.1.get_or_init(|| self.message().event(self.time).map(Arc::new)).clone()
+        self.content
+            .1
+            .get_or_init(|| self.message().event(self.time).map(Arc::new))
+            .clone()
     }
 }
 
@@ -220,10 +229,20 @@ pub(crate) trait Bus: Send + Sync {
     async fn find(&self, stream: &Stream, start: Start, filter: &str) -> BusResult<Option<Stored>>;
 
     /// Reads in order. With no filters it reads everything.
-    async fn read(&self, stream: &Stream, start: Start, filters: &[String]) -> BusResult<Box<dyn Feed>>;
+    async fn read(
+        &self,
+        stream: &Stream,
+        start: Start,
+        filters: &[String],
+    ) -> BusResult<Box<dyn Feed>>;
 
     /// What [`Self::read`] is built on. It reads one node's copy of the stream, which may end before the leader's.
-    async fn read_any_copy(&self, stream: &Stream, after: u64, filters: &[String]) -> BusResult<Box<dyn Feed>>;
+    async fn read_any_copy(
+        &self,
+        stream: &Stream,
+        after: u64,
+        filters: &[String],
+    ) -> BusResult<Box<dyn Feed>>;
 
     /// Creates the consumer if it is missing, and gives it [`Subscription::filters_over`] those that it has.
     async fn subscribe(&self, subscription: &Subscription) -> BusResult<ConsumerState>;

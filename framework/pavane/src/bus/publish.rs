@@ -27,9 +27,18 @@ struct Answer<'a> {
 
 fn sequence(answer: &async_nats::Message) -> Result<u64, Refusal> {
     match serde_json::from_slice(&answer.payload) {
-        Ok(Answer { error: Some(error), stream, .. }) => Err(Refusal::of(&stream, &error)),
-        Ok(Answer { seq: sequence @ 1.., .. }) => Ok(sequence),
-        _ if answer.status == Some(StatusCode::NO_RESPONDERS) => Err(Refusal::Other(NO_STREAM.into())),
+        Ok(Answer {
+            error: Some(error),
+            stream,
+            ..
+        }) => Err(Refusal::of(&stream, &error)),
+        Ok(Answer {
+            seq: sequence @ 1..,
+            ..
+        }) => Ok(sequence),
+        _ if answer.status == Some(StatusCode::NO_RESPONDERS) => {
+            Err(Refusal::Other(NO_STREAM.into()))
+        }
         _ => Err(Refusal::Other("the answer is not a stream's".into())),
     }
 }
@@ -37,7 +46,11 @@ fn sequence(answer: &async_nats::Message) -> Result<u64, Refusal> {
 pub(super) async fn publish(link: &Link, mut messages: Vec<Message>) -> Result<u64, Refusal> {
     if messages.len() == 1 {
         // A request needs no subscription of its own.
-        let Message { subject, headers, body } = messages.remove(0);
+        let Message {
+            subject,
+            headers,
+            body,
+        } = messages.remove(0);
         return match link.request(subject, headers, body).await? {
             Some(answer) => sequence(&answer),
             None => Err(Refusal::Other(NO_STREAM.into())),
@@ -59,15 +72,23 @@ async fn window(link: &Link, messages: &mut impl Iterator<Item = Message>) -> Re
     let mut bytes = 0;
     while subjects.len() < WINDOW
         && bytes < WINDOW_BYTES
-        && let Some(Message { subject, headers, body }) = messages.next()
+        && let Some(Message {
+            subject,
+            headers,
+            body,
+        }) = messages.next()
     {
         subjects.push(subject.clone());
         bytes += body.len();
-        let sending = link.client.publish_with_reply_and_headers(subject, inbox.clone(), headers, body);
-        link.in_time(sending).await?.map_err(|error| match error.kind() {
-            PublishErrorKind::MaxPayloadExceeded => Refusal::TooLarge(error.to_string()),
-            _ => Refusal::Other(error.to_string()),
-        })?;
+        let sending =
+            link.client
+                .publish_with_reply_and_headers(subject, inbox.clone(), headers, body);
+        link.in_time(sending)
+            .await?
+            .map_err(|error| match error.kind() {
+                PublishErrorKind::MaxPayloadExceeded => Refusal::TooLarge(error.to_string()),
+                _ => Refusal::Other(error.to_string()),
+            })?;
     }
 
     // A denied message gets no answer. The others are waited for, since a cluster refuses a repeat of one on its way.

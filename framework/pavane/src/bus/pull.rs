@@ -68,12 +68,27 @@ impl Pull {
     }
 
     fn take(&mut self, message: async_nats::Message, batch: &mut Vec<Stored>) -> BusResult<()> {
-        let async_nats::Message { subject, reply, payload, headers, status, description, .. } = message;
+        let async_nats::Message {
+            subject,
+            reply,
+            payload,
+            headers,
+            status,
+            description,
+            ..
+        } = message;
         // A stored message may carry a status line of its own, but the server's notices have nothing to reply to.
-        let Some([deliveries, sequence, count, nanos, pending]) = reply.as_deref().and_then(numbers) else {
-            let unserved = headers.as_ref().and_then(|headers| headers.get("Nats-Pending-Messages"));
+        let Some([deliveries, sequence, count, nanos, pending]) =
+            reply.as_deref().and_then(numbers)
+        else {
+            let unserved = headers
+                .as_ref()
+                .and_then(|headers| headers.get("Nats-Pending-Messages"));
             let description = description.unwrap_or_default();
-            if let Some(Ok(limit @ 1..)) = description.strip_prefix("Exceeded MaxRequestBatch of ").map(str::parse) {
+            if let Some(Ok(limit @ 1..)) = description
+                .strip_prefix("Exceeded MaxRequestBatch of ")
+                .map(str::parse)
+            {
                 (self.batch, self.expected) = (limit, 0);
                 return Ok(());
             }
@@ -91,15 +106,25 @@ impl Pull {
                 // The next message alone is too large, as one is that was stored under a higher `max_payload`.
                 self.batch_bytes = self.batch_bytes.saturating_mul(2);
             }
-            self.expected = self.expected.saturating_sub(unserved.unwrap_or(self.expected));
+            self.expected = self
+                .expected
+                .saturating_sub(unserved.unwrap_or(self.expected));
             return Ok(());
         };
-        if self.count.as_mut().is_some_and(|seen| std::mem::replace(seen, count) + 1 != count) {
+        if self
+            .count
+            .as_mut()
+            .is_some_and(|seen| std::mem::replace(seen, count) + 1 != count)
+        {
             return Err(failed("a reader missed a message"));
         }
         self.expected = self.expected.saturating_sub(1);
         self.pending = pending;
-        let message = Message { subject, headers: headers.unwrap_or_default(), body: payload };
+        let message = Message {
+            subject,
+            headers: headers.unwrap_or_default(),
+            body: payload,
+        };
         let time = Timestamp::from_micros((nanos / 1000) as i64);
         batch.push(Stored::new(sequence, time, message).delivered(deliveries, reply));
         Ok(())
@@ -108,9 +133,19 @@ impl Pull {
 
 /// The numbers in an acknowledgement's subject, which has two more words before them in its longer form.
 fn numbers(reply: &str) -> Option<[u64; 5]> {
-    let before = if reply.bytes().filter(|&byte| byte == b'.').count() == 8 { 4 } else { 6 };
+    let before = if reply.bytes().filter(|&byte| byte == b'.').count() == 8 {
+        4
+    } else {
+        6
+    };
     let mut words = reply.split('.').skip(before).map(|word| word.parse().ok());
-    Some([words.next()??, words.next()??, words.next()??, words.next()??, words.next()??])
+    Some([
+        words.next()??,
+        words.next()??,
+        words.next()??,
+        words.next()??,
+        words.next()??,
+    ])
 }
 
 #[async_trait]
@@ -120,24 +155,43 @@ impl Feed for Pull {
             return Ok(std::mem::take(&mut self.first_batch));
         }
         if ask_for_more && self.expected <= self.batch / 2 {
-            let Self { batch, batch_bytes, .. } = *self;
-            let request = format!(r#"{{"batch":{batch},"max_bytes":{batch_bytes},"expires":{}}}"#, EXPIRY.as_nanos());
-            let sent = self.link.client.publish_with_reply(self.subject.clone(), self.inbox.clone(), request.into());
-            self.link.in_time(sent).await.map_err(failed)?.map_err(failed)?;
+            let Self {
+                batch, batch_bytes, ..
+            } = *self;
+            let request = format!(
+                r#"{{"batch":{batch},"max_bytes":{batch_bytes},"expires":{}}}"#,
+                EXPIRY.as_nanos()
+            );
+            let sent = self.link.client.publish_with_reply(
+                self.subject.clone(),
+                self.inbox.clone(),
+                request.into(),
+            );
+            self.link
+                .in_time(sent)
+                .await
+                .map_err(failed)?
+                .map_err(failed)?;
             self.expected += batch;
         }
         let mut batch = Vec::new();
         while self.expected > 0 && batch.is_empty() {
             // With its acks denied, a consumer would deliver the same messages for ever.
-            let is_own = |denied: &str| denied == self.subject.as_str() || denied.contains(&self.infix);
+            let is_own =
+                |denied: &str| denied == self.subject.as_str() || denied.contains(&self.infix);
             let first = tokio::select! { biased;
                 first = tokio::time::timeout(2 * EXPIRY, self.messages.next()) => first.ok().flatten(),
                 denied = self.denials.next(is_own) => {
                     return Err(Refusal::Denied(denied).into_error("a consumer cannot be used"));
                 }
             };
-            self.take(first.ok_or_else(|| failed("the consumer does not answer"))?, &mut batch)?;
-            while let Some(Some(message)) = tokio::task::unconstrained(self.messages.next()).now_or_never() {
+            self.take(
+                first.ok_or_else(|| failed("the consumer does not answer"))?,
+                &mut batch,
+            )?;
+            while let Some(Some(message)) =
+                tokio::task::unconstrained(self.messages.next()).now_or_never()
+            {
                 self.take(message, &mut batch)?;
             }
         }

@@ -34,7 +34,12 @@ pub(crate) async fn first_match(
     if filters.is_empty() {
         questions.push(bus.find(stream, start, EVERY_SUBJECT));
     }
-    Ok(try_join_all(questions).await?.into_iter().flatten().map(|stored| stored.sequence).min())
+    Ok(try_join_all(questions)
+        .await?
+        .into_iter()
+        .flatten()
+        .map(|stored| stored.sequence)
+        .min())
 }
 
 pub(super) struct Reader<B> {
@@ -55,7 +60,12 @@ pub(super) struct Reader<B> {
 }
 
 impl<B: Bus + 'static> Reader<B> {
-    pub async fn open(bus: B, stream: &Stream, start: Start, filters: &[String]) -> BusResult<Box<dyn Feed>> {
+    pub async fn open(
+        bus: B,
+        stream: &Stream,
+        start: Start,
+        filters: &[String],
+    ) -> BusResult<Box<dyn Feed>> {
         let state = bus.state(stream).await?;
         let passed = match start {
             Start::Sequence(sequence) => sequence.saturating_sub(1),
@@ -85,15 +95,18 @@ impl<B: Bus + 'static> Reader<B> {
     /// Once the copy is drained, finds out whether the leader has more.
     async fn compare_with_leader(&mut self) -> BusResult<()> {
         if self.is_drained && self.passed < self.end {
-            self.passed = match first_match(&self.bus, &self.stream, self.passed, &self.filters).await? {
-                Some(sequence) => sequence - 1,
-                None => self.end,
-            };
+            self.passed =
+                match first_match(&self.bus, &self.stream, self.passed, &self.filters).await? {
+                    Some(sequence) => sequence - 1,
+                    None => self.end,
+                };
         }
         if self.passed >= self.end {
             self.behind_since = None;
             self.moves = 0;
-        } else if self.is_drained && self.behind_since.get_or_insert_with(Instant::now).elapsed() >= PATIENCE {
+        } else if self.is_drained
+            && self.behind_since.get_or_insert_with(Instant::now).elapsed() >= PATIENCE
+        {
             self.move_to_another_copy().await?;
         }
         Ok(())
@@ -102,7 +115,9 @@ impl<B: Bus + 'static> Reader<B> {
     async fn move_to_another_copy(&mut self) -> BusResult<()> {
         if self.moves == MOST_MOVES {
             let sequence = self.passed + 1;
-            return Err(Error::Broker(format!("the stream's leader has message {sequence}, and no node delivers it")));
+            return Err(Error::Broker(format!(
+                "the stream's leader has message {sequence}, and no node delivers it"
+            )));
         }
         self.check_epoch().await?;
         self.moves += 1;
@@ -112,13 +127,18 @@ impl<B: Bus + 'static> Reader<B> {
     /// After a restart or an election, the same sequences may hold other messages.
     async fn check_epoch(&mut self) -> BusResult<()> {
         if self.bus.state(&self.stream).await?.epoch != self.epoch {
-            return Err(Error::Broker("the stream's leader changed while it was read".into()));
+            return Err(Error::Broker(
+                "the stream's leader changed while it was read".into(),
+            ));
         }
         Ok(())
     }
 
     async fn open_copy(&mut self) -> BusResult<()> {
-        self.copy = self.bus.read_any_copy(&self.stream, self.passed, &self.filters).await?;
+        self.copy = self
+            .bus
+            .read_any_copy(&self.stream, self.passed, &self.filters)
+            .await?;
         self.is_drained = self.copy.is_at_end();
         self.behind_since = None;
         Ok(())
@@ -130,7 +150,14 @@ impl<B: Bus + 'static> Reader<B> {
             return Err(failure);
         }
         self.check_epoch().await?;
-        let batch = crawl(&self.bus, &self.stream, self.passed, &self.filters, IN_FLIGHT).await?;
+        let batch = crawl(
+            &self.bus,
+            &self.stream,
+            self.passed,
+            &self.filters,
+            IN_FLIGHT,
+        )
+        .await?;
         match batch.last() {
             Some(last) if batch.iter().any(|stored| stored.is_odd) => self.passed = last.sequence,
             _ => return Err(failure),
@@ -185,18 +212,41 @@ mod tests {
         let world = World::new(seed, None);
         let broker = Broker::new(world.clone());
         for number in 1..=10 {
-            let subject = if number % 2 == 0 { "pavane.even" } else { "pavane.odd" };
-            broker.publish(Message::plain(subject.into(), number, Default::default()), false);
+            let subject = if number % 2 == 0 {
+                "pavane.even"
+            } else {
+                "pavane.odd"
+            };
+            broker.publish(
+                Message::plain(subject.into(), number, Default::default()),
+                false,
+            );
         }
-        let follower = Follower { last: 3, catches_up: Instant::now() + Duration::from_secs(3600) };
+        let follower = Follower {
+            last: 3,
+            catches_up: Instant::now() + Duration::from_secs(3600),
+        };
         broker.state.lock().stream(Broker::EVENTS).unwrap().follower = Some(follower);
-        MemoryBus { broker, site: Arc::new(Site { world, killed: Default::default() }), service: "reader".into() }
+        MemoryBus {
+            broker,
+            site: Arc::new(Site {
+                world,
+                killed: Default::default(),
+            }),
+            service: "reader".into(),
+        }
     }
 
     async fn sequences(mut feed: Box<dyn Feed>) -> Vec<u64> {
         let mut sequences = Vec::new();
         while !feed.is_at_end() {
-            sequences.extend(feed.next(true).await.unwrap().iter().map(|stored| stored.sequence));
+            sequences.extend(
+                feed.next(true)
+                    .await
+                    .unwrap()
+                    .iter()
+                    .map(|stored| stored.sequence),
+            );
         }
         sequences
     }
@@ -210,9 +260,15 @@ mod tests {
             let copy = bus.read_any_copy(&Stream::Events, 0, &even).await.unwrap();
             cut_short += usize::from(sequences(copy).await == [2]);
 
-            let filtered = bus.read(&Stream::Events, Start::Sequence(1), &even).await.unwrap();
+            let filtered = bus
+                .read(&Stream::Events, Start::Sequence(1), &even)
+                .await
+                .unwrap();
             assert_eq!(sequences(filtered).await, [2, 4, 6, 8, 10]);
-            let past_the_follower = bus.read(&Stream::Events, Start::Sequence(8), &[]).await.unwrap();
+            let past_the_follower = bus
+                .read(&Stream::Events, Start::Sequence(8), &[])
+                .await
+                .unwrap();
             assert_eq!(sequences(past_the_follower).await, [8, 9, 10]);
         }
         assert!(cut_short > 0, "no reader landed on the follower");

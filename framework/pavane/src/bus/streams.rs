@@ -33,15 +33,27 @@ pub(super) fn stream(config: &Config, name: &str, subject: &str) -> Value {
     stream
 }
 
-pub(super) fn consumer(start: Start, filters: impl IntoIterator<Item: AsRef<str>>, more: Value) -> Value {
+pub(super) fn consumer(
+    start: Start,
+    filters: impl IntoIterator<Item: AsRef<str>>,
+    more: Value,
+) -> Value {
     let mut config = match start {
         Start::Sequence(0 | 1) => json!({ "deliver_policy": "all" }),
-        Start::Sequence(sequence) => json!({ "deliver_policy": "by_start_sequence", "opt_start_seq": sequence }),
+        Start::Sequence(sequence) => {
+            json!({ "deliver_policy": "by_start_sequence", "opt_start_seq": sequence })
+        }
         Start::Time(time) => json!({ "deliver_policy": "by_start_time", "opt_start_time": time }),
         Start::New => json!({ "deliver_policy": "new" }),
     };
-    config["filter_subjects"] = filters.into_iter().map(|filter| Value::from(filter.as_ref())).collect();
-    more.as_object().into_iter().flatten().for_each(|(key, value)| config[key] = value.clone());
+    config["filter_subjects"] = filters
+        .into_iter()
+        .map(|filter| Value::from(filter.as_ref()))
+        .collect();
+    more.as_object()
+        .into_iter()
+        .flatten()
+        .for_each(|(key, value)| config[key] = value.clone());
     config
 }
 
@@ -57,9 +69,16 @@ pub(super) fn reader(name: &str) -> Value {
 /// The filters of both sets, less those that another one covers, since NATS refuses such a pair.
 pub(super) fn union(existing: &BTreeSet<String>, wanted: &BTreeSet<String>) -> BTreeSet<String> {
     let all = existing | wanted;
-    let covers =
-        |wide: &str, narrow: &str| subject_matches(wide, narrow) && (wide.ends_with('>') || !narrow.ends_with('>'));
-    all.iter().filter(|filter| !all.iter().any(|other| other != *filter && covers(other, filter))).cloned().collect()
+    let covers = |wide: &str, narrow: &str| {
+        subject_matches(wide, narrow) && (wide.ends_with('>') || !narrow.ends_with('>'))
+    };
+    all.iter()
+        .filter(|filter| {
+            !all.iter()
+                .any(|other| other != *filter && covers(other, filter))
+        })
+        .cloned()
+        .collect()
 }
 
 /// The settings of an existing stream that decide whether it suits.
@@ -86,12 +105,20 @@ impl Existing {
     }
 
     pub fn max_bytes(&self) -> Option<u64> {
-        u64::try_from(self.max_bytes).ok().filter(|&bytes| bytes > 0)
+        u64::try_from(self.max_bytes)
+            .ok()
+            .filter(|&bytes| bytes > 0)
     }
 
     /// The share of its tighter limit that this much takes.
     pub fn fullness(&self, bytes: u64, messages: u64) -> f64 {
-        let share = |used: u64, limit: i64| if limit > 0 { used as f64 / limit as f64 } else { 0.0 };
+        let share = |used: u64, limit: i64| {
+            if limit > 0 {
+                used as f64 / limit as f64
+            } else {
+                0.0
+            }
+        };
         share(bytes, self.max_bytes).max(share(messages, self.max_msgs))
     }
 
@@ -102,21 +129,45 @@ impl Existing {
 
     /// What is wrong with it, for a stream that must hold `subject` for `at_least`, or for good.
     pub fn problem(&self, subject: &str, at_least: Option<Duration>) -> Option<String> {
-        let expires = self.max_age().is_some_and(|max_age| at_least.is_none_or(|needed| max_age < needed));
+        let expires = self
+            .max_age()
+            .is_some_and(|max_age| at_least.is_none_or(|needed| max_age < needed));
         let evicts = "drops its oldest messages, read or not, when it reaches `max_bytes` or `max_msgs`: remove the \
                       limit, or set its `discard` to `new`";
-        let denies_purge = "has `deny_purge`, so its service could never trim it: create it again without that";
+        let denies_purge =
+            "has `deny_purge`, so its service could never trim it: create it again without that";
         let problems = [
-            (!self.subjects.iter().any(|own| own == subject), format!("must have the subject {subject}")),
-            (self.retention != Retention::Limits, "must have `limits` retention".into()),
+            (
+                !self.subjects.iter().any(|own| own == subject),
+                format!("must have the subject {subject}"),
+            ),
+            (
+                self.retention != Retention::Limits,
+                "must have `limits` retention".into(),
+            ),
             (self.storage != "file", "must have `file` storage".into()),
-            (self.max_msgs_per_subject > 0, "must have no limit for each subject".into()),
+            (
+                self.max_msgs_per_subject > 0,
+                "must have no limit for each subject".into(),
+            ),
             (self.evicts(), evicts.into()),
-            (self.sealed, "is sealed, and takes no more messages: delete it, and it is made and filled again".into()),
+            (
+                self.sealed,
+                "is sealed, and takes no more messages: delete it, and it is made and filled again"
+                    .into(),
+            ),
             (at_least.is_none() && self.deny_purge, denies_purge.into()),
-            (at_least.is_none() && expires, "must not drop messages by age".into()),
-            (expires, "must keep events at least as long as PAVANE_OUTBOX_RETENTION".into()),
+            (
+                at_least.is_none() && expires,
+                "must not drop messages by age".into(),
+            ),
+            (
+                expires,
+                "must keep events at least as long as PAVANE_OUTBOX_RETENTION".into(),
+            ),
         ];
-        problems.into_iter().find_map(|(found, problem)| found.then_some(problem))
+        problems
+            .into_iter()
+            .find_map(|(found, problem)| found.then_some(problem))
     }
 }

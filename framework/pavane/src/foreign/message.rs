@@ -63,7 +63,11 @@ impl IdRule {
     }
 
     /// `None` for a CloudEvent of another type than `only_type`.
-    pub(super) fn read(&self, stored: &Stored, only_type: Option<&str>) -> Result<Option<Content>, String> {
+    pub(super) fn read(
+        &self,
+        stored: &Stored,
+        only_type: Option<&str>,
+    ) -> Result<Option<Content>, String> {
         let body = Json(stored.message().body.clone());
         let trace = Trace::from_headers(stored.message().all_pairs());
         let id = match self {
@@ -71,9 +75,15 @@ impl IdRule {
             Self::Position => format!("{}@{}", stored.sequence, stored.time),
             Self::Header(name) => required(stored, name)?.into(),
             Self::Field(pointer) | Self::RoundedField(pointer) => {
-                match body.parse::<Value>().map_err(|error| error.to_string())?.pointer(pointer) {
+                match body
+                    .parse::<Value>()
+                    .map_err(|error| error.to_string())?
+                    .pointer(pointer)
+                {
                     Some(Value::String(text)) if !text.is_empty() => text.clone(),
-                    Some(Value::Number(rounded)) if rounded.is_f64() && matches!(self, Self::Field(_)) => {
+                    Some(Value::Number(rounded))
+                        if rounded.is_f64() && matches!(self, Self::Field(_)) =>
+                    {
                         number::id(&body, pointer, rounded)?
                     }
                     Some(Value::Number(number)) => number.to_string(),
@@ -86,11 +96,17 @@ impl IdRule {
 }
 
 fn header<'a>(stored: &'a Stored, name: &str) -> Option<&'a str> {
-    stored.message().pairs().find(|(other, _)| other.eq_ignore_ascii_case(name)).map(|(_, value)| value.trim())
+    stored
+        .message()
+        .pairs()
+        .find(|(other, _)| other.eq_ignore_ascii_case(name))
+        .map(|(_, value)| value.trim())
 }
 
 fn required<'a>(stored: &'a Stored, name: &str) -> Result<&'a str, String> {
-    header(stored, name).filter(|value| !value.is_empty()).ok_or_else(|| format!("it has no {name} header"))
+    header(stored, name)
+        .filter(|value| !value.is_empty())
+        .ok_or_else(|| format!("it has no {name} header"))
 }
 
 fn cloud_event(
@@ -99,17 +115,30 @@ fn cloud_event(
     mut trace: Trace,
     only_type: Option<&str>,
 ) -> Result<Option<Content>, String> {
-    let content_type = header(stored, "content-type").unwrap_or_default().to_lowercase();
-    let is_structured = content_type.starts_with("application/cloudevents") || header(stored, "ce-id").is_none();
+    let content_type = header(stored, "content-type")
+        .unwrap_or_default()
+        .to_lowercase();
+    let is_structured =
+        content_type.starts_with("application/cloudevents") || header(stored, "ce-id").is_none();
     let (id, source, kind) = if is_structured {
-        let event: Structured = body.parse().map_err(|error| format!("it is not a CloudEvent: {error}"))?;
+        let event: Structured = body
+            .parse()
+            .map_err(|error| format!("it is not a CloudEvent: {error}"))?;
         body = match event.data_base64 {
-            Some(text) => Json(BASE64_STANDARD.decode(text).map_err(|error| error.to_string())?.into()),
+            Some(text) => Json(
+                BASE64_STANDARD
+                    .decode(text)
+                    .map_err(|error| error.to_string())?
+                    .into(),
+            ),
             None => event.data.unwrap_or(Json("null".into())),
         };
         if trace.parent.is_empty() {
             trace = Trace::from_headers([
-                ("traceparent", event.traceparent.as_str().unwrap_or_default()),
+                (
+                    "traceparent",
+                    event.traceparent.as_str().unwrap_or_default(),
+                ),
                 ("tracestate", event.tracestate.as_str().unwrap_or_default()),
                 ("baggage", &trace.baggage),
             ]);
@@ -117,9 +146,15 @@ fn cloud_event(
         (event.id, event.source, event.kind)
     } else {
         let attribute = |name| {
-            decode_attribute(required(stored, name)?).map(String::from).map_err(|error| format!("{name}: {error}"))
+            decode_attribute(required(stored, name)?)
+                .map(String::from)
+                .map_err(|error| format!("{name}: {error}"))
         };
-        (attribute("ce-id")?, attribute("ce-source")?, attribute("ce-type")?)
+        (
+            attribute("ce-id")?,
+            attribute("ce-source")?,
+            attribute("ce-type")?,
+        )
     };
     if only_type.is_some_and(|only| only != kind) {
         return Ok(None);
@@ -127,5 +162,9 @@ fn cloud_event(
     if id.trim().is_empty() {
         return Err("its CloudEvents `id` is empty, so it cannot be told from other events".into());
     }
-    Ok(Some(Content { id: format!("{}:{source}{id}", source.len()), body, trace }))
+    Ok(Some(Content {
+        id: format!("{}:{source}{id}", source.len()),
+        body,
+        trace,
+    }))
 }

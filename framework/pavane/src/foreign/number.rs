@@ -13,7 +13,8 @@ const EXACT_DIGITS: usize = 15;
 ///
 /// Stores hold ids that were made from the float. It stays the id wherever it stands for this number alone.
 pub(super) fn id(body: &Json, pointer: &str, rounded: &Number) -> Result<String, String> {
-    let written = written_at(body, pointer).ok_or_else(|| format!("the number at {pointer} cannot be read"))?;
+    let written = written_at(body, pointer)
+        .ok_or_else(|| format!("the number at {pointer} cannot be read"))?;
     let rounded = rounded.to_string();
     let digits = significant_digits(written);
     if digits.len() <= EXACT_DIGITS || digits == significant_digits(&rounded) {
@@ -28,10 +29,14 @@ fn written_at<'a>(body: &'a Json, pointer: &str) -> Option<&'a str> {
     let mut text = body.parse::<&RawValue>().ok()?.get();
     for token in pointer.split('/').skip(1) {
         let value = if text.starts_with('[') {
-            *serde_json::from_str::<Vec<&RawValue>>(text).ok()?.get(token.parse::<usize>().ok()?)?
+            *serde_json::from_str::<Vec<&RawValue>>(text)
+                .ok()?
+                .get(token.parse::<usize>().ok()?)?
         } else {
             let name = token.replace("~1", "/").replace("~0", "~");
-            *serde_json::from_str::<BTreeMap<String, &RawValue>>(text).ok()?.get(&name)?
+            *serde_json::from_str::<BTreeMap<String, &RawValue>>(text)
+                .ok()?
+                .get(&name)?
         };
         text = value.get();
     }
@@ -54,7 +59,11 @@ mod tests {
 
     fn id_by(rule: IdRule, number: impl std::fmt::Display) -> String {
         let body = format!(r#" {{"id": 0, "a/b": [{{}}, {{ "id" : {number} }}]}}"#);
-        let stored = Stored::new(1, Default::default(), Message::plain("theirs".into(), "", body.into()));
+        let stored = Stored::new(
+            1,
+            Default::default(),
+            Message::plain("theirs".into(), "", body.into()),
+        );
         rule.read(&stored, None).unwrap().unwrap().id
     }
 
@@ -64,9 +73,20 @@ mod tests {
 
     #[test]
     fn a_number_that_survives_rounding_keeps_the_id_that_stores_hold() {
-        let numbers = ["7", "-7", "18446744073709551615", "1.50", "1e3", "1700000000.123456", "100000000000000000000"];
+        let numbers = [
+            "7",
+            "-7",
+            "18446744073709551615",
+            "1.50",
+            "1e3",
+            "1700000000.123456",
+            "100000000000000000000",
+        ];
         for number in numbers {
-            assert_eq!(id(number), id_by(IdRule::RoundedField(POINTER.into()), number));
+            assert_eq!(
+                id(number),
+                id_by(IdRule::RoundedField(POINTER.into()), number)
+            );
         }
         assert_eq!([id("7"), id("1.50"), id("1e3")], ["7", "1.5", "1000.0"]);
     }

@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use pavane_protocol::stored::{
-    As, Cause1, DecodeError, Emitter1, Envelope1, FieldReader, FieldWriter, Layout, Owner1, Payload1, Phase1, SagaRef1,
-    Same, Step1, Trace1,
+    As, Cause1, DecodeError, Emitter1, Envelope1, FieldReader, FieldWriter, Layout, Owner1,
+    Payload1, Phase1, SagaRef1, Same, Step1, Trace1,
 };
 use pavane_protocol::{
-    Cause, Emitter, Envelope, EventId, Name, Owner, Payload, Phase, SagaRef, Step, Timestamp, Trace, Version,
+    Cause, Emitter, Envelope, EventId, Name, Owner, Payload, Phase, SagaRef, Step, Timestamp,
+    Trace, Version,
 };
 use serde::{Deserialize, Serialize};
 
@@ -116,13 +117,21 @@ impl Layout for Work {
     type Body = Work1;
 
     fn write_fields(&self, fields: &mut FieldWriter) {
-        fields.put(OWES, self.owes.map(|owes| (owes.completion, owes.compensation)));
+        fields.put(
+            OWES,
+            self.owes.map(|owes| (owes.completion, owes.compensation)),
+        );
         fields.put(IS_AT_MOST_ONCE, self.is_at_most_once.then_some(()));
         fields.put(ACCEPTED, self.accepted);
     }
 
     fn read_fields(&mut self, fields: &mut FieldReader<'_>) -> Result<(), DecodeError> {
-        self.owes = fields.take(OWES)?.map(|(completion, compensation)| Obligations { completion, compensation });
+        self.owes = fields
+            .take(OWES)?
+            .map(|(completion, compensation)| Obligations {
+                completion,
+                compensation,
+            });
         self.is_at_most_once = fields.take::<()>(IS_AT_MOST_ONCE)?.is_some();
         self.accepted = fields.take(ACCEPTED)?;
         Ok(())

@@ -24,7 +24,9 @@ pub(crate) fn to_stored(value: &impl Layout) -> Bytes {
 
 /// A body with no trailer: for hashing, for a note to other replicas, or as part of a value that has one.
 pub(crate) fn encode(value: &impl Serialize) -> Bytes {
-    postcard::to_stdvec(value).expect("Pavane's own types always encode").into()
+    postcard::to_stdvec(value)
+        .expect("Pavane's own types always encode")
+        .into()
 }
 
 /// Reads what [`to_stored`] or [`encode`] wrote. `what` names it in an error.
@@ -52,11 +54,16 @@ pub(crate) fn compress(plain: &[u8]) -> Bytes {
 
 pub(crate) fn unpack<T: Layout>(what: impl Debug, bytes: &[u8]) -> StoreResult<T> {
     let plain = match lz4_flex::block::uncompressed_size(bytes) {
-        Ok((size, block)) if size <= bytes.len() * MAX_COMPRESSION => lz4_flex::block::decompress(block, size).ok(),
+        Ok((size, block)) if size <= bytes.len() * MAX_COMPRESSION => {
+            lz4_flex::block::decompress(block, size).ok()
+        }
         _ => None,
     };
     match plain {
         Some(plain) => decode(what, &plain),
-        None => Err(unreadable(what, DecodeError::Damaged("it does not decompress".into()))),
+        None => Err(unreadable(
+            what,
+            DecodeError::Damaged("it does not decompress".into()),
+        )),
     }
 }

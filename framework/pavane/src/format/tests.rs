@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pavane_protocol::{
-    Cause, Conduct, Decision, Emitter, Ending, Envelope, EventId, Json, Mark, Owner, Payload, Phase, Role, RunId,
-    SagaRef, Signal, Step, StepSet, Timestamp, Trace, Version,
+    Cause, Conduct, Decision, Emitter, Ending, Envelope, EventId, Json, Mark, Owner, Payload,
+    Phase, Role, RunId, SagaRef, Signal, Step, StepSet, Timestamp, Trace, Version,
 };
 use uuid::Uuid;
 
@@ -27,30 +27,65 @@ fn id(byte: u8) -> EventId {
 }
 
 fn payload() -> Payload {
-    Payload { name: "paid".into(), version: 2, body: Json("{}".into()), fields: "!card".into() }
+    Payload {
+        name: "paid".into(),
+        version: 2,
+        body: Json("{}".into()),
+        fields: "!card".into(),
+    }
 }
 
 fn saga() -> SagaRef {
     let plan = "A,B:1!".parse().unwrap();
-    SagaRef { kind: "sale".into(), id: "s".into(), run: RunId(id(1).0), plan, deadline: Some(time(9)) }
+    SagaRef {
+        kind: "sale".into(),
+        id: "s".into(),
+        run: RunId(id(1).0),
+        plan,
+        deadline: Some(time(9)),
+    }
 }
 
 fn event() -> Envelope {
     Envelope {
         cause: Some(id(3)),
         to: Some("to".into()),
-        emitter: Some(Emitter { entity: "e".into(), key: "k".into(), version: Version(4) }),
+        emitter: Some(Emitter {
+            entity: "e".into(),
+            key: "k".into(),
+            version: Version(4),
+        }),
         saga: Some(saga()),
-        outcome: Some((1, Mark::Succeeded { skipped: true, completing: StepSet(2) })),
-        trace: Trace { parent: "p".into(), state: "s".into(), baggage: "b".into() },
+        outcome: Some((
+            1,
+            Mark::Succeeded {
+                skipped: true,
+                completing: StepSet(2),
+            },
+        )),
+        trace: Trace {
+            parent: "p".into(),
+            state: "s".into(),
+            baggage: "b".into(),
+        },
         ..Envelope::new(id(2), "shop".into(), time(5), payload())
     }
 }
 
 fn saga_record() -> SagaRecord {
     let saga = saga();
-    let mut owner = Owner::new(&saga.plan, false, saga.deadline, Duration::from_secs(60), time(1));
-    let rejected = Signal::Rejected { step: 1, begun: true, cause: Cause::Rejected(payload()) };
+    let mut owner = Owner::new(
+        &saga.plan,
+        false,
+        saga.deadline,
+        Duration::from_secs(60),
+        time(1),
+    );
+    let rejected = Signal::Rejected {
+        step: 1,
+        begun: true,
+        cause: Cause::Rejected(payload()),
+    };
     owner.hear(&saga.plan, &rejected, time(2), &mut Vec::new());
     SagaRecord {
         saga,
@@ -69,12 +104,33 @@ fn saga_record() -> SagaRecord {
 }
 
 fn work() -> Work {
-    let (role, mut step) = (Role::step(&saga().plan, 1, Conduct::default()), Step::default());
-    step.hear(&role, &Signal::Succeeded { step: 0, skipped: false, completing: StepSet(1) });
+    let (role, mut step) = (
+        Role::step(&saga().plan, 1, Conduct::default()),
+        Step::default(),
+    );
+    step.hear(
+        &role,
+        &Signal::Succeeded {
+            step: 0,
+            skipped: false,
+            completing: StepSet(1),
+        },
+    );
     step.hear(&role, &Signal::Halt(Cause::Deadline(Some("A".into()))));
     step.end(&role, Ending::Spawned);
-    step.hear(&role, &Signal::Decided { decision: Decision::Abort(Cause::Parent), settled: StepSet(4) });
-    let claim = Claim { token: 6, holder: "replica".into(), since: time(7), until: time(8) };
+    step.hear(
+        &role,
+        &Signal::Decided {
+            decision: Decision::Abort(Cause::Parent),
+            settled: StepSet(4),
+        },
+    );
+    let claim = Claim {
+        token: 6,
+        holder: "replica".into(),
+        since: time(7),
+        until: time(8),
+    };
     Work {
         handler: "sale.B".into(),
         identity: Some(id(1)),
@@ -84,8 +140,16 @@ fn work() -> Work {
         payloads: vec![payload()],
         answer: Some((true, payload())),
         child: Some(Key::of(b"child")),
-        abort: Some(Cause::Requested { by: "by".into(), why: "why".into() }),
-        job: Some(Job { phase: Phase::Compensate, attempts: 2, error: "no".into(), state: JobState::Claimed(claim) }),
+        abort: Some(Cause::Requested {
+            by: "by".into(),
+            why: "why".into(),
+        }),
+        job: Some(Job {
+            phase: Phase::Compensate,
+            attempts: 2,
+            error: "no".into(),
+            state: JobState::Claimed(claim),
+        }),
         latest: time(6),
         forgettable: true,
         owes: None,
@@ -95,14 +159,32 @@ fn work() -> Work {
 }
 
 fn row() -> Row {
-    let abort = Some(Cause::Failed { step: "A".into(), error: "no".into() });
-    let call = Call { abort, ..Call::direct(Origin::default(), time(4), id(5)) };
+    let abort = Some(Cause::Failed {
+        step: "A".into(),
+        error: "no".into(),
+    });
+    let call = Call {
+        abort,
+        ..Call::direct(Origin::default(), time(4), id(5))
+    };
     let entities = vec![(Key::of(b"e"), Some((Version(1), "v".into())))];
     Row {
-        writes: vec![Record { key: Key::of(b"k"), version: Version(2), due: Some(time(3)), value: "v".into() }],
+        writes: vec![Record {
+            key: Key::of(b"k"),
+            version: Version(2),
+            due: Some(time(3)),
+            value: "v".into(),
+        }],
         deletes: vec![(Key::of(b"d"), Version(4))],
         events: vec![Arc::new(event())],
-        redo: vec![Redo { call, replay: Some(Replay { payloads: vec![payload()], entities, answer: 9 }) }],
+        redo: vec![Redo {
+            call,
+            replay: Some(Replay {
+                payloads: vec![payload()],
+                entities,
+                answer: 9,
+            }),
+        }],
     }
 }
 
@@ -111,19 +193,28 @@ fn pin_body<T: Layout>(body: &str) -> T {
     let body = hex::decode(body).unwrap();
     let value: T = decode("the pinned body", &body).unwrap();
     let stored = to_stored(&value);
-    assert_eq!(hex::encode(&stored[..stored.len() - 4]), hex::encode([&body[..], &[2]].concat()));
+    assert_eq!(
+        hex::encode(&stored[..stored.len() - 4]),
+        hex::encode([&body[..], &[2]].concat())
+    );
     value
 }
 
 fn assert_pinned<T: Layout>(value: &T, body: &str) {
-    assert_eq!(hex::encode(to_stored(value)), hex::encode(to_stored(&pin_body::<T>(body))));
+    assert_eq!(
+        hex::encode(to_stored(value)),
+        hex::encode(to_stored(&pin_body::<T>(body)))
+    );
 }
 
 /// The stored value must end in this trailer, and read back with its fields.
 fn assert_trailer<T: Layout>(value: &T, body: &str, trailer: &str) {
     let stored = to_stored(value);
     assert_eq!(hex::encode(&stored), [body, trailer].concat());
-    assert_eq!(to_stored(&decode::<T>("the value", &stored).unwrap()), stored);
+    assert_eq!(
+        to_stored(&decode::<T>("the value", &stored).unwrap()),
+        stored
+    );
 }
 
 // The first release wrote these for the values above.
@@ -155,9 +246,17 @@ fn a_saga_keeps_its_bytes() {
 #[test]
 fn work_keeps_its_bytes() {
     assert_pinned(&work(), WORK);
-    let owes = Some(Obligations { completion: true, compensation: false });
+    let owes = Some(Obligations {
+        completion: true,
+        compensation: false,
+    });
     assert_trailer(
-        &Work { owes, is_at_most_once: true, accepted: Some(true), ..work() },
+        &Work {
+            owes,
+            is_at_most_once: true,
+            accepted: Some(true),
+            ..work()
+        },
         WORK,
         "02020201000400060101924d72ec",
     );
@@ -170,19 +269,37 @@ fn a_log_row_keeps_its_bytes() {
 
 #[test]
 fn a_journal_entry_keeps_its_bytes() {
-    let rows = vec![LogRow { id: Version(3), body: "b".into() }];
-    assert_pinned(&Entry::Rows { sent: vec![(Version(1), 2)], rows }, "0001010201030162");
+    let rows = vec![LogRow {
+        id: Version(3),
+        body: "b".into(),
+    }];
+    assert_pinned(
+        &Entry::Rows {
+            sent: vec![(Version(1), 2)],
+            rows,
+        },
+        "0001010201030162",
+    );
     assert_pinned(&Entry::Ids(vec![Version(1)]), "010101");
     assert_pinned(&Entry::Begin, "02");
     assert_pinned(&Entry::Records("r".into()), "030172");
-    assert_pinned(&Entry::End { is_whole: true, has_sql: false }, "040100");
+    assert_pinned(
+        &Entry::End {
+            is_whole: true,
+            has_sql: false,
+        },
+        "040100",
+    );
 }
 
 #[test]
 fn a_frame_and_a_stores_identity_keep_their_bytes() {
     let store = format!("10{}", "07".repeat(16));
     let frame: Frame = pin_body(&format!("01{store}0501000162"));
-    assert_eq!((frame.store, frame.count, frame.writer.is_none()), (id(7).0, 5, true));
+    assert_eq!(
+        (frame.store, frame.count, frame.writer.is_none()),
+        (id(7).0, 5, true)
+    );
     let identity: Identity = pin_body(&format!("03612e62{store}01{store}0506070108120100"));
     assert_eq!(identity.count, 5);
 }

@@ -2,7 +2,9 @@
 
 use std::time::SystemTime;
 
-use pavane_protocol::{Cause, Emitter, EventId, Name, Phase, RunId, SagaRef, Timestamp, Trace, Version};
+use pavane_protocol::{
+    Cause, Emitter, EventId, Name, Phase, RunId, SagaRef, Timestamp, Trace, Version,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::key::{Key, Scope};
@@ -24,7 +26,13 @@ pub(crate) struct Origin {
 impl Origin {
     pub fn of(event: &pavane_protocol::Envelope) -> Self {
         let (saga, to, emitter) = (event.saga.clone(), event.to.clone(), event.emitter.clone());
-        Self { event: Some(event.id), saga, to, emitter, trace: event.trace.clone() }
+        Self {
+            event: Some(event.id),
+            saga,
+            to,
+            emitter,
+            trace: event.trace.clone(),
+        }
     }
 }
 
@@ -65,15 +73,27 @@ impl Call {
     /// What a bare `#[key]` stands for: the key that the event or timer was addressed to, else the id of its saga,
     /// else the key of the entity that emitted it.
     pub fn key(&self) -> Result<&str> {
-        let Origin { to, saga, emitter, .. } = &self.origin;
-        let key = to.as_ref().or(saga.as_ref().map(|saga| &saga.id)).or(emitter.as_ref().map(|emitter| &emitter.key));
-        let none = || Failure::fatal("the event has no address, saga or entity, so write `#[key(expression)]`");
+        let Origin {
+            to, saga, emitter, ..
+        } = &self.origin;
+        let key = to
+            .as_ref()
+            .or(saga.as_ref().map(|saga| &saga.id))
+            .or(emitter.as_ref().map(|emitter| &emitter.key));
+        let none = || {
+            Failure::fatal(
+                "the event has no address, saga or entity, so write `#[key(expression)]`",
+            )
+        };
         key.map(Name::as_str).ok_or_else(none)
     }
 
     /// What [`Service::finish`](crate::Service::finish) needs to find this step. Outside a saga it finds nothing.
     pub fn token(&self) -> Token {
-        self.origin.saga.as_ref().map_or(RunId(uuid::Uuid::nil()), |saga| saga.run)
+        self.origin
+            .saga
+            .as_ref()
+            .map_or(RunId(uuid::Uuid::nil()), |saga| saga.run)
     }
 
     /// The id of the event that led to this call. A timer and a saga's first step have none.
@@ -83,7 +103,10 @@ impl Call {
 
     /// The key and version of the entity whose change the event reports. Later changes have higher versions.
     pub fn emitter(&self) -> Option<(&str, Version)> {
-        self.origin.emitter.as_ref().map(|emitter| (emitter.key.as_str(), emitter.version))
+        self.origin
+            .emitter
+            .as_ref()
+            .map(|emitter| (emitter.key.as_str(), emitter.version))
     }
 
     /// In a compensation: why the saga was aborted.
@@ -112,7 +135,11 @@ impl Call {
     }
 
     fn key_of(&self, phase: Phase) -> String {
-        EventId::derived(&format!("{}/{phase}", self.handler), self.identity.0.as_bytes()).to_string()
+        EventId::derived(
+            &format!("{}/{phase}", self.handler),
+            self.identity.0.as_bytes(),
+        )
+        .to_string()
     }
 
     /// The W3C headers that carry the saga's trace into an outside call.

@@ -64,7 +64,11 @@ impl Deref for Context {
 
 impl Context {
     pub(crate) fn new(call: Call) -> Self {
-        Self { call, loaded: BTreeMap::new(), effects: Effects::default() }
+        Self {
+            call,
+            loaded: BTreeMap::new(),
+            effects: Effects::default(),
+        }
     }
 
     fn attempt<T>(&mut self, result: Result<T, Error>, keep: impl FnOnce(&mut Effects, T)) {
@@ -76,21 +80,28 @@ impl Context {
 
     /// Publishes an event.
     pub fn emit<E: Event>(&mut self, event: &E) {
-        self.attempt(encode(event), |effects, event| effects.events.push((None, event)));
+        self.attempt(encode(event), |effects, event| {
+            effects.events.push((None, event))
+        });
     }
 
     /// Publishes an event addressed to a key, which its handlers get through a bare `#[key]`.
     pub fn send<E: Event>(&mut self, to: &str, event: &E) {
-        let event = check_id(to).map_err(Error::from).and_then(|()| encode(event));
-        self.attempt(event, |effects, event| effects.events.push((Some(to.into()), event)));
+        let event = check_id(to)
+            .map_err(Error::from)
+            .and_then(|()| encode(event));
+        self.attempt(event, |effects, event| {
+            effects.events.push((Some(to.into()), event))
+        });
     }
 
     /// Publishes plain JSON to a subject of someone else's stream, with a `Nats-Msg-Id` and no other header.
     pub fn publish(&mut self, subject: &str, body: &impl Serialize) {
         let body = value::write_only(subject, body);
-        self.attempt(body.and_then(|body| plain::message(subject, body)), |effects, message| {
-            effects.messages.push(message)
-        });
+        self.attempt(
+            body.and_then(|body| plain::message(subject, body)),
+            |effects, message| effects.messages.push(message),
+        );
     }
 
     /// Hands `event` to this service's `#[on(timer)]` handler after a delay. It replaces the timer of the same type
@@ -106,39 +117,63 @@ impl Context {
 
     fn timer<E: Event>(&mut self, key: &str, set: Result<Option<(Duration, Payload)>, Error>) {
         let set = check_id(key).map_err(Error::from).and(set);
-        self.attempt(set, |effects, set| effects.timers.push(Timer { event: E::NAME, key: key.into(), set }));
+        self.attempt(set, |effects, set| {
+            effects.timers.push(Timer {
+                event: E::NAME,
+                key: key.into(),
+                set,
+            })
+        });
     }
 
     /// Changes an entity in the commit that records the handler's result. This is how an outside handler writes.
     ///
     /// `change` runs after the handler has returned, and again if the commit has to be redone.
-    pub fn update<T: Entity>(&mut self, key: &str, change: impl Fn(&mut One<T>) + Send + Sync + 'static) {
+    pub fn update<T: Entity>(
+        &mut self,
+        key: &str,
+        change: impl Fn(&mut One<T>) + Send + Sync + 'static,
+    ) {
         let name = Name::from(key);
-        self.attempt(Key::entity(&self.call.scope, T::NAME, key), |effects, key| {
-            let chosen = (name, key.clone());
-            let change = move |cx: &mut Context| {
-                let mut entity = One::open(cx, chosen.clone())?;
-                change(&mut entity);
-                entity.close(cx)
-            };
-            effects.changes.push((key, Arc::new(change)));
-        });
+        self.attempt(
+            Key::entity(&self.call.scope, T::NAME, key),
+            |effects, key| {
+                let chosen = (name, key.clone());
+                let change = move |cx: &mut Context| {
+                    let mut entity = One::open(cx, chosen.clone())?;
+                    change(&mut entity);
+                    entity.close(cx)
+                };
+                effects.changes.push((key, Arc::new(change)));
+            },
+        );
     }
 
     /// Starts a saga that this service owns. If the id is taken, nothing is started.
     pub fn start<S: Saga>(&mut self, id: &str, request: &S::Request) {
-        self.attempt(Start::new::<S>(id, request), |effects, start| effects.starts.push(start));
+        self.attempt(Start::new::<S>(id, request), |effects, start| {
+            effects.starts.push(start)
+        });
     }
 
     /// Finishes one of this service's waiting steps, as [`Service::finish`](crate::Service::finish) does.
-    pub fn finish<T: Step>(&mut self, _step: T, token: Token, result: Result<T::Output, T::Rejection>) {
-        self.attempt(Finishing::new::<T>(token, &result), |effects, finish| effects.finishes.push(finish));
+    pub fn finish<T: Step>(
+        &mut self,
+        _step: T,
+        token: Token,
+        result: Result<T::Output, T::Rejection>,
+    ) {
+        self.attempt(Finishing::new::<T>(token, &result), |effects, finish| {
+            effects.finishes.push(finish)
+        });
     }
 
     /// Asks the owner to abort the saga that this call belongs to. The owner may have committed it already.
     pub fn abort(&mut self, why: impl Into<String>) {
         let none = || Error::Invalid("`abort` was called outside any saga".into());
         let saga = self.call.origin.saga.as_ref().map(drop).ok_or_else(none);
-        self.attempt(saga, |effects, ()| effects.abort = Some(cut_short(why.into())));
+        self.attempt(saga, |effects, ()| {
+            effects.abort = Some(cut_short(why.into()))
+        });
     }
 }

@@ -48,7 +48,14 @@ impl<T> DerefMut for One<T> {
 impl<T: Entity> One<T> {
     /// An entity outside any store, for calling a handler in a unit test.
     pub fn new(key: &str, value: Option<T>) -> Self {
-        Self { name: key.into(), key: Key::default(), stored: None, unknown: Default::default(), value, touched: false }
+        Self {
+            name: key.into(),
+            key: Key::default(),
+            stored: None,
+            unknown: Default::default(),
+            value,
+            touched: false,
+        }
     }
 
     /// Its key.
@@ -82,7 +89,9 @@ impl<T: Entity> One<T> {
     /// The entity, which must exist: if it does not, the work is parked.
     pub fn existing(&mut self) -> Result<&mut T> {
         self.touched = true;
-        self.value.as_mut().ok_or_else(|| Failure::fatal(format_args!("there is no {} {:?}", T::NAME, self.name)))
+        self.value
+            .as_mut()
+            .ok_or_else(|| Failure::fatal(format_args!("there is no {} {:?}", T::NAME, self.name)))
     }
 
     #[doc(hidden)]
@@ -94,11 +103,26 @@ impl<T: Entity> One<T> {
 
     #[doc(hidden)]
     pub fn open(cx: &mut Context, (name, key): (Name, Key)) -> Result<Self> {
-        let twice =
-            || Failure::fatal(format_args!("two parameters name the {} {name:?}: take both in one `Many`", T::NAME));
+        let twice = || {
+            Failure::fatal(format_args!(
+                "two parameters name the {} {name:?}: take both in one `Many`",
+                T::NAME
+            ))
+        };
         let stored = cx.loaded.remove(&key).ok_or_else(twice)?;
-        let (value, unknown) = stored.as_ref().map(|(_, bytes)| entity::decode(&name, bytes)).transpose()?.unzip();
-        Ok(Self { name, key, stored, unknown: unknown.unwrap_or_default(), value, touched: false })
+        let (value, unknown) = stored
+            .as_ref()
+            .map(|(_, bytes)| entity::decode(&name, bytes))
+            .transpose()?
+            .unzip();
+        Ok(Self {
+            name,
+            key,
+            stored,
+            unknown: unknown.unwrap_or_default(),
+            value,
+            touched: false,
+        })
     }
 
     /// Opens an entity that cannot be read, as if it did not exist. Closing it replaces what is stored.
@@ -107,12 +131,23 @@ impl<T: Entity> One<T> {
             return Err(Error::NotFound(format!("there is no {} {name:?}", T::NAME)).into());
         };
         match entity::decode::<T>(&name, &bytes) {
-            Ok(_) => Err(Error::Conflict(format!("the {} {name:?} can be read, and needs no repair", T::NAME)).into()),
+            Ok(_) => Err(Error::Conflict(format!(
+                "the {} {name:?} can be read, and needs no repair",
+                T::NAME
+            ))
+            .into()),
             Err(failure) if failure.severity == Severity::Newer => Err(failure),
             Err(_) => {
                 // The damage may lie in the checksum alone, so not even an equal value counts as unchanged.
                 let stored = Some((version, Bytes::new()));
-                Ok(Self { name, key, stored, unknown: UnknownFields::default(), value: None, touched: true })
+                Ok(Self {
+                    name,
+                    key,
+                    stored,
+                    unknown: UnknownFields::default(),
+                    value: None,
+                    touched: true,
+                })
             }
         }
     }
@@ -120,9 +155,22 @@ impl<T: Entity> One<T> {
     #[doc(hidden)]
     pub fn close(self, cx: &mut Context) -> Result<()> {
         if self.touched {
-            let value = self.value.as_ref().map(|value| entity::encode(value, &self.unknown)).transpose()?;
-            if value.as_deref().map(entity::content) != self.stored.as_ref().map(|(_, bytes)| entity::content(bytes)) {
-                let emitter = Emitter { entity: T::NAME.into(), key: self.name, version: Version::default() };
+            let value = self
+                .value
+                .as_ref()
+                .map(|value| entity::encode(value, &self.unknown))
+                .transpose()?;
+            if value.as_deref().map(entity::content)
+                != self
+                    .stored
+                    .as_ref()
+                    .map(|(_, bytes)| entity::content(bytes))
+            {
+                let emitter = Emitter {
+                    entity: T::NAME.into(),
+                    key: self.name,
+                    version: Version::default(),
+                };
                 cx.effects.written.push((self.key.clone(), emitter));
                 cx.effects.writes.insert(self.key, value);
             }
@@ -154,12 +202,18 @@ impl<T: Entity> Many<T> {
         keys: &mut Vec<Key>,
         names: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<BTreeMap<Name, Key>> {
-        names.into_iter().map(|name| One::<T>::choose(call, keys, name)).collect()
+        names
+            .into_iter()
+            .map(|name| One::<T>::choose(call, keys, name))
+            .collect()
     }
 
     #[doc(hidden)]
     pub fn open(cx: &mut Context, chosen: BTreeMap<Name, Key>) -> Result<Self> {
-        chosen.into_iter().map(|chosen| One::open(cx, chosen)).collect()
+        chosen
+            .into_iter()
+            .map(|chosen| One::open(cx, chosen))
+            .collect()
     }
 
     #[doc(hidden)]
@@ -170,7 +224,12 @@ impl<T: Entity> Many<T> {
 
 impl<T> FromIterator<One<T>> for Many<T> {
     fn from_iter<I: IntoIterator<Item = One<T>>>(entities: I) -> Self {
-        Self(entities.into_iter().map(|entity| (entity.name.clone(), entity)).collect())
+        Self(
+            entities
+                .into_iter()
+                .map(|entity| (entity.name.clone(), entity))
+                .collect(),
+        )
     }
 }
 
@@ -182,12 +241,16 @@ impl<T, K: AsRef<str>> std::ops::Index<K> for Many<T> {
     type Output = One<T>;
 
     fn index(&self, key: K) -> &One<T> {
-        self.0.get(key.as_ref()).unwrap_or_else(|| not_asked_for(key.as_ref()))
+        self.0
+            .get(key.as_ref())
+            .unwrap_or_else(|| not_asked_for(key.as_ref()))
     }
 }
 
 impl<T, K: AsRef<str>> std::ops::IndexMut<K> for Many<T> {
     fn index_mut(&mut self, key: K) -> &mut One<T> {
-        self.0.get_mut(key.as_ref()).unwrap_or_else(|| not_asked_for(key.as_ref()))
+        self.0
+            .get_mut(key.as_ref())
+            .unwrap_or_else(|| not_asked_for(key.as_ref()))
     }
 }

@@ -38,7 +38,10 @@ pub trait EndsWith<E> {}
 #[diagnostic::on_unimplemented(message = "no step of `{Self}` has `{E}` as its output")]
 pub trait EmittedIn<E> {}
 
-#[diagnostic::on_unimplemented(message = "this step is a child saga", label = "add `then = method` to make its output")]
+#[diagnostic::on_unimplemented(
+    message = "this step is a child saga",
+    label = "add `then = method` to make its output"
+)]
 pub trait Acts {}
 
 #[diagnostic::on_unimplemented(
@@ -49,7 +52,10 @@ pub trait Spawns: Step {
     type Child: Saga;
 }
 
-#[diagnostic::on_unimplemented(message = "the pivot cannot be undone", label = "write `compensate = none`")]
+#[diagnostic::on_unimplemented(
+    message = "the pivot cannot be undone",
+    label = "write `compensate = none`"
+)]
 pub trait Reversible {}
 
 #[diagnostic::on_unimplemented(
@@ -60,7 +66,9 @@ pub trait Reversible {}
 )]
 pub trait Final {}
 
-#[diagnostic::on_unimplemented(message = "a guest recalls only the event that it reacted to, `{Self}`, and not `{E}`")]
+#[diagnostic::on_unimplemented(
+    message = "a guest recalls only the event that it reacted to, `{Self}`, and not `{E}`"
+)]
 pub trait Is<E> {}
 
 #[diagnostic::do_not_recommend]
@@ -95,7 +103,9 @@ pub trait StepResult<T, R> {
 }
 
 #[diagnostic::do_not_recommend]
-impl<T: Event, R: Event, const MAY_WAIT: bool> StepResult<T, R> for Result<T, Stop<T, R, MAY_WAIT>> {
+impl<T: Event, R: Event, const MAY_WAIT: bool> StepResult<T, R>
+    for Result<T, Stop<T, R, MAY_WAIT>>
+{
     fn answer(self) -> Result<Answer> {
         self.map_or_else(stopped, |output| Ok(Answer::Succeeded(encode(&output)?)))
     }
@@ -136,8 +146,13 @@ pub fn outcome<T: Step>(_: T, result: impl StepResult<T::Output, T::Rejection>) 
     result.answer()
 }
 
-pub fn spawned<T: Spawns>(_: T, result: Result<<T::Child as Saga>::Request, Stop<T::Output, Never>>) -> Result<Answer> {
-    result.map_or_else(stopped, |request| Ok(Answer::Spawns(T::Child::INFO, encode(&request)?)))
+pub fn spawned<T: Spawns>(
+    _: T,
+    result: Result<<T::Child as Saga>::Request, Stop<T::Output, Never>>,
+) -> Result<Answer> {
+    result.map_or_else(stopped, |request| {
+        Ok(Answer::Spawns(T::Child::INFO, encode(&request)?))
+    })
 }
 
 pub fn output<T: Step>(_: T, result: Result<T::Output>) -> Result<Answer> {
@@ -149,12 +164,18 @@ pub fn done(result: impl Done) -> Result<Answer> {
 }
 
 pub fn optional<E: Event>(payloads: &[Payload]) -> Result<Option<E>> {
-    payloads.iter().find(|payload| payload.name == E::NAME).map(decode).transpose()
+    payloads
+        .iter()
+        .find(|payload| payload.name == E::NAME)
+        .map(decode)
+        .transpose()
 }
 
 pub fn required<E: Event>(payloads: &[Payload]) -> Result<E> {
-    let advice = "its saga began under another plan, or the step never answered; take it as `Option<&_>`";
-    optional(payloads)?.ok_or_else(|| Failure::fatal(format_args!("the step has no `{}`: {advice}", E::NAME)))
+    let advice =
+        "its saga began under another plan, or the step never answered; take it as `Option<&_>`";
+    optional(payloads)?
+        .ok_or_else(|| Failure::fatal(format_args!("the step has no `{}`: {advice}", E::NAME)))
 }
 
 pub fn rejection<E: Event>(event: &Payload) -> Option<Result<E>> {
@@ -166,8 +187,14 @@ pub struct Probe<T>(PhantomData<T>);
 
 impl<T: schemars::JsonSchema> Probe<T> {
     pub fn schema() -> Option<Value> {
-        let settings = schemars::generate::SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
-        Some(settings.into_generator().into_root_schema_for::<T>().to_value())
+        let settings = schemars::generate::SchemaSettings::draft07()
+            .with(|settings| settings.inline_subschemas = true);
+        Some(
+            settings
+                .into_generator()
+                .into_root_schema_for::<T>()
+                .to_value(),
+        )
     }
 }
 

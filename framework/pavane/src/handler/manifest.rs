@@ -16,7 +16,12 @@ impl Shapes {
     fn note(&mut self, event: &EventInfo) -> &mut EventShape {
         self.0.entry(topic(event)).or_insert_with(|| {
             let schema = (event.schema)().and_then(|schema| Json::of(&schema).ok());
-            EventShape { name: topic(event), version: event.version, schema, emitted_by: Vec::new() }
+            EventShape {
+                name: topic(event),
+                version: event.version,
+                schema,
+                emitted_by: Vec::new(),
+            }
         })
     }
 }
@@ -24,7 +29,10 @@ impl Shapes {
 impl Registry {
     pub(crate) fn manifest(&self) -> Manifest {
         let (mut shapes, mut plans) = (Shapes::default(), BTreeMap::new());
-        let handlers = self.handlers.values().filter(|handler| !crate::plain::is_built_in(&handler.name));
+        let handlers = self
+            .handlers
+            .values()
+            .filter(|handler| !crate::plain::is_built_in(&handler.name));
         let handlers = handlers.map(|handler| {
             let (kind, events) = describe(handler);
             if let Serves::Step { saga, .. } | Serves::Guest(saga, _) = handler.spec.serves {
@@ -32,25 +40,53 @@ impl Registry {
             }
             if let Serves::Step { saga, index, .. } = handler.spec.serves {
                 let step = saga.step(index);
-                shapes.note(&step.output).emitted_by.push((handler.name.clone(), false));
-                step.rejection.inspect(|event| shapes.note(event).emitted_by.push((handler.name.clone(), true)));
+                shapes
+                    .note(&step.output)
+                    .emitted_by
+                    .push((handler.name.clone(), false));
+                step.rejection.inspect(|event| {
+                    shapes
+                        .note(event)
+                        .emitted_by
+                        .push((handler.name.clone(), true))
+                });
             }
-            let events = events.iter().map(|event| shapes.note(event).name.clone()).collect();
+            let events = events
+                .iter()
+                .map(|event| shapes.note(event).name.clone())
+                .collect();
             // A saga's end comes under two names, and a replay has to offer both.
-            let events = if matches!(handler.spec.serves, Serves::Event(_)) { handler.filters() } else { events };
-            HandlerInfo { name: handler.name.clone(), kind, events, contract: contract(handler) }
+            let events = if matches!(handler.spec.serves, Serves::Event(_)) {
+                handler.filters()
+            } else {
+                events
+            };
+            HandlerInfo {
+                name: handler.name.clone(),
+                kind,
+                events,
+                contract: contract(handler),
+            }
         });
         let handlers = handlers.collect();
-        Manifest { handlers, plans: plans.into_iter().collect(), events: shapes.0.into_values().collect() }
+        Manifest {
+            handlers,
+            plans: plans.into_iter().collect(),
+            events: shapes.0.into_values().collect(),
+        }
     }
 }
 
 /// What a handler is, and the events that it cannot do without.
 fn describe(handler: &Handler) -> (HandlerKind, Vec<EventInfo>) {
     match handler.spec.serves {
-        Serves::Step { saga, index, .. } => {
-            (HandlerKind::Step { saga: saga.kind.into(), step: handler.step.clone() }, saga.step(index).triggers.into())
-        }
+        Serves::Step { saga, index, .. } => (
+            HandlerKind::Step {
+                saga: saga.kind.into(),
+                step: handler.step.clone(),
+            },
+            saga.step(index).triggers.into(),
+        ),
         Serves::Guest(saga, event) => (HandlerKind::Guest(saga.kind.into()), vec![event]),
         Serves::Event(event) if handler.view.is_some() => (HandlerKind::View, vec![event]),
         Serves::Event(event) => (HandlerKind::Reaction, vec![event]),
@@ -64,9 +100,19 @@ fn contract(handler: &Handler) -> Option<Contract> {
     match handler.spec.serves {
         Serves::Step { saga, index, .. } => {
             let is_final = !compensate && handler.child().is_none() && saga.plan().is_final(index);
-            Some(Contract { complete, compensate, is_final, listens_for: subscriptions(handler, saga) })
+            Some(Contract {
+                complete,
+                compensate,
+                is_final,
+                listens_for: subscriptions(handler, saga),
+            })
         }
-        Serves::Guest(..) => Some(Contract { complete, compensate, is_final: false, listens_for: BTreeMap::new() }),
+        Serves::Guest(..) => Some(Contract {
+            complete,
+            compensate,
+            is_final: false,
+            listens_for: BTreeMap::new(),
+        }),
         Serves::Event(_) | Serves::Timer(_) => None,
     }
 }

@@ -86,7 +86,11 @@ pub(crate) enum Severity {
 
 impl Failure {
     pub(crate) fn new(severity: Severity, reason: impl fmt::Display) -> Self {
-        Self { severity, message: cut_short(reason.to_string()), error: None }
+        Self {
+            severity,
+            message: cut_short(reason.to_string()),
+            error: None,
+        }
     }
 
     /// A failure after which the handler is tried again.
@@ -134,17 +138,25 @@ impl Failure {
     }
 
     pub(crate) fn panicked(panic: Box<dyn Any + Send>) -> Self {
-        Self::retry(format_args!("the handler panicked: {}", panic_text(&*panic)))
+        Self::retry(format_args!(
+            "the handler panicked: {}",
+            panic_text(&*panic)
+        ))
     }
 
     /// The failure as a caller outside any handler gets it.
     pub(crate) fn into_error(self) -> Error {
-        self.error.map_or(Error::Failed(self.message), |error| *error)
+        self.error
+            .map_or(Error::Failed(self.message), |error| *error)
     }
 }
 
 pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
-    panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
+    panic
+        .downcast_ref::<String>()
+        .map(String::as_str)
+        .or(panic.downcast_ref::<&str>().copied())
+        .unwrap_or("no message")
 }
 
 pub(crate) fn cut_short(mut text: String) -> String {
@@ -191,22 +203,52 @@ impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> Transient for E {
                     error: Some(Box::new(own.clone())),
                 };
             }
-            let hopeless =
-                matches!(own, Error::Invalid(_) | Error::TooLarge { .. } | Error::Config(_) | Error::Damaged(_));
-            let severity = if hopeless { Severity::Fatal } else { Severity::Transient };
-            return Failure { error: Some(Box::new(own.clone())), ..Failure::new(severity, own) };
+            let hopeless = matches!(
+                own,
+                Error::Invalid(_) | Error::TooLarge { .. } | Error::Config(_) | Error::Damaged(_)
+            );
+            let severity = if hopeless {
+                Severity::Fatal
+            } else {
+                Severity::Transient
+            };
+            return Failure {
+                error: Some(Box::new(own.clone())),
+                ..Failure::new(severity, own)
+            };
         }
-        let mut causes = std::iter::successors(Some(&*error as &dyn std::error::Error), |cause| cause.source());
-        let code = causes.find_map(|cause| cause.downcast_ref::<sqlx::Error>()?.as_database_error()?.code());
+        let mut causes = std::iter::successors(Some(&*error as &dyn std::error::Error), |cause| {
+            cause.source()
+        });
+        let code = causes.find_map(|cause| {
+            cause
+                .downcast_ref::<sqlx::Error>()?
+                .as_database_error()?
+                .code()
+        });
         let is_conflict = matches!(code.as_deref(), Some("40001" | "40P01" | "55P03"));
-        Failure::new(if is_conflict { Severity::Conflict } else { Severity::Transient }, with_causes(&*error))
+        Failure::new(
+            if is_conflict {
+                Severity::Conflict
+            } else {
+                Severity::Transient
+            },
+            with_causes(&*error),
+        )
     }
 }
 
 /// An error's message, with those of its causes that it does not already quote.
 pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
-    let causes = std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string);
-    causes.fold(error.to_string(), |text, cause| if text.contains(&cause) { text } else { format!("{text}: {cause}") })
+    let causes =
+        std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string);
+    causes.fold(error.to_string(), |text, cause| {
+        if text.contains(&cause) {
+            text
+        } else {
+            format!("{text}: {cause}")
+        }
+    })
 }
 
 impl<E: Transient> From<E> for Failure {

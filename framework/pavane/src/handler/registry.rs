@@ -36,7 +36,10 @@ pub(crate) struct View {
 }
 
 pub(crate) enum Folds {
-    Handlers { by_event: BTreeMap<Name, Vec<Arc<Handler>>>, clear: Option<Method> },
+    Handlers {
+        by_event: BTreeMap<Name, Vec<Arc<Handler>>>,
+        clear: Option<Method>,
+    },
     Batches(Box<dyn Fold>),
 }
 
@@ -55,7 +58,9 @@ pub struct Registry {
 
 /// The filter that matches an event, from whichever source.
 pub(crate) fn topic(event: &EventInfo) -> Name {
-    event.signal.map_or(event.name.into(), |(kind, word)| Topic::Saga { kind, word }.filter())
+    event.signal.map_or(event.name.into(), |(kind, word)| {
+        Topic::Saga { kind, word }.filter()
+    })
 }
 
 pub(crate) fn timer_name(event: &str) -> Name {
@@ -68,22 +73,43 @@ pub(crate) fn is_timer_name(handler: &str) -> bool {
 
 impl Handler {
     fn new(spec: Spec, view: Option<&str>) -> Self {
-        let plain = |event: &EventInfo| event.signal.map_or(event.name.into(), |(kind, word)| format!("{kind}.{word}"));
+        let plain = |event: &EventInfo| {
+            event
+                .signal
+                .map_or(event.name.into(), |(kind, word)| format!("{kind}.{word}"))
+        };
         let given = |event| spec.name.map_or_else(|| plain(event), String::from);
         let (name, step) = match &spec.serves {
-            &Serves::Step { saga, index, .. } => (saga.handler_name(index), saga.plan().step(index).name.clone()),
-            Serves::Guest(saga, event) => (format!("{}:{}", saga.kind, given(event)).into(), Name::default()),
+            &Serves::Step { saga, index, .. } => (
+                saga.handler_name(index),
+                saga.plan().step(index).name.clone(),
+            ),
+            Serves::Guest(saga, event) => (
+                format!("{}:{}", saga.kind, given(event)).into(),
+                Name::default(),
+            ),
             Serves::Timer(event) => (timer_name(event.name), Name::default()),
-            Serves::Event(event) => (format!("{}:{}", view.unwrap_or("on"), given(event)).into(), Name::default()),
+            Serves::Event(event) => (
+                format!("{}:{}", view.unwrap_or("on"), given(event)).into(),
+                Name::default(),
+            ),
         };
-        Self { name, step, view: view.map(Name::from), spec }
+        Self {
+            name,
+            step,
+            view: view.map(Name::from),
+            spec,
+        }
     }
 
     /// Its place in a saga's own plan, which may be older or newer than this build's. `owes` is from its record.
     pub fn role(&self, saga: Option<&SagaRef>, owes: Option<Obligations>) -> Option<Role> {
         let owes = owes.unwrap_or(self.spec.obligations());
-        let conduct =
-            Conduct { compensates: owes.compensation, early: self.spec.policy.early, completes: owes.completion };
+        let conduct = Conduct {
+            compensates: owes.compensation,
+            early: self.spec.policy.early,
+            completes: owes.completion,
+        };
         match self.spec.serves {
             Serves::Step { .. } => {
                 let plan = &saga?.plan;
@@ -95,18 +121,30 @@ impl Handler {
 
     /// Whether this build counts on the step's never being undone, and the saga's own plan does not promise that.
     pub fn lacks_undo_for(&self, saga: &SagaRef) -> bool {
-        let Serves::Step { saga: own, index, .. } = self.spec.serves else { return false };
+        let Serves::Step {
+            saga: own, index, ..
+        } = self.spec.serves
+        else {
+            return false;
+        };
         self.spec.compensate.is_none()
             && self.child().is_none()
             && own.has_pivot
             && own.plan != saga.plan.as_str()
             && own.plan().is_final(index)
-            && saga.plan.find(&self.step).is_some_and(|step| !saga.plan.is_final(step))
+            && saga
+                .plan
+                .find(&self.step)
+                .is_some_and(|step| !saga.plan.is_final(step))
     }
 
     /// For a step: the name of the event of its success.
     pub fn output(&self) -> Option<&'static str> {
-        if let Serves::Step { saga, index, .. } = self.spec.serves { Some(saga.step(index).output.name) } else { None }
+        if let Serves::Step { saga, index, .. } = self.spec.serves {
+            Some(saga.step(index).output.name)
+        } else {
+            None
+        }
     }
 
     pub fn may_wait(&self) -> bool {
@@ -115,30 +153,58 @@ impl Handler {
 
     /// For a step that is a child saga: that saga.
     pub fn child(&self) -> Option<&'static SagaInfo> {
-        if let Serves::Step { saga, index, .. } = self.spec.serves { saga.step(index).child } else { None }
+        if let Serves::Step { saga, index, .. } = self.spec.serves {
+            saga.step(index).child
+        } else {
+            None
+        }
     }
 
     /// The filters of the events that it needs.
     pub fn filters(&self) -> Vec<Name> {
-        let signal = |saga: &SagaInfo, word| Topic::Saga { kind: saga.kind, word }.filter();
+        let signal = |saga: &SagaInfo, word| {
+            Topic::Saga {
+                kind: saga.kind,
+                word,
+            }
+            .filter()
+        };
         match self.spec.serves {
             Serves::Timer(_) => Vec::new(),
             // A commit may be the end too.
-            Serves::Event(EventInfo { signal: Some((kind, "ended")), .. }) => {
-                ["committed", "ended"].map(|word| Topic::Saga { kind, word }.filter()).into()
-            }
+            Serves::Event(EventInfo {
+                signal: Some((kind, "ended")),
+                ..
+            }) => ["committed", "ended"]
+                .map(|word| Topic::Saga { kind, word }.filter())
+                .into(),
             Serves::Event(event) => vec![topic(&event)],
             Serves::Guest(saga, event) => {
-                let words = ["committed", "aborted", Topic::FORGOTTEN].map(|word| signal(saga, word));
-                [event.name.into(), Topic::Verdict(saga.kind).filter()].into_iter().chain(words).collect()
+                let words =
+                    ["committed", "aborted", Topic::FORGOTTEN].map(|word| signal(saga, word));
+                [event.name.into(), Topic::Verdict(saga.kind).filter()]
+                    .into_iter()
+                    .chain(words)
+                    .collect()
             }
             Serves::Step { saga, index, .. } => {
                 let (outputs, words) = self.needs(&saga.plan(), index);
-                let outputs = outputs.iter().map(|step| saga.step(step).output.name.into());
-                let rejections = saga.steps.iter().skip(1).filter_map(|step| step.rejection).filter(|_| index == 0);
+                let outputs = outputs
+                    .iter()
+                    .map(|step| saga.step(step).output.name.into());
+                let rejections = saga
+                    .steps
+                    .iter()
+                    .skip(1)
+                    .filter_map(|step| step.rejection)
+                    .filter(|_| index == 0);
                 let words = words.into_iter().map(|word| signal(saga, word));
                 let reminders = (index > 0).then(|| Topic::Verdict(saga.kind).filter());
-                outputs.chain(rejections.map(|event| event.name.into())).chain(words).chain(reminders).collect()
+                outputs
+                    .chain(rejections.map(|event| event.name.into()))
+                    .chain(words)
+                    .chain(reminders)
+                    .collect()
             }
         }
     }
@@ -152,7 +218,9 @@ impl Handler {
             return (plan.watched_by_owner() - StepSet::of(0), words);
         }
         let mut words = vec!["aborted", "compensated", Topic::FORGOTTEN];
-        words.extend((self.spec.complete.is_some() || self.spec.then.is_some()).then_some("committed"));
+        words.extend(
+            (self.spec.complete.is_some() || self.spec.then.is_some()).then_some("committed"),
+        );
         words.extend(plan.step(index).pivot.then_some("halt"));
         (plan.step(index).parents, words)
     }
@@ -166,9 +234,16 @@ impl Registry {
                 if matches!(handler.spec.serves, Serves::Step { index: 0, .. }) {
                     self.owned.insert(saga.kind, saga);
                 }
-                self.participants.entry(saga.kind).or_default().push(handler);
+                self.participants
+                    .entry(saga.kind)
+                    .or_default()
+                    .push(handler);
             }
-            Serves::Event(event) => self.reactions.entry(topic(&event)).or_default().push(handler),
+            Serves::Event(event) => self
+                .reactions
+                .entry(topic(&event))
+                .or_default()
+                .push(handler),
             Serves::Timer(_) => {}
         }
     }
@@ -186,23 +261,48 @@ impl Registry {
 
     pub(crate) fn insert_view(&mut self, name: &str, version: u32, folds: Folds) {
         let runs_sql = match &folds {
-            Folds::Handlers { by_event, .. } => {
-                by_event.values().flatten().any(|each| each.spec.forward.mode != Mode::Plain)
-            }
+            Folds::Handlers { by_event, .. } => by_event
+                .values()
+                .flatten()
+                .any(|each| each.spec.forward.mode != Mode::Plain),
             Folds::Batches(_) => true,
         };
-        let stored_name = if runs_sql { format!("{UNJOURNALLED}{name}").into() } else { name.into() };
-        if self.views.insert(name.into(), View { stored_name, version, folds }).is_some() {
+        let stored_name = if runs_sql {
+            format!("{UNJOURNALLED}{name}").into()
+        } else {
+            name.into()
+        };
+        if self
+            .views
+            .insert(
+                name.into(),
+                View {
+                    stored_name,
+                    version,
+                    folds,
+                },
+            )
+            .is_some()
+        {
             self.problems.push(format!("two views are called `{name}`"));
         }
     }
 
     fn insert(&mut self, handler: Handler) -> Arc<Handler> {
         let handler = Arc::new(handler);
-        if self.handlers.insert(handler.name.clone(), handler.clone()).is_some() {
+        if self
+            .handlers
+            .insert(handler.name.clone(), handler.clone())
+            .is_some()
+        {
             self.problems.push(match handler.spec.serves {
-                Serves::Step { .. } | Serves::Timer(_) => format!("`{}` has two handlers", handler.name),
-                _ => format!("two handlers are called `{}`: give the newer one a `name = \"..\"`", handler.name),
+                Serves::Step { .. } | Serves::Timer(_) => {
+                    format!("`{}` has two handlers", handler.name)
+                }
+                _ => format!(
+                    "two handlers are called `{}`: give the newer one a `name = \"..\"`",
+                    handler.name
+                ),
             });
         }
         handler
@@ -215,8 +315,12 @@ impl Registry {
             let name = &handler.name;
             for method in handler.spec.methods() {
                 match (method.mode, database) {
-                    (Mode::Sql(_), None) => problems.push(format!("`{name}` runs SQL, and this store has none")),
-                    (Mode::Sql(wanted), Some(store)) if wanted != Database::Any && wanted != store => {
+                    (Mode::Sql(_), None) => {
+                        problems.push(format!("`{name}` runs SQL, and this store has none"))
+                    }
+                    (Mode::Sql(wanted), Some(store))
+                        if wanted != Database::Any && wanted != store =>
+                    {
                         let advice = "set DATABASE_URL, or give the service a pool";
                         problems.push(format!(
                             "`{name}` takes a {wanted:?} connection, and the store is {store:?}: {advice}"
@@ -226,28 +330,52 @@ impl Registry {
                 }
             }
             if let Serves::Step { saga, index, .. } = handler.spec.serves {
-                if let Some(child) = saga.step(index).child.filter(|child| !self.owned.contains_key(child.kind)) {
-                    problems
-                        .push(format!("`{name}` starts `{}`, whose first step must be in this service", child.kind));
-                }
-                if handler.spec.policy.at_most_once && (!saga.plan().may_reject(index) || saga.plan().step(index).pivot)
+                if let Some(child) = saga
+                    .step(index)
+                    .child
+                    .filter(|child| !self.owned.contains_key(child.kind))
                 {
-                    problems.push(format!("`{name}` is `at_most_once`, so it must come before the pivot"));
+                    problems.push(format!(
+                        "`{name}` starts `{}`, whose first step must be in this service",
+                        child.kind
+                    ));
+                }
+                if handler.spec.policy.at_most_once
+                    && (!saga.plan().may_reject(index) || saga.plan().step(index).pivot)
+                {
+                    problems.push(format!(
+                        "`{name}` is `at_most_once`, so it must come before the pivot"
+                    ));
                 }
             }
         }
-        if problems.is_empty() { Ok(()) } else { Err(Error::Config(problems.join("; "))) }
+        if problems.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::Config(problems.join("; ")))
+        }
     }
 
     /// The filters of the service's durable consumer.
     pub(crate) fn filters(&self, service: &str) -> BTreeSet<Name> {
-        let handlers = self.handlers.values().filter(|handler| handler.view.is_none());
-        handlers.flat_map(|handler| handler.filters()).chain([Topic::Order(service).filter()]).collect()
+        let handlers = self
+            .handlers
+            .values()
+            .filter(|handler| handler.view.is_none());
+        handlers
+            .flat_map(|handler| handler.filters())
+            .chain([Topic::Order(service).filter()])
+            .collect()
     }
 
     pub(crate) fn runs_sql(&self) -> bool {
-        let handlers = self.handlers.values().filter(|handler| handler.view.is_none());
-        handlers.flat_map(|handler| handler.spec.methods()).any(|method| matches!(method.mode, Mode::Sql(_)))
+        let handlers = self
+            .handlers
+            .values()
+            .filter(|handler| handler.view.is_none());
+        handlers
+            .flat_map(|handler| handler.spec.methods())
+            .any(|method| matches!(method.mode, Mode::Sql(_)))
     }
 }
 

@@ -17,7 +17,11 @@ use crate::{Call, Context, Failure, Result, Saga, Sql, Step};
 /// What a handler serves.
 #[derive(Clone, Copy)]
 pub enum Serves {
-    Step { saga: &'static SagaInfo, index: StepIndex, may_wait: bool },
+    Step {
+        saga: &'static SagaInfo,
+        index: StepIndex,
+        may_wait: bool,
+    },
     Guest(&'static SagaInfo, EventInfo),
     Event(EventInfo),
     Timer(EventInfo),
@@ -25,7 +29,11 @@ pub enum Serves {
 
 impl Serves {
     pub fn step<T: Step>(_: T, may_wait: bool) -> Self {
-        Self::Step { saga: T::Saga::INFO, index: T::INDEX, may_wait }
+        Self::Step {
+            saga: T::Saga::INFO,
+            index: T::INDEX,
+            may_wait,
+        }
     }
 }
 
@@ -56,13 +64,21 @@ impl Policy {
     };
 
     /// Work that waits for a newer build gets about an hour, however few attempts its handler allows.
-    pub(crate) const PUT_OFF: Self =
-        Self { attempts: 1800, backoff: Duration::from_secs(2), max_backoff: Duration::from_secs(2), ..Self::DEFAULT };
+    pub(crate) const PUT_OFF: Self = Self {
+        attempts: 1800,
+        backoff: Duration::from_secs(2),
+        max_backoff: Duration::from_secs(2),
+        ..Self::DEFAULT
+    };
 
     /// The pause after a failed attempt. `jitter`, from 0 to 1, lengthens it by up to a fifth.
     pub(crate) fn pause(&self, attempts: u32, jitter: f64) -> Duration {
-        let doubled = self.backoff.saturating_mul(2u32.saturating_pow(attempts.saturating_sub(1)));
-        doubled.min(self.max_backoff.max(self.backoff)).mul_f64(1.0 + jitter / 5.0)
+        let doubled = self
+            .backoff
+            .saturating_mul(2u32.saturating_pow(attempts.saturating_sub(1)));
+        doubled
+            .min(self.max_backoff.max(self.backoff))
+            .mul_f64(1.0 + jitter / 5.0)
     }
 }
 
@@ -100,15 +116,20 @@ impl Answer {
 
     pub(crate) fn payload(&self) -> Option<&Payload> {
         match self {
-            Self::Succeeded(event) | Self::Skipped(event) | Self::Rejected(event) | Self::Spawns(_, event) => {
-                Some(event)
-            }
+            Self::Succeeded(event)
+            | Self::Skipped(event)
+            | Self::Rejected(event)
+            | Self::Spawns(_, event) => Some(event),
             Self::Done | Self::Waits => None,
         }
     }
 }
 
-type Run = Box<dyn for<'a> FnOnce(&'a mut Context, Option<Sql<'a>>) -> BoxFuture<'a, Result<Answer>> + Send + Sync>;
+type Run = Box<
+    dyn for<'a> FnOnce(&'a mut Context, Option<Sql<'a>>) -> BoxFuture<'a, Result<Answer>>
+        + Send
+        + Sync,
+>;
 
 /// A call whose events are decoded and whose keys are known.
 pub struct Prepared {
@@ -119,14 +140,22 @@ pub struct Prepared {
 impl Prepared {
     pub fn new(
         keys: Vec<Key>,
-        run: impl for<'a> FnOnce(&'a mut Context, Option<Sql<'a>>) -> BoxFuture<'a, Result<Answer>> + Send + Sync + 'static,
+        run: impl for<'a> FnOnce(&'a mut Context, Option<Sql<'a>>) -> BoxFuture<'a, Result<Answer>>
+        + Send
+        + Sync
+        + 'static,
     ) -> Self {
-        Self { keys, run: Box::new(run) }
+        Self {
+            keys,
+            run: Box::new(run),
+        }
     }
 
     pub(crate) async fn run(self, cx: &mut Context, sql: Option<Sql<'_>>) -> Result<Answer> {
         let mut sql = sql;
-        let answer = AssertUnwindSafe((self.run)(cx, sql.as_mut().map(Sql::reborrow))).catch_unwind().await;
+        let answer = AssertUnwindSafe((self.run)(cx, sql.as_mut().map(Sql::reborrow)))
+            .catch_unwind()
+            .await;
         let answer = answer.map_err(Failure::panicked)??;
         match cx.effects.failure.take() {
             Some(failure) if answer.keeps_effects() => Err(failure),
@@ -134,9 +163,21 @@ impl Prepared {
         }
     }
 
-    pub(crate) async fn run_within(self, limit: Duration, cx: &mut Context, sql: Option<Sql<'_>>) -> Result<Answer> {
-        let late = |_| Failure::retry(format_args!("no answer within {}", humantime::format_duration(limit)));
-        tokio::time::timeout(limit, self.run(cx, sql)).await.map_err(late)?
+    pub(crate) async fn run_within(
+        self,
+        limit: Duration,
+        cx: &mut Context,
+        sql: Option<Sql<'_>>,
+    ) -> Result<Answer> {
+        let late = |_| {
+            Failure::retry(format_args!(
+                "no answer within {}",
+                humantime::format_duration(limit)
+            ))
+        };
+        tokio::time::timeout(limit, self.run(cx, sql))
+            .await
+            .map_err(late)?
     }
 }
 
@@ -155,11 +196,16 @@ impl Method {
         reads: Vec<&'static str>,
         prepare: impl Fn(&Call, &[Payload]) -> Result<Prepared> + Send + Sync + 'static,
     ) -> Self {
-        Self { mode, reads, prepare: Box::new(prepare) }
+        Self {
+            mode,
+            reads,
+            prepare: Box::new(prepare),
+        }
     }
 
     pub(crate) fn prepare(&self, call: &Call, payloads: &[Payload]) -> Result<Prepared> {
-        catch_unwind(AssertUnwindSafe(|| (self.prepare)(call, payloads))).map_err(Failure::panicked)?
+        catch_unwind(AssertUnwindSafe(|| (self.prepare)(call, payloads)))
+            .map_err(Failure::panicked)?
     }
 }
 
@@ -176,7 +222,15 @@ pub struct Spec {
 impl Spec {
     /// A handler with only a forward method.
     pub fn new(serves: Serves, name: Option<&'static str>, forward: Method) -> Self {
-        Self { serves, name, policy: Policy::DEFAULT, forward, then: None, complete: None, compensate: None }
+        Self {
+            serves,
+            name,
+            policy: Policy::DEFAULT,
+            forward,
+            then: None,
+            complete: None,
+            compensate: None,
+        }
     }
 
     pub(crate) fn method(&self, phase: Phase) -> Option<&Method> {
@@ -189,15 +243,26 @@ impl Spec {
     }
 
     pub(crate) fn methods(&self) -> impl Iterator<Item = &Method> {
-        [&self.forward].into_iter().chain(&self.then).chain(&self.complete).chain(&self.compensate)
+        [&self.forward]
+            .into_iter()
+            .chain(&self.then)
+            .chain(&self.complete)
+            .chain(&self.compensate)
     }
 
     /// What running its forward method promises.
     pub(crate) fn obligations(&self) -> Obligations {
-        Obligations { completion: self.complete.is_some(), compensation: self.compensate.is_some() }
+        Obligations {
+            completion: self.complete.is_some(),
+            compensation: self.compensate.is_some(),
+        }
     }
 
     pub(crate) fn policy_for(&self, failure: &Failure) -> &Policy {
-        if failure.severity == Severity::Newer { &Policy::PUT_OFF } else { &self.policy }
+        if failure.severity == Severity::Newer {
+            &Policy::PUT_OFF
+        } else {
+            &self.policy
+        }
     }
 }

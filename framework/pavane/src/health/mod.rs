@@ -57,7 +57,12 @@ impl Shared {
             problems.push("NATS cannot be reached".into());
         }
         let problem = (!problems.is_empty()).then(|| problems.join("; "));
-        Health { ready, live: !self.killed.is_cancelled() && silence < STUCK, connected, problem }
+        Health {
+            ready,
+            live: !self.killed.is_cancelled() && silence < STUCK,
+            connected,
+            problem,
+        }
     }
 
     /// Takes note that a part of the service has failed. What only a person can put right stops the service.

@@ -39,7 +39,11 @@ impl Failing {
 
 impl Stalls {
     pub fn new(service: Name) -> Self {
-        Self { service, parts: Mutex::default(), peers: Mutex::default() }
+        Self {
+            service,
+            parts: Mutex::default(),
+            peers: Mutex::default(),
+        }
     }
 
     pub fn note_failure(&self, part: &str, cause: impl Display) {
@@ -55,12 +59,20 @@ impl Stalls {
         let now = Instant::now();
         let mut parts = self.parts.lock();
         parts.retain(|_, failing| failing.is_current());
-        let fresh = Failing { first: now, last: now, count: 0, cause: String::new(), has_stalled, logged: None };
+        let fresh = Failing {
+            first: now,
+            last: now,
+            count: 0,
+            cause: String::new(),
+            has_stalled,
+            logged: None,
+        };
         let failing = parts.entry(part.into()).or_insert(fresh);
         failing.last = now;
         failing.count = failing.count.saturating_add(1);
         failing.cause = cause;
-        failing.has_stalled |= has_stalled || (failing.count >= FAILURES && now - failing.first >= LASTING);
+        failing.has_stalled |=
+            has_stalled || (failing.count >= FAILURES && now - failing.first >= LASTING);
         if !failing.has_stalled {
             tracing::debug!(service = %self.service, "the {part} will try again: {}", failing.cause);
         } else if failing.logged.is_none_or(|at| at.elapsed() >= LOG_PAUSE) {
@@ -86,14 +98,21 @@ impl Stalls {
     }
 
     pub fn has_stalled(&self, part: &str) -> bool {
-        self.parts.lock().get(part).is_some_and(|failing| failing.has_stalled && failing.is_current())
+        self.parts
+            .lock()
+            .get(part)
+            .is_some_and(|failing| failing.has_stalled && failing.is_current())
     }
 
     /// A sentence for each part of this replica that has stalled.
     pub fn own(&self) -> Vec<String> {
         let parts = self.parts.lock();
-        let stalled = parts.iter().filter(|(_, failing)| failing.has_stalled && failing.is_current());
-        stalled.map(|(part, failing)| format!("the {part} makes no progress: {}", failing.cause)).collect()
+        let stalled = parts
+            .iter()
+            .filter(|(_, failing)| failing.has_stalled && failing.is_current());
+        stalled
+            .map(|(part, failing)| format!("the {part} makes no progress: {}", failing.cause))
+            .collect()
     }
 
     pub fn hear(&self, replica: Name, problem: String) {
@@ -105,8 +124,12 @@ impl Stalls {
     /// The other replicas that have a problem, with what it is.
     pub fn of_peers(&self) -> Vec<(Name, String)> {
         let peers = self.peers.lock();
-        let current = peers.iter().filter(|(_, (heard, _))| heard.elapsed() < RECOVERED_AFTER);
-        current.map(|(replica, (_, problem))| (replica.clone(), problem.clone())).collect()
+        let current = peers
+            .iter()
+            .filter(|(_, (heard, _))| heard.elapsed() < RECOVERED_AFTER);
+        current
+            .map(|(replica, (_, problem))| (replica.clone(), problem.clone()))
+            .collect()
     }
 }
 
@@ -125,7 +148,10 @@ mod tests {
         }
         assert!(stalls.own().is_empty());
         stalls.note_failure("relay", "the stream is full");
-        assert_eq!(stalls.own(), ["the relay makes no progress: the stream is full"]);
+        assert_eq!(
+            stalls.own(),
+            ["the relay makes no progress: the stream is full"]
+        );
         advance(RECOVERED_AFTER).await;
         assert!(stalls.own().is_empty());
         stalls.note_failure("relay", "an election");

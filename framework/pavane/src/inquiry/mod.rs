@@ -28,7 +28,11 @@ pub(crate) enum Question {
     /// One saga that it owns, settled or not.
     Saga { kind: Name, id: String },
     /// One of its steps, in up to a [`PAGE`] of runs.
-    Steps { kind: Name, step: Name, runs: Vec<RunId> },
+    Steps {
+        kind: Name,
+        step: Name,
+        runs: Vec<RunId>,
+    },
 }
 
 /// What goes back to the asker. A replica of release 0.1 sends its vitals instead, which have no such field.
@@ -85,7 +89,9 @@ pub enum Unanswered {
 }
 
 pub(crate) async fn answer(shared: &Shared, question: &[u8]) -> Bytes {
-    let Ok(question) = serde_json::from_slice(question) else { return refusal("it does not know this question") };
+    let Ok(question) = serde_json::from_slice(question) else {
+        return refusal("it does not know this question");
+    };
     if shared.standing.lock().verified.is_none() {
         return refusal("its store is still being compared with the stream");
     }
@@ -94,8 +100,12 @@ pub(crate) async fn answer(shared: &Shared, question: &[u8]) -> Bytes {
         Question::Parked { after } => respond(parked::list(shared, after, room).await),
         Question::OpenSagas { after } => respond(sagas::open(shared, after, room).await),
         Question::Saga { kind, id } => respond(sagas::find(shared, &kind, &id).await),
-        Question::Steps { runs, .. } if runs.len() > PAGE => refusal("the question names too many runs"),
-        Question::Steps { kind, step, runs } => respond(sagas::steps(shared, &kind, step, &runs).await),
+        Question::Steps { runs, .. } if runs.len() > PAGE => {
+            refusal("the question names too many runs")
+        }
+        Question::Steps { kind, step, runs } => {
+            respond(sagas::steps(shared, &kind, step, &runs).await)
+        }
     }
 }
 
@@ -105,9 +115,15 @@ fn respond<T: Serialize, C: Serialize>(page: StoreResult<Page<T, C>>) -> Bytes {
         tracing::warn!(%error, "a tool's question was not answered");
         "its store cannot be read".into()
     });
-    serde_json::to_vec(&Response { page }).unwrap_or_default().into()
+    serde_json::to_vec(&Response { page })
+        .unwrap_or_default()
+        .into()
 }
 
 fn refusal(reason: &str) -> Bytes {
-    serde_json::to_vec(&Response::<(), ()> { page: Err(reason.into()) }).unwrap_or_default().into()
+    serde_json::to_vec(&Response::<(), ()> {
+        page: Err(reason.into()),
+    })
+    .unwrap_or_default()
+    .into()
 }

@@ -29,7 +29,10 @@ pub(super) async fn list(
     for ParkedRecord { id, key, work, job } in records {
         let saga = work.origin.saga;
         let step = saga.as_ref().and_then(|saga| {
-            let name = work.handler.strip_prefix(saga.kind.as_str())?.strip_prefix('.')?;
+            let name = work
+                .handler
+                .strip_prefix(saga.kind.as_str())?
+                .strip_prefix('.')?;
             saga.plan.find(name)
         });
         let trouble = Trouble {
@@ -40,7 +43,11 @@ pub(super) async fn list(
             attempts: job.attempts,
             error: job.error,
         };
-        items.push(ParkedWork { id, trouble, saga: saga.map(|saga| (saga.kind, saga.id)) });
+        items.push(ParkedWork {
+            id,
+            trouble,
+            saga: saga.map(|saga| (saga.kind, saga.id)),
+        });
     }
     Ok(Page { items, next }.fitting(room, |item| item.id))
 }

@@ -10,7 +10,11 @@ use crate::shared::Shared;
 use crate::store::StoreResult;
 
 /// Lists the unsettled sagas that have an `Open` record. One that is too young for that is still in the stream.
-pub(super) async fn open(shared: &Shared, after: Option<RunId>, room: usize) -> StoreResult<Page<SagaReport, RunId>> {
+pub(super) async fn open(
+    shared: &Shared,
+    after: Option<RunId>,
+    room: usize,
+) -> StoreResult<Page<SagaReport, RunId>> {
     let all = Key::all(Tag::Open);
     let from = after.map_or(all.clone(), |run| Key::of_run(Tag::Open, run).successor());
     let mut session = shared.store.session().await?;
@@ -25,7 +29,10 @@ pub(super) async fn open(shared: &Shared, after: Option<RunId>, room: usize) -> 
             if found.value.is_empty() {
                 continue;
             }
-            if let Some(saga) = record::decode::<Work>(&found.key, &found.value)?.origin.saga {
+            if let Some(saga) = record::decode::<Work>(&found.key, &found.value)?
+                .origin
+                .saga
+            {
                 owners.push(Key::owner(&saga.kind, &saga.id));
                 break;
             }
@@ -43,21 +50,35 @@ pub(super) async fn open(shared: &Shared, after: Option<RunId>, room: usize) -> 
     Ok(Page { items, next }.fitting(room, |report| report.saga.run))
 }
 
-pub(super) async fn find(shared: &Shared, kind: &str, id: &str) -> StoreResult<Page<SagaReport, ()>> {
+pub(super) async fn find(
+    shared: &Shared,
+    kind: &str,
+    id: &str,
+) -> StoreResult<Page<SagaReport, ()>> {
     let record = shared.read::<SagaRecord>(&Key::owner(kind, id)).await?;
-    Ok(Page { items: Vec::from_iter(record.map(report)), next: None })
+    Ok(Page {
+        items: Vec::from_iter(record.map(report)),
+        next: None,
+    })
 }
 
 fn report(record: SagaRecord) -> SagaReport {
     let decision = record.owner.decision().map(|decision| match decision {
         // The body may have secret fields.
-        Decision::Abort(Cause::Rejected(event)) => {
-            Decision::Abort(Cause::Rejected(Payload::new(event.name.clone(), Json("null".into()))))
-        }
+        Decision::Abort(Cause::Rejected(event)) => Decision::Abort(Cause::Rejected(Payload::new(
+            event.name.clone(),
+            Json("null".into()),
+        ))),
         other => other.clone(),
     });
     let settled = record.owner.settled();
-    SagaReport { saga: record.saga, started: record.started, decision, settled, ended: record.ended }
+    SagaReport {
+        saga: record.saga,
+        started: record.started,
+        decision,
+        settled,
+        ended: record.ended,
+    }
 }
 
 /// Reports on one step in each of these runs that the store has a record of.
@@ -71,9 +92,21 @@ pub(super) async fn steps(
     let keys = Vec::from_iter(runs.iter().map(|&run| Key::step(run, &handler)));
     let mut items = Vec::new();
     for found in shared.store.session().await?.get(&keys).await? {
-        let Some(run) = found.key.uuid().map(RunId).filter(|_| !found.value.is_empty()) else { continue };
+        let Some(run) = found
+            .key
+            .uuid()
+            .map(RunId)
+            .filter(|_| !found.value.is_empty())
+        else {
+            continue;
+        };
         let work: Work = record::decode(&found.key, &found.value)?;
-        items.push(StepReport { run, step: step.clone(), progress: work.step.progress(), parking: work.parking() });
+        items.push(StepReport {
+            run,
+            step: step.clone(),
+            progress: work.step.progress(),
+            parking: work.parking(),
+        });
     }
     Ok(Page { items, next: None })
 }

@@ -16,7 +16,11 @@ use crate::turn::records::Records;
 async fn last_frame(shared: &Shared, state: &StreamState) -> Result<Option<Last>, Error> {
     let read = |stored: Stored| {
         let frame = Frame::read(&stored.message().body)?;
-        Ok::<_, Error>(frame.map(|frame| Last { sequence: stored.sequence, time: stored.time, frame }))
+        Ok::<_, Error>(frame.map(|frame| Last {
+            sequence: stored.sequence,
+            time: stored.time,
+            frame,
+        }))
     };
     if state.messages == 0 {
         return Ok(None);
@@ -27,7 +31,10 @@ async fn last_frame(shared: &Shared, state: &StreamState) -> Result<Option<Last>
         return Ok(Some(last));
     }
     // The journal ends in a hole.
-    let mut feed = shared.bus.read(&Stream::Journal, Start::Sequence(1), &[]).await?;
+    let mut feed = shared
+        .bus
+        .read(&Stream::Journal, Start::Sequence(1), &[])
+        .await?;
     let mut last = None;
     while !feed.is_at_end() {
         for stored in feed.next(true).await? {
@@ -38,8 +45,15 @@ async fn last_frame(shared: &Shared, state: &StreamState) -> Result<Option<Last>
 }
 
 async fn frame_at(shared: &Shared, sequence: u64) -> Result<Option<Frame>, Error> {
-    let stored = if sequence == 0 { None } else { shared.bus.get(&Stream::Journal, sequence).await? };
-    Ok(stored.map(|stored| Frame::read(&stored.message().body)).transpose()?.flatten())
+    let stored = if sequence == 0 {
+        None
+    } else {
+        shared.bus.get(&Stream::Journal, sequence).await?
+    };
+    Ok(stored
+        .map(|stored| Frame::read(&stored.message().body))
+        .transpose()?
+        .flatten())
 }
 
 /// Returns a journal that can be appended to, once the store holds all that the journal does.
@@ -49,7 +63,11 @@ pub(crate) async fn open(shared: &Shared) -> Result<Journal, Error> {
         let mut session = shared.store.session().await?;
         let mut records = Records::new(session.begin().await?);
         records.load(vec![Identity::key()]).await?;
-        (records.get::<Identity>(&Identity::key())?, records.epoch, records.now)
+        (
+            records.get::<Identity>(&Identity::key())?,
+            records.epoch,
+            records.now,
+        )
     };
     if epoch == Some(WENT_BACK) {
         lease::beat(shared, Beat::Verify(None)).await?;
@@ -57,14 +75,24 @@ pub(crate) async fn open(shared: &Shared) -> Result<Journal, Error> {
     }
     let is_empty = saved.is_none();
     let identity = saved.unwrap_or_else(|| {
-        let mut identity =
-            Identity { owner: Identity::owner_of(shared), is_whole: shared.config.journal, ..Identity::default() };
+        let mut identity = Identity {
+            owner: Identity::owner_of(shared),
+            is_whole: shared.config.journal,
+            ..Identity::default()
+        };
         identity.renew(shared, now, Vec::new());
         identity
     });
     identity.check_owner(shared)?;
     let state = shared.bus.state(&Stream::Journal).await?;
-    let mut comparison = Comparison { shared, identity, is_empty, state: &state, now, epoch };
+    let mut comparison = Comparison {
+        shared,
+        identity,
+        is_empty,
+        state: &state,
+        now,
+        epoch,
+    };
     let is_sound = match last_frame(shared, &state).await? {
         Some(last) => comparison.run(&last).await?,
         None => false,
@@ -94,7 +122,9 @@ pub(crate) async fn open(shared: &Shared) -> Result<Journal, Error> {
         // A new store's first snapshot is empty, so a recovery can start from nothing and go row by row.
         let mut session = shared.store.session().await?;
         while is_empty && journal.is_snapshotting() {
-            journal.continue_snapshot(shared, &mut *session, None).await?;
+            journal
+                .continue_snapshot(shared, &mut *session, None)
+                .await?;
         }
     } else if shared.standing.lock().verified != epoch {
         // After this, neither a store that was replaced nor an append that is still on its way can add to the journal.
@@ -119,25 +149,48 @@ impl Comparison<'_> {
     async fn run(&mut self, last: &Last) -> Result<bool, Error> {
         let (shared, state) = (self.shared, self.state);
         let at_position = frame_at(shared, self.identity.sequence).await?;
-        let stands = at_position
-            .is_some_and(|frame| frame.count == self.identity.count && self.identity.lineage().contains(&frame.store));
+        let stands = at_position.is_some_and(|frame| {
+            frame.count == self.identity.count && self.identity.lineage().contains(&frame.store)
+        });
         let saved = (!self.is_empty).then_some(&self.identity);
         let relation = succession::relation(saved, &last.frame, stands);
         let own = saved.map(|saved| (saved.store, saved.count));
-        let code = Code::new(shared, &(own, last.frame.store, last.frame.count, shared.store.place().address));
-        let has_snapshot = self.identity.snapshot.is_some_and(|(start, _)| start >= state.first) && state.holes() == 0;
+        let code = Code::new(
+            shared,
+            &(
+                own,
+                last.frame.store,
+                last.frame.count,
+                shared.store.place().address,
+            ),
+        );
+        let has_snapshot = self
+            .identity
+            .snapshot
+            .is_some_and(|(start, _)| start >= state.first)
+            && state.holes() == 0;
 
         if relation == Relation::Unrelated {
             self.take_back(last, code).await?;
             return Ok(false);
         }
         if relation == Relation::Own && last.frame.count <= self.identity.count {
-            return Ok(has_snapshot && last.frame.count == self.identity.count && last.sequence == state.last);
+            return Ok(has_snapshot
+                && last.frame.count == self.identity.count
+                && last.sequence == state.last);
         }
-        let from = if stands { self.identity.sequence + 1 } else { state.first };
+        let from = if stands {
+            self.identity.sequence + 1
+        } else {
+            state.first
+        };
         let survey = survey::survey(shared, &self.identity, from, last.sequence).await?;
         // What was surveyed across a failover is true of neither database.
-        restore::check_epoch(shared, Some(shared.store.session().await?.look(&[]).await?.epoch), self.epoch)?;
+        restore::check_epoch(
+            shared,
+            Some(shared.store.session().await?.look(&[]).await?.epoch),
+            self.epoch,
+        )?;
         let mut is_sound = has_snapshot && survey.is_contiguous;
         if survey.is_outdated || relation != Relation::Own {
             lease::beat(shared, Beat::Verify(None)).await?;
@@ -145,18 +198,32 @@ impl Comparison<'_> {
             let redo_code = code.further().further();
             if relation != Relation::Own || !is_exact {
                 let code = if is_exact { code } else { code.further() };
-                code.require(shared, &succession::account(shared, relation, last, Some(&survey)))?;
+                code.require(
+                    shared,
+                    &succession::account(shared, relation, last, Some(&survey)),
+                )?;
             }
             let stretch = (from, self.identity.count, last.sequence);
             restore::restore(shared, &survey, stretch, self.epoch, redo_code).await?;
             if relation != Relation::Own {
                 // A store that lacks part of the history must not pass for its continuation.
-                self.identity.renew(shared, self.now, if is_exact { last.frame.lineage() } else { Vec::new() });
+                self.identity.renew(
+                    shared,
+                    self.now,
+                    if is_exact {
+                        last.frame.lineage()
+                    } else {
+                        Vec::new()
+                    },
+                );
                 self.identity.is_chosen = true;
             }
             // Without a snapshot to keep, the next one would trim away the rows that an older copy catches up from.
             let own_snapshot = self.identity.snapshot.filter(|_| is_sound);
-            self.identity.snapshot = survey.newest_snapshot.map(|start| (start, self.now)).or(own_snapshot);
+            self.identity.snapshot = survey
+                .newest_snapshot
+                .map(|start| (start, self.now))
+                .or(own_snapshot);
             is_sound = is_exact && self.identity.snapshot.is_some() && state.holes() == 0;
         }
         self.identity.has_sql |= survey.has_sql;
@@ -171,7 +238,10 @@ impl Comparison<'_> {
             tracing::error!(service = %shared.name, "another store started while the journal was empty, and is being stopped: what it has done is not taken over");
         } else {
             lease::beat(shared, Beat::Verify(None)).await?;
-            code.require(shared, &succession::account(shared, Relation::Unrelated, last, None))?;
+            code.require(
+                shared,
+                &succession::account(shared, Relation::Unrelated, last, None),
+            )?;
         }
         self.identity.is_chosen = true;
         // The gap in the count keeps any recovery from running on from one history into the other.

@@ -99,7 +99,10 @@ pub(crate) fn split(writer: &Identity, entry: &Entry, max_payload: usize) -> Vec
             is_first: from == 0,
             is_last: to == whole.len(),
             part: whole.slice(from..to),
-            writer: Some(Writer { ancestors: writer.ancestors.clone(), is_chosen: writer.is_chosen }),
+            writer: Some(Writer {
+                ancestors: writer.ancestors.clone(),
+                is_chosen: writer.is_chosen,
+            }),
         }));
     }
     frames
@@ -110,7 +113,9 @@ fn read<T: Layout>(bytes: &[u8]) -> Result<Option<T>, Error> {
     match stored::decode(bytes) {
         Ok(value) => Ok(Some(value)),
         Err(DecodeError::Damaged(_)) => Ok(None),
-        Err(newer @ DecodeError::Newer(_)) => Err(Error::Config(format!("the journal {newer}: upgrade this service"))),
+        Err(newer @ DecodeError::Newer(_)) => Err(Error::Config(format!(
+            "the journal {newer}: upgrade this service"
+        ))),
     }
 }
 
@@ -122,7 +127,10 @@ impl Frame {
 
     /// Its writer's ancestors, as far as it says, and then its writer.
     pub fn lineage(&self) -> Vec<Uuid> {
-        let ancestors = self.writer.iter().flat_map(|writer| writer.ancestors.iter().copied());
+        let ancestors = self
+            .writer
+            .iter()
+            .flat_map(|writer| writer.ancestors.iter().copied());
         ancestors.chain([self.store]).collect()
     }
 }
@@ -143,7 +151,12 @@ pub(crate) struct Assembler {
 }
 
 impl Assembler {
-    pub fn take(&mut self, sequence: u64, frame: Frame, items: &mut VecDeque<Item>) -> Result<(), Error> {
+    pub fn take(
+        &mut self,
+        sequence: u64,
+        frame: Frame,
+        items: &mut VecDeque<Item>,
+    ) -> Result<(), Error> {
         match self.count {
             Some(count) if frame.count <= count => return Ok(()),
             Some(count) if frame.count > count.saturating_add(1) => {
@@ -157,7 +170,9 @@ impl Assembler {
         if frame.is_first {
             self.parts = Some(Vec::new());
         }
-        self.parts.iter_mut().for_each(|parts| parts.extend_from_slice(&frame.part));
+        self.parts
+            .iter_mut()
+            .for_each(|parts| parts.extend_from_slice(&frame.part));
         if let Some(parts) = self.parts.take_if(|_| frame.is_last) {
             items.push_back(read(&parts)?.map_or(Item::Gap, |entry| Item::Entry(sequence, entry)));
         }
@@ -176,11 +191,22 @@ pub(crate) struct Reader {
 
 impl Reader {
     /// `after` is the count that the first frame must follow.
-    pub async fn open(shared: &Shared, from: u64, after: Option<u64>, last: u64) -> Result<Self, Error> {
-        let feed = shared.bus.read(&Stream::Journal, Start::Sequence(from), &[]).await?;
+    pub async fn open(
+        shared: &Shared,
+        from: u64,
+        after: Option<u64>,
+        last: u64,
+    ) -> Result<Self, Error> {
+        let feed = shared
+            .bus
+            .read(&Stream::Journal, Start::Sequence(from), &[])
+            .await?;
         Ok(Self {
             feed,
-            assembler: Assembler { count: after, parts: None },
+            assembler: Assembler {
+                count: after,
+                parts: None,
+            },
             items: VecDeque::new(),
             at: from.saturating_sub(1),
             last,
@@ -191,7 +217,9 @@ impl Reader {
         while self.items.is_empty() && self.at < self.last && !self.feed.is_at_end() {
             for stored in self.feed.next(true).await? {
                 self.at = stored.sequence;
-                if let Some(frame) = Frame::read(&stored.message().body)?.filter(|_| self.at <= self.last) {
+                if let Some(frame) =
+                    Frame::read(&stored.message().body)?.filter(|_| self.at <= self.last)
+                {
                     self.assembler.take(self.at, frame, &mut self.items)?;
                 }
             }

@@ -47,7 +47,10 @@ impl Identity {
     pub(super) fn check_owner(&self, shared: &Shared) -> Result<(), Error> {
         let owner = Self::owner_of(shared);
         if self.owner != owner {
-            return Err(Error::Config(format!("this store belongs to `{}`, and not to `{owner}`", self.owner)));
+            return Err(Error::Config(format!(
+                "this store belongs to `{}`, and not to `{owner}`",
+                self.owner
+            )));
         }
         Ok(())
     }

@@ -32,8 +32,14 @@ pub fn read_journal_bytes(bytes: &[u8]) {
     if let Ok(Some(frame)) = frame::Frame::read(bytes) {
         let _ = frame::Assembler::default().take(1, frame, &mut Default::default());
     }
-    let _ = (record::unpack::<record::Row>("", bytes), record::decode::<record::Row>("", bytes));
-    let _ = (record::decode::<record::Work>("", bytes), record::decode::<record::SagaRecord>("", bytes));
+    let _ = (
+        record::unpack::<record::Row>("", bytes),
+        record::decode::<record::Row>("", bytes),
+    );
+    let _ = (
+        record::decode::<record::Work>("", bytes),
+        record::decode::<record::SagaRecord>("", bytes),
+    );
 }
 
 const SNAPSHOT_RECORDS: usize = 2048;
@@ -92,10 +98,18 @@ impl Journal {
         Ok(())
     }
 
-    pub async fn add_rows(&mut self, shared: &Shared, rows: Vec<LogRow>, has_sql: bool) -> Result<(), Error> {
+    pub async fn add_rows(
+        &mut self,
+        shared: &Shared,
+        rows: Vec<LogRow>,
+        has_sql: bool,
+    ) -> Result<(), Error> {
         self.identity.has_sql |= has_sql;
         self.has_grown = true;
-        self.identity.last_row = rows.iter().map(|row| row.id).fold(self.identity.last_row, Version::max);
+        self.identity.last_row = rows
+            .iter()
+            .map(|row| row.id)
+            .fold(self.identity.last_row, Version::max);
         let sent = std::mem::take(&mut self.sent);
         let entry = if self.identity.is_whole {
             Entry::Rows { sent, rows }
@@ -121,15 +135,25 @@ impl Journal {
     /// Fails if the journal is not as it was left. Otherwise it starts a snapshot, when one is due.
     pub async fn check(&mut self, shared: &Shared) -> Result<(), Error> {
         let state = shared.bus.state(&Stream::Journal).await?;
-        let lost_snapshot = self.identity.snapshot.is_some_and(|(start, _)| start < state.first || state.holes() > 0);
+        let lost_snapshot = self
+            .identity
+            .snapshot
+            .is_some_and(|(start, _)| start < state.first || state.holes() > 0);
         if state.last != self.identity.sequence || lost_snapshot {
             return Err(Error::Broker("the journal is not as it was left".into()));
         }
         let now = shared.standing.lock().store_time;
-        let is_old = self.identity.snapshot.is_some_and(|(_, at)| now.since(at) >= shared.config.outbox_retention);
+        let is_old = self
+            .identity
+            .snapshot
+            .is_some_and(|(_, at)| now.since(at) >= shared.config.outbox_retention);
         let needs_room = state.fullness >= SNAPSHOT_FULLNESS && self.spare_below(&state).is_none();
         self.make_room(shared, &state).await?;
-        if (is_old || needs_room) && self.has_grown && now >= self.no_snapshot_before && self.snapshot.is_none() {
+        if (is_old || needs_room)
+            && self.has_grown
+            && now >= self.no_snapshot_before
+            && self.snapshot.is_none()
+        {
             self.begin_snapshot(shared).await?;
         }
         Ok(())
@@ -137,12 +161,17 @@ impl Journal {
 
     /// The start of the newest whole snapshot, if the journal holds anything before it.
     fn spare_below(&self, state: &StreamState) -> Option<u64> {
-        self.identity.snapshot.map(|(start, _)| start).filter(|&start| start > state.first)
+        self.identity
+            .snapshot
+            .map(|(start, _)| start)
+            .filter(|&start| start > state.first)
     }
 
     /// If the journal is nearly full, drops all that a rebuild can do without.
     async fn make_room(&mut self, shared: &Shared, state: &StreamState) -> Result<(), Error> {
-        self.bytes_to_check = state.max_bytes.map_or(u64::MAX, |limit| limit.div_ceil(CHECKS_PER_FILLING));
+        self.bytes_to_check = state
+            .max_bytes
+            .map_or(u64::MAX, |limit| limit.div_ceil(CHECKS_PER_FILLING));
         match self.spare_below(state) {
             Some(start) if state.fullness >= TRIM_FULLNESS => shared.bus.trim(start).await,
             _ => Ok(()),
@@ -154,7 +183,11 @@ impl Journal {
         // A store that is not outdated must never meet a snapshot that began after its own position.
         shared.save_position(self).await?;
         let began = (self.identity.sequence, shared.standing.lock().store_time);
-        let stage = if self.identity.is_whole { Stage::Scanning(Key::default()) } else { Stage::Closing(None) };
+        let stage = if self.identity.is_whole {
+            Stage::Scanning(Key::default())
+        } else {
+            Stage::Closing(None)
+        };
         (self.snapshot, self.has_grown) = (Some(Snapshot { began, stage }), false);
         Ok(())
     }
@@ -166,13 +199,19 @@ impl Journal {
         session: &mut dyn Session,
         lowest: Option<Version>,
     ) -> Result<(), Error> {
-        let Some(Snapshot { began, stage }) = self.snapshot.take() else { return Ok(()) };
+        let Some(Snapshot { began, stage }) = self.snapshot.take() else {
+            return Ok(());
+        };
         let stage = match stage {
             Stage::Scanning(from) => {
-                let mut records = session.scan(&from, &Key::default().prefix_end(), SNAPSHOT_RECORDS).await?;
+                let mut records = session
+                    .scan(&from, &Key::default().prefix_end(), SNAPSHOT_RECORDS)
+                    .await?;
                 let stage = match records.last() {
                     Some(last) => Stage::Scanning(last.key.successor()),
-                    None => Stage::Closing(session.unsent_range().await?.map(|(_, highest)| highest)),
+                    None => {
+                        Stage::Closing(session.unsent_range().await?.map(|(_, highest)| highest))
+                    }
                 };
                 records.retain(|record| record.key.is_journalled());
                 // The snapshot before this one may hold the only good copy, so it has to stay.
@@ -180,18 +219,28 @@ impl Journal {
                     && self.identity.snapshot.is_some()
                 {
                     tracing::error!(service = %shared.name, key = ?damaged.key, "a record is damaged, so the journal keeps its old snapshot and goes on growing");
-                    self.no_snapshot_before = began.1 + SNAPSHOT_RETRY.min(shared.config.outbox_retention);
+                    self.no_snapshot_before =
+                        began.1 + SNAPSHOT_RETRY.min(shared.config.outbox_retention);
                     return Ok(());
                 }
                 if !records.is_empty() {
-                    self.append(shared, &Entry::Records(record::pack(&format::Snapshot(records)))).await?;
+                    self.append(
+                        shared,
+                        &Entry::Records(record::pack(&format::Snapshot(records))),
+                    )
+                    .await?;
                 }
                 stage
             }
-            Stage::Closing(Some(last)) if lowest.is_some_and(|lowest| lowest <= last) => Stage::Closing(Some(last)),
+            Stage::Closing(Some(last)) if lowest.is_some_and(|lowest| lowest <= last) => {
+                Stage::Closing(Some(last))
+            }
             Stage::Closing(_) => {
-                let Identity { is_whole, has_sql, .. } = self.identity;
-                self.append(shared, &Entry::End { is_whole, has_sql }).await?;
+                let Identity {
+                    is_whole, has_sql, ..
+                } = self.identity;
+                self.append(shared, &Entry::End { is_whole, has_sql })
+                    .await?;
                 // The stretch since the snapshot before stays, so that a backup from then can catch up row by row.
                 let (keep_from, _) = self.identity.snapshot.unwrap_or(began);
                 // The snapshot is recorded first, so that a trim which fails does not have it taken again.

@@ -30,14 +30,17 @@ impl Places {
 
     /// A store of format 1 has no places, and is taken to be where it belongs.
     fn include(&self, place: &Place) -> bool {
-        self.addresses.is_empty() || self.fingerprint == place.fingerprint || self.addresses.contains(&place.address)
+        self.addresses.is_empty()
+            || self.fingerprint == place.fingerprint
+            || self.addresses.contains(&place.address)
     }
 }
 
 /// Whether the store has run before, and is not for certain the same database as then.
 pub(crate) async fn may_be_a_copy(shared: &Shared) -> Result<bool, Error> {
     let places: Option<Places> = shared.read(&Places::key()).await?;
-    let is_same = places.is_some_and(|places| places.fingerprint == shared.store.place().fingerprint);
+    let is_same =
+        places.is_some_and(|places| places.fingerprint == shared.store.place().fingerprint);
     Ok(!is_same && shared.read::<Identity>(&Identity::key()).await?.is_some())
 }
 
@@ -65,17 +68,24 @@ pub(crate) async fn settle(shared: &Shared, is_vouched_for: bool) -> Result<(), 
                 place.address,
                 places.addresses.last().map_or("", String::as_str)
             );
-            Code::new(shared, &(identity.store, identity.count, &place.address)).require(shared, &account)?;
+            Code::new(shared, &(identity.store, identity.count, &place.address))
+                .require(shared, &account)?;
         }
         // With no journal it may be a copy on a NATS server of its own, so it starts a history of its own.
-        let ancestors = if has_journal { identity.lineage() } else { Vec::new() };
+        let ancestors = if has_journal {
+            identity.lineage()
+        } else {
+            Vec::new()
+        };
         identity.renew(shared, records.now, ancestors);
         identity.is_chosen = has_journal;
         records.put(&Identity::key(), &identity, None);
         places.addresses.clear();
     }
     places.addresses.retain(|address| *address != place.address);
-    places.addresses.drain(..places.addresses.len().saturating_sub(MOST_ADDRESSES - 1));
+    places
+        .addresses
+        .drain(..places.addresses.len().saturating_sub(MOST_ADDRESSES - 1));
     places.addresses.push(place.address);
     places.fingerprint = place.fingerprint;
     records.put(&Places::key(), &places, None);

@@ -35,8 +35,15 @@ pub(super) async fn restore(
     epoch: Option<i64>,
     code: Code,
 ) -> Result<(), Error> {
-    let snapshot = survey.snapshot.filter(|_| !survey.is_contiguous).map(|(start, _)| start);
-    let (from, after, last) = (snapshot.unwrap_or(stretch.0), snapshot.is_none().then_some(stretch.1), stretch.2);
+    let snapshot = survey
+        .snapshot
+        .filter(|_| !survey.is_contiguous)
+        .map(|(start, _)| start);
+    let (from, after, last) = (
+        snapshot.unwrap_or(stretch.0),
+        snapshot.is_none().then_some(stretch.1),
+        stretch.2,
+    );
     tracing::warn!(service = %shared.name, "the store is behind the stream, and is catching up from {} journal messages", last + 1 - from);
     if snapshot.is_some() {
         wipe(shared, epoch).await?;
@@ -44,8 +51,9 @@ pub(super) async fn restore(
 
     let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}% {eta}")
         .unwrap_or_else(|_| ProgressStyle::default_bar());
-    let progress =
-        ProgressBar::new(last + 1 - from).with_style(style).with_message(format!("{} is catching up", shared.name));
+    let progress = ProgressBar::new(last + 1 - from)
+        .with_style(style)
+        .with_message(format!("{} is catching up", shared.name));
     let mut batch = Batch {
         shared,
         epoch,
@@ -59,12 +67,17 @@ pub(super) async fn restore(
         count: 0,
     };
     let (mut recent, mut unpublished) = (BTreeSet::new(), BTreeSet::new());
-    let (mut reader, mut in_snapshot) = (Reader::open(shared, from, after, last).await?, snapshot.is_some());
+    let (mut reader, mut in_snapshot) = (
+        Reader::open(shared, from, after, last).await?,
+        snapshot.is_some(),
+    );
     while let Some(item) = reader.next().await? {
         match item {
             Item::Entry(_, Entry::Records(records)) if in_snapshot => {
                 batch.bytes += records.len();
-                batch.records.extend(record::unpack::<Snapshot>("a snapshot", &records)?.0);
+                batch
+                    .records
+                    .extend(record::unpack::<Snapshot>("a snapshot", &records)?.0);
             }
             Item::Entry(_, Entry::End { .. }) => in_snapshot = false,
             Item::Entry(_, Entry::Rows { sent, rows }) => {
@@ -74,8 +87,8 @@ pub(super) async fn restore(
                     unpublished.insert(row.id);
                     batch.bytes += 4 * row.body.len();
                     // What one handler sets for its transaction would otherwise reach the next.
-                    let is_alone =
-                        !shared.store.can_share_turns() && !record::unpack::<Row>(row.id, &row.body)?.redo.is_empty();
+                    let is_alone = !shared.store.can_share_turns()
+                        && !record::unpack::<Row>(row.id, &row.body)?.redo.is_empty();
                     batch.rows.push(row);
                     if is_alone {
                         batch.apply().await?;
@@ -101,9 +114,15 @@ pub(super) async fn restore(
 }
 
 /// A store that has gone back again may lack the earlier batches, and must not get the later ones before them.
-pub(super) fn check_epoch(shared: &Shared, found: Option<i64>, expected: Option<i64>) -> Result<(), Error> {
+pub(super) fn check_epoch(
+    shared: &Shared,
+    found: Option<i64>,
+    expected: Option<i64>,
+) -> Result<(), Error> {
     if found != expected || shared.standing.lock().is_comparison_void {
-        return Err(Error::Store("it has restarted or gone back while it was catching up".into()));
+        return Err(Error::Store(
+            "it has restarted or gone back while it was catching up".into(),
+        ));
     }
     Ok(())
 }
@@ -113,16 +132,37 @@ async fn wipe(shared: &Shared, epoch: Option<i64>) -> Result<(), Error> {
     let (mut session, mut from) = (shared.store.session().await?, Key::default());
     check_epoch(shared, Some(session.look(&[]).await?.epoch), epoch)?;
     loop {
-        let found = session.scan(&from, &Key::default().prefix_end(), BATCH_RECORDS).await?;
+        let found = session
+            .scan(&from, &Key::default().prefix_end(), BATCH_RECORDS)
+            .await?;
         // The snapshot reflects the unsent rows too, since they are older than it.
-        let marks = Vec::from_iter(session.unsent(&[], BATCH_RECORDS).await?.iter().map(|row| (row.id, 1)));
+        let marks = Vec::from_iter(
+            session
+                .unsent(&[], BATCH_RECORDS)
+                .await?
+                .iter()
+                .map(|row| (row.id, 1)),
+        );
         match found.last() {
             Some(last) => from = last.key.successor(),
             None if marks.is_empty() => return Ok(()),
             None => {}
         }
-        let deletes = found.into_iter().map(|record| record.key).filter(Key::is_journalled).collect();
-        Records::new(session.begin().await?).commit(None, Changes { deletes, marks, ..Changes::default() }).await?;
+        let deletes = found
+            .into_iter()
+            .map(|record| record.key)
+            .filter(Key::is_journalled)
+            .collect();
+        Records::new(session.begin().await?)
+            .commit(
+                None,
+                Changes {
+                    deletes,
+                    marks,
+                    ..Changes::default()
+                },
+            )
+            .await?;
     }
 }
 
@@ -145,9 +185,12 @@ impl Batch<'_> {
     async fn apply(&mut self) -> Result<(), Error> {
         let mut session = self.shared.store.session().await?;
         let mut log = std::mem::take(&mut self.rows);
-        let known = session.known(&Vec::from_iter(log.iter().map(|row| row.id))).await?;
+        let known = session
+            .known(&Vec::from_iter(log.iter().map(|row| row.id)))
+            .await?;
         let is_known = |row: &LogRow| known.binary_search(&row.id).is_ok();
-        let (mut writes, mut deletes, mut redos) = (std::mem::take(&mut self.records), Vec::new(), Vec::new());
+        let (mut writes, mut deletes, mut redos) =
+            (std::mem::take(&mut self.records), Vec::new(), Vec::new());
         for row in log.iter().filter(|row| self.is_wiped || !is_known(row)) {
             let unpacked: Row = record::unpack(row.id, &row.body)?;
             writes.extend(unpacked.writes);
@@ -162,7 +205,14 @@ impl Batch<'_> {
         // Within a batch the highest version wins, whatever the order.
         let mut records = Records::new(session.begin().await?);
         records
-            .load(writes.iter().map(|write| &write.key).chain(deletes.iter().map(|(key, _)| key)).cloned().collect())
+            .load(
+                writes
+                    .iter()
+                    .map(|write| &write.key)
+                    .chain(deletes.iter().map(|(key, _)| key))
+                    .cloned()
+                    .collect(),
+            )
             .await?;
         check_epoch(self.shared, records.epoch, self.epoch)?;
         self.check_no_turn_has_run(&mut *onlooker).await?;
@@ -173,10 +223,17 @@ impl Batch<'_> {
                 unsent.remove(id);
             }
         }
-        writes
+        writes.into_iter().for_each(
+            |Record {
+                 key,
+                 version,
+                 due,
+                 value,
+             }| records.restore(&key, version, due, Some(value)),
+        );
+        deletes
             .into_iter()
-            .for_each(|Record { key, version, due, value }| records.restore(&key, version, due, Some(value)));
-        deletes.into_iter().for_each(|(key, version): (Key, Version)| records.restore(&key, version, None, None));
+            .for_each(|(key, version): (Key, Version)| records.restore(&key, version, None, None));
         for redo in redos {
             let description = describe(&redo.call);
             if let Err(failure) = self.redo(&mut records, redo).await? {
@@ -191,7 +248,14 @@ impl Batch<'_> {
         }
         let newest = log.iter().map(|row| row.id).max().unwrap_or_default();
         records
-            .commit(None, Changes { rows: log, marks: std::mem::take(&mut self.marks), ..Changes::default() })
+            .commit(
+                None,
+                Changes {
+                    rows: log,
+                    marks: std::mem::take(&mut self.marks),
+                    ..Changes::default()
+                },
+            )
             .await?;
         self.shared.store.lookout().saw(newest);
         Ok(())
@@ -200,16 +264,24 @@ impl Batch<'_> {
     /// A replica that has yet to hear of the catch-up may commit on top of the outdated records, and its newer version
     /// would hide the journal's. With the records locked, this finds such a commit, and has it surveyed.
     async fn check_no_turn_has_run(&self, session: &mut dyn Session) -> Result<(), Error> {
-        let Some(unsent) = &self.unsent else { return Ok(()) };
+        let Some(unsent) = &self.unsent else {
+            return Ok(());
+        };
         let expected = Vec::from_iter(unsent.iter().copied());
         if !session.unsent(&expected, 1).await?.is_empty() {
-            return Err(Error::Store("a turn was committed while it was catching up".into()));
+            return Err(Error::Store(
+                "a turn was committed while it was catching up".into(),
+            ));
         }
         Ok(())
     }
 
     /// Runs a `replayable` handler for its SQL alone. All else that it did is in the row.
-    async fn redo(&self, records: &mut Records<'_>, Redo { call, replay }: Redo) -> Result<Result<(), Failure>, Error> {
+    async fn redo(
+        &self,
+        records: &mut Records<'_>,
+        Redo { call, replay }: Redo,
+    ) -> Result<Result<(), Failure>, Error> {
         // The survey has listed any other change, and a person has accepted its loss.
         let Some((method, replay)) = sql_method(self.shared, &call).zip(replay) else {
             return Ok(Ok(()));
@@ -218,12 +290,23 @@ impl Batch<'_> {
             Ok(prepared) => prepared,
             Err(failure) => return Ok(Err(failure)),
         };
-        let mut cx = Context { loaded: replay.entities.into_iter().collect(), ..Context::new(call) };
-        let same = |answer: Answer| {
-            (answer_hash(&answer) == replay.answer).then_some(()).ok_or(Failure::fatal("it now has another outcome"))
+        let mut cx = Context {
+            loaded: replay.entities.into_iter().collect(),
+            ..Context::new(call)
         };
-        let result = prepared.run(&mut cx, records.lend(Waits::Freely).await?).await.and_then(same);
+        let same = |answer: Answer| {
+            (answer_hash(&answer) == replay.answer)
+                .then_some(())
+                .ok_or(Failure::fatal("it now has another outcome"))
+        };
+        let result = prepared
+            .run(&mut cx, records.lend(Waits::Freely).await?)
+            .await
+            .and_then(same);
         let kept = records.take_back(result.is_ok()).await? == Fate::Kept;
-        Ok(result.and(kept.then_some(()).ok_or(Failure::fatal("a statement failed"))))
+        Ok(result.and(
+            kept.then_some(())
+                .ok_or(Failure::fatal("a statement failed")),
+        ))
     }
 }

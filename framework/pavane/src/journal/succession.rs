@@ -28,7 +28,9 @@ pub(super) enum Relation {
 
 /// `stands` says that the frame at the store's saved position is still there.
 pub(super) fn relation(saved: Option<&Identity>, last: &Frame, stands: bool) -> Relation {
-    let Some(saved) = saved else { return Relation::Empty };
+    let Some(saved) = saved else {
+        return Relation::Empty;
+    };
     if saved.lineage().contains(&last.store) {
         return Relation::Own;
     }
@@ -36,17 +38,31 @@ pub(super) fn relation(saved: Option<&Identity>, last: &Frame, stands: bool) -> 
         Some(writer) => writer.ancestors.contains(&saved.store),
         None => stands && last.count > saved.count,
     };
-    if is_continued { Relation::Replaced } else { Relation::Unrelated }
+    if is_continued {
+        Relation::Replaced
+    } else {
+        Relation::Unrelated
+    }
 }
 
 /// A store that found the journal empty took the service over without knowing it. The one that was running stays.
 pub(super) fn may_take_back(shared: &Shared, last: &Frame) -> bool {
-    shared.standing.lock().is_declared && last.writer.as_ref().is_some_and(|writer| !writer.is_chosen)
+    shared.standing.lock().is_declared
+        && last.writer.as_ref().is_some_and(|writer| !writer.is_chosen)
 }
 
 /// What was found, and what going on would do. `survey` is that of the catch-up, if there would be one.
-pub(super) fn account(shared: &Shared, relation: Relation, last: &Last, survey: Option<&Survey>) -> String {
-    let store = format!("the store of `{}` at {}", shared.name, shared.store.place().address);
+pub(super) fn account(
+    shared: &Shared,
+    relation: Relation,
+    last: &Last,
+    survey: Option<&Survey>,
+) -> String {
+    let store = format!(
+        "the store of `{}` at {}",
+        shared.name,
+        shared.store.place().address
+    );
     let written = last.time;
     let mut account = match relation {
         Relation::Own => format!("{store} is behind its journal."),

@@ -40,7 +40,11 @@ pub(super) struct Survey {
 }
 
 pub(super) fn describe(call: &Call) -> String {
-    let handler = if call.handler.is_empty() { "a caller's transaction" } else { &call.handler };
+    let handler = if call.handler.is_empty() {
+        "a caller's transaction"
+    } else {
+        &call.handler
+    };
     match &call.origin.saga {
         Some(saga) => format!("{} {:?} ({handler}, {})", saga.kind, saga.id, call.phase),
         None => format!("{handler} at {}", call.now),
@@ -49,20 +53,43 @@ pub(super) fn describe(call: &Call) -> String {
 
 /// The method that can make a call's changes again, if this build has it.
 pub(super) fn sql_method<'s>(shared: &'s Shared, call: &Call) -> Option<&'s Method> {
-    let method = shared.registry.handlers.get(&call.handler)?.spec.method(call.phase)?;
+    let method = shared
+        .registry
+        .handlers
+        .get(&call.handler)?
+        .spec
+        .method(call.phase)?;
     matches!(method.mode, Mode::Sql(_)).then_some(method)
 }
 
 fn keys(row: &Row) -> impl Iterator<Item = &Key> {
-    row.writes.iter().map(|write| &write.key).chain(row.deletes.iter().map(|(key, _)| key))
+    row.writes
+        .iter()
+        .map(|write| &write.key)
+        .chain(row.deletes.iter().map(|(key, _)| key))
 }
 
-pub(super) async fn survey(shared: &Shared, identity: &Identity, from: u64, last: u64) -> Result<Survey, Error> {
-    let mut survey = Survey { is_contiguous: true, ..Survey::default() };
+pub(super) async fn survey(
+    shared: &Shared,
+    identity: &Identity,
+    from: u64,
+    last: u64,
+) -> Result<Survey, Error> {
+    let mut survey = Survey {
+        is_contiguous: true,
+        ..Survey::default()
+    };
     // A row is journalled before any that depends on it. So one of ours that is not, under an unknown row, is a fork.
     let mut unsent = BTreeMap::<Key, Version>::new();
-    let rows = shared.store.session().await?.unsent(&[], UNSENT_EXAMINED).await?;
-    if rows.len() < UNSENT_EXAMINED && rows.iter().map(|row| row.body.len()).sum::<usize>() < READ_BYTES {
+    let rows = shared
+        .store
+        .session()
+        .await?
+        .unsent(&[], UNSENT_EXAMINED)
+        .await?;
+    if rows.len() < UNSENT_EXAMINED
+        && rows.iter().map(|row| row.body.len()).sum::<usize>() < READ_BYTES
+    {
         survey.unsent = Some(rows.iter().map(|row| row.id).collect());
     }
     for row in rows {
@@ -90,9 +117,17 @@ pub(super) async fn survey(shared: &Shared, identity: &Identity, from: u64, last
                 survey.is_outdated |= is_gap;
             }
             Item::Entry(_, Entry::Rows { rows, .. }) => {
-                let known = shared.store.session().await?.known(&Vec::from_iter(rows.iter().map(|row| row.id))).await?;
+                let known = shared
+                    .store
+                    .session()
+                    .await?
+                    .known(&Vec::from_iter(rows.iter().map(|row| row.id)))
+                    .await?;
                 journalled.extend(known.iter().copied().filter(|_| !unsent.is_empty()));
-                for row in rows.iter().filter(|row| known.binary_search(&row.id).is_err()) {
+                for row in rows
+                    .iter()
+                    .filter(|row| known.binary_search(&row.id).is_err())
+                {
                     let row: Row = record::unpack(row.id, &row.body)?;
                     survey.is_outdated = true;
                     overwritten.extend(keys(&row).filter_map(|key| unsent.get(key)).copied());
@@ -101,12 +136,19 @@ pub(super) async fn survey(shared: &Shared, identity: &Identity, from: u64, last
             }
         }
         if is_gap {
-            (survey.is_contiguous, survey.snapshot, survey.newest_snapshot, begun) = (false, None, None, None);
+            (
+                survey.is_contiguous,
+                survey.snapshot,
+                survey.newest_snapshot,
+                begun,
+            ) = (false, None, None, None);
         }
     }
     // Rows are journalled before they are marked, so ours may also lie just before the store's position.
-    survey.is_forked =
-        survey.is_contiguous && overwritten.iter().any(|id| !journalled.contains(id) && *id > identity.last_row);
+    survey.is_forked = survey.is_contiguous
+        && overwritten
+            .iter()
+            .any(|id| !journalled.contains(id) && *id > identity.last_row);
     Ok(survey)
 }
 
@@ -126,16 +168,23 @@ impl Survey {
     /// Why the journal cannot account for everything, if it cannot.
     pub fn problem(&self) -> Option<String> {
         match self.snapshot {
-            _ if self.is_forked => Some("it has unpublished commits that another copy of it has overtaken".into()),
-            None if !self.is_contiguous => Some("its journal is switched off or has a gap".into()),
-            Some((_, true)) if !self.is_contiguous => {
-                Some("the journal no longer goes back far enough to redo the changes to your own tables".into())
+            _ if self.is_forked => {
+                Some("it has unpublished commits that another copy of it has overtaken".into())
             }
+            None if !self.is_contiguous => Some("its journal is switched off or has a gap".into()),
+            Some((_, true)) if !self.is_contiguous => Some(
+                "the journal no longer goes back far enough to redo the changes to your own tables"
+                    .into(),
+            ),
             _ if self.lost_count > 0 => Some(format!(
                 "{} changes to your own tables are not `replayable`, or this build lacks their SQL: {}{}",
                 self.lost_count,
                 self.lost.join(", "),
-                if self.lost_count > self.lost.len() { " and more" } else { "" }
+                if self.lost_count > self.lost.len() {
+                    " and more"
+                } else {
+                    ""
+                }
             )),
             _ => None,
         }

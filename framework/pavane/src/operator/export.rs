@@ -43,7 +43,10 @@ mod body {
 
     pub fn serialize<S: Serializer>(body: &Bytes, to: S) -> Result<S::Ok, S::Error> {
         str::from_utf8(body)
-            .map_or_else(|_| Body::Binary(BASE64_STANDARD.encode(body)), |text| Body::Text(text.into()))
+            .map_or_else(
+                |_| Body::Binary(BASE64_STANDARD.encode(body)),
+                |text| Body::Text(text.into()),
+            )
             .serialize(to)
     }
 
@@ -52,7 +55,10 @@ mod body {
             .map_err(|_| serde::de::Error::custom("expected text in `body` or `body_base64`"))?
         {
             Body::Text(text) => Ok(text.into()),
-            Body::Binary(text) => BASE64_STANDARD.decode(text).map(Bytes::from).map_err(serde::de::Error::custom),
+            Body::Binary(text) => BASE64_STANDARD
+                .decode(text)
+                .map(Bytes::from)
+                .map_err(serde::de::Error::custom),
         }
     }
 }
@@ -63,8 +69,16 @@ impl RawMessage {
         Self {
             sequence: stored.sequence,
             time: stored.time,
-            name: message.subject.splitn(3, '.').nth(2).unwrap_or_default().into(),
-            headers: message.pairs().map(|(name, value)| (name.into(), value.into())).collect(),
+            name: message
+                .subject
+                .splitn(3, '.')
+                .nth(2)
+                .unwrap_or_default()
+                .into(),
+            headers: message
+                .pairs()
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect(),
             body: message.body.clone(),
             masked: false,
         }
@@ -74,7 +88,9 @@ impl RawMessage {
     pub fn mask(&mut self) {
         let mut payload = Payload::new(self.name.as_str(), Json(self.body.clone()));
         if let Some(marks) = self.header("ce-fields") {
-            payload.fields = decode_attribute(marks.trim()).unwrap_or(marks.into()).into();
+            payload.fields = decode_attribute(marks.trim())
+                .unwrap_or(marks.into())
+                .into();
         }
         self.masked |= payload.mask();
         self.body = payload.body.0;
@@ -86,12 +102,17 @@ impl RawMessage {
     }
 
     fn header(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find(|(other, _)| other.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str())
+        self.headers
+            .iter()
+            .find(|(other, _)| other.eq_ignore_ascii_case(name))
+            .map(|(_, value)| value.as_str())
     }
 
     /// The event in it.
     pub fn event(&self) -> Result<Envelope, Error> {
-        self.message("pavane")?.event(self.time).map_err(Error::Invalid)
+        self.message("pavane")?
+            .event(self.time)
+            .map_err(Error::Invalid)
     }
 
     /// The same message, if it could be published.
@@ -101,33 +122,55 @@ impl RawMessage {
 
     fn publishable(&self, namespace: &str) -> Result<Message, Error> {
         if self.masked {
-            let problem = "its secret fields are masked, and services would take the masks for real values";
-            return Err(Error::Invalid(format!("{problem}: make the export with `pavane export --with-secrets`")));
+            let problem =
+                "its secret fields are masked, and services would take the masks for real values";
+            return Err(Error::Invalid(format!(
+                "{problem}: make the export with `pavane export --with-secrets`"
+            )));
         }
         self.message(namespace)
     }
 
     fn message(&self, namespace: &str) -> Result<Message, Error> {
         let wrong = |what: &str| Error::Invalid(format!("{what:?} cannot be part of a message"));
-        if self.name.split('.').any(|word| matches!(word, "" | "*" | ">") || word.contains(char::is_whitespace)) {
+        if self
+            .name
+            .split('.')
+            .any(|word| matches!(word, "" | "*" | ">") || word.contains(char::is_whitespace))
+        {
             return Err(wrong(&self.name));
         }
         // Other headers of NATS's own would be instructions to the server.
-        let headers =
-            self.headers.iter().filter(|(name, _)| *name == "Nats-Msg-Id" || !name.to_lowercase().starts_with("nats-"));
-        let headers = headers.map(|(name, value)| {
-            Ok((name.parse().map_err(|_| wrong(name))?, value.parse().map_err(|_| wrong(value))?))
+        let headers = self.headers.iter().filter(|(name, _)| {
+            *name == "Nats-Msg-Id" || !name.to_lowercase().starts_with("nats-")
         });
-        let (subject, headers) =
-            (Message::subject_of(namespace, &self.name).into(), headers.collect::<Result<_, Error>>()?);
-        Ok(Message { subject, headers, body: self.body.clone() })
+        let headers = headers.map(|(name, value)| {
+            Ok((
+                name.parse().map_err(|_| wrong(name))?,
+                value.parse().map_err(|_| wrong(value))?,
+            ))
+        });
+        let (subject, headers) = (
+            Message::subject_of(namespace, &self.name).into(),
+            headers.collect::<Result<_, Error>>()?,
+        );
+        Ok(Message {
+            subject,
+            headers,
+            body: self.body.clone(),
+        })
     }
 }
 
 impl Operator {
     /// Publishes messages as they are, in order. NATS drops one whose [id](RawMessage::id) it has lately seen.
     pub async fn import(&self, messages: &[RawMessage]) -> Result<(), Error> {
-        self.publish(messages.iter().map(|message| message.publishable(&self.namespace)).collect::<Result<_, _>>()?)
-            .await
+        self.publish(
+            messages
+                .iter()
+                .map(|message| message.publishable(&self.namespace))
+                .collect::<Result<_, _>>()?,
+        )
+        .await
     }
 }

@@ -53,13 +53,19 @@ impl Handover {
 
     /// The rows after `last`, unless the store has to be read.
     pub(super) fn take(&self, last: Option<Version>) -> Option<Vec<(LogRow, Row)>> {
-        let Waiting { rows, is_partial, .. } = std::mem::take(&mut *self.waiting.lock());
+        let Waiting {
+            rows, is_partial, ..
+        } = std::mem::take(&mut *self.waiting.lock());
         let relayed = last.filter(|_| !is_partial)?;
         let mut before = relayed;
         let new = rows.into_iter().filter(|row| row.log.id > relayed);
-        new.map(|Logged { log, row, follows, .. }| {
-            (follows == Some(std::mem::replace(&mut before, log.id))).then_some((log, row))
-        })
+        new.map(
+            |Logged {
+                 log, row, follows, ..
+             }| {
+                (follows == Some(std::mem::replace(&mut before, log.id))).then_some((log, row))
+            },
+        )
         .collect()
     }
 }
@@ -71,10 +77,24 @@ mod tests {
     fn taken(rows: &[(u64, u64)], last: u64) -> Option<Vec<u64>> {
         let handover = Handover::default();
         for &(follows, id) in rows {
-            let log = LogRow { id: Version(id), body: Default::default() };
-            handover.add(Logged { log, row: Row::default(), follows: Some(Version(follows)), bytes: 1 });
+            let log = LogRow {
+                id: Version(id),
+                body: Default::default(),
+            };
+            handover.add(Logged {
+                log,
+                row: Row::default(),
+                follows: Some(Version(follows)),
+                bytes: 1,
+            });
         }
-        Some(handover.take(Some(Version(last)))?.iter().map(|(log, _)| log.id.0).collect())
+        Some(
+            handover
+                .take(Some(Version(last)))?
+                .iter()
+                .map(|(log, _)| log.id.0)
+                .collect(),
+        )
     }
 
     #[test]

@@ -43,7 +43,12 @@ impl Marks {
     }
 
     pub(super) fn ids(&self) -> Vec<Version> {
-        self.pending.lock().marks.iter().map(|&(id, _)| id).collect()
+        self.pending
+            .lock()
+            .marks
+            .iter()
+            .map(|&(id, _)| id)
+            .collect()
     }
 
     pub(super) fn clear(&self) {
@@ -66,7 +71,11 @@ impl Shared {
 
     pub(super) async fn save_marks(&self) -> Result<(), Error> {
         let _saving = self.marks.saving.lock().await;
-        let Pending { marks, identity: Some((identity, epoch)) } = self.marks.pending.lock().clone() else {
+        let Pending {
+            marks,
+            identity: Some((identity, epoch)),
+        } = self.marks.pending.lock().clone()
+        else {
             return Ok(());
         };
         let mut session = self.store.session().await?;
@@ -78,19 +87,39 @@ impl Shared {
         let mut records = Records::new(session.begin().await?);
         records.load(vec![Identity::key(), Roster::key()]).await?;
         // A later leader may have audited a loss since these were acknowledged, and not seen them.
-        if records.get::<Roster>(&Roster::key())?.is_none_or(|roster| roster.leader.as_ref() != Some(&self.replica)) {
+        if records
+            .get::<Roster>(&Roster::key())?
+            .is_none_or(|roster| roster.leader.as_ref() != Some(&self.replica))
+        {
             return Err(StoreError::Unavailable("the lease has moved".into()).into());
         }
         // A newer position, written into a store that has gone back, would hide that it has. Its epoch may be the same.
         if records.epoch != epoch || self.standing.lock().is_comparison_void {
-            return Err(StoreError::Unavailable("the database has restarted or gone back".into()).into());
+            return Err(
+                StoreError::Unavailable("the database has restarted or gone back".into()).into(),
+            );
         }
-        if records.get::<Identity>(&Identity::key())?.is_none_or(|saved| saved.count <= identity.count) {
+        if records
+            .get::<Identity>(&Identity::key())?
+            .is_none_or(|saved| saved.count <= identity.count)
+        {
             records.put(&Identity::key(), &identity, None);
         }
-        records.commit(None, Changes { marks: marks.clone(), ..Changes::default() }).await?;
+        records
+            .commit(
+                None,
+                Changes {
+                    marks: marks.clone(),
+                    ..Changes::default()
+                },
+            )
+            .await?;
         let saved = BTreeSet::from_iter(marks);
-        self.marks.pending.lock().marks.retain(|mark| !saved.contains(mark));
+        self.marks
+            .pending
+            .lock()
+            .marks
+            .retain(|mark| !saved.contains(mark));
         Ok(())
     }
 }

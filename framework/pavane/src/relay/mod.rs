@@ -60,15 +60,21 @@ pub(crate) async fn run(shared: &Shared) {
                 Err(error) = pump(shared, journal) => return Err(error),
             }
         }
-        Err(Error::Store("it has to be compared with the stream again".into()))
+        Err(Error::Store(
+            "it has to be compared with the stream again".into(),
+        ))
     };
-    shared.supervise(RELAY, || async { relay().await.map_err(stop_if_damaged) }).await;
+    shared
+        .supervise(RELAY, || async { relay().await.map_err(stop_if_damaged) })
+        .await;
 }
 
 /// Later rows depend on a damaged one, and its events cannot be had from anywhere else. So there is no going round it.
 fn stop_if_damaged(error: Error) -> Error {
     match error {
-        Error::Damaged(problem) => Error::Recovery(format!("the log cannot be published, because {problem}")),
+        Error::Damaged(problem) => {
+            Error::Recovery(format!("the log cannot be published, because {problem}"))
+        }
         error => error,
     }
 }
@@ -77,10 +83,18 @@ async fn pump(shared: &Shared, mut journal: Journal) -> Result<(), Error> {
     let (mut session, mut checked, mut last) = (KeptSession::default(), Instant::now(), None);
     loop {
         // A snapshot has to know the lowest row that is unsent, which only the store does.
-        let handed = shared.handover.take(last.filter(|_| !journal.is_snapshotting()));
+        let handed = shared
+            .handover
+            .take(last.filter(|_| !journal.is_snapshotting()));
         let rows = match handed {
             Some(rows) => rows,
-            None => read(shared, connected(shared, &mut session, journal.epoch).await?).await?,
+            None => {
+                read(
+                    shared,
+                    connected(shared, &mut session, journal.epoch).await?,
+                )
+                .await?
+            }
         };
         let lowest = rows.first().map(|(log, _)| log.id);
         last = last.max(rows.last().map(|(log, _)| log.id));
@@ -99,7 +113,9 @@ async fn pump(shared: &Shared, mut journal: Journal) -> Result<(), Error> {
             let session = connected(shared, &mut session, journal.epoch).await?;
             journal.continue_snapshot(shared, session, lowest).await?;
         } else {
-            let _ = session.idle(timeout_at(checked + POLL, shared.handover.changed())).await;
+            let _ = session
+                .idle(timeout_at(checked + POLL, shared.handover.changed()))
+                .await;
         }
     }
 }
@@ -112,7 +128,9 @@ async fn connected<'s>(
 ) -> StoreResult<&'s mut dyn Session> {
     let (session, is_new) = session.get(&*shared.store).await?;
     if is_new && Some(session.look(&[]).await?.epoch) != epoch {
-        return Err(StoreError::Unavailable("the database has restarted or gone back".into()));
+        return Err(StoreError::Unavailable(
+            "the database has restarted or gone back".into(),
+        ));
     }
     Ok(session)
 }
@@ -123,18 +141,34 @@ async fn read(shared: &Shared, session: &mut dyn Session) -> StoreResult<Vec<(Lo
     if rows.len() == BATCH || rows.iter().map(|row| row.body.len()).sum::<usize>() >= READ_BYTES {
         shared.handover.miss();
     }
-    rows.into_iter().map(|log| record::unpack(log.id, &log.body).map(|row| (log, row))).collect()
+    rows.into_iter()
+        .map(|log| record::unpack(log.id, &log.body).map(|row| (log, row)))
+        .collect()
 }
 
-async fn relay(shared: &Shared, journal: &mut Journal, rows: Vec<(LogRow, Row)>) -> Result<(), Error> {
+async fn relay(
+    shared: &Shared,
+    journal: &mut Journal,
+    rows: Vec<(LogRow, Row)>,
+) -> Result<(), Error> {
     let (log, rows): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
     let ids = Vec::from_iter(log.iter().map(|row| row.id));
-    shared.store.lookout().saw(ids.iter().copied().max().unwrap_or_default());
-    journal.add_rows(shared, log, rows.iter().any(|row| !row.redo.is_empty())).await?;
+    shared
+        .store
+        .lookout()
+        .saw(ids.iter().copied().max().unwrap_or_default());
+    journal
+        .add_rows(shared, log, rows.iter().any(|row| !row.redo.is_empty()))
+        .await?;
     announce(shared, &ids, &rows).await;
 
     let _publishing = shared.marks.publishing.lock().await;
-    let last = publish(shared, &Vec::from_iter(rows.iter().flat_map(|row| &row.events)), None).await?;
+    let last = publish(
+        shared,
+        &Vec::from_iter(rows.iter().flat_map(|row| &row.events)),
+        None,
+    )
+    .await?;
     let mark = |(id, row): (Version, &Row)| (id, if row.events.is_empty() { 1 } else { last });
     let marks = Vec::from_iter(ids.into_iter().zip(&rows).map(mark));
     journal.note_sent(&marks);
@@ -146,7 +180,9 @@ async fn relay(shared: &Shared, journal: &mut Journal, rows: Vec<(LogRow, Row)>)
 async fn announce(shared: &Shared, ids: &[Version], rows: &[Row]) {
     let has_peers = shared.standing.lock().has_peers;
     let sagas = rows.iter().flat_map(|row| &row.writes);
-    let sagas = sagas.filter(|write| write.key.is(Tag::Owner) && (has_peers || shared.watchers.is_watched(&write.key)));
+    let sagas = sagas.filter(|write| {
+        write.key.is(Tag::Owner) && (has_peers || shared.watchers.is_watched(&write.key))
+    });
     let sagas = sagas.filter_map(|write| {
         let record: SagaRecord = record::decode(&write.key, &write.value).ok()?;
         Some((write.key.clone(), Decided::of(&record)?))
@@ -154,9 +190,18 @@ async fn announce(shared: &Shared, ids: &[Version], rows: &[Row]) {
     let sagas = Vec::from_iter(sagas);
     if has_peers {
         let mut parts = sagas.chunks(VERDICTS_PER_NOTE);
-        shared.bus.tell(record::encode(&Note::Journalled(ids.into(), parts.next().unwrap_or_default().into()))).await;
+        shared
+            .bus
+            .tell(record::encode(&Note::Journalled(
+                ids.into(),
+                parts.next().unwrap_or_default().into(),
+            )))
+            .await;
         for part in parts {
-            shared.bus.tell(record::encode(&Note::Journalled(Vec::new(), part.into()))).await;
+            shared
+                .bus
+                .tell(record::encode(&Note::Journalled(Vec::new(), part.into())))
+                .await;
         }
     }
     shared.watchers.announce(ids, sagas);

@@ -21,19 +21,37 @@ const AT_ONCE: usize = 64;
 
 /// Waits until each event is stored or parked, and returns a sequence that none of them lies above. For `salt`, see
 /// [`Message::salted`].
-pub(crate) async fn publish(shared: &Shared, events: &[&Arc<Envelope>], salt: Option<u64>) -> Result<u64, Error> {
+pub(crate) async fn publish(
+    shared: &Shared,
+    events: &[&Arc<Envelope>],
+    salt: Option<u64>,
+) -> Result<u64, Error> {
     if events.is_empty() {
         return Ok(1);
     }
     shared.metrics.sent(events.len());
-    let messages = events.iter().map(|event| message(shared, event, salt)).collect();
+    let messages = events
+        .iter()
+        .map(|event| message(shared, event, salt))
+        .collect();
     if let Ok(last) = shared.bus.publish(messages).await {
         return Ok(last);
     }
-    let unsent = Mutex::new(Unsent { events: events.iter().map(|&event| event.clone()).collect(), salt, last: 1 });
-    Box::pin(shared.supervise(super::PUBLISHER, || async { unsent.lock().await.send(shared).await })).await;
+    let unsent = Mutex::new(Unsent {
+        events: events.iter().map(|&event| event.clone()).collect(),
+        salt,
+        last: 1,
+    });
+    Box::pin(shared.supervise(super::PUBLISHER, || async {
+        unsent.lock().await.send(shared).await
+    }))
+    .await;
     let unsent = unsent.into_inner();
-    if unsent.events.is_empty() { Ok(unsent.last) } else { Err(Error::Stopped) }
+    if unsent.events.is_empty() {
+        Ok(unsent.last)
+    } else {
+        Err(Error::Stopped)
+    }
 }
 
 fn message(shared: &Shared, event: &Envelope, salt: Option<u64>) -> Message {
@@ -51,7 +69,9 @@ impl Unsent {
     async fn send(&mut self, shared: &Shared) -> Result<(), Error> {
         while !self.events.is_empty() {
             let events = Vec::from_iter(self.events.drain(..self.events.len().min(AT_ONCE)));
-            let sending = events.iter().map(|event| shared.bus.publish(vec![message(shared, event, self.salt)]));
+            let sending = events
+                .iter()
+                .map(|event| shared.bus.publish(vec![message(shared, event, self.salt)]));
             let answers = join_all(sending).await;
 
             let mut failed = Vec::new();
@@ -83,7 +103,11 @@ impl Unsent {
 }
 
 /// Fails if the event has to be sent again.
-async fn park_if_hopeless(shared: &Shared, event: &Envelope, refusal: Refusal) -> Result<(), Error> {
+async fn park_if_hopeless(
+    shared: &Shared,
+    event: &Envelope,
+    refusal: Refusal,
+) -> Result<(), Error> {
     let error = format!("`{}` cannot be published: {refusal}", event.payload.name);
     if !matches!(refusal, Refusal::TooLarge(_) | Refusal::Denied(_)) {
         return Err(Error::Broker(error));
@@ -93,5 +117,8 @@ async fn park_if_hopeless(shared: &Shared, event: &Envelope, refusal: Refusal) -
         return Err(Error::Config(error));
     }
     let held = Act::Hold(Held::Unsendable(Box::new(event.clone())), error);
-    shared.submit(Input::Task(Key::inbox(event.id, plain::HELD), held)).await.map(drop)
+    shared
+        .submit(Input::Task(Key::inbox(event.id, plain::HELD), held))
+        .await
+        .map(drop)
 }

@@ -15,10 +15,22 @@ pub(crate) async fn republish(shared: &Shared, mut ids: &[Version]) -> Result<()
     while !ids.is_empty() {
         let asked = &ids[..ids.len().min(BATCH)];
         let found = shared.store.session().await?.rows(asked).await?;
-        ids = &ids[found.last().map_or(asked.len(), |last| asked.partition_point(|&id| id <= last.id))..];
-        let rows: Vec<Row> = found.iter().map(|row| record::unpack(row.id, &row.body)).collect::<Result<_, _>>()?;
-        let last = publish(shared, &Vec::from_iter(rows.iter().flat_map(|row| &row.events)), None).await?;
-        writes.mark(shared, found.iter().map(|row| (row.id, last)).collect()).await?;
+        ids = &ids[found.last().map_or(asked.len(), |last| {
+            asked.partition_point(|&id| id <= last.id)
+        })..];
+        let rows: Vec<Row> = found
+            .iter()
+            .map(|row| record::unpack(row.id, &row.body))
+            .collect::<Result<_, _>>()?;
+        let last = publish(
+            shared,
+            &Vec::from_iter(rows.iter().flat_map(|row| &row.events)),
+            None,
+        )
+        .await?;
+        writes
+            .mark(shared, found.iter().map(|row| (row.id, last)).collect())
+            .await?;
     }
     Ok(())
 }

@@ -27,8 +27,8 @@ use crate::store::{Isolation, Store, StoreError, Waits};
 use crate::turn::driver::Driver;
 use crate::turn::records::Records;
 use crate::{
-    Config, Error, Fold, Foreign, Handlers, Sql, clock, consent, declare, intake, introduce, lease, peers, plain,
-    record,
+    Config, Error, Fold, Foreign, Handlers, Sql, clock, consent, declare, intake, introduce, lease,
+    peers, plain, record,
 };
 
 /// How long a start waits for a NATS server or a database that is not up yet.
@@ -87,7 +87,9 @@ impl Service {
 /// Starts several services side by side, and returns them in the same order once all are ready.
 ///
 /// If any fails, the others are stopped. If several need a person's consent, one error has all of their codes.
-pub async fn spawn_all(builders: impl IntoIterator<Item = ServiceBuilder>) -> Result<Vec<Service>, Error> {
+pub async fn spawn_all(
+    builders: impl IntoIterator<Item = ServiceBuilder>,
+) -> Result<Vec<Service>, Error> {
     let mut services = Vec::new();
     let mut errors = Vec::new();
     for result in join_all(builders.into_iter().map(ServiceBuilder::spawn)).await {
@@ -137,7 +139,8 @@ impl ServiceBuilder {
     /// Adds a view that takes every event, in batches.
     #[doc(hidden)]
     pub fn fold(mut self, name: &str, fold: impl Fold) -> Self {
-        self.registry.insert_view(name, 1, Folds::Batches(Box::new(fold)));
+        self.registry
+            .insert_view(name, 1, Folds::Batches(Box::new(fold)));
         self
     }
 
@@ -156,7 +159,10 @@ impl ServiceBuilder {
 
     /// Keeps the store in the user's own database, so that SQL handlers and callers' transactions can commit with it.
     pub fn pool(self, pool: impl Into<Pool>) -> Self {
-        Self { pool: Some(pool.into()), ..self }
+        Self {
+            pool: Some(pool.into()),
+            ..self
+        }
     }
 
     /// Runs SQL at each start, before any handler and one replica at a time. It is for `CREATE TABLE IF NOT EXISTS`.
@@ -168,12 +174,18 @@ impl ServiceBuilder {
     /// Declares that the service only has views. It then publishes nothing and keeps no journal, and any number of
     /// stores can run under its name.
     pub fn passive(self) -> Self {
-        Self { passive: true, ..self }
+        Self {
+            passive: true,
+            ..self
+        }
     }
 
     /// Drains and stops the service once this token is cancelled.
     pub fn shutdown(self, token: CancellationToken) -> Self {
-        Self { shutdown: Some(token), ..self }
+        Self {
+            shutdown: Some(token),
+            ..self
+        }
     }
 
     /// What the service handles. It needs no server.
@@ -192,7 +204,8 @@ impl ServiceBuilder {
 
     /// Starts the service in the background, and returns once it is ready. An outdated store has caught up by then.
     pub async fn spawn(mut self) -> Result<Service, Error> {
-        check_token(&self.name).map_err(|error| Error::Config(format!("the service's name {error}")))?;
+        check_token(&self.name)
+            .map_err(|error| Error::Config(format!("the service's name {error}")))?;
         self.config.check()?;
         let is_own = self.pool.is_none();
         let (pool, lent) = match self.pool.take() {
@@ -200,8 +213,11 @@ impl ServiceBuilder {
             None => Pool::own(&self.name, &self.config, &self.registry)?,
         };
         let connect = async {
-            let bus = Arc::new(patiently(&self.name, || JetStream::connect(&self.config, &self.name)).await?);
-            let store = patiently(&self.name, || pool.open(&self.name, &self.config, is_own)).await?;
+            let bus = Arc::new(
+                patiently(&self.name, || JetStream::connect(&self.config, &self.name)).await?,
+            );
+            let store =
+                patiently(&self.name, || pool.open(&self.name, &self.config, is_own)).await?;
             Ok::<_, Error>(Ground {
                 store,
                 bus,
@@ -211,8 +227,13 @@ impl ServiceBuilder {
                 probe: None,
             })
         };
-        let ground =
-            self.shutdown.clone().unwrap_or_default().run_until_cancelled(connect).await.ok_or(Error::Stopped)??;
+        let ground = self
+            .shutdown
+            .clone()
+            .unwrap_or_default()
+            .run_until_cancelled(connect)
+            .await
+            .ok_or(Error::Stopped)??;
         self.pool = Some(lent);
         let (service, starting) = self.assemble(ground)?;
         starting.await.map(|()| service)
@@ -223,19 +244,44 @@ impl ServiceBuilder {
         mut self,
         ground: Ground,
     ) -> Result<(Service, impl Future<Output = Result<(), Error>> + Send), Error> {
-        let Ground { store, bus, seed, killed, flaw, probe } = ground;
+        let Ground {
+            store,
+            bus,
+            seed,
+            killed,
+            flaw,
+            probe,
+        } = ground;
         self.registry.check(store.database())?;
-        self.foreign.iter().try_for_each(|foreign| foreign.check(&self.foreign, &self.registry))?;
-        if self.passive && self.registry.handlers.values().any(|handler| handler.view.is_none()) {
-            return Err(Error::Config("a passive service can only have views".into()));
+        self.foreign
+            .iter()
+            .try_for_each(|foreign| foreign.check(&self.foreign, &self.registry))?;
+        if self.passive
+            && self
+                .registry
+                .handlers
+                .values()
+                .any(|handler| handler.view.is_none())
+        {
+            return Err(Error::Config(
+                "a passive service can only have views".into(),
+            ));
         }
-        let foreign = Vec::from_iter(self.foreign.iter().map(|foreign| (foreign.name(), foreign.selection())));
+        let foreign = Vec::from_iter(
+            self.foreign
+                .iter()
+                .map(|foreign| (foreign.name(), foreign.selection())),
+        );
         let build = xxhash_rust::xxh3::xxh3_64(&record::encode(&(
             env!("CARGO_PKG_VERSION"),
             self.registry.manifest(),
             foreign,
         )));
-        let isolation = if self.registry.runs_sql() { Isolation::AsConfigured } else { Isolation::ReadCommitted };
+        let isolation = if self.registry.runs_sql() {
+            Isolation::AsConfigured
+        } else {
+            Isolation::ReadCommitted
+        };
         if flaw == Some(Flaw::NoWitness) {
             store.lookout().is_blind.store(true, Ordering::Relaxed);
         }
@@ -243,15 +289,24 @@ impl ServiceBuilder {
             store.clock().is_gullible.store(true, Ordering::Relaxed);
         }
         plain::register(&mut self.registry, bus.clone());
-        let outside = self
-            .registry
-            .handlers
-            .values()
-            .filter(|handler| handler.spec.methods().any(|method| method.mode == Mode::Outside));
-        let gates = outside.map(|handler| (handler.name.clone(), Gate::new(handler.spec.policy.concurrency))).collect();
+        let outside = self.registry.handlers.values().filter(|handler| {
+            handler
+                .spec
+                .methods()
+                .any(|method| method.mode == Mode::Outside)
+        });
+        let gates = outside
+            .map(|handler| {
+                (
+                    handler.name.clone(),
+                    Gate::new(handler.spec.policy.concurrency),
+                )
+            })
+            .collect();
         let mut random = fastrand::Rng::with_seed(seed);
         let (driver, queues) = Driver::new();
-        let (standing, beating, wake, handover, marks, pace, watchers, tasks, in_flight) = Default::default();
+        let (standing, beating, wake, handover, marks, pace, watchers, tasks, in_flight) =
+            Default::default();
         let shared = Arc::new(Shared {
             replica: format!("{}-{:08x}", self.name, random.u32(..)).into(),
             metrics: Metrics::new(&self.name),
@@ -289,17 +344,29 @@ impl ServiceBuilder {
             tasks,
             in_flight,
         });
-        let service = Service { shared: shared.clone(), pool: self.pool };
+        let service = Service {
+            shared: shared.clone(),
+            pool: self.pool,
+        };
         let starting = async move {
             let guard = shared.killed.clone().drop_guard();
             driver.spawn(&shared);
-            match shared.stopping.run_until_cancelled(start(&shared, &self.set_up)).await {
+            match shared
+                .stopping
+                .run_until_cancelled(start(&shared, &self.set_up))
+                .await
+            {
                 Some(Ok(())) => {
                     guard.disarm();
                     Ok(())
                 }
                 Some(Err(error)) => Err(error),
-                None => Err(shared.standing.lock().failure.clone().unwrap_or(Error::Stopped)),
+                None => Err(shared
+                    .standing
+                    .lock()
+                    .failure
+                    .clone()
+                    .unwrap_or(Error::Stopped)),
             }
         };
         Ok((service, starting))
@@ -326,9 +393,16 @@ async fn start(shared: &Arc<Shared>, set_up: &[&'static str]) -> Result<(), Erro
             Arc::new(intake::translate),
         ));
         for foreign in &shared.foreign {
-            shared.spawn_work(intake::run(shared.clone(), foreign.subscription(shared), foreign.clone().translator()));
+            shared.spawn_work(intake::run(
+                shared.clone(),
+                foreign.subscription(shared),
+                foreign.clone().translator(),
+            ));
         }
-        shared.gates.keys().for_each(|handler| shared.spawn(gate::admit(shared.clone(), handler.clone())));
+        shared
+            .gates
+            .keys()
+            .for_each(|handler| shared.spawn(gate::admit(shared.clone(), handler.clone())));
         shared.spawn(declare::repeat(shared.clone()));
         shared.spawn(crate::admission::watch(shared.clone()));
         shared.spawn(crate::joined::watch(shared.clone()));
@@ -359,13 +433,14 @@ async fn run_set_up(shared: &Shared, sql: &'static str) -> Result<(), Error> {
         }
     };
     let result = tokio::time::timeout(SET_UP_TIMEOUT, statements).await;
-    result.map_err(|_| Error::Config("the set-up SQL took over an hour".into()))?.map_err(|error| {
-        match Kind::of(&error) {
-            Kind::Access | Kind::Refused => {
-                Error::Config(format!("the set-up SQL failed: {}", StoreError::from(error)))
-            }
+    result
+        .map_err(|_| Error::Config("the set-up SQL took over an hour".into()))?
+        .map_err(|error| match Kind::of(&error) {
+            Kind::Access | Kind::Refused => Error::Config(format!(
+                "the set-up SQL failed: {}",
+                StoreError::from(error)
+            )),
             _ => StoreError::from(error).into(),
-        }
-    })?;
+        })?;
     Ok(records.tx.commit().await?)
 }

@@ -62,7 +62,10 @@ impl<A> Pending<'_, Updated<A>> {
     pub fn request(mut self, id: &str) -> Self {
         self.task = check_id(id).map_err(Error::from).and(self.task);
         if let Ok((key, Act::Update(update))) = &mut self.task {
-            update.answer = Some(Key::new(Tag::Answer, &[&(id.len() as u16).to_be_bytes(), id.as_bytes(), &key.0]));
+            update.answer = Some(Key::new(
+                Tag::Answer,
+                &[&(id.len() as u16).to_be_bytes(), id.as_bytes(), &key.0],
+            ));
         }
         self
     }
@@ -71,7 +74,11 @@ impl<A> Pending<'_, Updated<A>> {
 fn versioned<T: Entity>(skip: usize, record: &Record) -> Result<Versioned<T>, Error> {
     let key = String::from_utf8_lossy(&record.key.0[skip..]).into_owned();
     let (value, _) = value::entity::decode(&key, &record.value).map_err(Failure::into_error)?;
-    Ok(Versioned { key, value, version: record.version })
+    Ok(Versioned {
+        key,
+        value,
+        version: record.version,
+    })
 }
 
 impl Service {
@@ -134,7 +141,12 @@ impl Service {
                     let cause = value::secret::explain::<A>(&updated.answer, &error, false);
                     Error::Failed(format!("the answer cannot be read: {cause}"))
                 })?;
-                Ok(Updated { answer, version: updated.version, events: updated.events, is_repeat })
+                Ok(Updated {
+                    answer,
+                    version: updated.version,
+                    events: updated.events,
+                    is_repeat,
+                })
             }
             reply => Err(unexpected(reply)),
         })
@@ -151,19 +163,33 @@ impl Service {
     }
 
     fn emit_to<E: Event>(&self, to: Option<&str>, event: &E) -> Pending<'_, EventId> {
-        let task = to.map_or(Ok(()), check_id).map_err(Error::from).and_then(|()| encode(event)).map(|event| {
-            let to = to.map(Name::from);
-            let run: Run = Arc::new(move |cx| {
-                cx.effects.events.push((to.clone(), event.clone()));
-                Ok(Json::default())
+        let task = to
+            .map_or(Ok(()), check_id)
+            .map_err(Error::from)
+            .and_then(|()| encode(event))
+            .map(|event| {
+                let to = to.map(Name::from);
+                let run: Run = Arc::new(move |cx| {
+                    cx.effects.events.push((to.clone(), event.clone()));
+                    Ok(Json::default())
+                });
+                (
+                    Key::default(),
+                    Act::Update(Update {
+                        key: None,
+                        answer: None,
+                        expected: None,
+                        trace: trace::current(),
+                        run,
+                    }),
+                )
             });
-            (
-                Key::default(),
-                Act::Update(Update { key: None, answer: None, expected: None, trace: trace::current(), run }),
-            )
-        });
         Pending::new(self, task, |reply| match &reply {
-            Reply::Updated(updated, _) => updated.events.first().copied().ok_or_else(|| unexpected(reply.clone())),
+            Reply::Updated(updated, _) => updated
+                .events
+                .first()
+                .copied()
+                .ok_or_else(|| unexpected(reply.clone())),
             _ => Err(unexpected(reply)),
         })
     }
@@ -173,14 +199,25 @@ impl Service {
         self.get_in(&None, key).await
     }
 
-    async fn get_in<T: Entity>(&self, scope: &Scope, key: &str) -> Result<Option<Versioned<T>>, Error> {
+    async fn get_in<T: Entity>(
+        &self,
+        scope: &Scope,
+        key: &str,
+    ) -> Result<Option<Versioned<T>>, Error> {
         let stored = Key::entity(scope, T::NAME, key)?;
         let found = self.shared.look(std::slice::from_ref(&stored)).await?;
-        found.first().map(|record| versioned(stored.0.len() - key.len(), record)).transpose()
+        found
+            .first()
+            .map(|record| versioned(stored.0.len() - key.len(), record))
+            .transpose()
     }
 
     /// Reads up to `limit` entities of a type, in key order, after the key `after`. Pages are not one snapshot.
-    pub async fn list<T: Entity>(&self, after: Option<&str>, limit: usize) -> Result<Vec<Versioned<T>>, Error> {
+    pub async fn list<T: Entity>(
+        &self,
+        after: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<Versioned<T>>, Error> {
         self.list_in(&None, "", after, limit).await
     }
 
@@ -191,7 +228,8 @@ impl Service {
         after: Option<&str>,
         limit: usize,
     ) -> Result<Vec<Versioned<T>>, Error> {
-        self.list_in(&None, &crate::partner(key, ""), after, limit).await
+        self.list_in(&None, &crate::partner(key, ""), after, limit)
+            .await
     }
 
     async fn list_in<T: Entity>(
@@ -202,15 +240,20 @@ impl Service {
         limit: usize,
     ) -> Result<Vec<Versioned<T>>, Error> {
         let all = Key::entities(scope, T::NAME, prefix);
-        let mut from =
-            after.map_or(all.clone(), |after| Key::entities(scope, T::NAME, &[prefix, after].concat()).successor());
+        let mut from = after.map_or(all.clone(), |after| {
+            Key::entities(scope, T::NAME, &[prefix, after].concat()).successor()
+        });
         self.shared.look(&[]).await?;
         let (mut session, mut entities) = (self.shared.read_session().await?, Vec::new());
         while entities.len() < limit {
-            let page = session.scan(&from, &all.prefix_end(), PAGE.min(limit - entities.len())).await?;
+            let page = session
+                .scan(&from, &all.prefix_end(), PAGE.min(limit - entities.len()))
+                .await?;
             let Some(last) = page.last() else { break };
             from = last.key.successor();
-            page.iter().try_for_each(|record| versioned(all.0.len(), record).map(|entity| entities.push(entity)))?;
+            page.iter().try_for_each(|record| {
+                versioned(all.0.len(), record).map(|entity| entities.push(entity))
+            })?;
         }
         Ok(entities)
     }
@@ -218,8 +261,12 @@ impl Service {
     /// One of this service's views, to read.
     pub fn view(&self, name: &str) -> Result<ViewReader<'_>, Error> {
         let view = self.shared.registry.views.get(name);
-        let view = view.ok_or_else(|| Error::Config(format!("`{}` has no view `{name}`", self.name())))?;
-        Ok(ViewReader { service: self, name: &view.stored_name })
+        let view =
+            view.ok_or_else(|| Error::Config(format!("`{}` has no view `{name}`", self.name())))?;
+        Ok(ViewReader {
+            service: self,
+            name: &view.stored_name,
+        })
     }
 }
 
@@ -233,12 +280,21 @@ pub struct ViewReader<'a> {
 impl ViewReader<'_> {
     /// The generation that readers should use. A SQL view's queries filter by it.
     pub async fn generation(&self) -> Result<u32, Error> {
-        let state = self.service.shared.read::<ViewState>(&Key::view_state(self.name)).await?;
-        Ok(state.and_then(|state| state.live).map_or(0, |live| live.number))
+        let state = self
+            .service
+            .shared
+            .read::<ViewState>(&Key::view_state(self.name))
+            .await?;
+        Ok(state
+            .and_then(|state| state.live)
+            .map_or(0, |live| live.number))
     }
 
     /// Reads in the live generation, and again if that was swapped meanwhile.
-    async fn read<T, F: Future<Output = Result<T, Error>>>(&self, read: impl Fn(u32) -> F) -> Result<T, Error> {
+    async fn read<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        read: impl Fn(u32) -> F,
+    ) -> Result<T, Error> {
         let mut generation = self.generation().await?;
         loop {
             let (found, current) = (read(generation).await, self.generation().await?);
@@ -250,14 +306,24 @@ impl ViewReader<'_> {
 
     /// Reads one of the view's entities.
     pub async fn get<T: Entity>(&self, key: &str) -> Result<Option<Versioned<T>>, Error> {
-        self.read(|generation| async move { self.service.get_in(&Some((self.name.clone(), generation)), key).await })
-            .await
+        self.read(|generation| async move {
+            self.service
+                .get_in(&Some((self.name.clone(), generation)), key)
+                .await
+        })
+        .await
     }
 
     /// Reads the view's entities of a type, as [`Service::list`] does.
-    pub async fn list<T: Entity>(&self, after: Option<&str>, limit: usize) -> Result<Vec<Versioned<T>>, Error> {
+    pub async fn list<T: Entity>(
+        &self,
+        after: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<Versioned<T>>, Error> {
         self.read(|generation| async move {
-            self.service.list_in(&Some((self.name.clone(), generation)), "", after, limit).await
+            self.service
+                .list_in(&Some((self.name.clone(), generation)), "", after, limit)
+                .await
         })
         .await
     }
@@ -267,8 +333,13 @@ impl ViewReader<'_> {
         let shared = &self.service.shared;
         loop {
             let folded = shared.wake.folded.notified();
-            let marks =
-                shared.read::<BTreeSet<EventId>>(&Key::view_marks(self.name, self.generation().await?, event)).await?;
+            let marks = shared
+                .read::<BTreeSet<EventId>>(&Key::view_marks(
+                    self.name,
+                    self.generation().await?,
+                    event,
+                ))
+                .await?;
             if marks.is_some_and(|marks| marks.contains(&event)) {
                 return Ok(());
             } else if shared.killed.is_cancelled() {

@@ -56,14 +56,22 @@ impl Service {
         self.shared.killed.cancelled().await;
         self.shared.tasks.close();
         self.shared.tasks.wait().await;
-        self.shared.standing.lock().failure.clone().map_or(Ok(()), Err)
+        self.shared
+            .standing
+            .lock()
+            .failure
+            .clone()
+            .map_or(Ok(()), Err)
     }
 }
 
 pub(super) async fn drain_when_told(shared: Arc<Shared>) {
     shared.stopping.cancelled().await;
     shared.in_flight.close();
-    if timeout(shared.config.drain, shared.in_flight.wait()).await.is_err() {
+    if timeout(shared.config.drain, shared.in_flight.wait())
+        .await
+        .is_err()
+    {
         tracing::warn!(service = %shared.name, "work in flight is left for another replica to retry");
     }
     if shared.bus.is_connected() {

@@ -46,6 +46,9 @@ impl Service {
 
 impl std::fmt::Debug for Service {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Service").field("name", &self.shared.name).field("replica", &self.shared.replica).finish()
+        f.debug_struct("Service")
+            .field("name", &self.shared.name)
+            .field("replica", &self.shared.replica)
+            .finish()
     }
 }

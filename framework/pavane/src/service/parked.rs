@@ -39,7 +39,9 @@ impl Service {
             let mut events = work.payloads;
             for payload in events.iter_mut().filter(|_| work.handler == plain::HELD) {
                 *payload = match record::decode(&key, &payload.body.0)? {
-                    Held::Unreadable { subject, body, .. } => Payload::new(subject, pavane_protocol::Json(body)),
+                    Held::Unreadable { subject, body, .. } => {
+                        Payload::new(subject, pavane_protocol::Json(body))
+                    }
                     Held::Unhandled(event) | Held::Unsendable(event) => event.payload,
                 };
             }
@@ -73,21 +75,45 @@ pub(crate) async fn records(
     limit: usize,
 ) -> StoreResult<(Vec<ParkedRecord>, Option<EventId>)> {
     let all = Key::all(Tag::Parked);
-    let from = after.map_or(all.clone(), |id| Key::new(Tag::Parked, &[id.0.as_bytes()]).successor());
+    let from = after.map_or(all.clone(), |id| {
+        Key::new(Tag::Parked, &[id.0.as_bytes()]).successor()
+    });
     let mut session = shared.read_session().await?;
     let listed = session.scan(&from, &all.prefix_end(), limit).await?;
-    let next = listed.last().filter(|_| listed.len() == limit).and_then(|last| last.key.uuid()).map(EventId);
+    let next = listed
+        .last()
+        .filter(|_| listed.len() == limit)
+        .and_then(|last| last.key.uuid())
+        .map(EventId);
 
-    let keys = listed.iter().map(|each| record::decode(&each.key, &each.value)).collect::<StoreResult<Vec<Key>>>()?;
+    let keys = listed
+        .iter()
+        .map(|each| record::decode(&each.key, &each.value))
+        .collect::<StoreResult<Vec<Key>>>()?;
     let mut parked = Vec::new();
     for keys in keys.chunks(PAGE) {
-        for found in session.get(keys).await?.into_iter().filter(|found| !found.value.is_empty()) {
+        for found in session
+            .get(keys)
+            .await?
+            .into_iter()
+            .filter(|found| !found.value.is_empty())
+        {
             let mut work: Work = record::decode(&found.key, &found.value)?;
             // Work that has been parked again since the scan belongs to a later page.
-            if let Some(job @ Job { state: JobState::Parked(id), .. }) = work.job.take()
+            if let Some(
+                job @ Job {
+                    state: JobState::Parked(id),
+                    ..
+                },
+            ) = work.job.take()
                 && next.is_none_or(|next| id <= next)
             {
-                parked.push(ParkedRecord { id, key: found.key, work, job });
+                parked.push(ParkedRecord {
+                    id,
+                    key: found.key,
+                    work,
+                    job,
+                });
             }
         }
     }

@@ -31,14 +31,22 @@ impl<'a, T> Pending<'a, T> {
         task: Result<(Key, Act), Error>,
         finish: impl FnOnce(Reply) -> Result<T, Error> + Send + 'static,
     ) -> Self {
-        Self { service, task, transaction: None, finish: Box::new(finish) }
+        Self {
+            service,
+            task,
+            transaction: None,
+            finish: Box::new(finish),
+        }
     }
 
     /// Makes the change inside the caller's own `sqlx` transaction, on the database of the service's store.
     ///
     /// If that is rolled back, nothing is published. Commit it before waiting for a verdict.
     pub fn within(self, transaction: impl Into<Sql<'a>>) -> Self {
-        Self { transaction: Some(transaction.into()), ..self }
+        Self {
+            transaction: Some(transaction.into()),
+            ..self
+        }
     }
 }
 
@@ -47,14 +55,24 @@ impl<'a, T: 'a> IntoFuture for Pending<'a, T> {
     type IntoFuture = BoxFuture<'a, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self { service, task, transaction, finish } = self;
+        let Self {
+            service,
+            task,
+            transaction,
+            finish,
+        } = self;
         Box::pin(async move {
             let is_final = matches!(task, Ok((_, Act::Cancel(_) | Act::Finish(_))));
             let (key, act) = task?;
-            service.shared.admission.check(&service.shared.config, &act)?;
+            service
+                .shared
+                .admission
+                .check(&service.shared.config, &act)?;
             let input = Input::Task(key, act);
             if service.shared.passive {
-                return Err(Error::Config("a passive service changes nothing but its views".into()));
+                return Err(Error::Config(
+                    "a passive service changes nothing but its views".into(),
+                ));
             }
             finish(match transaction {
                 Some(sql) => Box::pin(within(service, sql, &input)).await?,
@@ -79,9 +97,16 @@ async fn within(service: &Service, mut sql: Sql<'_>, input: &Input) -> Result<Re
             turn.set_joined();
             turn.apply(&[input]).await?;
             // The rest of the transaction is in no journal, so a recovery must say that it is lost.
-            let origin = Origin { saga: turn.first_saga(), ..Origin::default() };
+            let origin = Origin {
+                saga: turn.first_saga(),
+                ..Origin::default()
+            };
             turn.redo.push(Redo {
-                call: Call::direct(origin, turn.now(), pavane_protocol::EventId(uuid::Uuid::nil())),
+                call: Call::direct(
+                    origin,
+                    turn.now(),
+                    pavane_protocol::EventId(uuid::Uuid::nil()),
+                ),
                 replay: None,
             });
             let (tx, sequel) = turn.write().await?;

@@ -50,11 +50,27 @@ impl Pool {
 
     /// The pool that a service makes for itself, and the one that it lends. On PostgreSQL they are apart, or a few slow
     /// queries of the user's would keep claims and the lease from being renewed.
-    pub(super) fn own(service: &str, config: &Config, registry: &Registry) -> Result<(Self, Self), Error> {
-        let sql_views = registry.views.values().filter(|view| view.runs_sql()).count();
-        let size = if registry.runs_sql() || sql_views > 1 { CONNECTIONS_WITH_SQL } else { CONNECTIONS };
+    pub(super) fn own(
+        service: &str,
+        config: &Config,
+        registry: &Registry,
+    ) -> Result<(Self, Self), Error> {
+        let sql_views = registry
+            .views
+            .values()
+            .filter(|view| view.runs_sql())
+            .count();
+        let size = if registry.runs_sql() || sql_views > 1 {
+            CONNECTIONS_WITH_SQL
+        } else {
+            CONNECTIONS
+        };
         let own = Self::of_size(service, config, size)?;
-        let lent = if matches!(own, Self::Sqlite(_)) { own.clone() } else { Self::for_service(service, config)? };
+        let lent = if matches!(own, Self::Sqlite(_)) {
+            own.clone()
+        } else {
+            Self::for_service(service, config)?
+        };
         Ok((own, lent))
     }
 
@@ -63,17 +79,34 @@ impl Pool {
         // The URL may hold a password, so no message quotes it.
         let garbled = |_| Error::Config("DATABASE_URL cannot be read as a database's URL".into());
         let url = config.database_url.as_deref().unwrap_or_default().trim();
-        match url.split(':').next().unwrap_or_default().to_lowercase().as_str() {
+        match url
+            .split(':')
+            .next()
+            .unwrap_or_default()
+            .to_lowercase()
+            .as_str()
+        {
             "" if config.database_url.is_none() => {
                 let folder = config.data.join(service);
-                let unusable =
-                    |error| Error::Config(format!("PAVANE_DATA: {} cannot be made: {error}", folder.display()));
+                let unusable = |error| {
+                    Error::Config(format!(
+                        "PAVANE_DATA: {} cannot be made: {error}",
+                        folder.display()
+                    ))
+                };
                 std::fs::create_dir_all(&folder).map_err(unusable)?;
-                Ok(Self::Sqlite(sqlite::pool(SqliteConnectOptions::new().filename(folder.join("store.db")))))
+                Ok(Self::Sqlite(sqlite::pool(
+                    SqliteConnectOptions::new().filename(folder.join("store.db")),
+                )))
             }
             "" if url.is_empty() => Err(empty_setting("DATABASE_URL")),
-            "sqlite" if url.contains("memory") && (url.contains(":memory:") || url.contains("mode=memory")) => {
-                Err(Error::Config("DATABASE_URL names a database in memory, which a restart would lose".into()))
+            "sqlite"
+                if url.contains("memory")
+                    && (url.contains(":memory:") || url.contains("mode=memory")) =>
+            {
+                Err(Error::Config(
+                    "DATABASE_URL names a database in memory, which a restart would lose".into(),
+                ))
             }
             "sqlite" => Ok(Self::Sqlite(sqlite::pool(url.parse().map_err(garbled)?))),
             #[cfg(feature = "postgres")]
@@ -83,22 +116,33 @@ impl Pool {
                 crate::store::postgres::pool(url, schema, size).map(Self::Postgres)
             }
             #[cfg(not(feature = "postgres"))]
-            "postgres" | "postgresql" => {
-                Err(Error::Config("DATABASE_URL is for PostgreSQL: turn on pavane's `postgres` feature".into()))
-            }
-            _ => Err(Error::Config("DATABASE_URL must start with postgres:// or sqlite:".into())),
+            "postgres" | "postgresql" => Err(Error::Config(
+                "DATABASE_URL is for PostgreSQL: turn on pavane's `postgres` feature".into(),
+            )),
+            _ => Err(Error::Config(
+                "DATABASE_URL must start with postgres:// or sqlite:".into(),
+            )),
         }
     }
 
     /// `is_own` says that Pavane made it, so that its connections have no settings of the user's.
     #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
-    pub(crate) async fn open(&self, service: &str, config: &Config, is_own: bool) -> Result<Arc<dyn Store>, Error> {
+    pub(crate) async fn open(
+        &self,
+        service: &str,
+        config: &Config,
+        is_own: bool,
+    ) -> Result<Arc<dyn Store>, Error> {
         Ok(match self.clone() {
             Self::Sqlite(pool) => Arc::new(SqliteStore::open(pool).await?),
             #[cfg(feature = "postgres")]
             Self::Postgres(pool) => {
                 let schema = config.schema.as_deref().unwrap_or(service);
-                let own_url = config.database_url.as_deref().filter(|_| is_own).map(str::trim);
+                let own_url = config
+                    .database_url
+                    .as_deref()
+                    .filter(|_| is_own)
+                    .map(str::trim);
                 Arc::new(crate::store::postgres::PostgresStore::open(pool, schema, own_url).await?)
             }
         })

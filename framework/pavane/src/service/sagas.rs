@@ -24,19 +24,26 @@ pub struct SagaHandle<S> {
 
 impl<S> std::fmt::Debug for SagaHandle<S> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("SagaHandle").field("run", &self.run).field("is_new", &self.is_new).finish()
+        f.debug_struct("SagaHandle")
+            .field("run", &self.run)
+            .field("is_new", &self.is_new)
+            .finish()
     }
 }
 
 impl<S: Saga> SagaHandle<S> {
     /// Waits for the verdict. Once this returns, no loss of the store can change it.
     pub async fn verdict(&self) -> Result<Verdict<S>, Error> {
-        Ok(Verdict::of(&self.watch.until(self.run, false, self.is_new).await?))
+        Ok(Verdict::of(
+            &self.watch.until(self.run, false, self.is_new).await?,
+        ))
     }
 
     /// Waits until every step has completed or been compensated.
     pub async fn settled(&self) -> Result<Verdict<S>, Error> {
-        Ok(Verdict::of(&self.watch.until(self.run, true, self.is_new).await?))
+        Ok(Verdict::of(
+            &self.watch.until(self.run, true, self.is_new).await?,
+        ))
     }
 
     /// Whether this call started the saga, and did not find it.
@@ -87,13 +94,28 @@ impl Service {
         let task = start.and_then(|start| {
             self.shared.check_owns(start.saga)?;
             match (start.request.body.0.len(), self.shared.bus.max_payload()) {
-                (bytes, limit) if bytes > limit => Err(Error::TooLarge { name: start.request.name, bytes, limit }),
-                _ => Ok((start.key(), Act::Start(Start { trace: trace::current(), ..start }))),
+                (bytes, limit) if bytes > limit => Err(Error::TooLarge {
+                    name: start.request.name,
+                    bytes,
+                    limit,
+                }),
+                _ => Ok((
+                    start.key(),
+                    Act::Start(Start {
+                        trace: trace::current(),
+                        ..start
+                    }),
+                )),
             }
         });
         let watch = Watch::new(&self.shared, Key::owner(kind, id));
         Pending::new(self, task, move |reply| match reply {
-            Reply::Started { run, is_new } => Ok(SagaHandle { watch, run, is_new, saga: PhantomData }),
+            Reply::Started { run, is_new } => Ok(SagaHandle {
+                watch,
+                run,
+                is_new,
+                saga: PhantomData,
+            }),
             reply => Err(unexpected(reply)),
         })
     }
@@ -103,7 +125,12 @@ impl Service {
         let key = self.owner_key(S::INFO, id)?;
         let watch = Watch::new(&self.shared, key.clone());
         let saga = status::saga(&self.shared, &key).await?;
-        Ok(saga.map(|saga| SagaHandle { watch, run: saga.run, is_new: false, saga: PhantomData }))
+        Ok(saga.map(|saga| SagaHandle {
+            watch,
+            run: saga.run,
+            is_new: false,
+            saga: PhantomData,
+        }))
     }
 
     pub(super) fn owner_key(&self, saga: &SagaInfo, id: &str) -> Result<Key, Error> {
@@ -116,7 +143,8 @@ impl Service {
     ///
     /// A verdict or an end counts once it is in the journal, so no loss of the store can take it back.
     pub async fn status<S: Saga>(&self, id: &str) -> Result<Option<Status<S>>, Error> {
-        let Some(progress) = status::progress(&self.shared, &self.owner_key(S::INFO, id)?).await? else {
+        let Some(progress) = status::progress(&self.shared, &self.owner_key(S::INFO, id)?).await?
+        else {
             return Ok(None);
         };
         Ok(Some(match progress.decision.as_ref().map(Verdict::of) {
@@ -134,14 +162,33 @@ impl Service {
         self.cancel_as(S::INFO, id, why)
     }
 
-    pub(crate) fn cancel_as(&self, saga: &'static SagaInfo, id: &str, why: &str) -> Pending<'_, Cancellation> {
-        let cause = Cause::Requested { by: self.shared.name.to_string(), why: cut_short(why.into()) };
-        let task = self.owner_key(saga, id).map(|key| (key, Act::Cancel(Cancel { saga, id: id.into(), cause })));
-        Pending::new(
-            self,
-            task,
-            |reply| if let Reply::Cancelled(answer) = reply { Ok(answer) } else { Err(unexpected(reply)) },
-        )
+    pub(crate) fn cancel_as(
+        &self,
+        saga: &'static SagaInfo,
+        id: &str,
+        why: &str,
+    ) -> Pending<'_, Cancellation> {
+        let cause = Cause::Requested {
+            by: self.shared.name.to_string(),
+            why: cut_short(why.into()),
+        };
+        let task = self.owner_key(saga, id).map(|key| {
+            (
+                key,
+                Act::Cancel(Cancel {
+                    saga,
+                    id: id.into(),
+                    cause,
+                }),
+            )
+        });
+        Pending::new(self, task, |reply| {
+            if let Reply::Cancelled(answer) = reply {
+                Ok(answer)
+            } else {
+                Err(unexpected(reply))
+            }
+        })
     }
 
     /// Gives one of this service's waiting steps its result. It works from any replica, and before the wait commits.
@@ -159,12 +206,16 @@ impl Service {
 
     pub(crate) fn finish_as(&self, finishing: Result<Finishing, Error>) -> Pending<'_, Finish> {
         let task = finishing.and_then(|finishing| {
-            self.shared.check_waits(&finishing.handler).map(|()| (finishing.key(), Act::Finish(finishing)))
+            self.shared
+                .check_waits(&finishing.handler)
+                .map(|()| (finishing.key(), Act::Finish(finishing)))
         });
-        Pending::new(
-            self,
-            task,
-            |reply| if let Reply::Finished(answer) = reply { Ok(answer) } else { Err(unexpected(reply)) },
-        )
+        Pending::new(self, task, |reply| {
+            if let Reply::Finished(answer) = reply {
+                Ok(answer)
+            } else {
+                Err(unexpected(reply))
+            }
+        })
     }
 }

@@ -21,7 +21,9 @@ pub(crate) struct Progress {
 
 /// A saga's record and its version. One that holds only a cancel is no saga.
 async fn read(shared: &Shared, key: &Key) -> Result<Option<(SagaRecord, Version)>, Error> {
-    let Some(found) = shared.look(std::slice::from_ref(key)).await?.pop() else { return Ok(None) };
+    let Some(found) = shared.look(std::slice::from_ref(key)).await?.pop() else {
+        return Ok(None);
+    };
     let record: SagaRecord = record::decode(key, &found.value)?;
     Ok(record.request.is_some().then_some((record, found.version)))
 }
@@ -33,9 +35,15 @@ pub(super) async fn saga(shared: &Shared, key: &Key) -> Result<Option<SagaRef>, 
 pub(super) async fn progress(shared: &Shared, key: &Key) -> Result<Option<Progress>, Error> {
     loop {
         let comparisons = shared.standing.lock().comparisons;
-        let Some((record, version)) = read(shared, key).await? else { return Ok(None) };
+        let Some((record, version)) = read(shared, key).await? else {
+            return Ok(None);
+        };
         let decision = record.owner.decision().cloned();
-        let mut progress = Progress { saga: record.saga, decision, is_settled: record.owner.has_ended() };
+        let mut progress = Progress {
+            saga: record.saga,
+            decision,
+            is_settled: record.owner.has_ended(),
+        };
         if progress.decision.is_none()
             || shared.watchers.is_journalled(version)
             || shared.has(Flaw::AnswersBeforeJournal)
@@ -44,11 +52,16 @@ pub(super) async fn progress(shared: &Shared, key: &Key) -> Result<Option<Progre
         }
         let is_whole = shared.is_journalled(version).await?
             || (shared.bus.is_connected()
-                && timeout(PATIENCE, shared.watchers.until_journalled(version)).await.is_ok())
+                && timeout(PATIENCE, shared.watchers.until_journalled(version))
+                    .await
+                    .is_ok())
             || shared.is_journalled(version).await?;
         if !is_whole {
             progress.is_settled = false;
-            if !shared.is_journalled(record.decided_in.unwrap_or(version)).await? {
+            if !shared
+                .is_journalled(record.decided_in.unwrap_or(version))
+                .await?
+            {
                 progress.decision = None;
             }
         }

@@ -44,7 +44,10 @@ impl Clock {
     pub fn check(&self, reading: Timestamp) -> Timestamp {
         let now = Instant::now();
         let mut state = self.state.lock();
-        if let Some(state) = state.as_mut().filter(|_| !self.is_gullible.load(Ordering::Relaxed)) {
+        if let Some(state) = state
+            .as_mut()
+            .filter(|_| !self.is_gullible.load(Ordering::Relaxed))
+        {
             let expected = state.believed + (now - state.believed_at);
             let ahead_micros = reading.micros() - expected.micros();
             // After `set_back`, the time that is expected comes from another machine's clock.
@@ -61,10 +64,16 @@ impl Clock {
                 if now - doubt.since < PROBATION {
                     return expected;
                 }
-                tracing::warn!("the store's clock has kept to its new time, {reading}, and is now believed");
+                tracing::warn!(
+                    "the store's clock has kept to its new time, {reading}, and is now believed"
+                );
             }
         }
-        *state = Some(State { believed: reading, believed_at: now, doubt: None });
+        *state = Some(State {
+            believed: reading,
+            believed_at: now,
+            doubt: None,
+        });
         reading
     }
 
@@ -72,7 +81,11 @@ impl Clock {
     pub fn set_back(&self, by: Duration) {
         if let Some(state) = &mut *self.state.lock() {
             state.believed = state.believed - by;
-            state.doubt = Some(Doubt { since: Instant::now(), ahead_micros: 0, has_jumped: false });
+            state.doubt = Some(Doubt {
+                since: Instant::now(),
+                ahead_micros: 0,
+                has_jumped: false,
+            });
         }
     }
 

@@ -30,10 +30,18 @@ impl Kind {
             sqlx::Error::Database(refusal) => {
                 let code = refusal.code().unwrap_or_default();
                 // A SQLSTATE has five characters, and SQLite's codes have fewer.
-                if code.len() == 5 { Self::of_postgres(&code, refusal.message()) } else { Self::of_sqlite(&code) }
+                if code.len() == 5 {
+                    Self::of_postgres(&code, refusal.message())
+                } else {
+                    Self::of_sqlite(&code)
+                }
             }
-            sqlx::Error::Io(_) | sqlx::Error::Tls(_) | sqlx::Error::Protocol(_) => Self::Disconnected,
-            sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed | sqlx::Error::WorkerCrashed => Self::Outage,
+            sqlx::Error::Io(_) | sqlx::Error::Tls(_) | sqlx::Error::Protocol(_) => {
+                Self::Disconnected
+            }
+            sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed | sqlx::Error::WorkerCrashed => {
+                Self::Outage
+            }
             sqlx::Error::BeginFailed | sqlx::Error::InvalidSavePointStatement => Self::Disconnected,
             sqlx::Error::Configuration(_) => Self::Login,
             _ => Self::Refused,
@@ -42,14 +50,21 @@ impl Kind {
 
     fn of_postgres(code: &str, message: &str) -> Self {
         // PgBouncer has one code for all of its own errors.
-        let refusals = ["authentication failed", "no such ", "unsupported startup parameter"];
-        let is_refused_by_pooler = code == "08P01" && refusals.iter().any(|words| message.contains(words));
+        let refusals = [
+            "authentication failed",
+            "no such ",
+            "unsupported startup parameter",
+        ];
+        let is_refused_by_pooler =
+            code == "08P01" && refusals.iter().any(|words| message.contains(words));
         match (code.get(..2).unwrap_or_default(), code) {
             _ if is_refused_by_pooler => Self::Login,
             // A serialisation failure, a deadlock, and the timeouts of a lock and of a statement.
             (_, "40001" | "40P01" | "55P03" | "57014") => Self::Conflict,
             // A read-only server, a transaction that it has ended, and a prepared statement that a pooler has lost.
-            ("08" | "57", _) | (_, "25006" | "25P03" | "25P04" | "26000" | "42P05") => Self::Disconnected,
+            ("08" | "57", _) | (_, "25006" | "25P03" | "25P04" | "26000" | "42P05") => {
+                Self::Disconnected
+            }
             ("53" | "58", _) => Self::Outage,
             ("28" | "3D", _) => Self::Login,
             (_, "42501" | "42P01" | "3F000") => Self::Access,
@@ -77,7 +92,9 @@ impl From<sqlx::Error> for StoreError {
         let text = with_causes(&error);
         match Kind::of(&error) {
             Kind::Conflict => Self::Conflict(text),
-            Kind::Disconnected | Kind::Outage | Kind::Login | Kind::Access => Self::Unavailable(text),
+            Kind::Disconnected | Kind::Outage | Kind::Login | Kind::Access => {
+                Self::Unavailable(text)
+            }
             Kind::Corrupt => Self::Corrupt(text),
             Kind::Refused => Self::Data(text),
         }
@@ -87,7 +104,11 @@ impl From<sqlx::Error> for StoreError {
 /// A commit runs the user's deferred triggers, so a missing table or right is the fault of the work.
 #[cfg(feature = "postgres")]
 pub(super) fn at_commit(error: sqlx::Error) -> StoreError {
-    if Kind::of(&error) == Kind::Access { StoreError::Data(with_causes(&error)) } else { error.into() }
+    if Kind::of(&error) == Kind::Access {
+        StoreError::Data(with_causes(&error))
+    } else {
+        error.into()
+    }
 }
 
 /// A start waits only for what may pass by itself.
@@ -115,7 +136,9 @@ mod tests {
 
     #[test]
     fn a_code_that_is_not_listed_counts_against_the_work() {
-        for code in ["LG001", "P0001", "55000", "40002", "0A000", "42883", "XX000", "23505", "é123"] {
+        for code in [
+            "LG001", "P0001", "55000", "40002", "0A000", "42883", "XX000", "23505", "é123",
+        ] {
             assert_eq!(Kind::of_postgres(code, ""), Kind::Refused, "{code}");
         }
         assert_eq!(Kind::of_sqlite("1811"), Kind::Refused);
@@ -123,7 +146,13 @@ mod tests {
 
     #[test]
     fn a_poolers_refusal_is_told_from_its_outage() {
-        assert_eq!(Kind::of_postgres("08P01", "SASL authentication failed"), Kind::Login);
-        assert_eq!(Kind::of_postgres("08P01", "query_wait_timeout"), Kind::Disconnected);
+        assert_eq!(
+            Kind::of_postgres("08P01", "SASL authentication failed"),
+            Kind::Login
+        );
+        assert_eq!(
+            Kind::of_postgres("08P01", "query_wait_timeout"),
+            Kind::Disconnected
+        );
     }
 }

@@ -47,12 +47,17 @@ impl Lookout {
             }
             self.saw(sighting.last_row);
         }
-        if self.went_back.load(Ordering::SeqCst) { WENT_BACK } else { epoch }
+        if self.went_back.load(Ordering::SeqCst) {
+            WENT_BACK
+        } else {
+            epoch
+        }
     }
 
     /// A row that was committed is missing.
     pub fn raise_alarm(&self) {
-        self.went_back.store(!self.is_blind.load(Ordering::Relaxed), Ordering::SeqCst);
+        self.went_back
+            .store(!self.is_blind.load(Ordering::Relaxed), Ordering::SeqCst);
     }
 
     /// Starts afresh, once the store itself records that it has to be compared with its journal.
@@ -69,18 +74,27 @@ mod tests {
     fn epoch_after(nearest: u64, last_row: u64) -> i64 {
         let lookout = Lookout::default();
         lookout.saw(Version(50));
-        let sighting =
-            Sighting { witness: Some(lookout.witness()), nearest: Version(nearest), last_row: Version(last_row) };
+        let sighting = Sighting {
+            witness: Some(lookout.witness()),
+            nearest: Version(nearest),
+            last_row: Version(last_row),
+        };
         lookout.judge(sighting, 7)
     }
 
     #[test]
     fn a_witness_that_stands_or_was_pruned_is_no_alarm() {
-        assert_eq!([epoch_after(50, 50), epoch_after(50, 90), epoch_after(0, 90)], [7; 3]);
+        assert_eq!(
+            [epoch_after(50, 50), epoch_after(50, 90), epoch_after(0, 90)],
+            [7; 3]
+        );
     }
 
     #[test]
     fn a_lost_witness_is_noticed_even_under_newer_rows() {
-        assert_eq!([epoch_after(40, 40), epoch_after(40, 90), epoch_after(0, 0)], [WENT_BACK; 3]);
+        assert_eq!(
+            [epoch_after(40, 40), epoch_after(40, 90), epoch_after(0, 0)],
+            [WENT_BACK; 3]
+        );
     }
 }

@@ -16,8 +16,8 @@ use self::locks::{Lock, Locks};
 pub(crate) use self::tables::Tables;
 use self::tx::MemoryTx;
 use super::{
-    Changes, Clock, Isolation, Loaded, LogRow, Lookout, Place, Record, Session, Shift, Sighting, Store, StoreError,
-    StoreResult, Tx,
+    Changes, Clock, Isolation, Loaded, LogRow, Lookout, Place, Record, Session, Shift, Sighting,
+    Store, StoreError, StoreResult, Tx,
 };
 use crate::Sql;
 use crate::handler::spec::Database;
@@ -52,7 +52,15 @@ pub(crate) struct ServerState {
 
 impl Disk {
     pub fn new(address: String, overlaps: bool) -> Self {
-        Self { server: ServerState { address, ..ServerState::default() }.into(), overlaps, ..Self::default() }
+        Self {
+            server: ServerState {
+                address,
+                ..ServerState::default()
+            }
+            .into(),
+            overlaps,
+            ..Self::default()
+        }
     }
 
     /// Puts other data in place, and returns what was there. No session outlasts that.
@@ -94,9 +102,18 @@ impl MemoryStore {
     pub fn new(disk: Arc<Disk>, site: Arc<Site>) -> Self {
         let place = {
             let ServerState { address, epoch, .. } = &*disk.server.lock();
-            Place { address: address.clone(), fingerprint: format!("{address}/{epoch}") }
+            Place {
+                address: address.clone(),
+                fingerprint: format!("{address}/{epoch}"),
+            }
         };
-        Self { disk, site, place: place.into(), clock: Arc::default(), lookout: Arc::default() }
+        Self {
+            disk,
+            site,
+            place: place.into(),
+            clock: Arc::default(),
+            lookout: Arc::default(),
+        }
     }
 
     fn now(&self) -> Timestamp {
@@ -106,7 +123,12 @@ impl MemoryStore {
 
     fn select(&self, tables: &Tables, keys: &[Key], witness: Version) -> Loaded {
         let last_row = tables.last_row();
-        let nearest = tables.log.range(..=witness).next_back().map(|(id, _)| *id).unwrap_or_default();
+        let nearest = tables
+            .log
+            .range(..=witness)
+            .next_back()
+            .map(|(id, _)| *id)
+            .unwrap_or_default();
         let epoch = self.disk.server.lock().epoch;
         Loaded {
             records: tables.get(keys),
@@ -114,7 +136,14 @@ impl MemoryStore {
             now: self.now(),
             last_row,
             is_serial: !self.disk.overlaps,
-            epoch: self.lookout.judge(Sighting { witness: Some(witness), nearest, last_row }, epoch),
+            epoch: self.lookout.judge(
+                Sighting {
+                    witness: Some(witness),
+                    nearest,
+                    last_row,
+                },
+                epoch,
+            ),
         }
     }
 }
@@ -132,11 +161,19 @@ fn connection_lost() -> StoreError {
 
 impl MemorySession {
     fn check_open(&self) -> StoreResult<()> {
-        if self.store.disk.server.lock().restarts == self.restarts { Ok(()) } else { Err(connection_lost()) }
+        if self.store.disk.server.lock().restarts == self.restarts {
+            Ok(())
+        } else {
+            Err(connection_lost())
+        }
     }
 
     async fn reach(&self) -> StoreResult<()> {
-        if self.store.site.reach(Server::Store).await { self.check_open() } else { Err(connection_lost()) }
+        if self.store.site.reach(Server::Store).await {
+            self.check_open()
+        } else {
+            Err(connection_lost())
+        }
     }
 
     async fn read<T>(&self, read: impl FnOnce(&mut Tables) -> T) -> StoreResult<T> {
@@ -172,11 +209,16 @@ impl Store for MemoryStore {
     }
 
     async fn session(&self) -> StoreResult<Box<dyn Session>> {
-        Ok(Box::new(MemorySession { store: self.clone(), restarts: self.disk.server.lock().restarts }))
+        Ok(Box::new(MemorySession {
+            store: self.clone(),
+            restarts: self.disk.server.lock().restarts,
+        }))
     }
 
     async fn join<'c>(&self, _: Sql<'c>) -> StoreResult<Box<dyn Tx + 'c>> {
-        Err(StoreError::Data("this store is in memory: give the service a pool".into()))
+        Err(StoreError::Data(
+            "this store is in memory: give the service a pool".into(),
+        ))
     }
 }
 
@@ -187,7 +229,11 @@ impl Session for MemorySession {
     }
 
     async fn look(&mut self, keys: &[Key]) -> StoreResult<Loaded> {
-        self.read(|tables| self.store.select(tables, keys, self.store.lookout.witness())).await
+        self.read(|tables| {
+            self.store
+                .select(tables, keys, self.store.lookout.witness())
+        })
+        .await
     }
 
     async fn get(&mut self, keys: &[Key]) -> StoreResult<Vec<Record>> {
@@ -208,34 +254,67 @@ impl Session for MemorySession {
     }
 
     async fn nth_key(&mut self, from: &Key, until: &Key, count: u64) -> StoreResult<Option<Key>> {
-        self.read(|tables| tables.records.range(from..until).nth(count as usize).map(|(key, _)| key.clone())).await
+        self.read(|tables| {
+            tables
+                .records
+                .range(from..until)
+                .nth(count as usize)
+                .map(|(key, _)| key.clone())
+        })
+        .await
     }
 
     async fn has_unsent(&mut self, count: u64) -> StoreResult<bool> {
-        self.read(|tables| tables.unsent.len() as u64 >= count).await
+        self.read(|tables| tables.unsent.len() as u64 >= count)
+            .await
     }
 
     async fn due(&mut self, limit: usize) -> StoreResult<(Timestamp, Vec<(Key, Timestamp)>)> {
         self.read(|tables| {
-            (self.store.now(), tables.due.iter().take(limit).map(|(due, key)| (key.clone(), *due)).collect())
+            (
+                self.store.now(),
+                tables
+                    .due
+                    .iter()
+                    .take(limit)
+                    .map(|(due, key)| (key.clone(), *due))
+                    .collect(),
+            )
         })
         .await
     }
 
     async fn unsent(&mut self, skip: &[Version], limit: usize) -> StoreResult<Vec<LogRow>> {
         self.read(|tables| {
-            tables.unsent.iter().filter(|id| !skip.contains(id)).take(limit).filter_map(|id| tables.row(id)).collect()
+            tables
+                .unsent
+                .iter()
+                .filter(|id| !skip.contains(id))
+                .take(limit)
+                .filter_map(|id| tables.row(id))
+                .collect()
         })
         .await
     }
 
     async fn unsent_range(&mut self) -> StoreResult<Option<(Version, Version)>> {
-        self.read(|tables| tables.unsent.first().copied().zip(tables.unsent.last().copied())).await
+        self.read(|tables| {
+            tables
+                .unsent
+                .first()
+                .copied()
+                .zip(tables.unsent.last().copied())
+        })
+        .await
     }
 
     async fn sent_range(&mut self, sequence: u64) -> StoreResult<Option<(Version, Version)>> {
         self.read(|tables| {
-            let ids = tables.log.iter().filter(|(_, (sent, _))| *sent > sequence).map(|(id, _)| *id);
+            let ids = tables
+                .log
+                .iter()
+                .filter(|(_, (sent, _))| *sent > sequence)
+                .map(|(id, _)| *id);
             ids.clone().min().zip(ids.max())
         })
         .await
@@ -249,7 +328,10 @@ impl Session for MemorySession {
         limit: usize,
     ) -> StoreResult<Vec<(LogRow, u64)>> {
         self.read(|tables| {
-            let marked = tables.log.iter().filter(|(id, (sent, _))| *sent > sequence && ids.contains(id));
+            let marked = tables
+                .log
+                .iter()
+                .filter(|(id, (sent, _))| *sent > sequence && ids.contains(id));
             let rows = marked.filter_map(|(id, (sent, _))| Some((tables.row(id)?, *sent)));
             match direction {
                 super::Direction::Up => rows.take(limit).collect(),
@@ -260,12 +342,15 @@ impl Session for MemorySession {
     }
 
     async fn rows(&mut self, ids: &[Version]) -> StoreResult<Vec<LogRow>> {
-        self.read(|tables| ids.iter().filter_map(|id| tables.row(id)).collect()).await
+        self.read(|tables| ids.iter().filter_map(|id| tables.row(id)).collect())
+            .await
     }
 
     async fn known(&mut self, ids: &[Version]) -> StoreResult<Vec<Version>> {
         self.read(|tables| {
-            BTreeSet::from_iter(ids.iter().copied().filter(|id| tables.log.contains_key(id))).into_iter().collect()
+            BTreeSet::from_iter(ids.iter().copied().filter(|id| tables.log.contains_key(id)))
+                .into_iter()
+                .collect()
         })
         .await
     }
@@ -273,15 +358,25 @@ impl Session for MemorySession {
     async fn prune(&mut self, before: Version, sequence: u64, limit: usize) -> StoreResult<u64> {
         self.read(|tables| {
             let before = before.min(tables.last_row());
-            tables.log.extract_if(..before, |_, (sent, _)| (1..=sequence).contains(sent)).take(limit).count() as u64
+            tables
+                .log
+                .extract_if(..before, |_, (sent, _)| (1..=sequence).contains(sent))
+                .take(limit)
+                .count() as u64
         })
         .await
     }
 
     async fn was_committed(&mut self, row: &LogRow) -> StoreResult<bool> {
         if self.store.disk.overlaps {
-            self.store.disk.locks.begin().acquire(Lock::LogRow(row.id)).await?;
+            self.store
+                .disk
+                .locks
+                .begin()
+                .acquire(Lock::LogRow(row.id))
+                .await?;
         }
-        self.read(|tables| tables.row(&row.id).as_ref() == Some(row)).await
+        self.read(|tables| tables.row(&row.id).as_ref() == Some(row))
+            .await
     }
 }

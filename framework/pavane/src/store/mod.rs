@@ -47,7 +47,12 @@ pub(crate) struct Record {
 impl Record {
     /// Stands in for an absent record, for which there is no row to lock.
     pub fn placeholder(key: Key) -> Self {
-        Self { key, version: Version::default(), due: None, value: Bytes::new() }
+        Self {
+            key,
+            version: Version::default(),
+            due: None,
+            value: Bytes::new(),
+        }
     }
 }
 
@@ -312,7 +317,12 @@ pub(crate) trait Tx: Send {
     /// Reads and locks these keys, in the order given. The clock and the last row are read once the locks are held.
     ///
     /// An absent key has nothing to lock. Where transactions overlap, one that is also in `reserve` gets a placeholder.
-    async fn load(&mut self, keys: &[Key], reserve: &[Key], if_locked: IfLocked) -> StoreResult<Loaded>;
+    async fn load(
+        &mut self,
+        keys: &[Key],
+        reserve: &[Key],
+        if_locked: IfLocked,
+    ) -> StoreResult<Loaded>;
 
     /// Makes the transaction's statements give up on a lock almost at once.
     async fn hurry(&mut self) -> StoreResult<()> {

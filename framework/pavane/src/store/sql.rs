@@ -42,7 +42,8 @@ pub trait FromSql<'c>: Sized {
     fn from_sql(sql: Sql<'c>) -> Option<Self>;
 
     fn take(sql: Option<Sql<'c>>) -> Result<Self> {
-        sql.and_then(Self::from_sql).ok_or_else(|| Failure::fatal("the store is not on the handler's database"))
+        sql.and_then(Self::from_sql)
+            .ok_or_else(|| Failure::fatal("the store is not on the handler's database"))
     }
 }
 
@@ -57,7 +58,11 @@ macro_rules! conversions {
         impl<'c> FromSql<'c> for &'c mut $connection {
             #[allow(irrefutable_let_patterns)]
             fn from_sql(sql: Sql<'c>) -> Option<Self> {
-                if let Sql::$variant(connection) = sql { Some(connection) } else { None }
+                if let Sql::$variant(connection) = sql {
+                    Some(connection)
+                } else {
+                    None
+                }
             }
         }
 
@@ -78,18 +83,32 @@ pub(super) fn statement(text: String) -> SqlStr {
 }
 
 pub(super) fn check_format(found: usize, known: usize) -> Result<(), Error> {
-    let newer = format!("the store has format {found}, and this release of Pavane knows up to {known}: upgrade it");
-    if found > known { Err(Error::Config(newer)) } else { Ok(()) }
+    let newer = format!(
+        "the store has format {found}, and this release of Pavane knows up to {known}: upgrade it"
+    );
+    if found > known {
+        Err(Error::Config(newer))
+    } else {
+        Ok(())
+    }
 }
 
 pub(super) type RecordColumns = (Vec<u8>, i64, Option<i64>, Vec<u8>);
 
 pub(super) fn record((key, id, due, value): RecordColumns) -> Record {
-    Record { key: Key(key.into()), version: version(id), due: due.map(Timestamp::from_micros), value: value.into() }
+    Record {
+        key: Key(key.into()),
+        version: version(id),
+        due: due.map(Timestamp::from_micros),
+        value: value.into(),
+    }
 }
 
 pub(super) fn log_row((id, body): (i64, Vec<u8>)) -> LogRow {
-    LogRow { id: version(id), body: body.into() }
+    LogRow {
+        id: version(id),
+        body: body.into(),
+    }
 }
 
 pub(super) fn version(column: i64) -> Version {
@@ -125,9 +144,14 @@ pub(super) struct Reads {
 impl Reads {
     /// `prefix` goes before the tables' names. `in_list` tests membership of the JSON list `$1`.
     pub fn new(prefix: &str, in_list: &str) -> Self {
-        let (record, log) = (format!("{prefix}pavane_record"), format!("{prefix}pavane_log"));
+        let (record, log) = (
+            format!("{prefix}pavane_record"),
+            format!("{prefix}pavane_log"),
+        );
         let unsent = format!("FROM {log} WHERE sent = {UNSENT}");
-        let sent_after = format!("SELECT id, body, sent FROM {log} WHERE sent + 0 > $1 AND id BETWEEN $2 AND $3");
+        let sent_after = format!(
+            "SELECT id, body, sent FROM {log} WHERE sent + 0 > $1 AND id BETWEEN $2 AND $3"
+        );
         Self {
             scan: statement(format!(
                 "SELECT key, version, due, value FROM {record} WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3"
@@ -136,20 +160,32 @@ impl Reads {
                 "SELECT key FROM {record} WHERE key >= $1 AND key < $2 ORDER BY key LIMIT 1 OFFSET $3"
             )),
             has_unsent: statement(format!("SELECT id {unsent} LIMIT 1 OFFSET $1")),
-            due: statement(format!("SELECT key, due FROM {record} WHERE due IS NOT NULL ORDER BY due LIMIT $1")),
+            due: statement(format!(
+                "SELECT key, due FROM {record} WHERE due IS NOT NULL ORDER BY due LIMIT $1"
+            )),
             // Ordering by `sent` too keeps the planner from walking the whole log in id order.
-            unsent: statement(format!("SELECT id, body {unsent} AND NOT (id {in_list}) ORDER BY sent, id LIMIT $2")),
+            unsent: statement(format!(
+                "SELECT id, body {unsent} AND NOT (id {in_list}) ORDER BY sent, id LIMIT $2"
+            )),
             unsent_range: statement(format!("SELECT min(id + 0), max(id + 0) {unsent}")),
-            sent_range: statement(format!("SELECT min(id + 0), max(id + 0) FROM {log} WHERE sent > $1")),
+            sent_range: statement(format!(
+                "SELECT min(id + 0), max(id + 0) FROM {log} WHERE sent > $1"
+            )),
             sent_after_up: statement(format!("{sent_after} ORDER BY id LIMIT $4")),
             sent_after_down: statement(format!("{sent_after} ORDER BY id DESC LIMIT $4")),
-            rows: statement(format!("SELECT id, body FROM {log} WHERE id {in_list} ORDER BY id")),
-            known: statement(format!("SELECT id FROM {log} WHERE id {in_list} ORDER BY id")),
+            rows: statement(format!(
+                "SELECT id, body FROM {log} WHERE id {in_list} ORDER BY id"
+            )),
+            known: statement(format!(
+                "SELECT id FROM {log} WHERE id {in_list} ORDER BY id"
+            )),
             prune: statement(format!(
                 "DELETE FROM {log} WHERE id IN (SELECT id FROM {log} WHERE id < $1 AND id < (SELECT max(id) FROM {log}) \
                  AND sent + 0 > {UNSENT} AND sent + 0 <= $2 ORDER BY id LIMIT $3)"
             )),
-            probe: statement(format!("INSERT INTO {log} VALUES ($1, {UNSENT}, $2) ON CONFLICT DO NOTHING")),
+            probe: statement(format!(
+                "INSERT INTO {log} VALUES ($1, {UNSENT}, $2) ON CONFLICT DO NOTHING"
+            )),
         }
     }
 }
@@ -160,7 +196,10 @@ macro_rules! session {
     ($session:ty) => {
         #[async_trait]
         impl Session for $session {
-            async fn begin_at<'s>(&'s mut self, isolation: Isolation) -> StoreResult<Box<dyn Tx + 's>> {
+            async fn begin_at<'s>(
+                &'s mut self,
+                isolation: Isolation,
+            ) -> StoreResult<Box<dyn Tx + 's>> {
                 Ok(Box::new(self.open(isolation).await?))
             }
 
@@ -172,47 +211,93 @@ macro_rules! session {
                 Ok(self.select(keys).await?.records)
             }
 
-            async fn scan(&mut self, from: &Key, until: &Key, limit: usize) -> StoreResult<Vec<Record>> {
-                let query = sqlx::query_as(self.store.reads.scan.clone()).bind(&from.0[..]).bind(&until.0[..]);
-                let records = query.bind(limit as i64).fetch(&mut *self.connection).map_ok(sql::record);
+            async fn scan(
+                &mut self,
+                from: &Key,
+                until: &Key,
+                limit: usize,
+            ) -> StoreResult<Vec<Record>> {
+                let query = sqlx::query_as(self.store.reads.scan.clone())
+                    .bind(&from.0[..])
+                    .bind(&until.0[..]);
+                let records = query
+                    .bind(limit as i64)
+                    .fetch(&mut *self.connection)
+                    .map_ok(sql::record);
                 sql::collect(&self.watchdog, records, |record| record.value.len()).await
             }
 
-            async fn nth_key(&mut self, from: &Key, until: &Key, count: u64) -> StoreResult<Option<Key>> {
-                let query = sqlx::query_scalar(self.store.reads.nth_key.clone()).bind(&from.0[..]).bind(&until.0[..]);
-                let key = self.watchdog.run(query.bind(count as i64).fetch_optional(&mut *self.connection)).await?;
+            async fn nth_key(
+                &mut self,
+                from: &Key,
+                until: &Key,
+                count: u64,
+            ) -> StoreResult<Option<Key>> {
+                let query = sqlx::query_scalar(self.store.reads.nth_key.clone())
+                    .bind(&from.0[..])
+                    .bind(&until.0[..]);
+                let key = self
+                    .watchdog
+                    .run(
+                        query
+                            .bind(count as i64)
+                            .fetch_optional(&mut *self.connection),
+                    )
+                    .await?;
                 Ok(key.map(|key: Vec<u8>| Key(key.into())))
             }
 
             async fn has_unsent(&mut self, count: u64) -> StoreResult<bool> {
-                let query = sqlx::query(self.store.reads.has_unsent.clone()).bind(count.saturating_sub(1) as i64);
-                Ok(self.watchdog.run(query.fetch_optional(&mut *self.connection)).await?.is_some())
+                let query = sqlx::query(self.store.reads.has_unsent.clone())
+                    .bind(count.saturating_sub(1) as i64);
+                Ok(self
+                    .watchdog
+                    .run(query.fetch_optional(&mut *self.connection))
+                    .await?
+                    .is_some())
             }
 
-            async fn due(&mut self, limit: usize) -> StoreResult<(Timestamp, Vec<(Key, Timestamp)>)> {
+            async fn due(
+                &mut self,
+                limit: usize,
+            ) -> StoreResult<(Timestamp, Vec<(Key, Timestamp)>)> {
                 let query = sqlx::query_as(self.store.reads.due.clone()).bind(limit as i64);
-                let due = |(key, due): (Vec<u8>, i64)| (Key(key.into()), Timestamp::from_micros(due));
-                let due = self.watchdog.run(query.fetch(&mut *self.connection).map_ok(due).try_collect()).await?;
+                let due =
+                    |(key, due): (Vec<u8>, i64)| (Key(key.into()), Timestamp::from_micros(due));
+                let due = self
+                    .watchdog
+                    .run(query.fetch(&mut *self.connection).map_ok(due).try_collect())
+                    .await?;
                 Ok((self.now().await?, due))
             }
 
             async fn unsent(&mut self, skip: &[Version], limit: usize) -> StoreResult<Vec<LogRow>> {
-                let query = sqlx::query_as(self.store.reads.unsent.clone()).bind(sql::list(skip)).bind(limit as i64);
+                let query = sqlx::query_as(self.store.reads.unsent.clone())
+                    .bind(sql::list(skip))
+                    .bind(limit as i64);
                 let rows = query.fetch(&mut *self.connection).map_ok(sql::log_row);
                 sql::collect(&self.watchdog, rows, |row| row.body.len()).await
             }
 
             async fn unsent_range(&mut self) -> StoreResult<Option<(Version, Version)>> {
                 let query = sqlx::query_as(self.store.reads.unsent_range.clone());
-                let (low, high): (Option<i64>, Option<i64>) =
-                    self.watchdog.run(query.fetch_one(&mut *self.connection)).await?;
+                let (low, high): (Option<i64>, Option<i64>) = self
+                    .watchdog
+                    .run(query.fetch_one(&mut *self.connection))
+                    .await?;
                 Ok(low.map(sql::version).zip(high.map(sql::version)))
             }
 
-            async fn sent_range(&mut self, sequence: u64) -> StoreResult<Option<(Version, Version)>> {
-                let query = sqlx::query_as(self.store.reads.sent_range.clone()).bind(UNSENT + sequence as i64);
-                let (low, high): (Option<i64>, Option<i64>) =
-                    self.watchdog.run_within(sql::WHOLE_LOG, query.fetch_one(&mut *self.connection)).await??;
+            async fn sent_range(
+                &mut self,
+                sequence: u64,
+            ) -> StoreResult<Option<(Version, Version)>> {
+                let query = sqlx::query_as(self.store.reads.sent_range.clone())
+                    .bind(UNSENT + sequence as i64);
+                let (low, high): (Option<i64>, Option<i64>) = self
+                    .watchdog
+                    .run_within(sql::WHOLE_LOG, query.fetch_one(&mut *self.connection))
+                    .await??;
                 Ok(low.map(sql::version).zip(high.map(sql::version)))
             }
 
@@ -228,8 +313,13 @@ macro_rules! session {
                     $crate::store::Direction::Down => self.store.reads.sent_after_down.clone(),
                 };
                 let query = sqlx::query_as(statement).bind(UNSENT + sequence as i64);
-                let query = query.bind(sql::column(*ids.start())).bind(sql::column(*ids.end())).bind(limit as i64);
-                let marked = |(id, body, sent): (i64, Vec<u8>, i64)| (sql::log_row((id, body)), (sent - UNSENT) as u64);
+                let query = query
+                    .bind(sql::column(*ids.start()))
+                    .bind(sql::column(*ids.end()))
+                    .bind(limit as i64);
+                let marked = |(id, body, sent): (i64, Vec<u8>, i64)| {
+                    (sql::log_row((id, body)), (sent - UNSENT) as u64)
+                };
                 let rows = query.fetch(&mut *self.connection).map_ok(marked);
                 sql::collect(&self.watchdog, rows, |(row, _)| row.body.len()).await
             }
@@ -242,23 +332,39 @@ macro_rules! session {
 
             async fn known(&mut self, ids: &[Version]) -> StoreResult<Vec<Version>> {
                 let query = sqlx::query_scalar(self.store.reads.known.clone()).bind(sql::list(ids));
-                self.watchdog.run(query.fetch(&mut *self.connection).map_ok(sql::version).try_collect()).await
+                self.watchdog
+                    .run(
+                        query
+                            .fetch(&mut *self.connection)
+                            .map_ok(sql::version)
+                            .try_collect(),
+                    )
+                    .await
             }
 
-            async fn prune(&mut self, before: Version, sequence: u64, limit: usize) -> StoreResult<u64> {
+            async fn prune(
+                &mut self,
+                before: Version,
+                sequence: u64,
+                limit: usize,
+            ) -> StoreResult<u64> {
                 let query = sqlx::query(self.store.reads.prune.clone()).bind(sql::column(before));
                 let query = query.bind(UNSENT + sequence as i64).bind(limit as i64);
                 let watchdog = self.watchdog.clone();
                 let mut turn = self.open(Isolation::ReadCommitted).await?;
-                let deleted = watchdog.run(query.execute(&mut *turn.transaction)).await?.rows_affected();
+                let deleted = watchdog
+                    .run(query.execute(&mut *turn.transaction))
+                    .await?
+                    .rows_affected();
                 watchdog.run(turn.transaction.commit()).await?;
                 Ok(deleted)
             }
 
             async fn was_committed(&mut self, row: &LogRow) -> StoreResult<bool> {
                 // The insert waits for whoever holds the id, and is never kept.
-                let probe =
-                    sqlx::query(self.store.reads.probe.clone()).bind(sql::column(row.id)).bind(Vec::<u8>::new());
+                let probe = sqlx::query(self.store.reads.probe.clone())
+                    .bind(sql::column(row.id))
+                    .bind(Vec::<u8>::new());
                 {
                     let watchdog = self.watchdog.clone();
                     let mut turn = self.open(Isolation::ReadCommitted).await?;
@@ -283,7 +389,9 @@ pub(super) async fn collect<T>(
     let mut kept = Vec::new();
     let mut bytes = 0;
     while bytes < super::READ_BYTES
-        && let Some(item) = watchdog.run(futures_util::TryStreamExt::try_next(&mut items)).await?
+        && let Some(item) = watchdog
+            .run(futures_util::TryStreamExt::try_next(&mut items))
+            .await?
     {
         bytes += size(&item);
         kept.push(item);

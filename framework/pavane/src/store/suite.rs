@@ -22,7 +22,10 @@ fn record(name: &[u8], version: u64, due: Option<i64>) -> Record {
 }
 
 fn row(id: u64) -> LogRow {
-    LogRow { id: Version(id), body: id.to_string().into() }
+    LogRow {
+        id: Version(id),
+        body: id.to_string().into(),
+    }
 }
 
 async fn commit(store: &dyn Store, changes: Changes) -> Result<(), StoreError> {
@@ -35,24 +38,59 @@ async fn commit(store: &dyn Store, changes: Changes) -> Result<(), StoreError> {
 async fn suite(store: Arc<dyn Store>) -> Result<(), StoreError> {
     let (store, mut session) = (&*store, store.session().await?);
     // More than one statement's worth, with keys that are not text.
-    let many = Vec::from_iter((0..700u16).map(|at| record(&[&b"k\0"[..], &at.to_be_bytes()].concat(), 1, None)));
+    let many = Vec::from_iter(
+        (0..700u16).map(|at| record(&[&b"k\0"[..], &at.to_be_bytes()].concat(), 1, None)),
+    );
     let keys = Vec::from_iter(many.iter().map(|record| record.key.clone()));
-    let inserts = [many.clone(), vec![record(b"late", 1, Some(20)), record(b"soon", 1, Some(10))]].concat();
-    commit(store, Changes { inserts, rows: vec![row(30), row(10)], ..Changes::default() }).await?;
-    assert_eq!(session.nth_key(&keys[0], &keys[699], 698).await?.as_ref(), Some(&keys[698]));
+    let inserts = [
+        many.clone(),
+        vec![record(b"late", 1, Some(20)), record(b"soon", 1, Some(10))],
+    ]
+    .concat();
+    commit(
+        store,
+        Changes {
+            inserts,
+            rows: vec![row(30), row(10)],
+            ..Changes::default()
+        },
+    )
+    .await?;
+    assert_eq!(
+        session.nth_key(&keys[0], &keys[699], 698).await?.as_ref(),
+        Some(&keys[698])
+    );
     assert_eq!(session.nth_key(&keys[0], &keys[699], 699).await?, None);
-    let mut loaded =
-        session.begin().await?.load(&[keys.clone(), vec![Key::of(b"none")]].concat(), &[], IfLocked::Wait).await?;
+    let mut loaded = session
+        .begin()
+        .await?
+        .load(
+            &[keys.clone(), vec![Key::of(b"none")]].concat(),
+            &[],
+            IfLocked::Wait,
+        )
+        .await?;
     loaded.records.sort_by(|a, b| a.key.cmp(&b.key));
     assert_eq!((&loaded.records, loaded.last_row), (&many, Version(30)));
     assert_eq!(session.scan(&keys[5], &Key::of(b"l"), 3).await?, many[5..8]);
     assert_eq!(
         session.due(5).await?.1,
-        [(Key::of(b"soon"), Timestamp::from_micros(10)), (Key::of(b"late"), Timestamp::from_micros(20))]
+        [
+            (Key::of(b"soon"), Timestamp::from_micros(10)),
+            (Key::of(b"late"), Timestamp::from_micros(20))
+        ]
     );
 
     // A transaction that is dropped leaves nothing.
-    session.begin().await?.write(Changes { deletes: keys.clone(), rows: vec![row(40)], ..Changes::default() }).await?;
+    session
+        .begin()
+        .await?
+        .write(Changes {
+            deletes: keys.clone(),
+            rows: vec![row(40)],
+            ..Changes::default()
+        })
+        .await?;
     assert_eq!(session.get(&keys).await?.len(), 700);
     assert!(!session.was_committed(&row(40)).await? && session.was_committed(&row(30)).await?);
 
@@ -72,28 +110,84 @@ async fn suite(store: Arc<dyn Store>) -> Result<(), StoreError> {
     );
 
     // A row that commits late, below one that is sent, is found.
-    commit(store, Changes { marks: vec![(Version(30), 7)], ..Changes::default() }).await?;
-    commit(store, Changes { rows: vec![row(20), row(50)], ..Changes::default() }).await?;
-    assert_eq!(session.unsent(&[Version(10)], 10).await?, [row(20), row(50)]);
-    assert_eq!(session.unsent_range().await?, Some((Version(10), Version(50))));
-    assert_eq!(session.sent_range(6).await?, Some((Version(30), Version(30))));
+    commit(
+        store,
+        Changes {
+            marks: vec![(Version(30), 7)],
+            ..Changes::default()
+        },
+    )
+    .await?;
+    commit(
+        store,
+        Changes {
+            rows: vec![row(20), row(50)],
+            ..Changes::default()
+        },
+    )
+    .await?;
+    assert_eq!(
+        session.unsent(&[Version(10)], 10).await?,
+        [row(20), row(50)]
+    );
+    assert_eq!(
+        session.unsent_range().await?,
+        Some((Version(10), Version(50)))
+    );
+    assert_eq!(
+        session.sent_range(6).await?,
+        Some((Version(30), Version(30)))
+    );
     assert_eq!(session.sent_range(7).await?, None);
 
     // Pruning spares what is unsent, what is not yet audited, and the newest row.
-    commit(store, Changes { marks: vec![(Version(20), 9), (Version(50), 1)], ..Changes::default() }).await?;
+    commit(
+        store,
+        Changes {
+            marks: vec![(Version(20), 9), (Version(50), 1)],
+            ..Changes::default()
+        },
+    )
+    .await?;
     let all = Version(20)..=Version(50);
-    assert_eq!(session.sent_after(1, all.clone(), super::Direction::Up, 9).await?, [(row(20), 9), (row(30), 7)]);
-    assert_eq!(session.sent_after(0, all, super::Direction::Down, 2).await?, [(row(50), 1), (row(30), 7)]);
-    assert_eq!(session.sent_after(0, Version(21)..=Version(49), super::Direction::Up, 9).await?, [(row(30), 7)]);
+    assert_eq!(
+        session
+            .sent_after(1, all.clone(), super::Direction::Up, 9)
+            .await?,
+        [(row(20), 9), (row(30), 7)]
+    );
+    assert_eq!(
+        session
+            .sent_after(0, all, super::Direction::Down, 2)
+            .await?,
+        [(row(50), 1), (row(30), 7)]
+    );
+    assert_eq!(
+        session
+            .sent_after(0, Version(21)..=Version(49), super::Direction::Up, 9)
+            .await?,
+        [(row(30), 7)]
+    );
     assert_eq!(session.prune(Version(99), 8, 10).await?, 1);
-    assert_eq!(session.known(&[10, 20, 30, 50].map(Version)).await?, [10, 20, 50].map(Version));
+    assert_eq!(
+        session.known(&[10, 20, 30, 50].map(Version)).await?,
+        [10, 20, 50].map(Version)
+    );
 
     // A log that lacks a row which was committed has gone back.
     store.lookout().reset();
     let epoch = session.look(&[]).await?.epoch;
     assert_ne!(epoch, WENT_BACK);
     store.lookout().saw(Version(60));
-    assert_eq!(session.begin().await?.load(&[], &[], IfLocked::Wait).await?.epoch, WENT_BACK);
+    assert_eq!(
+        session
+            .begin()
+            .await?
+            .load(&[], &[], IfLocked::Wait)
+            .await?
+            .epoch,
+        WENT_BACK
+    );
     store.lookout().reset();
     assert_eq!(session.look(&[]).await?.epoch, epoch);
     Ok(())
@@ -104,10 +198,28 @@ async fn overlapping_suite(store: Arc<dyn Store>) {
     // A turn checks the keys that it read as absent.
     let mut session = store.session().await.unwrap();
     let mut tx = session.begin().await.unwrap();
-    assert!(tx.load(&[Key::of(b"absent")], &[], IfLocked::Wait).await.unwrap().records.is_empty());
-    commit(&*store, Changes { inserts: vec![record(b"absent", 3, None)], ..Changes::default() }).await.unwrap();
+    assert!(
+        tx.load(&[Key::of(b"absent")], &[], IfLocked::Wait)
+            .await
+            .unwrap()
+            .records
+            .is_empty()
+    );
+    commit(
+        &*store,
+        Changes {
+            inserts: vec![record(b"absent", 3, None)],
+            ..Changes::default()
+        },
+    )
+    .await
+    .unwrap();
     assert!(matches!(
-        tx.write(Changes { absent: vec![Key::of(b"absent")], ..Changes::default() }).await,
+        tx.write(Changes {
+            absent: vec![Key::of(b"absent")],
+            ..Changes::default()
+        })
+        .await,
         Err(StoreError::Conflict(_))
     ));
     drop(tx);
@@ -115,22 +227,53 @@ async fn overlapping_suite(store: Arc<dyn Store>) {
     // A reserved key is locked like any other, and whoever waited for it finds what was written there.
     let wanted = [Key::of(b"reserved")];
     let mut tx = session.begin().await.unwrap();
-    assert_eq!(tx.load(&wanted, &wanted, IfLocked::Wait).await.unwrap().reserved, wanted);
-    let waiter = async { store.session().await?.begin().await?.load(&wanted, &wanted, IfLocked::Wait).await };
+    assert_eq!(
+        tx.load(&wanted, &wanted, IfLocked::Wait)
+            .await
+            .unwrap()
+            .reserved,
+        wanted
+    );
+    let waiter = async {
+        store
+            .session()
+            .await?
+            .begin()
+            .await?
+            .load(&wanted, &wanted, IfLocked::Wait)
+            .await
+    };
     let writer = async {
         tokio::time::sleep(Duration::from_millis(200)).await;
-        tx.write(Changes { updates: vec![record(b"reserved", 4, None)], ..Changes::default() }).await?;
+        tx.write(Changes {
+            updates: vec![record(b"reserved", 4, None)],
+            ..Changes::default()
+        })
+        .await?;
         tx.commit().await
     };
     let (found, ()) = tokio::try_join!(waiter, writer).unwrap();
-    assert_eq!((found.records, found.reserved), (vec![record(b"reserved", 4, None)], vec![]));
+    assert_eq!(
+        (found.records, found.reserved),
+        (vec![record(b"reserved", 4, None)], vec![])
+    );
 
     // A load that must not wait fails only while another transaction has one of its records.
     let keys = [Key::of(b"reserved"), Key::of(b"unseen")];
-    let load_if_free = async || store.session().await?.begin().await?.load(&keys, &keys, IfLocked::Fail).await;
+    let load_if_free = async || {
+        store
+            .session()
+            .await?
+            .begin()
+            .await?
+            .load(&keys, &keys, IfLocked::Fail)
+            .await
+    };
     let mut tx = session.begin().await.unwrap();
     tx.load(&wanted, &[], IfLocked::Wait).await.unwrap();
-    assert!(matches!(load_if_free().await, Err(StoreError::Conflict(why)) if why.contains("is locked")));
+    assert!(
+        matches!(load_if_free().await, Err(StoreError::Conflict(why)) if why.contains("is locked"))
+    );
     tx.commit().await.unwrap();
     let found = load_if_free().await.unwrap();
     assert_eq!((found.records.len(), &found.reserved[..]), (1, &keys[1..]));
@@ -143,19 +286,32 @@ async fn open(url: Option<String>, data: &std::path::Path) -> Result<Arc<dyn Sto
         schema: Some("a \"quoted\" schema".into()),
         ..Config::default()
     };
-    Pool::for_service("suite", &config)?.open("suite", &config, true).await
+    Pool::for_service("suite", &config)?
+        .open("suite", &config, true)
+        .await
 }
 
 #[tokio::test]
 async fn in_memory() {
-    let site = Arc::new(Site { world: World::new(0, None), killed: Default::default() });
-    suite(Arc::new(MemoryStore::new(Arc::default(), site))).await.unwrap();
+    let site = Arc::new(Site {
+        world: World::new(0, None),
+        killed: Default::default(),
+    });
+    suite(Arc::new(MemoryStore::new(Arc::default(), site)))
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
 async fn in_memory_with_row_locks() {
-    let site = Arc::new(Site { world: World::new(0, None), killed: Default::default() });
-    let store = Arc::new(MemoryStore::new(Arc::new(Disk::new("here".into(), true)), site));
+    let site = Arc::new(Site {
+        world: World::new(0, None),
+        killed: Default::default(),
+    });
+    let store = Arc::new(MemoryStore::new(
+        Arc::new(Disk::new("here".into(), true)),
+        site,
+    ));
     suite(store.clone()).await.unwrap();
     overlapping_suite(store).await;
 }
@@ -163,19 +319,39 @@ async fn in_memory_with_row_locks() {
 #[tokio::test]
 async fn on_sqlite() {
     let folder = tempfile::tempdir().unwrap();
-    suite(open(None, folder.path()).await.unwrap()).await.unwrap();
+    suite(open(None, folder.path()).await.unwrap())
+        .await
+        .unwrap();
 
-    let pool = sqlx::SqlitePool::connect(&format!("sqlite:{}/suite/store.db", folder.path().display())).await.unwrap();
-    sqlx::query("INSERT INTO pavane_format VALUES (99)").execute(&pool).await.unwrap();
-    assert!(open(None, folder.path()).await.err().unwrap().to_string().contains("has format 99"));
+    let pool = sqlx::SqlitePool::connect(&format!(
+        "sqlite:{}/suite/store.db",
+        folder.path().display()
+    ))
+    .await
+    .unwrap();
+    sqlx::query("INSERT INTO pavane_format VALUES (99)")
+        .execute(&pool)
+        .await
+        .unwrap();
+    assert!(
+        open(None, folder.path())
+            .await
+            .err()
+            .unwrap()
+            .to_string()
+            .contains("has format 99")
+    );
 }
 
 #[tokio::test]
 async fn on_postgres() {
     let server = pavane_dev::Postgres::start().unwrap();
     // Replicas that start together do not race on the migration.
-    let mut stores =
-        futures_util::future::try_join_all((0..6).map(|_| open(Some(server.url()), server.folder()))).await.unwrap();
+    let mut stores = futures_util::future::try_join_all(
+        (0..6).map(|_| open(Some(server.url()), server.folder())),
+    )
+    .await
+    .unwrap();
     let store = stores.remove(0);
     suite(store.clone()).await.unwrap();
 
@@ -193,16 +369,47 @@ async fn on_postgres() {
         }
         drop(begin);
         let mut tx = session.begin().await.unwrap();
-        tx.write(Changes { rows: vec![row(id)], ..Changes::default() }).await.unwrap();
+        tx.write(Changes {
+            rows: vec![row(id)],
+            ..Changes::default()
+        })
+        .await
+        .unwrap();
         tx.commit().await.unwrap();
-        assert_eq!(store.session().await.unwrap().rows(&[Version(id)]).await.unwrap(), [row(id)]);
+        assert_eq!(
+            store
+                .session()
+                .await
+                .unwrap()
+                .rows(&[Version(id)])
+                .await
+                .unwrap(),
+            [row(id)]
+        );
     }
 
     // Exported migrations make tables that a user with no right to any DDL can use.
     let grants = "CREATE USER app; GRANT USAGE ON SCHEMA suite TO app; GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA suite TO app";
-    server.sql(&(crate::migration_sql("suite", 0).unwrap() + grants)).unwrap();
-    let pool = Pool::from(sqlx::PgPool::connect(&server.url().replace("pavane@", "app@")).await.unwrap());
-    suite(pool.open("suite", &Config::default(), false).await.unwrap()).await.unwrap();
-    server.sql("INSERT INTO suite.pavane_format VALUES (99)").unwrap();
-    assert!(pool.open("suite", &Config::default(), false).await.err().unwrap().to_string().contains("has format 99"));
+    server
+        .sql(&(crate::migration_sql("suite", 0).unwrap() + grants))
+        .unwrap();
+    let pool = Pool::from(
+        sqlx::PgPool::connect(&server.url().replace("pavane@", "app@"))
+            .await
+            .unwrap(),
+    );
+    suite(pool.open("suite", &Config::default(), false).await.unwrap())
+        .await
+        .unwrap();
+    server
+        .sql("INSERT INTO suite.pavane_format VALUES (99)")
+        .unwrap();
+    assert!(
+        pool.open("suite", &Config::default(), false)
+            .await
+            .err()
+            .unwrap()
+            .to_string()
+            .contains("has format 99")
+    );
 }

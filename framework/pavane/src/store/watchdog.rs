@@ -27,7 +27,9 @@ pub(super) fn silence(waited: Duration) -> String {
 impl Watchdog {
     #[cfg(feature = "postgres")]
     pub fn new() -> Self {
-        Self { breakage: Some(Arc::default()) }
+        Self {
+            breakage: Some(Arc::default()),
+        }
     }
 
     #[cfg(feature = "postgres")]
@@ -57,7 +59,10 @@ impl Watchdog {
     /// Gives the connection up.
     pub fn abandon(&self, cause: String, is_silent: bool) -> StoreError {
         if let Some(breakage) = &self.breakage {
-            breakage.get_or_init(|| Breakage { cause: cause.clone(), is_silent });
+            breakage.get_or_init(|| Breakage {
+                cause: cause.clone(),
+                is_silent,
+            });
         }
         StoreError::Unavailable(cause)
     }
@@ -68,12 +73,15 @@ impl Watchdog {
         is_quick: bool,
         statement: impl Future<Output = sqlx::Result<T>>,
     ) -> StoreResult<sqlx::Result<T>> {
-        let Some(breakage) = &self.breakage else { return Ok(statement.await) };
+        let Some(breakage) = &self.breakage else {
+            return Ok(statement.await);
+        };
         if let Some(earlier) = breakage.get() {
             return Err(StoreError::Unavailable(earlier.cause.clone()));
         }
-        let result =
-            tokio::time::timeout(limit, statement).await.map_err(|_| self.abandon(silence(limit), is_quick))?;
+        let result = tokio::time::timeout(limit, statement)
+            .await
+            .map_err(|_| self.abandon(silence(limit), is_quick))?;
         if let Err(error) = &result
             && Kind::of(error) == Kind::Disconnected
         {

@@ -26,8 +26,16 @@ struct Setting {
 pub(super) fn span_exporter(collector: Option<&str>) -> Result<Option<SpanExporter>, Error> {
     let signal = Signal("TRACES");
     let named = signal.setting("ENDPOINT").map(|endpoint| endpoint.value);
-    let Some(endpoint) = named.as_deref().or(collector).filter(|_| signal.is_wanted()) else { return Ok(None) };
-    let mut exporter = SpanExporter::builder().with_http().with_http_client(signal.client(endpoint)?);
+    let Some(endpoint) = named
+        .as_deref()
+        .or(collector)
+        .filter(|_| signal.is_wanted())
+    else {
+        return Ok(None);
+    };
+    let mut exporter = SpanExporter::builder()
+        .with_http()
+        .with_http_client(signal.client(endpoint)?);
     if named.is_none() {
         exporter = exporter.with_endpoint(format!("{endpoint}/v1/traces"));
     }
@@ -36,7 +44,9 @@ pub(super) fn span_exporter(collector: Option<&str>) -> Result<Option<SpanExport
 
 pub(super) fn metric_exporter() -> Result<Option<MetricExporter>, Error> {
     let signal = Signal("METRICS");
-    let Some(endpoint) = signal.setting("ENDPOINT").filter(|_| signal.is_wanted()) else { return Ok(None) };
+    let Some(endpoint) = signal.setting("ENDPOINT").filter(|_| signal.is_wanted()) else {
+        return Ok(None);
+    };
     MetricExporter::builder()
         .with_http()
         .with_http_client(signal.client(&endpoint.value)?)
@@ -47,15 +57,22 @@ pub(super) fn metric_exporter() -> Result<Option<MetricExporter>, Error> {
 
 impl Signal {
     fn is_wanted(self) -> bool {
-        variable(&format!("OTEL_{}_EXPORTER", self.0)).is_none_or(|exporters| exporters.contains("otlp"))
+        variable(&format!("OTEL_{}_EXPORTER", self.0))
+            .is_none_or(|exporters| exporters.contains("otlp"))
     }
 
     /// A signal's own variable comes before the one for all signals.
     fn setting(self, option: &str) -> Option<Setting> {
-        for name in [format!("OTEL_EXPORTER_OTLP_{}_{option}", self.0), format!("OTEL_EXPORTER_OTLP_{option}")] {
+        for name in [
+            format!("OTEL_EXPORTER_OTLP_{}_{option}", self.0),
+            format!("OTEL_EXPORTER_OTLP_{option}"),
+        ] {
             let value = std::env::var(&name).unwrap_or_default();
             if !value.trim().is_empty() {
-                return Some(Setting { name, value: value.trim().into() });
+                return Some(Setting {
+                    name,
+                    value: value.trim().into(),
+                });
             }
         }
         None
@@ -78,7 +95,10 @@ impl Signal {
         if let Some(file) = self.setting("CERTIFICATE") {
             let certificates = Certificate::from_pem_bundle(&file.read()?).unwrap_or_default();
             if certificates.is_empty() {
-                return Err(refused(format_args!("{} names a file with no PEM certificate", file.name)));
+                return Err(refused(format_args!(
+                    "{} names a file with no PEM certificate",
+                    file.name
+                )));
             }
             client = client.tls_certs_only(certificates);
         } else if !endpoint.to_lowercase().starts_with("https:") {
@@ -89,25 +109,41 @@ impl Signal {
             client = client.identity(identity);
         }
         // A blocking client cannot be built on a thread of the async runtime.
-        let built = std::thread::spawn(|| client.build()).join().map_err(|_| refused("the HTTP client panicked"))?;
+        let built = std::thread::spawn(|| client.build())
+            .join()
+            .map_err(|_| refused("the HTTP client panicked"))?;
         built.map_err(|error| refused(with_causes(&error)))
     }
 
     fn timeout(self) -> Result<Duration, Error> {
-        let Some(Setting { name, value }) = self.setting("TIMEOUT") else { return Ok(DEFAULT_TIMEOUT) };
-        let millis = value.parse().map_err(|_| refused(format_args!("{name} must be a number of milliseconds")))?;
+        let Some(Setting { name, value }) = self.setting("TIMEOUT") else {
+            return Ok(DEFAULT_TIMEOUT);
+        };
+        let millis = value
+            .parse()
+            .map_err(|_| refused(format_args!("{name} must be a number of milliseconds")))?;
         Ok(Duration::from_millis(millis))
     }
 
     fn identity(self) -> Result<Option<Identity>, Error> {
-        match (self.setting("CLIENT_CERTIFICATE"), self.setting("CLIENT_KEY")) {
+        match (
+            self.setting("CLIENT_CERTIFICATE"),
+            self.setting("CLIENT_KEY"),
+        ) {
             (None, None) => Ok(None),
             (Some(certificate), Some(key)) => {
                 let pem = [certificate.read()?, key.read()?].join(&b'\n');
-                let problem = |_| refused(format_args!("{} and {} must name PEM files", certificate.name, key.name));
+                let problem = |_| {
+                    refused(format_args!(
+                        "{} and {} must name PEM files",
+                        certificate.name, key.name
+                    ))
+                };
                 Identity::from_pem(&pem).map(Some).map_err(problem)
             }
-            _ => Err(refused("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and OTEL_EXPORTER_OTLP_CLIENT_KEY go together")),
+            _ => Err(refused(
+                "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and OTEL_EXPORTER_OTLP_CLIENT_KEY go together",
+            )),
         }
     }
 }
@@ -115,7 +151,12 @@ impl Signal {
 impl Setting {
     /// The error does not quote the value, which may be a key that was given in place of its path.
     fn read(&self) -> Result<Vec<u8>, Error> {
-        let problem = |error| refused(format_args!("{} names a file that cannot be read: {error}", self.name));
+        let problem = |error| {
+            refused(format_args!(
+                "{} names a file that cannot be read: {error}",
+                self.name
+            ))
+        };
         std::fs::read(&self.value).map_err(problem)
     }
 }

@@ -21,7 +21,10 @@ pub(super) async fn run(harness: &Harness) {
     let cluster = &harness.cluster;
     harness.quiet().await;
     if cluster.has(Hazard::Weeks) {
-        let member = cluster.world.pick(cluster.running()).filter(|_| cluster.world.one_in(2));
+        let member = cluster
+            .world
+            .pick(cluster.running())
+            .filter(|_| cluster.world.one_in(2));
         let backup = member.map(|member| (member.back_up(), member));
         pass_weeks(harness).await;
         // The journal may have been trimmed past the backup, which then catches up from a snapshot.
@@ -52,7 +55,10 @@ async fn pass_weeks(harness: &Harness) {
     let cluster = &harness.cluster;
     // A service that is away for this long misses what timers and deadlines start meanwhile, and then needs a person.
     let is_at_rest = !cluster.has_work_to_come();
-    let absent = cluster.world.pick(cluster.running()).filter(|_| is_at_rest && cluster.world.one_in(2));
+    let absent = cluster
+        .world
+        .pick(cluster.running())
+        .filter(|_| is_at_rest && cluster.world.one_in(2));
     if let Some(absent) = &absent {
         absent.stop();
     }
@@ -81,7 +87,11 @@ async fn bring_back_the_past(harness: &Harness) {
         event.saga.filter(|saga| signal.end(&saga.plan).is_some())
     });
     if let Some(saga) = cluster.world.pick(ended) {
-        for service in cluster.running().iter().filter_map(|member| member.ready().pop()) {
+        for service in cluster
+            .running()
+            .iter()
+            .filter_map(|member| member.ready().pop())
+        {
             if let Some(info) = service.shared.registry.owned.get(saga.kind.as_str()) {
                 harness.try_cancel(&service, info, &saga.id).await;
             }
@@ -94,7 +104,9 @@ impl Cluster {
     /// Whether any store holds a timer, or a saga that is not settled.
     fn has_work_to_come(&self) -> bool {
         let has_work = |key: &Key| key.is(Tag::Timer) || key.is(Tag::Open);
-        self.members().iter().any(|member| member.disk.tables.lock().records.keys().any(has_work))
+        self.members()
+            .iter()
+            .any(|member| member.disk.tables.lock().records.keys().any(has_work))
     }
 }
 
@@ -121,8 +133,18 @@ mod tests {
                 test.advance(2 * DAY).await;
             }
             pass_weeks(test).await;
-            let mut session = test.replica("clock").await.shared.store.session().await.unwrap();
-            let rows = session.sent_after(0, Version(0)..=Version(u64::MAX), Direction::Up, 9).await.unwrap();
+            let mut session = test
+                .replica("clock")
+                .await
+                .shared
+                .store
+                .session()
+                .await
+                .unwrap();
+            let rows = session
+                .sent_after(0, Version(0)..=Version(u64::MAX), Direction::Up, 9)
+                .await
+                .unwrap();
             assert!(rows.len() <= 2, "the log still has {rows:?}");
             let mut broker = test.cluster.broker.state.lock();
             assert!(broker.stream(Broker::EVENTS).unwrap().state().first > 4);

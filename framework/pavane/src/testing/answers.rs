@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use pavane_protocol::{Cancellation, EventId, Finish, Name, Notice, RunId, StepIndex, Timestamp, Topic};
+use pavane_protocol::{
+    Cancellation, EventId, Finish, Name, Notice, RunId, StepIndex, Timestamp, Topic,
+};
 
 use super::broker::State;
 use super::cluster::DAY;
@@ -36,37 +38,80 @@ pub(crate) enum Answer {
 pub(super) fn check_callers(told: &[Told], runs: &mut BTreeMap<RunId, Run>) {
     let mut by_id = BTreeMap::<(Name, Name), Vec<RunId>>::new();
     for Run { saga, .. } in runs.values() {
-        by_id.entry((saga.kind.clone(), saga.id.clone())).or_default().push(saga.run);
+        by_id
+            .entry((saga.kind.clone(), saga.id.clone()))
+            .or_default()
+            .push(saga.run);
     }
     for told in told {
-        if let Answer::Finish { run, step, is_success, answer } = told.answer {
+        if let Answer::Finish {
+            run,
+            step,
+            is_success,
+            answer,
+        } = told.answer
+        {
             if let Some(run) = runs.get_mut(&run) {
                 check_finish(run, step, is_success, answer);
             }
             continue;
         }
         // An id that is forgotten may be used again, so an answer speaks for the run that had it at the time.
-        let namesakes = by_id.get(&(told.kind.into(), told.id.as_str().into())).into_iter().flatten();
-        let (earlier, later): (Vec<_>, Vec<_>) = namesakes.partition(|run| runs[run].first_place < told.place);
-        let next = later.first().copied().filter(|run| runs[run].began.since(told.time) < DAY);
-        let is_recent = |run: &&RunId| runs[run].ended_at.is_none_or(|ended| told.time.since(ended) < DAY);
+        let namesakes = by_id
+            .get(&(told.kind.into(), told.id.as_str().into()))
+            .into_iter()
+            .flatten();
+        let (earlier, later): (Vec<_>, Vec<_>) =
+            namesakes.partition(|run| runs[run].first_place < told.place);
+        let next = later
+            .first()
+            .copied()
+            .filter(|run| runs[run].began.since(told.time) < DAY);
+        let is_recent = |run: &&RunId| {
+            runs[run]
+                .ended_at
+                .is_none_or(|ended| told.time.since(ended) < DAY)
+        };
         let current = Vec::from_iter(earlier.iter().filter(is_recent).copied().chain(next));
-        let Some(run) = current.last().or(earlier.last()).and_then(|run| runs.get_mut(run)) else { continue };
+        let Some(run) = current
+            .last()
+            .or(earlier.last())
+            .and_then(|run| runs.get_mut(run))
+        else {
+            continue;
+        };
         match told.answer {
-            Answer::Started => run.require(current.len() <= 1, "P1, P8", None, "it was started twice"),
+            Answer::Started => {
+                run.require(current.len() <= 1, "P1, P8", None, "it was started twice")
+            }
             Answer::Verdict { is_committed } => {
                 let holds = run.decision.is_none() || run.is_committed() == is_committed;
                 run.require(holds, "P2", None, "its caller was told another verdict");
             }
             Answer::Cancel(Cancellation::Aborted) => {
-                run.require(!run.is_committed(), "P2", None, "a cancel said that it was aborted, and it committed");
+                run.require(
+                    !run.is_committed(),
+                    "P2",
+                    None,
+                    "a cancel said that it was aborted, and it committed",
+                );
             }
             Answer::Cancel(Cancellation::TooLate) => {
                 let holds = !run.is_aborted() || !run.by_hand.is_empty();
-                run.require(holds, "P2", None, "a cancel said that it was too late, and it aborted");
+                run.require(
+                    holds,
+                    "P2",
+                    None,
+                    "a cancel said that it was too late, and it aborted",
+                );
             }
             Answer::Cancel(Cancellation::Unknown) => {
-                run.require(current.is_empty(), "P4", None, "a cancel said that it was unknown, and it ran");
+                run.require(
+                    current.is_empty(),
+                    "P4",
+                    None,
+                    "a cancel said that it was unknown, and it ran",
+                );
             }
             Answer::Cancel(Cancellation::Pending) | Answer::Finish { .. } => {}
         }
@@ -75,15 +120,28 @@ pub(super) fn check_callers(told: &[Told], runs: &mut BTreeMap<RunId, Run>) {
 
 fn check_finish(run: &mut Run, step: StepIndex, is_success: bool, answer: Finish) {
     match answer {
-        Finish::Accepted | Finish::Duplicate if !run.has_unused_result && !run.by_hand.contains(step) => {
+        Finish::Accepted | Finish::Duplicate
+            if !run.has_unused_result && !run.by_hand.contains(step) =>
+        {
             let is_used = run.answered.contains(step) && run.succeeded.contains(step) == is_success;
             // An abort may come while the step's own call is under way, and the step then announces no result.
             let may_be_unannounced = !is_success || run.called_outside.contains(step);
-            let is_overtaken = run.is_aborted() && !run.answered.contains(step) && may_be_unannounced;
-            run.require(is_used || is_overtaken, "P8", Some(step), "a result was accepted, and not used");
+            let is_overtaken =
+                run.is_aborted() && !run.answered.contains(step) && may_be_unannounced;
+            run.require(
+                is_used || is_overtaken,
+                "P8",
+                Some(step),
+                "a result was accepted, and not used",
+            );
         }
         Finish::TooLate => {
-            run.require(!run.is_committed(), "P2", Some(step), "a result was said to be too late, and it committed");
+            run.require(
+                !run.is_committed(),
+                "P2",
+                Some(step),
+                "a result was said to be too late, and it committed",
+            );
         }
         _ => {}
     }
@@ -92,20 +150,40 @@ fn check_finish(run: &mut Run, step: StepIndex, is_success: bool, answer: Finish
 /// Each order that reached one of these services has been answered, and none was carried out twice.
 pub(super) fn check_orders(state: &State, services: &[Name]) -> Vec<String> {
     let mut answers = BTreeMap::<EventId, Vec<bool>>::new();
-    for event in state.history.iter().filter(|event| event.topic() == Topic::Notice("answered")) {
+    for event in state
+        .history
+        .iter()
+        .filter(|event| event.topic() == Topic::Notice("answered"))
+    {
         if let Ok(Notice::Answered { order, result, .. }) = event.payload.body.parse() {
             answers.entry(order).or_default().push(result.is_ok());
         }
     }
     let mut violations = Vec::new();
     for order in &state.history {
-        let Topic::Order(service) = order.topic() else { continue };
+        let Topic::Order(service) = order.topic() else {
+            continue;
+        };
         let answers = answers.remove(&order.id).unwrap_or_default();
-        if answers.iter().filter(|&&is_carried_out| is_carried_out).count() > 1 {
-            violations.push(format!("P1: {service} carried out the order {} twice", order.id));
+        if answers
+            .iter()
+            .filter(|&&is_carried_out| is_carried_out)
+            .count()
+            > 1
+        {
+            violations.push(format!(
+                "P1: {service} carried out the order {} twice",
+                order.id
+            ));
         }
-        if answers.is_empty() && !state.removed.contains_key(&order.id) && services.iter().any(|name| name == service) {
-            violations.push(format!("P6: {service} never answered the order {}", order.id));
+        if answers.is_empty()
+            && !state.removed.contains_key(&order.id)
+            && services.iter().any(|name| name == service)
+        {
+            violations.push(format!(
+                "P6: {service} never answered the order {}",
+                order.id
+            ));
         }
     }
     violations

@@ -17,8 +17,8 @@ pub(crate) use self::losses::Removal;
 use super::world::{Mishap, Site, World};
 use crate::Error;
 use crate::bus::{
-    ACK_WAIT, Ack, BusResult, ConsumerState, Message, Retention, Start, Stored, StreamState, Subscription,
-    subject_matches,
+    ACK_WAIT, Ack, BusResult, ConsumerState, Message, Retention, Start, Stored, StreamState,
+    Subscription, subject_matches,
 };
 use crate::store::Shift;
 
@@ -87,7 +87,9 @@ pub(crate) struct Consumer {
 
 impl State {
     pub fn stream(&mut self, name: &str) -> BusResult<&mut Log> {
-        self.streams.get_mut(name).ok_or_else(|| Error::Broker(format!("there is no stream {name}")))
+        self.streams
+            .get_mut(name)
+            .ok_or_else(|| Error::Broker(format!("there is no stream {name}")))
     }
 
     pub fn stream_or_new(&mut self, name: Name, now: Timestamp) -> &mut Log {
@@ -97,11 +99,16 @@ impl State {
 
 impl Log {
     fn new(created: Timestamp) -> Self {
-        Self { created, ..Self::default() }
+        Self {
+            created,
+            ..Self::default()
+        }
     }
 
     pub fn get(&self, sequence: u64) -> Option<&Stored> {
-        self.messages.get(&sequence).filter(|_| !self.damaged.contains(&sequence))
+        self.messages
+            .get(&sequence)
+            .filter(|_| !self.damaged.contains(&sequence))
     }
 
     /// The last sequence of a follower's copy, or with `None` of the leader's.
@@ -114,19 +121,27 @@ impl Log {
 
     pub fn push(&mut self, time: Timestamp, message: Message) -> u64 {
         // As on a real server, a sequence that is used again has another time.
-        let time =
-            time.max(self.messages.last_key_value().map_or(time, |(_, last)| last.time + Duration::from_micros(1)));
+        let time = time.max(
+            self.messages
+                .last_key_value()
+                .map_or(time, |(_, last)| last.time + Duration::from_micros(1)),
+        );
         self.last += 1;
-        self.messages.insert(self.last, Stored::new(self.last, time, message));
+        self.messages
+            .insert(self.last, Stored::new(self.last, time, message));
         self.last
     }
 
     pub fn state(&self) -> StreamState {
-        let (first, first_time) = self
+        let (first, first_time) = self.messages.first_key_value().map_or(
+            (self.last + u64::from(self.last > 0), Timestamp::default()),
+            |(at, first)| (*at, first.time),
+        );
+        let last_time = self
             .messages
-            .first_key_value()
-            .map_or((self.last + u64::from(self.last > 0), Timestamp::default()), |(at, first)| (*at, first.time));
-        let last_time = self.messages.last_key_value().map(|(_, last)| last.time).unwrap_or_default();
+            .last_key_value()
+            .map(|(_, last)| last.time)
+            .unwrap_or_default();
         StreamState {
             first,
             first_time,
@@ -144,16 +159,25 @@ impl Log {
     pub fn before(&self, start: Start) -> u64 {
         match start {
             Start::Sequence(sequence) => sequence.saturating_sub(1),
-            Start::Time(time) => {
-                self.messages.values().rfind(|stored| stored.time < time).map_or(0, |stored| stored.sequence)
-            }
+            Start::Time(time) => self
+                .messages
+                .values()
+                .rfind(|stored| stored.time < time)
+                .map_or(0, |stored| stored.sequence),
             Start::New => self.last,
         }
     }
 
-    pub fn matching<'a>(&'a self, after: u64, filters: &'a [String]) -> impl Iterator<Item = &'a Stored> {
+    pub fn matching<'a>(
+        &'a self,
+        after: u64,
+        filters: &'a [String],
+    ) -> impl Iterator<Item = &'a Stored> {
         let matches = |stored: &&Stored| {
-            filters.is_empty() || filters.iter().any(|filter| subject_matches(filter, &stored.message().subject))
+            filters.is_empty()
+                || filters
+                    .iter()
+                    .any(|filter| subject_matches(filter, &stored.message().subject))
         };
         self.messages
             .range(after + 1..)
@@ -170,7 +194,12 @@ impl Log {
             scanned: 0,
             pending: BTreeMap::new(),
         };
-        let Consumer { filters, scanned, .. } = self.consumers.entry(subscription.name.clone()).or_insert(new);
+        let Consumer {
+            filters, scanned, ..
+        } = self
+            .consumers
+            .entry(subscription.name.clone())
+            .or_insert(new);
         let wanted = Vec::from_iter(subscription.filters_over(&filters.iter().cloned().collect()));
         if wanted != *filters {
             *filters = wanted;
@@ -180,36 +209,59 @@ impl Log {
     }
 
     fn progress(&self, consumer: &Consumer) -> ConsumerState {
-        let Consumer { filters, created, delivered, scanned, pending } = consumer;
-        let acknowledged = pending.first_key_value().map_or(*delivered, |(sequence, _)| sequence - 1);
+        let Consumer {
+            filters,
+            created,
+            delivered,
+            scanned,
+            pending,
+        } = consumer;
+        let acknowledged = pending
+            .first_key_value()
+            .map_or(*delivered, |(sequence, _)| sequence - 1);
         ConsumerState {
             created: *created,
             delivered: *delivered,
             acknowledged,
-            backlog: (pending.len() + self.matching(*delivered.max(scanned), filters).count()) as u64,
+            backlog: (pending.len() + self.matching(*delivered.max(scanned), filters).count())
+                as u64,
             filters: filters.iter().cloned().collect(),
         }
     }
 
     pub fn deliver(&mut self, stream: &str, name: &str, world: &World) -> BusResult<Vec<Stored>> {
-        let mut consumer = self.consumers.remove(name).ok_or_else(|| Error::Broker("the consumer is gone".into()))?;
+        let mut consumer = self
+            .consumers
+            .remove(name)
+            .ok_or_else(|| Error::Broker("the consumer is gone".into()))?;
         let now = Instant::now();
         // A message that is purged or damaged is never delivered again.
-        consumer.pending.retain(|&sequence, _| self.get(sequence).is_some());
+        consumer
+            .pending
+            .retain(|&sequence, _| self.get(sequence).is_some());
         let mut new = self.matching(consumer.delivered.max(consumer.scanned), &consumer.filters);
         for stored in new.by_ref().take(256) {
-            let delay =
-                if world.strikes(Mishap::Reorder) { world.up_to(Duration::from_secs(3)) } else { Duration::ZERO };
+            let delay = if world.strikes(Mishap::Reorder) {
+                world.up_to(Duration::from_secs(3))
+            } else {
+                Duration::ZERO
+            };
             consumer.pending.insert(stored.sequence, (now + delay, 0));
             consumer.delivered = stored.sequence;
         }
         consumer.scanned = new.next().map_or(self.last, |next| next.sequence - 1);
         drop(new);
         let mut batch = Vec::new();
-        for (sequence, (due, deliveries)) in consumer.pending.iter_mut().filter(|(_, (due, _))| *due <= now) {
+        for (sequence, (due, deliveries)) in consumer
+            .pending
+            .iter_mut()
+            .filter(|(_, (due, _))| *due <= now)
+        {
             (*due, *deliveries) = (now + ACK_WAIT, *deliveries + 1);
             let receipt = Some(format!("{stream} {name} {sequence}").into());
-            let stored = self.messages[sequence].clone().delivered(*deliveries, receipt);
+            let stored = self.messages[sequence]
+                .clone()
+                .delivered(*deliveries, receipt);
             batch.extend(world.strikes(Mishap::Duplicate).then(|| stored.clone()));
             batch.push(stored);
         }
@@ -223,7 +275,12 @@ impl Broker {
     pub const NAMESPACE: &str = "pavane";
 
     pub fn new(world: Arc<World>) -> Arc<Self> {
-        Arc::new(Self { world, shift: Shift::default(), state: Mutex::default(), published: Notify::new() })
+        Arc::new(Self {
+            world,
+            shift: Shift::default(),
+            state: Mutex::default(),
+            published: Notify::new(),
+        })
     }
 
     pub fn now(&self) -> Timestamp {
@@ -236,15 +293,33 @@ impl Broker {
         let first_word = message.subject.split('.').next().unwrap_or_default();
         let log = state
             .streams
-            .entry(if first_word == Self::NAMESPACE { Self::EVENTS } else { first_word }.into())
+            .entry(
+                if first_word == Self::NAMESPACE {
+                    Self::EVENTS
+                } else {
+                    first_word
+                }
+                .into(),
+            )
             .or_insert_with(|| Log::new(now));
-        let id = message.headers.get(async_nats::header::NATS_MESSAGE_ID).map(ToString::to_string).unwrap_or_default();
+        let id = message
+            .headers
+            .get(async_nats::header::NATS_MESSAGE_ID)
+            .map(ToString::to_string)
+            .unwrap_or_default();
         // Outside the dedupe window a copy is stored again.
-        if let Some(&first) = log.ids.get(&id).filter(|_| dedupe && !self.world.strikes(Mishap::Duplicate)) {
+        if let Some(&first) = log
+            .ids
+            .get(&id)
+            .filter(|_| dedupe && !self.world.strikes(Mishap::Duplicate))
+        {
             return first;
         }
         let sequence = log.push(now, message);
-        let event = log.messages[&sequence].event().ok().filter(|event| state.seen.insert(event.id));
+        let event = log.messages[&sequence]
+            .event()
+            .ok()
+            .filter(|event| state.seen.insert(event.id));
         state.history.extend(event.as_deref().cloned());
         log.ids.insert(id, sequence);
         self.published.notify_waiters();
@@ -252,12 +327,21 @@ impl Broker {
     }
 
     pub fn acknowledge(&self, receipt: &str, ack: Ack) {
-        let [stream, consumer, sequence] = Vec::from_iter(receipt.split(' '))[..] else { return };
+        let [stream, consumer, sequence] = Vec::from_iter(receipt.split(' '))[..] else {
+            return;
+        };
         let mut state = self.state.lock();
-        let (Some(log), Ok(sequence)) = (state.streams.get_mut(stream), sequence.parse()) else { return };
-        let Some(consumer) = log.consumers.get_mut(consumer) else { return };
+        let (Some(log), Ok(sequence)) = (state.streams.get_mut(stream), sequence.parse()) else {
+            return;
+        };
+        let Some(consumer) = log.consumers.get_mut(consumer) else {
+            return;
+        };
         if ack == Ack::Working {
-            consumer.pending.entry(sequence).and_modify(|(due, _)| *due = Instant::now() + ACK_WAIT);
+            consumer
+                .pending
+                .entry(sequence)
+                .and_modify(|(due, _)| *due = Instant::now() + ACK_WAIT);
             return;
         }
         consumer.pending.remove(&sequence);
@@ -269,11 +353,15 @@ impl Broker {
     /// Whether the consumers have acknowledged all that there is for them, but for those of services that are down.
     pub fn is_idle(&self, down: &[Name]) -> bool {
         let is_down = |consumer: &str| {
-            down.iter().any(|name| name == consumer || consumer.starts_with(&format!("{}-{name}-", Self::NAMESPACE)))
+            down.iter().any(|name| {
+                name == consumer || consumer.starts_with(&format!("{}-{name}-", Self::NAMESPACE))
+            })
         };
         let state = self.state.lock();
         state.streams.values().all(|log| {
-            log.consumers.iter().all(|(name, consumer)| is_down(name) || log.progress(consumer).backlog == 0)
+            log.consumers
+                .iter()
+                .all(|(name, consumer)| is_down(name) || log.progress(consumer).backlog == 0)
         })
     }
 }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use pavane_protocol::{Action, Cancellation, Decision, Envelope, EventId, Finish, Json, Notice, Order, Payload, Topic};
+use pavane_protocol::{
+    Action, Cancellation, Decision, Envelope, EventId, Finish, Json, Notice, Order, Payload, Topic,
+};
 use tokio::time::{Instant, sleep};
 
 use super::answers::{Answer, Told};
@@ -27,7 +29,13 @@ impl Harness {
         let verdict = self.keep_asking(&S::INFO.handler_name(0), attempt).await;
         let verdict = verdict.unwrap_or_else(|error| panic!("{id} did not start: {error}"));
         self.note(S::KIND, id, Answer::Started);
-        self.note(S::KIND, id, Answer::Verdict { is_committed: verdict.is_committed() });
+        self.note(
+            S::KIND,
+            id,
+            Answer::Verdict {
+                is_committed: verdict.is_committed(),
+            },
+        );
         verdict
     }
 
@@ -39,12 +47,29 @@ impl Harness {
     }
 
     /// Gives a waiting step its result, and asks again through any crash. A simulation checks that the answer stays true.
-    pub async fn finish<T: Step>(&self, _step: T, token: Token, result: Result<T::Output, T::Rejection>) -> Finish {
+    pub async fn finish<T: Step>(
+        &self,
+        _step: T,
+        token: Token,
+        result: Result<T::Output, T::Rejection>,
+    ) -> Finish {
         let finishing = Finishing::new::<T>(token, &result);
         let attempt = async |service: &Service| service.finish_as(finishing.clone()).await;
-        let answer = self.keep_asking(&T::Saga::INFO.handler_name(T::INDEX), attempt).await;
-        let answer = answer.unwrap_or_else(|error| panic!("the run {token} was not finished: {error}"));
-        self.note(T::Saga::KIND, "", Answer::Finish { run: token, step: T::INDEX, is_success: result.is_ok(), answer });
+        let answer = self
+            .keep_asking(&T::Saga::INFO.handler_name(T::INDEX), attempt)
+            .await;
+        let answer =
+            answer.unwrap_or_else(|error| panic!("the run {token} was not finished: {error}"));
+        self.note(
+            T::Saga::KIND,
+            "",
+            Answer::Finish {
+                run: token,
+                step: T::INDEX,
+                is_success: result.is_ok(),
+                answer,
+            },
+        );
         answer
     }
 
@@ -55,27 +80,42 @@ impl Harness {
             self.give_order(&order);
             self.quiet().await;
             let state = self.cluster.broker.state.lock();
-            let answer = state.history.iter().rev().find_map(|event| match event.payload.body.parse() {
-                Ok(Notice::Answered { order: id, result, .. }) if id == order.id => Some(result),
-                _ => None,
-            });
+            let answer =
+                state
+                    .history
+                    .iter()
+                    .rev()
+                    .find_map(|event| match event.payload.body.parse() {
+                        Ok(Notice::Answered {
+                            order: id, result, ..
+                        }) if id == order.id => Some(result),
+                        _ => None,
+                    });
             if let Some(answer) = answer {
                 return answer;
             }
             // Nobody else puts back an order that the broker has lost.
-            assert!(state.removed.contains_key(&order.id), "`{service}` did not answer");
+            assert!(
+                state.removed.contains_key(&order.id),
+                "`{service}` did not answer"
+            );
         }
     }
 
     pub(super) fn new_order(&self, service: &str, action: Action) -> Envelope {
         let body = Json::of(&Order::new("the test", "to see", action)).unwrap_or_default();
-        let id = EventId(uuid::Uuid::from_u64_pair(0, self.cluster.world.below(u64::MAX)));
+        let id = EventId(uuid::Uuid::from_u64_pair(
+            0,
+            self.cluster.world.below(u64::MAX),
+        ));
         let payload = Payload::new(Topic::Order(service).name("operator"), body);
         Envelope::new(id, "operator".into(), self.cluster.broker.now(), payload)
     }
 
     pub(super) fn give_order(&self, order: &Envelope) {
-        self.cluster.broker.publish(Message::of(Broker::NAMESPACE, order), false);
+        self.cluster
+            .broker
+            .publish(Message::of(Broker::NAMESPACE, order), false);
     }
 
     /// Makes a call on a replica that has the handler, until it gets an answer or an error that will not pass.
@@ -87,21 +127,37 @@ impl Harness {
         let began = Instant::now();
         loop {
             let service = self.server_of(handler).await;
-            match service.shared.killed.run_until_cancelled(call(&service)).await {
+            match service
+                .shared
+                .killed
+                .run_until_cancelled(call(&service))
+                .await
+            {
                 None => {}
-                Some(Err(error)) if error.is_transient() || matches!(error, Error::NotFound(_)) => {}
+                Some(Err(error)) if error.is_transient() || matches!(error, Error::NotFound(_)) => {
+                }
                 Some(result) => return result,
             }
-            self.pause(began, &format!("`{handler}` still does not answer")).await;
+            self.pause(began, &format!("`{handler}` still does not answer"))
+                .await;
         }
     }
 
     /// Asks once, and goes without an answer if the replica fails.
     pub(super) async fn try_cancel(&self, owner: &Service, saga: &'static SagaInfo, id: &str) {
-        let _ = owner.shared.killed.run_until_cancelled(self.ask_to_cancel(owner, saga, id)).await;
+        let _ = owner
+            .shared
+            .killed
+            .run_until_cancelled(self.ask_to_cancel(owner, saga, id))
+            .await;
     }
 
-    async fn ask_to_cancel(&self, owner: &Service, saga: &'static SagaInfo, id: &str) -> Result<Cancellation, Error> {
+    async fn ask_to_cancel(
+        &self,
+        owner: &Service,
+        saga: &'static SagaInfo,
+        id: &str,
+    ) -> Result<Cancellation, Error> {
         let answer = owner.cancel_as(saga, id, "the test asks").await?;
         self.note(saga.kind, id, Answer::Cancel(answer));
         Ok(answer)
@@ -113,9 +169,19 @@ impl Harness {
             sleep(self.cluster.world.up_to(Duration::from_secs(1))).await;
             let owner = self.server_of(&saga.handler_name(0)).await;
             let untyped = Untyped::new(&owner, saga);
-            let status = owner.shared.killed.run_until_cancelled(untyped.status(id, Duration::ZERO)).await;
+            let status = owner
+                .shared
+                .killed
+                .run_until_cancelled(untyped.status(id, Duration::ZERO))
+                .await;
             if let Some(decision) = status.and_then(|status| status.ok()?.decision) {
-                self.note(saga.kind, id, Answer::Verdict { is_committed: decision == Decision::Commit });
+                self.note(
+                    saga.kind,
+                    id,
+                    Answer::Verdict {
+                        is_committed: decision == Decision::Commit,
+                    },
+                );
                 break;
             }
         }
@@ -124,6 +190,12 @@ impl Harness {
 
     fn note(&self, kind: &'static str, id: &str, answer: Answer) {
         let place = self.cluster.broker.state.lock().history.len();
-        self.told.lock().push(Told { kind, id: id.into(), answer, place, time: self.cluster.broker.now() });
+        self.told.lock().push(Told {
+            kind,
+            id: id.into(),
+            answer,
+            place,
+            time: self.cluster.broker.now(),
+        });
     }
 }

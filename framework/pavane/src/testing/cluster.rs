@@ -79,18 +79,32 @@ impl Cluster {
 
     /// The services that the test has not stopped.
     pub fn running(&self) -> Vec<Arc<Member>> {
-        self.members.lock().iter().filter(|member| !member.is_down()).cloned().collect()
+        self.members
+            .lock()
+            .iter()
+            .filter(|member| !member.is_down())
+            .cloned()
+            .collect()
     }
 
     fn stopped(&self) -> Vec<Name> {
-        self.members.lock().iter().filter(|member| member.is_down()).map(|member| member.name.clone()).collect()
+        self.members
+            .lock()
+            .iter()
+            .filter(|member| member.is_down())
+            .map(|member| member.name.clone())
+            .collect()
     }
 
     pub fn add(self: &Arc<Self>, name: &str, recipe: Recipe) {
         let member = Arc::new(Member::new(self, name, recipe));
         self.members.lock().push(member.clone());
         for slot in 0..self.replicas {
-            tokio::spawn(self.ended.clone().run_until_cancelled_owned(member.clone().keep_alive(self.clone(), slot)));
+            tokio::spawn(
+                self.ended
+                    .clone()
+                    .run_until_cancelled_owned(member.clone().keep_alive(self.clone(), slot)),
+            );
         }
     }
 
@@ -102,14 +116,17 @@ impl Cluster {
             let replicas = member.ready();
             // Each has one task for each of its consumers. Any other is a batch or an outside call.
             let is_busy = |service: &Service| {
-                service.shared.in_flight.len() > usize::from(!service.shared.passive) + service.shared.foreign.len()
+                service.shared.in_flight.len()
+                    > usize::from(!service.shared.passive) + service.shared.foreign.len()
             };
             if !member.is_ready() || replicas.iter().any(is_busy) {
                 return None;
             }
             next = next.min(self.rest_of(replicas.first()?).await?);
         }
-        (self.broker.is_idle(&self.stopped()) && self.broker.state.lock().history.len() == published).then_some(next)
+        (self.broker.is_idle(&self.stopped())
+            && self.broker.state.lock().history.len() == published)
+            .then_some(next)
     }
 
     async fn rest_of(&self, service: &Service) -> Option<Duration> {
@@ -120,11 +137,22 @@ impl Cluster {
             let next = due.first().map_or(Timestamp::MAX, |&(_, due)| due);
             (next > now && session.unsent_range().await.ok()?.is_none()).then_some(())?;
             drop(session);
-            shared.read::<Option<Repair>>(&Repair::key()).await.ok()?.flatten().is_none().then_some(())?;
+            shared
+                .read::<Option<Repair>>(&Repair::key())
+                .await
+                .ok()?
+                .flatten()
+                .is_none()
+                .then_some(())?;
             for view in shared.registry.views.values() {
-                let state: ViewState = shared.read(&Key::view_state(&view.stored_name)).await.ok()??;
-                let (position, filters) =
-                    (state.live.filter(|_| state.building.is_none())?.position, view.filters(Broker::NAMESPACE));
+                let state: ViewState = shared
+                    .read(&Key::view_state(&view.stored_name))
+                    .await
+                    .ok()??;
+                let (position, filters) = (
+                    state.live.filter(|_| state.building.is_none())?.position,
+                    view.filters(Broker::NAMESPACE),
+                );
                 self.broker
                     .state
                     .lock()
@@ -165,7 +193,10 @@ impl Cluster {
         for member in self.members() {
             member.disk.shift.add(micros);
             for Service { shared, .. } in member.ready() {
-                shared.store.database().inspect(|_| shared.store.shift().add(micros));
+                shared
+                    .store
+                    .database()
+                    .inspect(|_| shared.store.shift().add(micros));
                 shared.wake.scheduler.notify_one();
             }
         }

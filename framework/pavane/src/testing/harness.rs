@@ -47,11 +47,18 @@ impl Harness {
     /// A harness whose clock runs, for services with a real [`pool`](ServiceBuilder::pool). Jumps still take no time.
     pub fn with_databases() -> Self {
         let seed = uuid::Uuid::now_v7().as_u64_pair().1;
-        Self::of(Cluster::new(World::new(seed, Some(std::time::SystemTime::now().into()))))
+        Self::of(Cluster::new(World::new(
+            seed,
+            Some(std::time::SystemTime::now().into()),
+        )))
     }
 
     pub(super) fn of(cluster: Cluster) -> Self {
-        Self { cluster: Arc::new(cluster), violations: Default::default(), told: Default::default() }
+        Self {
+            cluster: Arc::new(cluster),
+            violations: Default::default(),
+            told: Default::default(),
+        }
     }
 
     /// Starts a service, or deploys a new build of one that is running. `recipe` adds its handlers, for each start.
@@ -60,7 +67,12 @@ impl Harness {
         name: &str,
         recipe: impl Fn(ServiceBuilder) -> ServiceBuilder + Send + Sync + 'static,
     ) -> Service {
-        match self.cluster.members().into_iter().find(|member| member.name == name) {
+        match self
+            .cluster
+            .members()
+            .into_iter()
+            .find(|member| member.name == name)
+        {
             Some(member) => member.deploy(Arc::new(recipe)),
             None => self.cluster.add(name, Arc::new(recipe)),
         }
@@ -70,7 +82,11 @@ impl Harness {
     /// Gives a running service a second build, which the next [storm](Self::storm) rolls out one replica at a time.
     ///
     /// The storm may roll it back and out again, so both builds run side by side. Afterwards only this one runs.
-    pub fn next_build(&self, name: &str, recipe: impl Fn(ServiceBuilder) -> ServiceBuilder + Send + Sync + 'static) {
+    pub fn next_build(
+        &self,
+        name: &str,
+        recipe: impl Fn(ServiceBuilder) -> ServiceBuilder + Send + Sync + 'static,
+    ) {
         *self.member(name).next_build.lock() = Some(Arc::new(recipe));
     }
 
@@ -86,7 +102,11 @@ impl Harness {
     }
 
     fn member(&self, name: &str) -> Arc<Member> {
-        let member = self.cluster.members().into_iter().find(|member| member.name == name);
+        let member = self
+            .cluster
+            .members()
+            .into_iter()
+            .find(|member| member.name == name);
         member.unwrap_or_else(|| panic!("the harness has no service `{name}`"))
     }
 
@@ -108,9 +128,17 @@ impl Harness {
 
     /// Waits a little, and longer the longer it has been.
     pub(super) async fn pause(&self, began: Instant, problem: &str) {
-        assert!(self.cluster.failures.lock().is_empty(), "{}", self.cluster.failures.lock().join("\n"));
-        assert!(began.elapsed() < NEVER_QUIET, "after {NEVER_QUIET:?}, {problem}");
-        sleep((began.elapsed() / 8).clamp(Duration::from_millis(2), Duration::from_millis(250))).await;
+        assert!(
+            self.cluster.failures.lock().is_empty(),
+            "{}",
+            self.cluster.failures.lock().join("\n")
+        );
+        assert!(
+            began.elapsed() < NEVER_QUIET,
+            "after {NEVER_QUIET:?}, {problem}"
+        );
+        sleep((began.elapsed() / 8).clamp(Duration::from_millis(2), Duration::from_millis(250)))
+            .await;
     }
 
     /// Kills the service's replicas, and returns one that has started again.
@@ -130,17 +158,25 @@ impl Harness {
             let answer = answer.clone();
             let method = Method::new(Mode::Plain, Vec::new(), move |call, _| {
                 let answer = answer(call).answer();
-                Ok(Prepared::new(Vec::new(), move |_, _| Box::pin(async move { answer })))
+                Ok(Prepared::new(Vec::new(), move |_, _| {
+                    Box::pin(async move { answer })
+                }))
             });
-            service.registry.add(Spec::new(Serves::step(step, false), None, method));
+            service
+                .registry
+                .add(Spec::new(Serves::step(step, false), None, method));
             service
         };
-        self.service(&format!("stub-{}-{}", T::INDEX, T::Saga::KIND), recipe).await;
+        self.service(&format!("stub-{}-{}", T::INDEX, T::Saga::KIND), recipe)
+            .await;
     }
 
     /// Makes one phase of a step fail, repeat or wait. It replaces the phase's earlier fault, so `Fault::Fail(0)` cures it.
     pub fn inject<T: Step>(&self, _step: T, phase: Phase, fault: Fault) {
-        let (handler, mut faults) = (T::Saga::INFO.handler_name(T::INDEX), self.cluster.notes.faults.lock());
+        let (handler, mut faults) = (
+            T::Saga::INFO.handler_name(T::INDEX),
+            self.cluster.notes.faults.lock(),
+        );
         faults.retain(|(other, its_phase, _)| (other, *its_phase) != (&handler, phase));
         faults.push((handler, phase, fault));
     }
@@ -155,14 +191,25 @@ impl Harness {
         loop {
             let members = self.cluster.running();
             let ready = Vec::from_iter(members.iter().flat_map(|member| member.ready()));
-            let servers = ready.iter().filter(|service| service.shared.registry.handlers.contains_key(handler));
+            let servers = ready
+                .iter()
+                .filter(|service| service.shared.registry.handlers.contains_key(handler));
             if let Some(service) = self.cluster.world.pick(servers) {
                 return service.clone();
             }
             let may_come = self.cluster.world.is_stormy()
-                || members.iter().any(|member| !member.is_ready() || member.next_build.lock().is_some());
-            assert!(may_come, "no running service in the harness serves `{handler}`");
-            self.pause(began, &format!("no replica that serves `{handler}` is ready")).await;
+                || members
+                    .iter()
+                    .any(|member| !member.is_ready() || member.next_build.lock().is_some());
+            assert!(
+                may_come,
+                "no running service in the harness serves `{handler}`"
+            );
+            self.pause(
+                began,
+                &format!("no replica that serves `{handler}` is ready"),
+            )
+            .await;
         }
     }
 
@@ -201,7 +248,9 @@ impl Harness {
             if let Status::Settled(verdict) = self.status::<S>(id).await {
                 return verdict;
             }
-            left = left.checked_sub(next).unwrap_or_else(|| panic!("the {} {id:?} does not settle", S::KIND));
+            left = left
+                .checked_sub(next)
+                .unwrap_or_else(|| panic!("the {} {id:?} does not settle", S::KIND));
             self.cluster.pass_time(next).await;
         }
     }
@@ -233,8 +282,13 @@ impl Harness {
 
     /// The bodies of the events of this type that have been published, in order.
     pub fn events<E: Event>(&self) -> Vec<E> {
-        let history = self.history().into_iter().filter(|event| event.payload.name == E::NAME);
-        history.map(|event| decode(&event.payload).unwrap_or_else(|failure| panic!("{failure}"))).collect()
+        let history = self
+            .history()
+            .into_iter()
+            .filter(|event| event.payload.name == E::NAME);
+        history
+            .map(|event| decode(&event.payload).unwrap_or_else(|failure| panic!("{failure}")))
+            .collect()
     }
 
     /// Every event that has been published, Pavane's own included, in order.
@@ -249,16 +303,20 @@ impl Harness {
 
     /// Publishes an event as it is, even if it has been published before, and runs until all is quiet.
     pub async fn deliver(&self, event: &Envelope) {
-        self.cluster.broker.publish(Message::of(Broker::NAMESPACE, event), false);
+        self.cluster
+            .broker
+            .publish(Message::of(Broker::NAMESPACE, event), false);
         self.quiet().await;
     }
 
     /// Publishes every event again, last first, and runs until all is quiet. Nothing should come of it.
     pub async fn redeliver_all(&self) {
-        self.history()
-            .iter()
-            .rev()
-            .for_each(|event| _ = self.cluster.broker.publish(Message::of(Broker::NAMESPACE, event), false));
+        self.history().iter().rev().for_each(|event| {
+            _ = self
+                .cluster
+                .broker
+                .publish(Message::of(Broker::NAMESPACE, event), false)
+        });
         self.quiet().await;
     }
 
@@ -266,7 +324,10 @@ impl Harness {
     /// runs until all is quiet.
     pub async fn publish_foreign(&self, subject: &str, body: &impl Serialize) {
         let body = Json::of(body).unwrap_or_else(|error| panic!("{error}")).0;
-        self.cluster.broker.publish(Message::plain(subject.into(), self.cluster.world.below(u64::MAX), body), false);
+        self.cluster.broker.publish(
+            Message::plain(subject.into(), self.cluster.world.below(u64::MAX), body),
+            false,
+        );
         if !self.cluster.world.is_stormy() {
             self.quiet().await;
         }
@@ -275,7 +336,11 @@ impl Harness {
     /// Makes a foreign stream a work queue, which deletes each message that is acknowledged.
     pub fn work_queue(&self, stream: &str) {
         let broker = &self.cluster.broker;
-        broker.state.lock().stream_or_new(stream.into(), broker.now()).retention = Retention::WorkQueue;
+        broker
+            .state
+            .lock()
+            .stream_or_new(stream.into(), broker.now())
+            .retention = Retention::WorkQueue;
     }
 
     /// Plays sagas from `pavane export` to the services here, and fails unless their steps answer as they did then.
@@ -283,19 +348,32 @@ impl Harness {
     /// The other services' events are delivered in their order. An export holds no request, so if the owner is here,
     /// [start](Self::start) the saga first.
     pub async fn replay(&self, export: &str) {
-        let lines = export.trim_start_matches('\u{feff}').lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
+        let lines = export
+            .trim_start_matches('\u{feff}')
+            .lines()
+            .zip(1..)
+            .filter(|(line, _)| !line.trim().is_empty());
         let recorded = lines.map(|(line, number)| {
-            let message = serde_json::from_str::<RawMessage>(line).map_err(|error| Error::Invalid(error.to_string()));
+            let message = serde_json::from_str::<RawMessage>(line)
+                .map_err(|error| Error::Invalid(error.to_string()));
             message
                 .and_then(|message| message.event())
                 .unwrap_or_else(|error| panic!("line {number} of the export: {error}"))
         });
         let same_saga = |a: &Envelope, b: &Envelope| {
-            a.saga.as_ref().zip(b.saga.as_ref()).is_some_and(|(a, b)| (&a.kind, &a.id) == (&b.kind, &b.id))
+            a.saga
+                .as_ref()
+                .zip(b.saga.as_ref())
+                .is_some_and(|(a, b)| (&a.kind, &a.id) == (&b.kind, &b.id))
         };
         let mut own = Vec::new();
         for event in causal_order(recorded.collect()) {
-            if self.cluster.members().iter().any(|member| member.name == event.source) {
+            if self
+                .cluster
+                .members()
+                .iter()
+                .any(|member| member.name == event.source)
+            {
                 own.push(event);
             } else {
                 let saga = self
@@ -304,14 +382,26 @@ impl Harness {
                     .find(|other| same_saga(other, &event))
                     .and_then(|other| other.saga)
                     .or(event.saga.clone());
-                self.deliver(&Envelope { saga, time: self.cluster.broker.now(), ..event }).await;
+                self.deliver(&Envelope {
+                    saga,
+                    time: self.cluster.broker.now(),
+                    ..event
+                })
+                .await;
             }
         }
-        let said =
-            |event: &Envelope| (event.payload.name.clone(), event.payload.body.parse::<serde_json::Value>().ok());
+        let said = |event: &Envelope| {
+            (
+                event.payload.name.clone(),
+                event.payload.body.parse::<serde_json::Value>().ok(),
+            )
+        };
         for then in own.iter().filter(|event| event.outcome.is_some()) {
             let step = |event: &Envelope| event.outcome.map(|(step, _)| step);
-            let now = self.history().into_iter().find(|now| same_saga(now, then) && step(now) == step(then));
+            let now = self
+                .history()
+                .into_iter()
+                .find(|now| same_saga(now, then) && step(now) == step(then));
             assert_eq!(
                 now.as_ref().map(said),
                 Some(said(then)),

@@ -54,7 +54,9 @@ impl Hazard {
         };
         let mut hazards = Vec::from_iter(losses.iter().copied().filter(|_| world.one_in(2)));
         hazards.extend([Overlap].into_iter().filter(|_| world.one_in(2)));
-        let others = [Followers, Strays, Outages, ClockAhead, Restarts, Meddling, Weeks, Rebuild, FullStream];
+        let others = [
+            Followers, Strays, Outages, ClockAhead, Restarts, Meddling, Weeks, Rebuild, FullStream,
+        ];
         hazards.extend(others.into_iter().filter(|_| world.one_in(4)));
         hazards.extend([Partition].into_iter().filter(|_| world.one_in(8)));
         // Without a journal, nothing tells a stray store from a service's first.

@@ -72,7 +72,14 @@ impl Member {
         Self {
             name: name.into(),
             disk: Arc::new(disk),
-            slots: vec![Slot { build, replica: None }; cluster.replicas].into(),
+            slots: vec![
+                Slot {
+                    build,
+                    replica: None
+                };
+                cluster.replicas
+            ]
+            .into(),
             next_build: Mutex::default(),
             is_down: false.into(),
             brought_up: Notify::new(),
@@ -83,21 +90,34 @@ impl Member {
     }
 
     pub fn replicas(&self) -> Vec<Replica> {
-        self.slots.lock().iter().filter_map(|slot| slot.replica.clone()).collect()
+        self.slots
+            .lock()
+            .iter()
+            .filter_map(|slot| slot.replica.clone())
+            .collect()
     }
 
     pub fn ready(&self) -> Vec<Service> {
-        self.replicas().into_iter().filter(Replica::is_ready).map(|replica| replica.service).collect()
+        self.replicas()
+            .into_iter()
+            .filter(Replica::is_ready)
+            .map(|replica| replica.service)
+            .collect()
     }
 
     /// Whether all of its replicas are.
     pub fn is_ready(&self) -> bool {
-        self.slots.lock().iter().all(|slot| slot.replica.as_ref().is_some_and(Replica::is_ready))
+        self.slots
+            .lock()
+            .iter()
+            .all(|slot| slot.replica.as_ref().is_some_and(Replica::is_ready))
     }
 
     /// Whether it only has views, and so keeps no journal.
     pub fn is_passive(&self) -> bool {
-        self.replicas().iter().any(|replica| replica.service.shared.passive)
+        self.replicas()
+            .iter()
+            .any(|replica| replica.service.shared.passive)
     }
 
     pub fn kill(&self) {
@@ -158,10 +178,17 @@ impl Member {
     async fn live(&self, cluster: &Cluster, slot: usize) -> Result<(), Error> {
         let build = self.slots.lock()[slot].build.clone();
         let resume = self.resume.lock().clone();
-        let (replica, starting) = self.launch(cluster, &build, self.disk.clone(), resume).await?;
+        let (replica, starting) = self
+            .launch(cluster, &build, self.disk.clone(), resume)
+            .await?;
         self.slots.lock()[slot].replica = Some(replica.clone());
         match replica.site.killed.run_until_cancelled(starting).await {
-            Some(Ok(())) => self.slots.lock()[slot].replica = Some(Replica { has_started: true, ..replica.clone() }),
+            Some(Ok(())) => {
+                self.slots.lock()[slot].replica = Some(Replica {
+                    has_started: true,
+                    ..replica.clone()
+                })
+            }
             Some(Err(error)) if !error.is_transient() => return Err(error),
             _ => {}
         }
@@ -175,17 +202,36 @@ impl Member {
         build: &Recipe,
         disk: Arc<Disk>,
         resume: Option<String>,
-    ) -> Result<(Replica, impl Future<Output = Result<(), Error>> + Send + use<>), Error> {
-        let config = Config { resume, ..cluster.config.lock().clone() };
+    ) -> Result<
+        (
+            Replica,
+            impl Future<Output = Result<(), Error>> + Send + use<>,
+        ),
+        Error,
+    > {
+        let config = Config {
+            resume,
+            ..cluster.config.lock().clone()
+        };
         let builder = build(Service::builder(&self.name, config));
-        let site = Arc::new(Site { world: cluster.world.clone(), killed: cluster.ended.child_token() });
+        let site = Arc::new(Site {
+            world: cluster.world.clone(),
+            killed: cluster.ended.child_token(),
+        });
         let store: Arc<dyn Store> = match &builder.pool {
             Some(pool) => {
                 let store = pool.open(&self.name, &builder.config, false).await?;
-                let is_used = !store.session().await?.get(&[Identity::key()]).await?.is_empty();
+                let is_used = !store
+                    .session()
+                    .await?
+                    .get(&[Identity::key()])
+                    .await?
+                    .is_empty();
                 if !self.has_run.swap(true, Ordering::Relaxed) && is_used {
                     let problem = "its database holds an earlier run's sagas, which the test would find again";
-                    return Err(Error::Config(format!("{problem}: give each test a fresh database")));
+                    return Err(Error::Config(format!(
+                        "{problem}: give each test a fresh database"
+                    )));
                 }
                 store.shift().add(cluster.broker.shift.micros());
                 store
@@ -194,14 +240,28 @@ impl Member {
         };
         let ground = Ground {
             store,
-            bus: Arc::new(MemoryBus { broker: cluster.broker.clone(), site: site.clone(), service: self.name.clone() }),
+            bus: Arc::new(MemoryBus {
+                broker: cluster.broker.clone(),
+                site: site.clone(),
+                service: self.name.clone(),
+            }),
             seed: cluster.world.below(u64::MAX),
             killed: site.killed.clone(),
             flaw: cluster.flaw,
-            probe: Some(Arc::new(Probe::new(cluster.notes.clone(), &builder.registry))),
+            probe: Some(Arc::new(Probe::new(
+                cluster.notes.clone(),
+                &builder.registry,
+            ))),
         };
         let (service, starting) = builder.assemble(ground)?;
-        Ok((Replica { service, site, has_started: false }, starting))
+        Ok((
+            Replica {
+                service,
+                site,
+                has_started: false,
+            },
+            starting,
+        ))
     }
 }
 
@@ -211,5 +271,7 @@ fn is_fork(refusal: &Error) -> bool {
 
 fn asks_only_to_rebuild(refusal: &Error) -> bool {
     let account = refusal.to_string();
-    refusal.resume_code().is_some() && account.contains("is empty") && !account.contains("cannot catch up in full")
+    refusal.resume_code().is_some()
+        && account.contains("is empty")
+        && !account.contains("cannot catch up in full")
 }

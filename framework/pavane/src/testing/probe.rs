@@ -60,8 +60,9 @@ impl Notes {
     /// The fault for this attempt, if it has one.
     fn fault(&self, call: &Call) -> Option<Fault> {
         let mut faults = self.faults.lock();
-        let (.., fault) =
-            faults.iter_mut().find(|(handler, phase, _)| *handler == call.handler && *phase == call.phase)?;
+        let (.., fault) = faults
+            .iter_mut()
+            .find(|(handler, phase, _)| *handler == call.handler && *phase == call.phase)?;
         let struck = *fault;
         match fault {
             Fault::Fail(left) | Fault::Repeat(left) => *left = left.checked_sub(1)?,
@@ -73,8 +74,14 @@ impl Notes {
 
 impl Probe {
     pub fn new(notes: Arc<Notes>, registry: &Registry) -> Self {
-        let obligations = registry.handlers.values().map(|handler| (handler.name.clone(), handler.spec.obligations()));
-        Self { notes, obligations: obligations.collect() }
+        let obligations = registry
+            .handlers
+            .values()
+            .map(|handler| (handler.name.clone(), handler.spec.obligations()));
+        Self {
+            notes,
+            obligations: obligations.collect(),
+        }
     }
 
     pub fn wrap(self: &Arc<Self>, mode: Mode, inner: Prepared) -> Prepared {
@@ -83,8 +90,12 @@ impl Probe {
             Box::pin(async move {
                 let fault = probe.notes.fault(cx);
                 match fault {
-                    Some(Fault::Fail(_)) => return Err(Failure::retry("the test made this attempt fail")),
-                    Some(Fault::Delay(delay)) if mode == Mode::Outside => tokio::time::sleep(delay).await,
+                    Some(Fault::Fail(_)) => {
+                        return Err(Failure::retry("the test made this attempt fail"));
+                    }
+                    Some(Fault::Delay(delay)) if mode == Mode::Outside => {
+                        tokio::time::sleep(delay).await
+                    }
                     // Sleeping here would hold up the turn, and with it the whole service.
                     Some(Fault::Delay(delay)) => {
                         let until = *probe
@@ -100,9 +111,13 @@ impl Probe {
                     _ => {}
                 }
                 let (key, phase) = ((cx.identity, cx.handler.clone()), cx.phase);
-                let note =
-                    |change: &dyn Fn(&mut Calls)| change(probe.notes.calls.lock().entry(key.clone()).or_default());
-                let has_undo = probe.obligations.get(&cx.handler).is_some_and(|owes| owes.compensation);
+                let note = |change: &dyn Fn(&mut Calls)| {
+                    change(probe.notes.calls.lock().entry(key.clone()).or_default())
+                };
+                let has_undo = probe
+                    .obligations
+                    .get(&cx.handler)
+                    .is_some_and(|owes| owes.compensation);
                 if mode == Mode::Outside && phase == Phase::Forward {
                     note(&|calls| {
                         calls.forward += 1;
@@ -111,7 +126,9 @@ impl Probe {
                 }
                 let answer = inner.run(cx, sql).await?;
                 match (phase, &answer) {
-                    (Phase::Forward, Answer::Rejected(_) | Answer::Skipped(_)) => note(&|calls| calls.refused += 1),
+                    (Phase::Forward, Answer::Rejected(_) | Answer::Skipped(_)) => {
+                        note(&|calls| calls.refused += 1)
+                    }
                     (Phase::Compensate, _) => note(&|calls| calls.compensated = true),
                     (Phase::Complete, _) => note(&|calls| calls.completed = true),
                     (Phase::Forward, _) => note(&|calls| {

@@ -52,7 +52,10 @@ pub(super) struct Backup {
 
 impl Member {
     pub(super) fn back_up(&self) -> Backup {
-        Backup { tables: self.disk.tables.lock().clone(), losses: self.recovery.state.lock().losses }
+        Backup {
+            tables: self.disk.tables.lock().clone(),
+            losses: self.recovery.state.lock().losses,
+        }
     }
 
     /// Returns what the backup replaces. It does nothing if the store has been lost since, because the one that was
@@ -79,7 +82,10 @@ impl Member {
         self.kill();
         let identity = version_of(&backup.tables, &Identity::key());
         if let Some(lost) = self.put_back(backup).filter(|_| !self.is_passive()) {
-            self.recovery.state.lock().rebuild = Some(Rebuild { expected: Some(lost), identity });
+            self.recovery.state.lock().rebuild = Some(Rebuild {
+                expected: Some(lost),
+                identity,
+            });
         }
     }
 
@@ -92,15 +98,25 @@ impl Member {
         state.losses += 1;
         state.failover = None;
         if !self.is_passive() {
-            let expected = state.rebuild.take().map_or(is_current.then_some(lost), |unfinished| unfinished.expected);
-            state.rebuild = Some(Rebuild { expected, identity: None });
+            let expected = state
+                .rebuild
+                .take()
+                .map_or(is_current.then_some(lost), |unfinished| unfinished.expected);
+            state.rebuild = Some(Rebuild {
+                expected,
+                identity: None,
+            });
         }
     }
 }
 
 impl Recovery {
     pub fn new(service: Name, cluster: Weak<Cluster>) -> Self {
-        Self { service, cluster, state: Mutex::default() }
+        Self {
+            service,
+            cluster,
+            state: Mutex::default(),
+        }
     }
 
     pub fn is_rebuilding(&self) -> bool {
@@ -110,13 +126,29 @@ impl Recovery {
     /// Looks at the store after a commit.
     pub fn observe(&self, tables: &Tables) {
         let mut state = self.state.lock();
-        let rebuilt = state.rebuild.take_if(|rebuild| version_of(tables, &Identity::key()) != rebuild.identity);
-        if let Some(difference) = rebuilt.and_then(|rebuilt| first_difference(&rebuilt.expected?, tables)) {
-            self.fail(format!("P8: the rebuilt store of {} is not the lost one: {difference}", self.service));
+        let rebuilt = state
+            .rebuild
+            .take_if(|rebuild| version_of(tables, &Identity::key()) != rebuild.identity);
+        if let Some(difference) =
+            rebuilt.and_then(|rebuilt| first_difference(&rebuilt.expected?, tables))
+        {
+            self.fail(format!(
+                "P8: the rebuilt store of {} is not the lost one: {difference}",
+                self.service
+            ));
         }
-        state.failover.take_if(|failover| verified_epoch(tables) == Some(failover.epoch));
-        if state.failover.take_if(|failover| version_of(tables, &audit_key()) != failover.audit).is_some() {
-            self.fail(format!("P8: the auditor of {} saved its position in a store that had gone back", self.service));
+        state
+            .failover
+            .take_if(|failover| verified_epoch(tables) == Some(failover.epoch));
+        if state
+            .failover
+            .take_if(|failover| version_of(tables, &audit_key()) != failover.audit)
+            .is_some()
+        {
+            self.fail(format!(
+                "P8: the auditor of {} saved its position in a store that had gone back",
+                self.service
+            ));
         }
     }
 
@@ -137,24 +169,39 @@ fn version_of(tables: &Tables, key: &Key) -> Option<Version> {
 
 fn verified_epoch(tables: &Tables) -> Option<i64> {
     let roster = tables.records.get(&Roster::key())?;
-    record::decode::<Roster>(&roster.key, &roster.value).ok()?.verified
+    record::decode::<Roster>(&roster.key, &roster.value)
+        .ok()?
+        .verified
 }
 
 fn first_difference(lost: &Tables, rebuilt: &Tables) -> Option<String> {
     // A commit that was not marked as sent may or may not have reached the journal.
     let mut uncertain = BTreeSet::new();
     for row in lost.unsent_rows() {
-        let row: Row = record::unpack(row.id, &row.body).expect("a store in memory is never damaged");
+        let row: Row =
+            record::unpack(row.id, &row.body).expect("a store in memory is never damaged");
         uncertain.extend(row.writes.into_iter().map(|write| write.key));
         uncertain.extend(row.deletes.into_iter().map(|(key, _)| key));
     }
     let differs = |key: &&Key| {
-        key.is_journalled() && !uncertain.contains(key) && lost.records.get(key) != rebuilt.records.get(key)
+        key.is_journalled()
+            && !uncertain.contains(key)
+            && lost.records.get(key) != rebuilt.records.get(key)
     };
-    let key = lost.records.keys().chain(rebuilt.records.keys()).find(differs)?;
-    Some(format!("{key:?} was {}, and is {}", describe(lost.records.get(key)), describe(rebuilt.records.get(key))))
+    let key = lost
+        .records
+        .keys()
+        .chain(rebuilt.records.keys())
+        .find(differs)?;
+    Some(format!(
+        "{key:?} was {}, and is {}",
+        describe(lost.records.get(key)),
+        describe(rebuilt.records.get(key))
+    ))
 }
 
 fn describe(record: Option<&Record>) -> String {
-    record.map_or("absent".into(), |record| format!("at version {}", record.version))
+    record.map_or("absent".into(), |record| {
+        format!("at version {}", record.version)
+    })
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use pavane_protocol::{
-    ActionTaken, Cause, Decision, Envelope, Notice, SagaRef, Signal, StepIndex, StepSet, Timestamp, Topic,
+    ActionTaken, Cause, Decision, Envelope, Notice, SagaRef, Signal, StepIndex, StepSet, Timestamp,
+    Topic,
 };
 
 use super::probe::Calls;
@@ -81,8 +82,13 @@ impl Run {
 
     pub fn require(&mut self, holds: bool, promise: &str, step: Option<StepIndex>, problem: &str) {
         if !holds {
-            let step = step.map(|step| format!(", step {}", self.saga.plan.step(step).name)).unwrap_or_default();
-            self.broken.push(format!("{promise}: {} {:?}{step}: {problem}", self.saga.kind, self.saga.id));
+            let step = step
+                .map(|step| format!(", step {}", self.saga.plan.step(step).name))
+                .unwrap_or_default();
+            self.broken.push(format!(
+                "{promise}: {} {:?}{step}: {problem}",
+                self.saga.kind, self.saga.id
+            ));
         }
     }
 
@@ -95,7 +101,12 @@ impl Run {
                 if let (Ok(Signal::Decided { decision, .. }), Some(first)) =
                     (event.payload.body.parse(), &self.decision)
                 {
-                    self.require(decision == *first, "P2", None, "its verdict was another when it was said again");
+                    self.require(
+                        decision == *first,
+                        "P2",
+                        None,
+                        "its verdict was another when it was said again",
+                    );
                 }
             }
             (Topic::Notice(_), _) => match event.payload.body.parse() {
@@ -103,7 +114,10 @@ impl Run {
                     self.has_unused_result |= trouble.handler == plain::UNUSED;
                     self.parked = Some(trouble.error);
                 }
-                Ok(Notice::Answered { intervention: Some(intervention), .. }) => {
+                Ok(Notice::Answered {
+                    intervention: Some(intervention),
+                    ..
+                }) => {
                     if let Some(step) = intervention.step
                         && intervention.action != ActionTaken::Retried
                     {
@@ -122,7 +136,11 @@ impl Run {
             self.ended_at = Some(time);
         }
         match signal {
-            Signal::Succeeded { step, skipped, completing } => {
+            Signal::Succeeded {
+                step,
+                skipped,
+                completing,
+            } => {
                 self.answer(step);
                 self.succeeded_at.insert(step, place);
                 self.succeeded |= StepSet::of(step);
@@ -133,7 +151,12 @@ impl Run {
             }
             Signal::Rejected { step, .. } => {
                 self.answer(step);
-                self.require(self.saga.plan.may_reject(step), "P3", Some(step), "it rejected past the pivot");
+                self.require(
+                    self.saga.plan.may_reject(step),
+                    "P3",
+                    Some(step),
+                    "it rejected past the pivot",
+                );
             }
             Signal::Waiting { step, child, .. } => {
                 self.waiting.entry(step).or_insert(time);
@@ -142,7 +165,12 @@ impl Run {
                 }
             }
             Signal::Decided { decision, settled } => {
-                self.require(self.decision.is_none(), "P2, P8", None, "it has two verdicts");
+                self.require(
+                    self.decision.is_none(),
+                    "P2, P8",
+                    None,
+                    "it has two verdicts",
+                );
                 self.decision = Some(decision);
                 self.is_verdict_bare = settled.covers(self.saga.plan.all());
             }
@@ -154,7 +182,12 @@ impl Run {
     }
 
     fn answer(&mut self, step: StepIndex) {
-        self.require(!self.answered.contains(step), "P1, P8", Some(step), "it was decided twice");
+        self.require(
+            !self.answered.contains(step),
+            "P1, P8",
+            Some(step),
+            "it was decided twice",
+        );
         self.answered |= StepSet::of(step);
     }
 
@@ -162,17 +195,44 @@ impl Run {
     pub fn check_order(&mut self, history: &[Envelope]) {
         // One service's events may be published out of order, but their ids are in the order of their commits.
         let is_before = |a: usize, b: usize| {
-            if history[a].source == history[b].source { history[a].id < history[b].id } else { a < b }
+            if history[a].source == history[b].source {
+                history[a].id < history[b].id
+            } else {
+                a < b
+            }
         };
         for (step, (settled_at, times)) in self.settled_at.clone() {
-            self.require(times == 1 || self.was_reminded, "P1, P8", Some(step), "it was settled twice");
-            let Some(&ran_at) = self.succeeded_at.get(&step) else { continue };
-            self.require(is_before(ran_at, settled_at), "P4", Some(step), "it ran after it was settled");
-            let below = self.saga.plan.children(step).iter().filter(|&child| self.succeeded.contains(child));
+            self.require(
+                times == 1 || self.was_reminded,
+                "P1, P8",
+                Some(step),
+                "it was settled twice",
+            );
+            let Some(&ran_at) = self.succeeded_at.get(&step) else {
+                continue;
+            };
+            self.require(
+                is_before(ran_at, settled_at),
+                "P4",
+                Some(step),
+                "it ran after it was settled",
+            );
+            let below = self
+                .saga
+                .plan
+                .children(step)
+                .iter()
+                .filter(|&child| self.succeeded.contains(child));
             let mut settlements = below.map(|child| self.settled_at.get(&child));
-            let is_in_order = settlements.all(|child| child.is_some_and(|&(at, _)| is_before(at, settled_at)));
+            let is_in_order =
+                settlements.all(|child| child.is_some_and(|&(at, _)| is_before(at, settled_at)));
             drop(settlements);
-            self.require(is_in_order || self.is_committed(), "P3", Some(step), "it was settled before a step below it");
+            self.require(
+                is_in_order || self.is_committed(),
+                "P3",
+                Some(step),
+                "it was settled before a step below it",
+            );
         }
     }
 
@@ -181,18 +241,38 @@ impl Run {
         match self.decision.clone() {
             None => {}
             Some(Decision::Commit) => {
-                self.require(self.succeeded == plan.all(), "P3", None, "it was committed with a step missing");
+                self.require(
+                    self.succeeded == plan.all(),
+                    "P3",
+                    None,
+                    "it was committed with a step missing",
+                );
             }
             Some(Decision::Abort(cause)) => {
-                let has_pivoted = plan.pivot().is_some_and(|pivot| self.succeeded.contains(pivot));
+                let has_pivoted = plan
+                    .pivot()
+                    .is_some_and(|pivot| self.succeeded.contains(pivot));
                 let is_past_pivot = plan.is_firm() || (has_pivoted && cause != Cause::Parent);
                 self.require(!is_past_pivot, "P3", None, "it was aborted past the pivot");
                 // Only the first step's own rejection leaves no step anything to do.
                 let has_begun = !self.is_verdict_bare || self.answered.contains(0);
-                self.require(has_begun, "P2", None, "an abort was announced for a run that never began");
+                self.require(
+                    has_begun,
+                    "P2",
+                    None,
+                    "an abort was announced for a run that never began",
+                );
                 // The first step's settlement is part of the saga's end.
-                let is_undone = self.succeeded.iter().all(|step| step == 0 || self.settled_at.contains_key(&step));
-                self.require(is_undone || self.ended_at.is_none(), "P3", None, "a step that ran was not undone");
+                let is_undone = self
+                    .succeeded
+                    .iter()
+                    .all(|step| step == 0 || self.settled_at.contains_key(&step));
+                self.require(
+                    is_undone || self.ended_at.is_none(),
+                    "P3",
+                    None,
+                    "a step that ran was not undone",
+                );
             }
         }
     }
@@ -207,13 +287,28 @@ impl Run {
         }
         if self.is_committed() {
             let holds = calls.completed || !self.completing.contains(step) || calls.succeeded == 0;
-            self.require(holds, "P3", Some(step), "it promised a completion, which never ran");
+            self.require(
+                holds,
+                "P3",
+                Some(step),
+                "it promised a completion, which never ran",
+            );
         } else if !calls.compensated {
             let may_have_acted = calls.left_with_undo && calls.forward > calls.refused;
-            self.require(!may_have_acted, "P5", Some(step), "it may have reached the outside, and was not compensated");
+            self.require(
+                !may_have_acted,
+                "P5",
+                Some(step),
+                "it may have reached the outside, and was not compensated",
+            );
             let has_acted = (self.succeeded - self.skipped).contains(step);
             let has_promised = calls.succeeded > 0 && calls.succeeded_with_undo == calls.succeeded;
-            self.require(!(has_acted && has_promised), "P3", Some(step), "it promised a compensation, which never ran");
+            self.require(
+                !(has_acted && has_promised),
+                "P3",
+                Some(step),
+                "it promised a compensation, which never ran",
+            );
         }
     }
 
@@ -221,13 +316,21 @@ impl Run {
     pub fn waiting_steps(&self, now: Timestamp) -> Option<Vec<StepIndex>> {
         let plan = &self.saga.plan;
         let has_pivoted = plan.is_firm()
-            || plan.pivot().is_some_and(|pivot| self.succeeded.contains(pivot) || self.waiting.contains_key(&pivot));
-        let is_late = |deadline: Option<Timestamp>| !has_pivoted && deadline.is_some_and(|at| at + SLACK < now);
-        if self.decision.is_some() || self.answered != self.succeeded || is_late(self.saga.deadline) {
+            || plan.pivot().is_some_and(|pivot| {
+                self.succeeded.contains(pivot) || self.waiting.contains_key(&pivot)
+            });
+        let is_late = |deadline: Option<Timestamp>| {
+            !has_pivoted && deadline.is_some_and(|at| at + SLACK < now)
+        };
+        if self.decision.is_some() || self.answered != self.succeeded || is_late(self.saga.deadline)
+        {
             return None;
         }
         let mut steps = Vec::new();
-        for step in (plan.all() - self.answered).iter().filter(|&step| self.succeeded.covers(plan.step(step).parents)) {
+        for step in (plan.all() - self.answered)
+            .iter()
+            .filter(|&step| self.succeeded.covers(plan.step(step).parents))
+        {
             let since = *self.waiting.get(&step)?;
             if is_late(plan.step(step).deadline.map(|limit| since + limit)) {
                 return None;
@@ -238,7 +341,12 @@ impl Run {
     }
 
     pub fn report_unsettled(&mut self) {
-        let cause = self.parked.clone().map_or("it never settled".into(), |error| format!("it is parked: {error}"));
+        let cause = self
+            .parked
+            .clone()
+            .map_or("it never settled".into(), |error| {
+                format!("it is parked: {error}")
+            });
         self.require(false, "P6", None, &cause);
     }
 }

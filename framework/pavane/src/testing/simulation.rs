@@ -53,17 +53,27 @@ pub struct Report {
 impl Simulation {
     /// The run of this seed.
     pub fn new(seed: u64) -> Self {
-        Self { seed, flaw: None, hazards: None }
+        Self {
+            seed,
+            flaw: None,
+            hazards: None,
+        }
     }
 
     #[doc(hidden)]
     pub fn with_flaw(self, flaw: Flaw) -> Self {
-        Self { flaw: Some(flaw), ..self }
+        Self {
+            flaw: Some(flaw),
+            ..self
+        }
     }
 
     #[doc(hidden)]
     pub fn with_hazards(self, hazards: &'static [Hazard]) -> Self {
-        Self { hazards: Some(hazards), ..self }
+        Self {
+            hazards: Some(hazards),
+            ..self
+        }
     }
 
     /// Runs a scenario for each seed, and panics with the command that repeats the first run that fails.
@@ -74,7 +84,11 @@ impl Simulation {
             .ok()
             .map(|seed| seed.trim().parse().expect("PAVANE_TEST_SEED is a number"));
         for seed in chosen.map_or(seeds, |seed| seed..seed + 1) {
-            let Report { violations, timeline, .. } = Self::new(seed).run(&scenario);
+            let Report {
+                violations,
+                timeline,
+                ..
+            } = Self::new(seed).run(&scenario);
             let test = std::thread::current().name().unwrap_or_default().to_owned();
             assert!(
                 violations.is_empty(),
@@ -87,16 +101,24 @@ impl Simulation {
     /// Runs a scenario, on a runtime of its own. The scenario starts its services, and does its work in a
     /// [`storm`](Harness::storm).
     pub fn run(self, scenario: impl AsyncFnOnce(&Harness)) -> Report {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-        runtime.expect("a runtime with no I/O needs nothing from the system").block_on(async {
-            let harness = Harness::of(self.cluster());
-            let mut findings = harness.examine(Box::pin(scenario(&harness))).await;
-            // What follows would upset the scenario's own checks, so it comes after them.
-            if findings.violations.is_empty() && aftermath::is_due(&harness.cluster) {
-                findings.violations = harness.examine(Box::pin(aftermath::run(&harness))).await.violations;
-            }
-            self.report(&harness, findings)
-        })
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .build();
+        runtime
+            .expect("a runtime with no I/O needs nothing from the system")
+            .block_on(async {
+                let harness = Harness::of(self.cluster());
+                let mut findings = harness.examine(Box::pin(scenario(&harness))).await;
+                // What follows would upset the scenario's own checks, so it comes after them.
+                if findings.violations.is_empty() && aftermath::is_due(&harness.cluster) {
+                    findings.violations = harness
+                        .examine(Box::pin(aftermath::run(&harness)))
+                        .await
+                        .violations;
+                }
+                self.report(&harness, findings)
+            })
     }
 
     fn cluster(self) -> Cluster {
@@ -112,18 +134,33 @@ impl Simulation {
     }
 
     fn report(self, harness: &Harness, findings: Findings) -> Report {
-        let Findings { settled, mut violations } = findings;
+        let Findings {
+            settled,
+            mut violations,
+        } = findings;
         violations.truncate(MOST_VIOLATIONS);
         let mut history = harness.history();
-        let digest = format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&record::encode(&history)));
-        let is_named = |id: &str| violations.iter().any(|violation| violation.contains(&format!("{id:?}")));
+        let digest = format!(
+            "{:016x}",
+            xxhash_rust::xxh3::xxh3_64(&record::encode(&history))
+        );
+        let is_named = |id: &str| {
+            violations
+                .iter()
+                .any(|violation| violation.contains(&format!("{id:?}")))
+        };
         history.retain(|event| event.saga.as_ref().is_some_and(|saga| is_named(&saga.id)));
         Report {
             seed: self.seed,
             settled,
             faults: harness.cluster.world.faults.load(Ordering::Relaxed),
             forks: harness.cluster.forks.load(Ordering::Relaxed),
-            hazards: harness.cluster.hazards.iter().map(|hazard| format!("{hazard:?}")).collect(),
+            hazards: harness
+                .cluster
+                .hazards
+                .iter()
+                .map(|hazard| format!("{hazard:?}"))
+                .collect(),
             violations,
             digest,
             timeline: timeline::write(&history),
@@ -134,7 +171,11 @@ impl Simulation {
 impl Harness {
     /// Does the work until it ends or a service fails, and checks all that has happened so far.
     async fn examine(&self, work: impl Future<Output = ()>) -> Findings {
-        let ending = self.cluster.has_failed.run_until_cancelled(AssertUnwindSafe(work).catch_unwind()).await;
+        let ending = self
+            .cluster
+            .has_failed
+            .run_until_cancelled(AssertUnwindSafe(work).catch_unwind())
+            .await;
         let mut violations = self.cluster.failures.lock().clone();
         let findings = promises::check(self, ending.is_some());
         violations.extend(findings.violations);
@@ -142,7 +183,10 @@ impl Harness {
         if let Some(Err(panic)) = ending {
             violations.push(format!("the scenario panicked: {}", panic_text(&*panic)));
         }
-        Findings { violations, ..findings }
+        Findings {
+            violations,
+            ..findings
+        }
     }
 
     /// A number below `bound`, from the run's seed.
@@ -152,6 +196,8 @@ impl Harness {
 
     /// Reports one of the user's own invariants as broken, unless it holds.
     pub fn require(&self, holds: bool, invariant: impl std::fmt::Display) {
-        self.violations.lock().extend((!holds).then(|| invariant.to_string()));
+        self.violations
+            .lock()
+            .extend((!holds).then(|| invariant.to_string()));
     }
 }

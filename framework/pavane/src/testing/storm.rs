@@ -23,25 +23,40 @@ impl Harness {
         let world = &self.cluster.world;
         self.quiet().await;
         for member in self.cluster.members() {
-            let skew = if world.one_in(2) { world.up_to(MOST_SKEW) } else { Duration::ZERO };
+            let skew = if world.one_in(2) {
+                world.up_to(MOST_SKEW)
+            } else {
+                Duration::ZERO
+            };
             let skew_so_far = member.disk.shift.micros() - self.cluster.broker.shift.micros();
-            member.disk.shift.add((skew.as_micros() as i64 - skew_so_far).max(0));
+            member
+                .disk
+                .shift
+                .add((skew.as_micros() as i64 - skew_so_far).max(0));
         }
         world.is_stormy.store(true, Ordering::Relaxed);
         let calm = CancellationToken::new();
         let work = async {
             let result = timeout(LONGEST_STORM + LONGEST_WORK, work).await;
             calm.cancel();
-            result.unwrap_or_else(|_| panic!("the work in the storm is not done {LONGEST_WORK:?} after it"))
+            result.unwrap_or_else(|_| {
+                panic!("the work in the storm is not done {LONGEST_WORK:?} after it")
+            })
         };
         let blow_out = async {
             let _ = timeout(LONGEST_STORM, calm.cancelled()).await;
             calm.cancel();
             world.is_stormy.store(false, Ordering::Relaxed);
         };
-        let weather = Weather { harness: self, cluster: &self.cluster, world, calm: &calm };
+        let weather = Weather {
+            harness: self,
+            cluster: &self.cluster,
+            world,
+            calm: &calm,
+        };
         // A debug build copies a future in each frame above it, and these would not fit a test's stack.
-        let (result, (), ()) = tokio::join!(biased; Box::pin(work), blow_out, Box::pin(weather.blow()));
+        let (result, (), ()) =
+            tokio::join!(biased; Box::pin(work), blow_out, Box::pin(weather.blow()));
         sleep(HEALING).await;
         self.advance(Duration::from_secs(600)).await;
         result

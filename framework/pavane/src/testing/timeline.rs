@@ -17,13 +17,19 @@ pub(super) fn write(history: &[Envelope]) -> String {
         .for_each(|(run, event)| sagas.entry(run).or_default().push(event));
     let mut text = String::new();
     for events in sagas.values().skip(sagas.len().saturating_sub(MOST_SAGAS)) {
-        let began = events.first().map_or(Timestamp::default(), |first| first.time);
+        let began = events
+            .first()
+            .map_or(Timestamp::default(), |first| first.time);
         events
             .first()
             .and_then(|first| first.saga.as_ref())
             .inspect(|saga| _ = writeln!(text, "{} {:?}", saga.kind, saga.id));
         for event in events {
-            let body = String::from_iter(String::from_utf8_lossy(&event.payload.body.0).chars().take(MOST_BODY_CHARS));
+            let body = String::from_iter(
+                String::from_utf8_lossy(&event.payload.body.0)
+                    .chars()
+                    .take(MOST_BODY_CHARS),
+            );
             let _ = writeln!(
                 text,
                 "  {:>10.3}s  {:<14} {}  {body}",

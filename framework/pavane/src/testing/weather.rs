@@ -58,7 +58,9 @@ impl Weather<'_> {
     /// Strikes a service with one of those hazards that the run has, at ever longer intervals.
     async fn repeat(&self, hazards: &[Hazard], mut strike: impl AsyncFnMut(Hazard, Arc<Member>)) {
         let mut pause = FIRST_PAUSE;
-        while let Some(&hazard) = self.world.pick(hazards.iter().filter(|&&hazard| self.cluster.has(hazard)))
+        while let Some(&hazard) = self
+            .world
+            .pick(hazards.iter().filter(|&&hazard| self.cluster.has(hazard)))
             && self.lasts(pause).await
             && let Some(member) = self.world.pick(self.cluster.running())
         {
@@ -71,7 +73,9 @@ impl Weather<'_> {
 
     /// Waits for up to this long, and tells whether the storm is still on.
     async fn lasts(&self, most: Duration) -> bool {
-        timeout(self.world.up_to(most), self.calm.cancelled()).await.is_err()
+        timeout(self.world.up_to(most), self.calm.cancelled())
+            .await
+            .is_err()
     }
 
     fn harm_broker(&self, hazard: Hazard) {
@@ -94,10 +98,17 @@ impl Weather<'_> {
 
     async fn harm_stores(&self) {
         use Hazard::*;
-        let goes_back = [Backup, Failover, Rewind].into_iter().any(|hazard| self.cluster.has(hazard));
+        let goes_back = [Backup, Failover, Rewind]
+            .into_iter()
+            .any(|hazard| self.cluster.has(hazard));
         let mut backups = BTreeMap::new();
         if self.cluster.has(Backup) {
-            backups.extend(self.cluster.running().iter().map(|member| (member.name.clone(), member.back_up())));
+            backups.extend(
+                self.cluster
+                    .running()
+                    .iter()
+                    .map(|member| (member.name.clone(), member.back_up())),
+            );
         }
         let strike = async |hazard, member: Arc<Member>| match hazard {
             StoreLoss => member.lose_store(!goes_back),
@@ -111,7 +122,8 @@ impl Weather<'_> {
             },
             _ => self.take_store_back(&member, hazard == Failover).await,
         };
-        self.repeat(&[StoreLoss, Backup, Failover, Rewind], strike).await;
+        self.repeat(&[StoreLoss, Backup, Failover, Rewind], strike)
+            .await;
     }
 
     /// Loses the commits of the last moments. If the broker was out of reach, they are in no journal.
@@ -119,7 +131,11 @@ impl Weather<'_> {
         let standby = member.back_up();
         let lag = self.world.up_to(MOST_LAG);
         if self.world.one_in(2) {
-            self.cut_off(member, Server::Broker, lag + self.world.up_to(Duration::from_millis(100)));
+            self.cut_off(
+                member,
+                Server::Broker,
+                lag + self.world.up_to(Duration::from_millis(100)),
+            );
         }
         sleep(lag).await;
         tracing::debug!(service = %member.name, ?lag, "its store goes back");
@@ -135,7 +151,10 @@ impl Weather<'_> {
         if member.is_passive() || member.recovery.is_rebuilding() {
             return;
         }
-        let disk = Arc::new(Disk::new(format!("a stray disk of {}", member.name), self.cluster.has(Hazard::Overlap)));
+        let disk = Arc::new(Disk::new(
+            format!("a stray disk of {}", member.name),
+            self.cluster.has(Hazard::Overlap),
+        ));
         disk.shift.add(member.disk.shift.micros());
         let is_copy = self.world.one_in(2);
         if is_copy {
@@ -146,12 +165,28 @@ impl Weather<'_> {
         }
         let build = member.slots.lock()[0].build.clone();
         for _ in 0..=self.world.below(2) {
-            let Ok((stray, starting)) = member.launch(self.cluster, &build, disk.clone(), None).await else { return };
-            let kind = if is_copy { "a copy of its store" } else { "an empty store" };
+            let Ok((stray, starting)) = member
+                .launch(self.cluster, &build, disk.clone(), None)
+                .await
+            else {
+                return;
+            };
+            let kind = if is_copy {
+                "a copy of its store"
+            } else {
+                "an empty store"
+            };
             match stray.site.killed.run_until_cancelled(starting).await {
-                Some(Ok(())) => self.cluster.fail(format!("P8: {kind} was let run as {}", member.name)),
-                Some(Err(error)) if !error.is_transient() && !matches!(error, Error::Recovery(_)) => {
-                    self.cluster.fail(format!("{kind} could not start as {}: {error}", member.name));
+                Some(Ok(())) => self
+                    .cluster
+                    .fail(format!("P8: {kind} was let run as {}", member.name)),
+                Some(Err(error))
+                    if !error.is_transient() && !matches!(error, Error::Recovery(_)) =>
+                {
+                    self.cluster.fail(format!(
+                        "{kind} could not start as {}: {error}",
+                        member.name
+                    ));
                 }
                 _ => {}
             }
@@ -160,7 +195,11 @@ impl Weather<'_> {
     }
 
     async fn break_connections(&self, member: &Member) {
-        let server = if self.world.one_in(2) { Server::Store } else { Server::Broker };
+        let server = if self.world.one_in(2) {
+            Server::Store
+        } else {
+            Server::Broker
+        };
         let span = self.world.up_to(LONGEST_OUTAGE);
         self.cut_off(member, server, span);
         sleep(span).await;
@@ -168,28 +207,53 @@ impl Weather<'_> {
 
     /// A leader that is cut off has to say so, and to give way.
     async fn partition_leader(&self) {
-        if !self.cluster.has(Hazard::Partition) || self.cluster.replicas == 1 || !self.lasts(FIRST_PAUSE).await {
+        if !self.cluster.has(Hazard::Partition)
+            || self.cluster.replicas == 1
+            || !self.lasts(FIRST_PAUSE).await
+        {
             return;
         }
-        let Some(member) = self.world.pick(self.cluster.running()).filter(|member| !member.is_passive()) else {
+        let Some(member) = self
+            .world
+            .pick(self.cluster.running())
+            .filter(|member| !member.is_passive())
+        else {
             return;
         };
-        let leads = |replica: &Replica| replica.service.shared.standing.lock().leads_until > Some(Instant::now());
-        let Some(leader) = member.replicas().into_iter().find(leads) else { return };
-        let server = if self.world.one_in(3) { Server::Store } else { Server::Broker };
+        let leads = |replica: &Replica| {
+            replica.service.shared.standing.lock().leads_until > Some(Instant::now())
+        };
+        let Some(leader) = member.replicas().into_iter().find(leads) else {
+            return;
+        };
+        let server = if self.world.one_in(3) {
+            Server::Store
+        } else {
+            Server::Broker
+        };
         let until = Instant::now() + PARTITION;
         self.world.count_fault();
-        leader.site.cut_off(Outage { server, is_silent: self.world.one_in(2), until });
+        leader.site.cut_off(Outage {
+            server,
+            is_silent: self.world.one_in(2),
+            until,
+        });
 
         let watched = async {
             sleep(PARTITION_IN_STORM).await;
             let is_calm = self.calm.is_cancelled();
             sleep_until(until - Duration::from_secs(1)).await;
             if leader.service.health().problem.is_none() {
-                self.cluster.fail(format!("health: a replica of {} is cut off, and names no problem", member.name));
+                self.cluster.fail(format!(
+                    "health: a replica of {} is cut off, and names no problem",
+                    member.name
+                ));
             }
             if is_calm && leads(&leader) && member.ready().len() > 1 {
-                self.cluster.fail(format!("lease: a leader of {} that cannot publish has not given way", member.name));
+                self.cluster.fail(format!(
+                    "lease: a leader of {} that cannot publish has not given way",
+                    member.name
+                ));
             }
             sleep_until(until).await;
         };
@@ -198,7 +262,11 @@ impl Weather<'_> {
 
     /// Keeps one of the service's replicas from a server, or all of them.
     fn cut_off(&self, member: &Member, server: Server, span: Duration) {
-        let outage = Outage { server, is_silent: self.world.one_in(2), until: Instant::now() + span };
+        let outage = Outage {
+            server,
+            is_silent: self.world.one_in(2),
+            until: Instant::now() + span,
+        };
         let mut replicas = member.replicas();
         if self.world.one_in(2) {
             replicas = Vec::from_iter(self.world.pick(replicas));
@@ -235,7 +303,9 @@ impl Weather<'_> {
     }
 
     async fn deploy_next_build(&self, member: &Member) {
-        let Some(new) = member.next_build.lock().clone() else { return };
+        let Some(new) = member.next_build.lock().clone() else {
+            return;
+        };
         let old = member.slots.lock()[0].build.clone();
         self.lasts(Duration::from_secs(2)).await;
         self.roll(member, Some(&new)).await;
@@ -250,16 +320,41 @@ impl Weather<'_> {
 
     /// Does what people do to a running service, as far as that must not change what its sagas come to.
     async fn meddle(&self, member: &Member) {
-        let Some(service) = self.world.pick(member.ready()).filter(|_| !member.is_passive()) else { return };
+        let Some(service) = self
+            .world
+            .pick(member.ready())
+            .filter(|_| !member.is_passive())
+        else {
+            return;
+        };
         let registry = &service.shared.registry;
-        let steps = registry.participants.values().flatten().filter(|handler| !handler.step.is_empty());
+        let steps = registry
+            .participants
+            .values()
+            .flatten()
+            .filter(|handler| !handler.step.is_empty());
         if let Some(step) = self.world.pick(steps) {
-            let latest = self.cluster.broker.state.lock().history.iter().rev().find_map(|event| event.saga.clone());
+            let latest = self
+                .cluster
+                .broker
+                .state
+                .lock()
+                .history
+                .iter()
+                .rev()
+                .find_map(|event| event.saga.clone());
             let action = match latest {
-                Some(saga) if self.world.one_in(2) => Action::Retry(Target::Step(saga.run, step.name.clone())),
-                _ => Action::Replay { handler: step.name.clone(), from: 1, saga: None },
+                Some(saga) if self.world.one_in(2) => {
+                    Action::Retry(Target::Step(saga.run, step.name.clone()))
+                }
+                _ => Action::Replay {
+                    handler: step.name.clone(),
+                    from: 1,
+                    saga: None,
+                },
             };
-            self.harness.give_order(&self.harness.new_order(&member.name, action));
+            self.harness
+                .give_order(&self.harness.new_order(&member.name, action));
         }
         if let Some(saga) = self.world.pick(registry.owned.values()) {
             let id = format!("mistyped-{:x}", self.world.below(u64::MAX));

@@ -56,8 +56,13 @@ pub(crate) struct World {
 impl World {
     pub fn new(seed: u64, beginning: Option<Timestamp>) -> Arc<Self> {
         let mut random = fastrand::Rng::with_seed(seed);
-        let chances = [0.004, 0.2, 0.0004, 0.02, 0.02, 0.1, 0.2]
-            .map(|most| if random.u8(..4) == 0 { 0.0 } else { most * random.f64() });
+        let chances = [0.004, 0.2, 0.0004, 0.02, 0.02, 0.1, 0.2].map(|most| {
+            if random.u8(..4) == 0 {
+                0.0
+            } else {
+                most * random.f64()
+            }
+        });
         let beginning = beginning.unwrap_or(Timestamp::from_micros(BEGINNING_MICROS));
         Arc::new(Self {
             began: Instant::now(),
@@ -123,13 +128,18 @@ pub(crate) struct Site {
 
 impl Site {
     pub fn cut_off(self: &Arc<Self>, outage: Outage) {
-        self.world.outages.lock().push((Arc::downgrade(self), outage));
+        self.world
+            .outages
+            .lock()
+            .push((Arc::downgrade(self), outage));
     }
 
     pub fn outage(&self, server: Server) -> Option<Outage> {
         let mut outages = self.world.outages.lock();
         outages.retain(|(_, outage)| Instant::now() < outage.until);
-        let own = outages.iter().find(|(site, outage)| std::ptr::eq(site.as_ptr(), self) && outage.server == server);
+        let own = outages
+            .iter()
+            .find(|(site, outage)| std::ptr::eq(site.as_ptr(), self) && outage.server == server);
         own.map(|(_, outage)| *outage)
     }
 
@@ -141,7 +151,9 @@ impl Site {
 
     /// Waits for a silent connection, until it delivers late, breaks, or is given up on.
     pub async fn is_through(&self, server: Server) -> bool {
-        let Some(outage) = self.outage(server) else { return true };
+        let Some(outage) = self.outage(server) else {
+            return true;
+        };
         if !outage.is_silent {
             sleep(Duration::from_millis(100)).await;
             return false;

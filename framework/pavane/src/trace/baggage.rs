@@ -10,7 +10,13 @@ use opentelemetry::baggage::{Baggage, BaggageExt};
 use pavane_protocol::Trace;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 
-const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b',').add(b';').add(b'\\').add(b'%');
+const ESCAPED: &AsciiSet = &CONTROLS
+    .add(b' ')
+    .add(b'"')
+    .add(b',')
+    .add(b';')
+    .add(b'\\')
+    .add(b'%');
 
 /// The header that a context's baggage was read from.
 struct Received(String);
@@ -26,14 +32,22 @@ impl<'a> Member<'a> {
         let (pair, properties) = text.split_once(';').unwrap_or((text, ""));
         let (key, value) = pair.split_once('=')?;
         let value = percent_decode_str(value.trim()).decode_utf8_lossy();
-        Some(Self { key: key.trim(), value, properties: properties.trim() })
+        Some(Self {
+            key: key.trim(),
+            value,
+            properties: properties.trim(),
+        })
     }
 }
 
 fn read(header: &str) -> Baggage {
     let mut baggage = Baggage::new();
     for member in header.split(',').filter_map(Member::read) {
-        baggage.insert_with_metadata(member.key.to_owned(), member.value.into_owned(), member.properties);
+        baggage.insert_with_metadata(
+            member.key.to_owned(),
+            member.value.into_owned(),
+            member.properties,
+        );
     }
     baggage
 }
@@ -42,7 +56,9 @@ pub(super) fn attach(context: Context, header: &str) -> Context {
     if header.is_empty() {
         return context;
     }
-    context.with_baggage(read(header)).with_value(Received(header.into()))
+    context
+        .with_baggage(read(header))
+        .with_value(Received(header.into()))
 }
 
 pub(super) fn header(context: &Context) -> String {
@@ -56,11 +72,20 @@ pub(super) fn header(context: &Context) -> String {
 
     let mut changed = Vec::new();
     for (key, (value, properties)) in now.iter().filter(|(key, _)| !is_unchanged(key.as_str())) {
-        let semicolon = if properties.as_str().is_empty() { "" } else { ";" };
-        changed.push(format!("{key}={}{semicolon}{properties}", utf8_percent_encode(value.as_str(), ESCAPED)));
+        let semicolon = if properties.as_str().is_empty() {
+            ""
+        } else {
+            ";"
+        };
+        changed.push(format!(
+            "{key}={}{semicolon}{properties}",
+            utf8_percent_encode(value.as_str(), ESCAPED)
+        ));
     }
     changed.sort();
-    let kept = received.split(',').filter(|text| Member::read(text).is_some_and(|member| is_unchanged(member.key)));
+    let kept = received
+        .split(',')
+        .filter(|text| Member::read(text).is_some_and(|member| is_unchanged(member.key)));
     let members = kept.chain(changed.iter().map(String::as_str));
     Trace::from_headers(members.map(|member| ("baggage", member))).baggage
 }
@@ -86,6 +111,9 @@ mod tests {
         baggage.insert("share", "5%, or so");
         baggage.insert("city", "Köln");
         let context = attach(Context::new(), HEADER).with_baggage(baggage);
-        assert_eq!(header(&context), "z=YQ==,sum=1%2B1;unit=a%3Bb,city=K%C3%B6ln,share=5%25%2C%20or%20so");
+        assert_eq!(
+            header(&context),
+            "z=YQ==,sum=1%2B1;unit=a%3Bb,city=K%C3%B6ln,share=5%25%2C%20or%20so"
+        );
     }
 }

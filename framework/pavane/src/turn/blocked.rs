@@ -30,7 +30,8 @@ impl Blocked {
 
     /// Whether turns should give up on a lock at once.
     pub fn is_hurried(&self) -> bool {
-        self.hurried_until.is_some_and(|until| Instant::now() < until)
+        self.hurried_until
+            .is_some_and(|until| Instant::now() < until)
     }
 
     pub fn add(&mut self, request: Request, since: Instant) {
@@ -49,7 +50,9 @@ impl Blocked {
 
     /// When to try again, if any input waits.
     pub fn next_try(&self) -> Option<Instant> {
-        self.last_try.filter(|_| !self.requests.is_empty()).map(|last| last + PAUSE)
+        self.last_try
+            .filter(|_| !self.requests.is_empty())
+            .map(|last| last + PAUSE)
     }
 
     pub fn next(&mut self) -> Option<(Request, Instant)> {
@@ -58,8 +61,10 @@ impl Blocked {
 
     /// Removes those that have waited for this long.
     pub fn take_older_than(&mut self, patience: Duration) -> Vec<Request> {
-        let (old, young): (VecDeque<_>, _) =
-            self.requests.drain(..).partition(|(_, since)| since.elapsed() >= patience);
+        let (old, young): (VecDeque<_>, _) = self
+            .requests
+            .drain(..)
+            .partition(|(_, since)| since.elapsed() >= patience);
         self.requests = young;
         old.into_iter().map(|(request, _)| request).collect()
     }

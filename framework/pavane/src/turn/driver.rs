@@ -47,7 +47,13 @@ impl Driver {
     pub fn new() -> (Self, Queues) {
         let (input_sender, inputs) = mpsc::channel(QUEUE);
         let (renewal_sender, renewals) = mpsc::channel(QUEUE);
-        (Self { inputs, renewals }, Queues { inputs: input_sender, renewals: renewal_sender })
+        (
+            Self { inputs, renewals },
+            Queues {
+                inputs: input_sender,
+                renewals: renewal_sender,
+            },
+        )
     }
 
     pub fn spawn(self, shared: &Arc<Shared>) {
@@ -62,8 +68,16 @@ impl Driver {
     }
 }
 
-async fn serve_inputs(shared: Arc<Shared>, requests: Arc<Mutex<mpsc::Receiver<Request>>>, overlaps: bool) {
-    let mut lane = Lane::new(shared.clone(), "handling of events and calls", shared.isolation);
+async fn serve_inputs(
+    shared: Arc<Shared>,
+    requests: Arc<Mutex<mpsc::Receiver<Request>>>,
+    overlaps: bool,
+) {
+    let mut lane = Lane::new(
+        shared.clone(),
+        "handling of events and calls",
+        shared.isolation,
+    );
     loop {
         let mut waiting = Vec::new();
         let receive = async {
@@ -76,7 +90,9 @@ async fn serve_inputs(shared: Arc<Shared>, requests: Arc<Mutex<mpsc::Receiver<Re
             let is_full = queue.recv_many(&mut waiting, limit).await == limit;
             (overlaps && !is_full).then_some(queue)
         };
-        let Some(queue) = lane.wait_for(receive).await else { continue };
+        let Some(queue) = lane.wait_for(receive).await else {
+            continue;
+        };
         if waiting.is_empty() {
             return;
         }
@@ -94,7 +110,10 @@ async fn serve_renewals(shared: Arc<Shared>, mut requests: mpsc::Receiver<Reques
     let mut lane = Lane::new(shared, "renewal of claims", Isolation::ReadCommitted);
     loop {
         let mut waiting = Vec::new();
-        match lane.wait_for(requests.recv_many(&mut waiting, TURN_RENEWALS)).await {
+        match lane
+            .wait_for(requests.recv_many(&mut waiting, TURN_RENEWALS))
+            .await
+        {
             None => continue,
             Some(0) => return,
             Some(_) => lane.serve_all(waiting).await,

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use pavane_protocol::{Decision, Emitter, Envelope, EventId, Json, Mark, Notice, Payload, Signal, Topic};
+use pavane_protocol::{
+    Decision, Emitter, Envelope, EventId, Json, Mark, Notice, Payload, Signal, Topic,
+};
 use serde::Serialize;
 
 use super::Turn;
@@ -17,24 +19,48 @@ const RUNS_PER_EVENT: usize = 500;
 
 impl Turn<'_> {
     pub(super) fn envelope(&mut self, origin: &Origin, payload: Payload) -> Envelope {
-        let event = Envelope::new(self.mint_id(), self.shared.name.clone(), self.now(), payload);
-        Envelope { cause: origin.event, saga: origin.saga.clone(), trace: origin.trace.clone(), ..event }
+        let event = Envelope::new(
+            self.mint_id(),
+            self.shared.name.clone(),
+            self.now(),
+            payload,
+        );
+        Envelope {
+            cause: origin.event,
+            saga: origin.saga.clone(),
+            trace: origin.trace.clone(),
+            ..event
+        }
     }
 
     fn own(&self, topic: Topic<'_>, body: &impl Serialize) -> Payload {
-        Payload::new(topic.name(&self.shared.name), Json::of(body).expect("Pavane's own events always encode"))
+        Payload::new(
+            topic.name(&self.shared.name),
+            Json::of(body).expect("Pavane's own events always encode"),
+        )
     }
 
     /// Refuses an event that the server would refuse, while the turn can still do without it.
     pub(super) fn check_size(&self, event: &Envelope) -> Result<(), Error> {
         /// What JetStream allows for all of a message's headers.
         const HEADER_BYTES: usize = 65_535;
-        let (bytes, limit) = (event.size_bound() + QUOTING_BYTES, self.shared.bus.max_payload());
+        let (bytes, limit) = (
+            event.size_bound() + QUOTING_BYTES,
+            self.shared.bus.max_payload(),
+        );
         let (bytes, limit) = match bytes - event.payload.body.0.len() {
             headers if headers > HEADER_BYTES => (headers, HEADER_BYTES),
             _ => (bytes, limit),
         };
-        if bytes > limit { Err(Error::TooLarge { name: event.payload.name.clone(), bytes, limit }) } else { Ok(()) }
+        if bytes > limit {
+            Err(Error::TooLarge {
+                name: event.payload.name.clone(),
+                bytes,
+                limit,
+            })
+        } else {
+            Ok(())
+        }
     }
 
     /// Publishes a signal, and hands it straight to this service's own steps and owner. `event` is the user's event
@@ -47,28 +73,64 @@ impl Turn<'_> {
     ) -> EventId {
         let kind = origin.saga.as_ref().map_or("", |saga| &saga.kind);
         match (&signal, &origin.saga) {
-            (Signal::Decided { decision: Decision::Commit, .. }, Some(saga)) => {
+            (
+                Signal::Decided {
+                    decision: Decision::Commit,
+                    ..
+                },
+                Some(saga),
+            ) => {
                 self.commits.insert(saga.run, self.events.len());
             }
             // One event then says both, and most sagas save a message.
             (Signal::Ended(_), Some(saga)) if let Some(at) = self.commits.remove(&saga.run) => {
-                let both = Signal::Decided { decision: Decision::Commit, settled: saga.plan.all() };
-                let payload = self.own(Topic::Saga { kind, word: both.word() }, &both);
+                let both = Signal::Decided {
+                    decision: Decision::Commit,
+                    settled: saga.plan.all(),
+                };
+                let payload = self.own(
+                    Topic::Saga {
+                        kind,
+                        word: both.word(),
+                    },
+                    &both,
+                );
                 Arc::make_mut(&mut self.events[at]).payload = payload;
                 return self.events[at].id;
             }
             _ => {}
         }
         let outcome = match signal {
-            Signal::Succeeded { step, skipped, completing } => Some((step, Mark::Succeeded { skipped, completing })),
+            Signal::Succeeded {
+                step,
+                skipped,
+                completing,
+            } => Some((
+                step,
+                Mark::Succeeded {
+                    skipped,
+                    completing,
+                },
+            )),
             Signal::Rejected { step, begun, .. } => Some((step, Mark::Rejected { begun })),
             _ => None,
         };
         let event = match event.zip(outcome) {
-            Some(((payload, emitter), outcome)) => {
-                Envelope { outcome: Some(outcome), emitter, ..self.envelope(origin, payload) }
-            }
-            None => self.envelope(origin, self.own(Topic::Saga { kind, word: signal.word() }, &signal)),
+            Some(((payload, emitter), outcome)) => Envelope {
+                outcome: Some(outcome),
+                emitter,
+                ..self.envelope(origin, payload)
+            },
+            None => self.envelope(
+                origin,
+                self.own(
+                    Topic::Saga {
+                        kind,
+                        word: signal.word(),
+                    },
+                    &signal,
+                ),
+            ),
         };
         let (id, mut event) = (event.id, Arc::new(event));
         if matches!(signal, Signal::Completed(0) | Signal::Compensated(0)) {
@@ -78,7 +140,14 @@ impl Turn<'_> {
         } else {
             self.events.push(event.clone());
         }
-        self.route_signal(&Arrival { event, manner: Manner::Trusted, only: None }, signal);
+        self.route_signal(
+            &Arrival {
+                event,
+                manner: Manner::Trusted,
+                only: None,
+            },
+            signal,
+        );
         id
     }
 
@@ -87,7 +156,14 @@ impl Turn<'_> {
         let kind = origin.saga.as_ref().map_or("", |saga| &saga.kind);
         let event = Arc::new(self.envelope(origin, self.own(Topic::Verdict(kind), &verdict)));
         self.events.push(event.clone());
-        self.route_reminder(&Arrival { event, manner: Manner::Trusted, only: None }, verdict);
+        self.route_reminder(
+            &Arrival {
+                event,
+                manner: Manner::Trusted,
+                only: None,
+            },
+            verdict,
+        );
     }
 
     pub fn notify(&mut self, origin: &Origin, notice: &Notice) -> EventId {
@@ -98,12 +174,29 @@ impl Turn<'_> {
     }
 
     pub(super) fn emit_leftovers(&mut self) {
-        let is_open = |event: &Arc<Envelope>| event.saga.as_ref().is_some_and(|saga| !self.ended.contains(&saga.run));
-        self.events.extend(std::mem::take(&mut self.held_back).into_iter().filter(is_open));
+        let is_open = |event: &Arc<Envelope>| {
+            event
+                .saga
+                .as_ref()
+                .is_some_and(|saga| !self.ended.contains(&saga.run))
+        };
+        self.events.extend(
+            std::mem::take(&mut self.held_back)
+                .into_iter()
+                .filter(is_open),
+        );
         for (kind, runs) in std::mem::take(&mut self.forgotten) {
             for runs in runs.chunks(RUNS_PER_EVENT) {
-                let event = self
-                    .envelope(&Origin::default(), self.own(Topic::Saga { kind: &kind, word: Topic::FORGOTTEN }, &runs));
+                let event = self.envelope(
+                    &Origin::default(),
+                    self.own(
+                        Topic::Saga {
+                            kind: &kind,
+                            word: Topic::FORGOTTEN,
+                        },
+                        &runs,
+                    ),
+                );
                 self.events.push(Arc::new(event));
             }
         }

@@ -47,8 +47,17 @@ impl Turn<'_> {
     }
 
     /// Drops what was held, after handling or publishing it if `retry`.
-    pub(super) fn release(&mut self, key: &Key, mut work: Work, retry: bool) -> StoreResult<Result<(), String>> {
-        let held: Option<Held> = work.payloads.first().map(|held| record::decode(key, &held.body.0)).transpose()?;
+    pub(super) fn release(
+        &mut self,
+        key: &Key,
+        mut work: Work,
+        retry: bool,
+    ) -> StoreResult<Result<(), String>> {
+        let held: Option<Held> = work
+            .payloads
+            .first()
+            .map(|held| record::decode(key, &held.body.0))
+            .transpose()?;
         let event = match held.filter(|_| retry) {
             None => None,
             Some(Held::Unhandled(event)) => Some(*event),
@@ -61,20 +70,28 @@ impl Turn<'_> {
             },
             // It only tells of events that are lost.
             Some(Held::Unreadable { subject, .. }) if subject.is_empty() => {
-                return Ok(Err("there is no event to try again: discard it once the loss is dealt with".into()));
+                return Ok(Err(
+                    "there is no event to try again: discard it once the loss is dealt with".into(),
+                ));
             }
             Some(unreadable @ Held::Unreadable { .. }) => {
-                match unreadable
-                    .event()
-                    .and_then(|event| event.signal().map(|_| event).map_err(|error| error.to_string()))
-                {
+                match unreadable.event().and_then(|event| {
+                    event
+                        .signal()
+                        .map(|_| event)
+                        .map_err(|error| error.to_string())
+                }) {
                     Ok(event) => Some(event),
                     Err(error) => return Ok(Err(format!("it still cannot be read: {error}"))),
                 }
             }
         };
         if let Some(event) = event {
-            self.route(&Arrival { event: Arc::new(event), manner: Manner::Trusted, only: None });
+            self.route(&Arrival {
+                event: Arc::new(event),
+                manner: Manner::Trusted,
+                only: None,
+            });
         }
         self.drop_job(key, &mut work);
         // A mark would keep it from being parked again if it fails again.
@@ -92,11 +109,21 @@ impl Held {
     fn event(&self) -> Result<Envelope, String> {
         match self {
             Self::Unhandled(event) | Self::Unsendable(event) => Ok(Envelope::clone(event)),
-            Self::Unreadable { subject, headers, body, time } => {
-                let headers =
-                    headers.iter().filter_map(|(name, value)| Some((name.parse().ok()?, value.parse().ok()?)));
-                Message { subject: subject.as_str().into(), headers: headers.collect(), body: body.clone() }
-                    .event(*time)
+            Self::Unreadable {
+                subject,
+                headers,
+                body,
+                time,
+            } => {
+                let headers = headers
+                    .iter()
+                    .filter_map(|(name, value)| Some((name.parse().ok()?, value.parse().ok()?)));
+                Message {
+                    subject: subject.as_str().into(),
+                    headers: headers.collect(),
+                    body: body.clone(),
+                }
+                .event(*time)
             }
         }
     }

@@ -30,13 +30,16 @@ impl Turn<'_> {
 
     /// Deletes a mark or an answer that is due, unless the horizon has been raised since it was written.
     pub(super) fn expire(&mut self, key: &Key) {
-        let Some((version, _)) = self.records.raw(key) else { return };
+        let Some((version, _)) = self.records.raw(key) else {
+            return;
+        };
         let horizon = self.shared.config.horizon;
         let written = version.time();
         // A version is taken a little after the time that its turn goes by.
         let slack = (horizon / 8).min(Duration::from_secs(60));
         if self.expiry(written) > self.now() + slack && !self.shared.has(Flaw::HorizonRevives) {
-            self.records.postpone(key, self.expiry(written.max(self.now())));
+            self.records
+                .postpone(key, self.expiry(written.max(self.now())));
         } else {
             let due = self.records.due(key).unwrap_or(self.now());
             self.delete_mark(key, written.max(due - horizon));
@@ -46,12 +49,18 @@ impl Turn<'_> {
     /// Deletes a record by which events up to `latest` are known to have been handled.
     pub(super) fn delete_mark(&mut self, key: &Key, latest: Timestamp) {
         self.records.delete(key);
-        self.forgotten_up_to = self.forgotten_up_to.max(Some(latest + Duration::from_micros(1)));
+        self.forgotten_up_to = self
+            .forgotten_up_to
+            .max(Some(latest + Duration::from_micros(1)));
     }
 
     pub(super) async fn save_watermark(&mut self) -> StoreResult<()> {
-        let Some(time) = self.forgotten_up_to.take() else { return Ok(()) };
-        if time > self.shared.standing.lock().forgotten_up_to && !self.shared.has(Flaw::HorizonRevives) {
+        let Some(time) = self.forgotten_up_to.take() else {
+            return Ok(());
+        };
+        if time > self.shared.standing.lock().forgotten_up_to
+            && !self.shared.has(Flaw::HorizonRevives)
+        {
             self.load(vec![key()]).await?;
             let stored: Timestamp = self.records.get(&key())?.unwrap_or_default();
             self.records.put(&key(), &stored.max(time), None);

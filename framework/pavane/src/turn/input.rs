@@ -6,8 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use pavane_protocol::stored::{As, Envelope1};
 use pavane_protocol::{
-    Cancellation, Cause, Decision, Envelope, EventId, Finish, Json, Name, Order, Payload, RunId, Signal, Timestamp,
-    Trace, Version,
+    Cancellation, Cause, Decision, Envelope, EventId, Finish, Json, Name, Order, Payload, RunId,
+    Signal, Timestamp, Trace, Version,
 };
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +22,10 @@ use crate::record::Work;
 use crate::saga::SagaInfo;
 use crate::{Context, Error, Result, Saga, Step};
 
-#[allow(clippy::large_enum_variant, reason = "the large one is as common as the small")]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "the large one is as common as the small"
+)]
 pub(crate) enum Input {
     Event(Arrival),
     Task(Key, Act),
@@ -55,7 +58,11 @@ impl Arrival {
 
 impl Input {
     pub fn event(event: impl Into<Arc<Envelope>>, manner: Manner) -> Self {
-        Self::Event(Arrival { event: event.into(), manner, only: None })
+        Self::Event(Arrival {
+            event: event.into(),
+            manner,
+            only: None,
+        })
     }
 
     /// Roughly what it adds to a turn.
@@ -154,7 +161,10 @@ pub(crate) struct Finishing {
 }
 
 impl Finishing {
-    pub fn new<T: Step>(run: RunId, result: &Result<T::Output, T::Rejection>) -> Result<Self, Error> {
+    pub fn new<T: Step>(
+        run: RunId,
+        result: &Result<T::Output, T::Rejection>,
+    ) -> Result<Self, Error> {
         let event = result.as_ref().map_or_else(encode, encode)?;
         Ok(Self {
             kind: T::Saga::KIND,

@@ -1,8 +1,8 @@
 //! Retries, discards or resolves a handler's work on an operator's order, if it is still as they saw it.
 
 use pavane_protocol::{
-    Action, ActionTaken, Cause, Ending, EventId, Intervention, Json, Next, Order, Payload, Phase, Resolution, Role,
-    Seen, Target, Timestamp, Version,
+    Action, ActionTaken, Cause, Ending, EventId, Intervention, Json, Next, Order, Payload, Phase,
+    Resolution, Role, Seen, Target, Timestamp, Version,
 };
 
 use super::Turn;
@@ -26,13 +26,20 @@ impl Turn<'_> {
         given: Timestamp,
         origin: &mut Origin,
     ) -> StoreResult<Answer> {
-        let Some(key) = key_of(target) else { return Ok(Err(NO_SUCH_WORK.into())) };
+        let Some(key) = key_of(target) else {
+            return Ok(Err(NO_SUCH_WORK.into()));
+        };
         self.load(vec![key.clone()]).await?;
-        let Some(work) = self.records.get::<Work>(&key)? else { return Ok(Err(NO_SUCH_WORK.into())) };
+        let Some(work) = self.records.get::<Work>(&key)? else {
+            return Ok(Err(NO_SUCH_WORK.into()));
+        };
         origin.saga = work.origin.saga.clone();
         origin.trace = work.origin.trace.clone();
         if let Some(claim) = work.claim() {
-            return Ok(Err(format!("replica {} has been running it since {}", claim.holder, claim.since)));
+            return Ok(Err(format!(
+                "replica {} has been running it since {}",
+                claim.holder, claim.since
+            )));
         }
         let role = self.part(&work).map(|(_, role)| role);
         let Some(phase) = phase_of(&work, role.as_ref()) else {
@@ -48,16 +55,30 @@ impl Turn<'_> {
             _ => ActionTaken::Resolved,
         };
         let step = role.and_then(|role| role.index());
-        let intervention = Intervention { action, handler: work.handler.clone(), step, phase };
+        let intervention = Intervention {
+            action,
+            handler: work.handler.clone(),
+            step,
+            phase,
+        };
         let result = if work.handler == plain::HELD {
             self.release(&key, work, action == ActionTaken::Retried)?
         } else {
             self.take_action(&key, work, phase, order)
         };
-        Ok(result.map(|()| Done { account: account(&intervention), intervention: Some(intervention) }))
+        Ok(result.map(|()| Done {
+            account: account(&intervention),
+            intervention: Some(intervention),
+        }))
     }
 
-    fn take_action(&mut self, key: &Key, mut work: Work, phase: Phase, order: &Order) -> Result<(), String> {
+    fn take_action(
+        &mut self,
+        key: &Key,
+        mut work: Work,
+        phase: Phase,
+        order: &Order,
+    ) -> Result<(), String> {
         let Some((handler, role)) = self.part(&work) else {
             // A saga waits for its step, so only a build that has the handler can end one.
             if !matches!(order.action, Action::Discard(_)) || key.is(Tag::Step) {
@@ -74,7 +95,11 @@ impl Turn<'_> {
                 step_ending(order, &work, &role, saga.step(index))?
             }
             (Action::Resolve(_, Resolution::Done), _) => (Ending::Succeeded, None),
-            (Action::Resolve(..), _) => return Err(format!("its {phase} phase has no output: resolve it as done")),
+            (Action::Resolve(..), _) => {
+                return Err(format!(
+                    "its {phase} phase has no output: resolve it as done"
+                ));
+            }
             // A guest that is discarded did nothing, and so has nothing to complete or undo.
             _ => (Ending::Skipped, None),
         };
@@ -82,7 +107,13 @@ impl Turn<'_> {
         if is_closing {
             work.step.closed();
         } else {
-            self.conclude(&mut work, &handler, &role, ending, event.map(|event| (event, None)));
+            self.conclude(
+                &mut work,
+                &handler,
+                &role,
+                ending,
+                event.map(|event| (event, None)),
+            );
         }
         self.touch(key, work, false);
         Ok(())
@@ -103,7 +134,10 @@ impl Work {
     /// The event that announced its parking, if it is parked.
     pub(crate) fn parking(&self) -> Option<EventId> {
         match self.job {
-            Some(Job { state: JobState::Parked(parking), .. }) => Some(parking),
+            Some(Job {
+                state: JobState::Parked(parking),
+                ..
+            }) => Some(parking),
             _ => None,
         }
     }
@@ -115,12 +149,17 @@ fn key_of(target: &Target) -> Option<Key> {
         Target::Job(job) => Key::of(&hex::decode(job.trim()).ok()?),
         Target::Step(run, handler) => Key::step(*run, handler),
     };
-    [Tag::Step, Tag::Inbox, Tag::Timer].into_iter().any(|tag| key.is(tag)).then_some(key)
+    [Tag::Step, Tag::Inbox, Tag::Timer]
+        .into_iter()
+        .any(|tag| key.is(tag))
+        .then_some(key)
 }
 
 /// The phase that the work is in, unless it waits for an event.
 fn phase_of(work: &Work, role: Option<&Role>) -> Option<Phase> {
-    let Some(role) = role else { return Some(work.job.as_ref().map_or(Phase::Forward, |job| job.phase)) };
+    let Some(role) = role else {
+        return Some(work.job.as_ref().map_or(Phase::Forward, |job| job.phase));
+    };
     match work.step.next(role) {
         Some(Next::Run(phase)) => Some(phase),
         Some(Next::Finish) => Some(Phase::Forward),
@@ -139,14 +178,20 @@ fn check_unchanged(
 ) -> Result<(), String> {
     const PARKED_SINCE: &str = "it has been parked since the order was given";
     const RELEASED: &str = "it is no longer parked";
-    if let Some(Seen::Work { phase: seen_phase, parking: seen_parking }) = order.seen {
+    if let Some(Seen::Work {
+        phase: seen_phase,
+        parking: seen_parking,
+    }) = order.seen
+    {
         return match (seen_parking, parking) {
-            _ if seen_phase != phase => {
-                Err(format!("the order was given for its {seen_phase} phase, and it is now in its {phase} phase"))
-            }
+            _ if seen_phase != phase => Err(format!(
+                "the order was given for its {seen_phase} phase, and it is now in its {phase} phase"
+            )),
             (None, Some(_)) => Err(PARKED_SINCE.into()),
             (Some(_), None) => Err(RELEASED.into()),
-            (Some(seen), Some(now)) if seen != now => Err("it has been tried and parked again since".into()),
+            (Some(seen), Some(now)) if seen != now => {
+                Err("it has been tried and parked again since".into())
+            }
             _ => Ok(()),
         };
     }
@@ -154,22 +199,31 @@ fn check_unchanged(
     match (&order.action, target, parking) {
         (Action::Retry(_), ..) => Ok(()),
         // Event ids rise with time.
-        (.., Some(parking)) if parking.0 > Version::at(given).uuid(u64::MAX) => Err(PARKED_SINCE.into()),
+        (.., Some(parking)) if parking.0 > Version::at(given).uuid(u64::MAX) => {
+            Err(PARKED_SINCE.into())
+        }
         (.., Some(_)) => Ok(()),
         (_, Target::Job(_), None) => Err(RELEASED.into()),
         // No phase comes before the forward one, and a step's resolution fits only one side of the verdict.
-        (Action::Discard(_), ..) if matches!(phase, Phase::Complete | Phase::Compensate) => {
-            Err(format!("the order names no phase, and the step has moved on to its {phase} phase"))
-        }
+        (Action::Discard(_), ..) if matches!(phase, Phase::Complete | Phase::Compensate) => Err(
+            format!("the order names no phase, and the step has moved on to its {phase} phase"),
+        ),
         _ => Ok(()),
     }
 }
 
 /// How a discard or a resolve ends a step's forward phase, and the event that says so.
-fn step_ending(order: &Order, work: &Work, role: &Role, step: &StepInfo) -> Result<(Ending, Option<Payload>), String> {
+fn step_ending(
+    order: &Order,
+    work: &Work,
+    role: &Role,
+    step: &StepInfo,
+) -> Result<(Ending, Option<Payload>), String> {
     let checked = |info: EventInfo, body: &Json| {
         let event = info.payload(body.clone());
-        (info.check)(&event).map(|()| event).map_err(|failure| failure.message)
+        (info.check)(&event)
+            .map(|()| event)
+            .map_err(|failure| failure.message)
     };
     match &order.action {
         Action::Resolve(_, Resolution::Succeeded(body)) => Ok((Ending::Succeeded, Some(checked(step.output, body)?))),
@@ -196,13 +250,26 @@ fn step_ending(order: &Order, work: &Work, role: &Role, step: &StepInfo) -> Resu
 }
 
 /// Says in words which action was taken.
-fn account(Intervention { action, step, phase, .. }: &Intervention) -> String {
+fn account(
+    Intervention {
+        action,
+        step,
+        phase,
+        ..
+    }: &Intervention,
+) -> String {
     match (action, phase) {
         (ActionTaken::Retried, _) => "it is being tried again".into(),
         (ActionTaken::Resolved, _) => format!("its {phase} phase is recorded as resolved by hand"),
-        (ActionTaken::Discarded, Phase::Compensate) => "its compensation is discarded, so it is not undone".into(),
-        (ActionTaken::Discarded, Phase::Complete) => "its completion is discarded, so it is not completed".into(),
-        (ActionTaken::Discarded, _) if step.is_some() => "the step is discarded, which aborts its saga".into(),
+        (ActionTaken::Discarded, Phase::Compensate) => {
+            "its compensation is discarded, so it is not undone".into()
+        }
+        (ActionTaken::Discarded, Phase::Complete) => {
+            "its completion is discarded, so it is not completed".into()
+        }
+        (ActionTaken::Discarded, _) if step.is_some() => {
+            "the step is discarded, which aborts its saga".into()
+        }
         (ActionTaken::Discarded, _) => "it is discarded".into(),
     }
 }

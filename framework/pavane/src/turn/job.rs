@@ -27,8 +27,7 @@ use crate::{Call, Context, Error, Failure, Result, trace};
 pub(crate) const CLAIM: Duration = Duration::from_secs(8);
 /// A call is announced once it has run for this long.
 const LONG_CALL: Duration = Duration::from_secs(5);
-pub(super) const CANNOT_REJECT: &str =
-    "the step rejected, but it is the pivot and has begun, or lies past the pivot: resolve it by hand";
+pub(super) const CANNOT_REJECT: &str = "the step rejected, but it is the pivot and has begun, or lies past the pivot: resolve it by hand";
 
 struct Ready {
     key: Key,
@@ -51,7 +50,12 @@ impl Turn<'_> {
         let mut touched = std::mem::take(&mut self.touched);
         // A timer that is due has fired, before anything in the same turn can cancel it.
         touched.sort_by_key(|(key, _)| !key.is(Tag::Timer));
-        let suspects = HashSet::from_iter(touched.iter().filter(|(_, suspect)| *suspect).map(|(key, _)| key));
+        let suspects = HashSet::from_iter(
+            touched
+                .iter()
+                .filter(|(_, suspect)| *suspect)
+                .map(|(key, _)| key),
+        );
         let mut seen = HashSet::with_capacity(touched.len());
         let mut jobs = Vec::<Box<Ready>>::new();
         for (key, _) in touched.iter().filter(|(key, _)| seen.insert(key)) {
@@ -62,20 +66,37 @@ impl Turn<'_> {
         // This comes before the entities' locks, or two turns could each hold what the other needs.
         if jobs.iter().any(|job| job.is_replayable()) && !self.take_replay_lock().await? {
             for job in Vec::from_iter(jobs.extract_if(.., |job| job.is_replayable())) {
-                self.put_off(&job.key, job.work, job.call.phase, JobState::Later(self.now() + replay_lock::PUT_OFF));
+                self.put_off(
+                    &job.key,
+                    job.work,
+                    job.call.phase,
+                    JobState::Later(self.now() + replay_lock::PUT_OFF),
+                );
             }
         }
         if !jobs.is_empty() {
-            self.load(jobs.iter().flat_map(|job| job.prepared.keys.iter().cloned()).collect()).await?;
+            self.load(
+                jobs.iter()
+                    .flat_map(|job| job.prepared.keys.iter().cloned())
+                    .collect(),
+            )
+            .await?;
         }
         if self.shared.store.overlaps() {
             // Or a second copy of an event would run its handler alongside, only to be rolled back.
             let with_sql = jobs.iter().filter(|job| matches!(job.mode, Mode::Sql(_)));
-            self.records.reserve(with_sql.map(|job| job.key.clone()).collect()).await?;
+            self.records
+                .reserve(with_sql.map(|job| job.key.clone()).collect())
+                .await?;
         }
         for job in jobs {
             if matches!(job.mode, Mode::Sql(_)) && self.sql.is_over() {
-                self.put_off(&job.key, job.work, job.call.phase, JobState::Later(self.now()));
+                self.put_off(
+                    &job.key,
+                    job.work,
+                    job.call.phase,
+                    JobState::Later(self.now()),
+                );
             } else {
                 self.run(*job).await?;
             }
@@ -84,7 +105,13 @@ impl Turn<'_> {
     }
 
     /// Makes the job ready to run in this wave, or arranges for it to run later.
-    fn prepare(&mut self, key: &Key, work: Work, phase: Phase, suspect: bool) -> Option<Box<Ready>> {
+    fn prepare(
+        &mut self,
+        key: &Key,
+        work: Work,
+        phase: Phase,
+        suspect: bool,
+    ) -> Option<Box<Ready>> {
         let (handler, role) = self.part(&work)?;
         let method = match self.method_for(&handler, &work, phase) {
             Ok(method) => method,
@@ -94,7 +121,10 @@ impl Turn<'_> {
             }
         };
         // The attempt was found to be lost by a build that did not know that it must be the only one.
-        if let Some(job) = work.job.as_ref().filter(|job| job.attempts > 0 && job.phase == Phase::Forward)
+        if let Some(job) = work
+            .job
+            .as_ref()
+            .filter(|job| job.attempts > 0 && job.phase == Phase::Forward)
             && (handler.spec.policy.at_most_once || work.is_at_most_once)
             && work.step.has_begun()
         {
@@ -102,7 +132,9 @@ impl Turn<'_> {
             self.give_up(key, work, &handler, &role, error);
             return None;
         }
-        let is_trusted = work.job.as_ref().map_or(!suspect, |job| job.state == JobState::Ready { trusted: true });
+        let is_trusted = work.job.as_ref().map_or(!suspect, |job| {
+            job.state == JobState::Ready { trusted: true }
+        });
         let mut room = None;
         let put_off = match method.mode {
             Mode::Outside if self.detached => Some(JobState::Later(self.now())),
@@ -121,8 +153,11 @@ impl Turn<'_> {
             return None;
         }
         let call = self.call(&work, phase);
-        let probed =
-            |prepared| self.shared.probe.iter().fold(prepared, |prepared, probe| probe.wrap(method.mode, prepared));
+        let probed = |prepared| {
+            self.shared.probe.iter().fold(prepared, |prepared, probe| {
+                probe.wrap(method.mode, prepared)
+            })
+        };
         match method.prepare(&call, &work.payloads).map(probed) {
             Ok(prepared) => Some(Box::new(Ready {
                 key: key.clone(),
@@ -141,24 +176,43 @@ impl Turn<'_> {
     }
 
     /// Gives room for an outside call, or else the state in which its job is to wait.
-    fn enter_gate(&mut self, key: &Key, work: &Work, role: &Role, phase: Phase) -> Result<Room, JobState> {
+    fn enter_gate(
+        &mut self,
+        key: &Key,
+        work: &Work,
+        role: &Role,
+        phase: Phase,
+    ) -> Result<Room, JobState> {
         let gate = &self.shared.gates[&work.handler];
         let urgency = match Prospect::of(work, role, phase, self.now(), gate.shortest_call()) {
             Prospect::Hopeless(abort_due) => return Err(JobState::Later(abort_due)),
             Prospect::Unhurried => Urgency::InTime { until: None },
-            Prospect::InTime(late_at) => Urgency::InTime { until: Some(self.began + late_at.since(self.now())) },
+            Prospect::InTime(late_at) => Urgency::InTime {
+                until: Some(self.began + late_at.since(self.now())),
+            },
             Prospect::Late => Urgency::Late,
         };
-        let bytes = work.payloads.iter().map(|payload| payload.body.0.len()).sum();
+        let bytes = work
+            .payloads
+            .iter()
+            .map(|payload| payload.body.0.len())
+            .sum();
         if let Some(room) = gate.enter(work.job.is_some() && urgency != Urgency::Late, bytes) {
             return Ok(room);
         }
-        self.sequel.queued.push((work.handler.clone(), key.clone(), urgency, bytes));
+        self.sequel
+            .queued
+            .push((work.handler.clone(), key.clone(), urgency, bytes));
         Err(JobState::Queued(self.now() + CLAIM + gate.backlog()))
     }
 
     /// The method to run, unless this build cannot honour what the work has been promised or would promise.
-    fn method_for<'h>(&self, handler: &'h Handler, work: &Work, phase: Phase) -> Result<&'h Method> {
+    fn method_for<'h>(
+        &self,
+        handler: &'h Handler,
+        work: &Work,
+        phase: Phase,
+    ) -> Result<&'h Method> {
         let name = &handler.name;
         let Some(method) = handler.spec.method(phase) else {
             return Err(Failure::newer(format_args!(
@@ -168,7 +222,13 @@ impl Turn<'_> {
         if self.shared.has(Flaw::ObligationsForgotten) {
             return Ok(method);
         }
-        if phase == Phase::Forward && work.origin.saga.as_ref().is_some_and(|saga| handler.lacks_undo_for(saga)) {
+        if phase == Phase::Forward
+            && work
+                .origin
+                .saga
+                .as_ref()
+                .is_some_and(|saga| handler.lacks_undo_for(saga))
+        {
             return Err(Failure::newer(format_args!(
                 "the saga's plan may undo `{name}`, and this build has it as the pivot or after it, with no compensation"
             )));
@@ -206,24 +266,61 @@ impl Turn<'_> {
 
     fn claim(&mut self, key: &Key, call: Option<OutsideCall>) -> Claim {
         let token = self.shared.random();
-        self.sequel.launches.push(Launch { key: key.clone(), token, expires: self.began + CLAIM, call });
-        Claim { token, holder: self.shared.replica.clone(), since: self.now(), until: self.now() + CLAIM }
+        self.sequel.launches.push(Launch {
+            key: key.clone(),
+            token,
+            expires: self.began + CLAIM,
+            call,
+        });
+        Claim {
+            token,
+            holder: self.shared.replica.clone(),
+            since: self.now(),
+            until: self.now() + CLAIM,
+        }
     }
 
     /// A saga whose first step does not answer at once would otherwise be in no event, and so unseen.
     fn show_start(&mut self, work: &Work, phase: Phase) {
-        let is_first = || self.part(work).is_some_and(|(_, role)| role.index() == Some(0));
+        let is_first = || {
+            self.part(work)
+                .is_some_and(|(_, role)| role.index() == Some(0))
+        };
         if phase == Phase::Forward && work.job.is_none() && is_first() {
-            self.say(&work.origin, Signal::Waiting { step: 0, child: None, has_pivot_begun: false }, None);
+            self.say(
+                &work.origin,
+                Signal::Waiting {
+                    step: 0,
+                    child: None,
+                    has_pivot_begun: false,
+                },
+                None,
+            );
         }
     }
 
-    async fn run(&mut self, Ready { key, mut work, handler, mode, call, prepared, room }: Ready) -> StoreResult<()> {
+    async fn run(
+        &mut self,
+        Ready {
+            key,
+            mut work,
+            handler,
+            mode,
+            call,
+            prepared,
+            room,
+        }: Ready,
+    ) -> StoreResult<()> {
         let phase = call.phase;
         let mut cx = self.context(call, &prepared.keys);
         if let Some(room) = room {
             self.show_start(&work, phase);
-            let call = OutsideCall { prepared, cx, timeout: handler.spec.policy.timeout, room };
+            let call = OutsideCall {
+                prepared,
+                cx,
+                timeout: handler.spec.policy.timeout,
+                room,
+            };
             work.set(phase, JobState::Claimed(self.claim(&key, Some(call))));
             work.step.depart();
             if phase == Phase::Forward {
@@ -233,7 +330,9 @@ impl Turn<'_> {
             self.save(&key, &work);
             return Ok(());
         }
-        let result = self.execute(&handler, mode, prepared, &mut cx, &work.payloads).await?;
+        let result = self
+            .execute(&handler, mode, prepared, &mut cx, &work.payloads)
+            .await?;
         let state = match result.as_ref().err().map(|failure| failure.severity) {
             Some(Severity::Conflict) if self.sql.is_shared => JobState::Later(self.now()),
             Some(Severity::Crowded) => JobState::Claimed(self.claim(&key, None)),
@@ -244,7 +343,13 @@ impl Turn<'_> {
     }
 
     pub(super) fn context(&mut self, call: Call, keys: &[Key]) -> Context {
-        Context { loaded: keys.iter().map(|key| (key.clone(), self.records.raw(key))).collect(), ..Context::new(call) }
+        Context {
+            loaded: keys
+                .iter()
+                .map(|key| (key.clone(), self.records.raw(key)))
+                .collect(),
+            ..Context::new(call)
+        }
     }
 
     /// Runs a plain or SQL method. If it answers, its effects have been checked and are ready to be kept.
@@ -256,9 +361,16 @@ impl Turn<'_> {
         cx: &mut Context,
         payloads: &[pavane_protocol::Payload],
     ) -> StoreResult<Result<Answer>> {
-        let (span, began) = (trace::enter(&self.shared.name, &mut cx.call), std::time::Instant::now());
+        let (span, began) = (
+            trace::enter(&self.shared.name, &mut cx.call),
+            std::time::Instant::now(),
+        );
         let result = match mode {
-            Mode::Sql(_) => self.execute_sql(handler, prepared, cx, payloads).instrument(span.clone()).await?,
+            Mode::Sql(_) => {
+                self.execute_sql(handler, prepared, cx, payloads)
+                    .instrument(span.clone())
+                    .await?
+            }
             _ => {
                 let result = prepared.run(cx, None).instrument(span.clone()).await;
                 self.vet(cx, result).await?
@@ -268,7 +380,11 @@ impl Turn<'_> {
         let severity = result.as_ref().err().map(|failure| failure.severity);
         if !matches!(severity, Some(Severity::Conflict | Severity::Crowded)) {
             let (handler, failed) = (handler.name.clone(), severity.is_some());
-            self.sequel.measures.push(Measure::Ran { handler, failed, took: began.elapsed() });
+            self.sequel.measures.push(Measure::Ran {
+                handler,
+                failed,
+                took: began.elapsed(),
+            });
         }
         Ok(result)
     }
@@ -279,8 +395,13 @@ impl Turn<'_> {
         token: u64,
         result: Result<(Answer, Effects, pavane_protocol::Trace)>,
     ) -> StoreResult<()> {
-        let Some((key, work)) = self.claimed(key, token).await? else { return Ok(()) };
-        let mut cx = Context::new(self.call(&work, work.job.as_ref().map_or(Phase::Forward, |job| job.phase)));
+        let Some((key, work)) = self.claimed(key, token).await? else {
+            return Ok(());
+        };
+        let mut cx = Context::new(self.call(
+            &work,
+            work.job.as_ref().map_or(Phase::Forward, |job| job.phase),
+        ));
         let result = result.map(|(answer, effects, trace)| {
             (cx.effects, cx.call.origin.trace) = (effects, trace);
             answer
@@ -302,12 +423,23 @@ impl Turn<'_> {
     }
 
     pub(super) async fn renew(&mut self, key: &Key, token: u64) -> StoreResult<bool> {
-        let Some((key, mut work)) = self.claimed(key, token).await? else { return Ok(false) };
-        let Some(Job { state: JobState::Claimed(claim), .. }) = &mut work.job else { return Ok(false) };
+        let Some((key, mut work)) = self.claimed(key, token).await? else {
+            return Ok(false);
+        };
+        let Some(Job {
+            state: JobState::Claimed(claim),
+            ..
+        }) = &mut work.job
+        else {
+            return Ok(false);
+        };
         let last_renewal = std::mem::replace(&mut claim.until, self.now() + CLAIM) - CLAIM;
         if (last_renewal..self.now()).contains(&(claim.since + LONG_CALL)) {
-            let notice =
-                Notice::Claimed { handler: work.handler.clone(), holder: claim.holder.clone(), since: claim.since };
+            let notice = Notice::Claimed {
+                handler: work.handler.clone(),
+                holder: claim.holder.clone(),
+                since: claim.since,
+            };
             self.notify(&work.origin, &notice);
         }
         self.save(&key, &work);
@@ -316,10 +448,26 @@ impl Turn<'_> {
 
     /// Frees a queued job, or with a token the job that it claims.
     pub(super) fn wake(&mut self, key: &Key, token: Option<u64>) -> StoreResult<()> {
-        let Some(mut work) = self.records.get::<Work>(key)? else { return Ok(()) };
+        let Some(mut work) = self.records.get::<Work>(key)? else {
+            return Ok(());
+        };
         let phase = match (&work.job, token) {
-            (Some(Job { phase, state: JobState::Queued(_), .. }), None) => *phase,
-            (Some(Job { phase, state: JobState::Claimed(claim), .. }), Some(token)) if claim.token == token => *phase,
+            (
+                Some(Job {
+                    phase,
+                    state: JobState::Queued(_),
+                    ..
+                }),
+                None,
+            ) => *phase,
+            (
+                Some(Job {
+                    phase,
+                    state: JobState::Claimed(claim),
+                    ..
+                }),
+                Some(token),
+            ) if claim.token == token => *phase,
             _ => return Ok(()),
         };
         work.set(phase, JobState::Ready { trusted: true });
@@ -327,7 +475,13 @@ impl Turn<'_> {
         Ok(())
     }
 
-    fn record(&mut self, key: &Key, mut work: Work, cx: Context, result: Result<Answer>) -> StoreResult<()> {
+    fn record(
+        &mut self,
+        key: &Key,
+        mut work: Work,
+        cx: Context,
+        result: Result<Answer>,
+    ) -> StoreResult<()> {
         let phase = cx.call.phase;
         if let Some(handler) = self.shared.registry.handlers.get(&work.handler)
             && phase == Phase::Forward
@@ -335,18 +489,25 @@ impl Turn<'_> {
         {
             work.promise(handler.spec.obligations());
         }
-        let Some((handler, role)) = self.part(&work) else { return Ok(()) };
+        let Some((handler, role)) = self.part(&work) else {
+            return Ok(());
+        };
         let answer = match result {
-            Ok(Answer::Rejected(_)) if !work.step.may_reject(&role) => Err(Failure::fatal(CANNOT_REJECT)),
+            Ok(Answer::Rejected(_)) if !work.step.may_reject(&role) => {
+                Err(Failure::fatal(CANNOT_REJECT))
+            }
             result => result,
         };
         let starter = self.starting.remove(key);
         let answer = match (answer, starter) {
             (Ok(answer), _) => answer,
             // The caller is still there to be told, so the saga is not started at all.
-            (Err(Failure { error: Some(error), .. }), Some((asker, saga)))
-                if matches!(*error, Error::TooLarge { .. }) =>
-            {
+            (
+                Err(Failure {
+                    error: Some(error), ..
+                }),
+                Some((asker, saga)),
+            ) if matches!(*error, Error::TooLarge { .. }) => {
                 self.refuse_start(asker, &saga, key, *error);
                 return Ok(());
             }
@@ -355,9 +516,17 @@ impl Turn<'_> {
                 return Ok(());
             }
         };
-        let answer = if phase == Phase::Forward { self.prefer_accepted_result(key, &mut work, answer) } else { answer };
+        let answer = if phase == Phase::Forward {
+            self.prefer_accepted_result(key, &mut work, answer)
+        } else {
+            answer
+        };
         work.origin.trace = cx.call.origin.trace;
-        let emitter = if answer.keeps_effects() { self.keep(&work.origin, cx.effects).0 } else { None };
+        let emitter = if answer.keeps_effects() {
+            self.keep(&work.origin, cx.effects).0
+        } else {
+            None
+        };
         self.drop_job(key, &mut work);
         let (ending, event) = match answer {
             _ if matches!(phase, Phase::Complete | Phase::Compensate) => {
@@ -368,14 +537,23 @@ impl Turn<'_> {
             Answer::Done => (Ending::Succeeded, None),
             Answer::Succeeded(event) => (Ending::Succeeded, Some(event)),
             Answer::Skipped(event) => (Ending::Skipped, Some(event)),
-            Answer::Rejected(event) => (Ending::Rejected(Cause::Rejected(event.clone())), Some(event)),
+            Answer::Rejected(event) => (
+                Ending::Rejected(Cause::Rejected(event.clone())),
+                Some(event),
+            ),
             Answer::Waits => (Ending::Waits, None),
             Answer::Spawns(child, request) => {
                 self.spawn_child(key, &mut work, &handler, &role, child, request);
                 (Ending::Spawned, None)
             }
         };
-        self.conclude(&mut work, &handler, &role, ending, event.map(|event| (event, emitter)));
+        self.conclude(
+            &mut work,
+            &handler,
+            &role,
+            ending,
+            event.map(|event| (event, emitter)),
+        );
         self.touch(key, work, false);
         Ok(())
     }
@@ -384,7 +562,10 @@ impl Turn<'_> {
         self.records.delete(saga);
         self.records.delete(first_step);
         // Anyone else who started the same saga in this turn was given the same run.
-        let refused = std::mem::replace(&mut self.sequel.replies[asker], Reply::Refused(error.clone()));
+        let refused = std::mem::replace(
+            &mut self.sequel.replies[asker],
+            Reply::Refused(error.clone()),
+        );
         for reply in &mut self.sequel.replies {
             if matches!((&*reply, &refused), (Reply::Started { run, .. }, Reply::Started { run: same, .. }) if run == same)
             {
@@ -402,9 +583,22 @@ impl Turn<'_> {
         child: &'static crate::saga::SagaInfo,
         request: pavane_protocol::Payload,
     ) {
-        let id = work.origin.saga.as_ref().map(|saga| saga.run.child_id(&handler.step)).unwrap_or_default();
-        let (trace, parent) = (work.origin.trace.clone(), Some((key.clone(), role.must_succeed())));
-        let start = Start { cause: work.origin.event, trace, parent, ..Start::of(child, id.into(), request) };
+        let id = work
+            .origin
+            .saga
+            .as_ref()
+            .map(|saga| saga.run.child_id(&handler.step))
+            .unwrap_or_default();
+        let (trace, parent) = (
+            work.origin.trace.clone(),
+            Some((key.clone(), role.must_succeed())),
+        );
+        let start = Start {
+            cause: work.origin.event,
+            trace,
+            parent,
+            ..Start::of(child, id.into(), request)
+        };
         work.child = Some(start.key());
         self.task(start.key(), Act::Start(start));
     }

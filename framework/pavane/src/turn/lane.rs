@@ -44,7 +44,9 @@ impl Lane {
 
     /// Waits between turns. If it is time to try the blocked inputs again, it does that instead, and gives `None`.
     pub async fn wait_for<T>(&mut self, wait: impl Future<Output = T>) -> Option<T> {
-        let Some(next_try) = self.blocked.next_try() else { return Some(self.session.idle(wait).await) };
+        let Some(next_try) = self.blocked.next_try() else {
+            return Some(self.session.idle(wait).await);
+        };
         if Instant::now() < next_try
             && let Ok(result) = timeout_at(next_try, wait).await
         {
@@ -92,7 +94,10 @@ impl Lane {
         let began = Instant::now();
         let mut parts = vec![requests];
         while let Some(mut part) = parts.pop().filter(|part| !part.is_empty()) {
-            match self.persist(&Vec::from_iter(part.iter().map(|request| &request.input))).await {
+            match self
+                .persist(&Vec::from_iter(part.iter().map(|request| &request.input)))
+                .await
+            {
                 Ok(sequel) => self.answer(part, sequel).await,
                 // A turn that timed out may only have been too large for the line.
                 Err(error @ (StoreError::Unavailable(_) | StoreError::Corrupt(_)))
@@ -107,10 +112,15 @@ impl Lane {
                 }
                 Err(StoreError::Conflict(_)) => self.blocked.add(part.remove(0), began),
                 // The event would only be delivered again, for ever.
-                Err(StoreError::Data(why) | StoreError::Damaged(why)) if let Input::Event(arrival) = &part[0].input => {
+                Err(StoreError::Data(why) | StoreError::Damaged(why))
+                    if let Input::Event(arrival) = &part[0].input =>
+                {
                     let key = Key::inbox(arrival.event.id, plain::HELD);
                     let held = Held::Unhandled(Box::new((*arrival.event).clone()));
-                    part[0].input = Input::Task(key, Act::Hold(held, format!("the event cannot be handled: {why}")));
+                    part[0].input = Input::Task(
+                        key,
+                        Act::Hold(held, format!("the event cannot be handled: {why}")),
+                    );
                     parts.push(part);
                 }
                 Err(error) => self.give_back(part, error),
@@ -134,7 +144,9 @@ impl Lane {
             self.shared.note_failure(self.part, &error);
         }
         for request in requests {
-            let _ = request.reply.send(Err(Box::new((request.input, error.clone()))));
+            let _ = request
+                .reply
+                .send(Err(Box::new((request.input, error.clone()))));
         }
     }
 
@@ -153,13 +165,21 @@ impl Lane {
             };
             self.has_timed_out = self.session.is_open() && tried.elapsed() >= SILENCE;
             match &error {
-                StoreError::Conflict(_) if tried.elapsed() >= LONG_WAIT => self.blocked.note_long_wait(),
+                StoreError::Conflict(_) if tried.elapsed() >= LONG_WAIT => {
+                    self.blocked.note_long_wait()
+                }
                 StoreError::Conflict(_) => {}
                 _ => self.session.release(),
             }
             match &error {
-                StoreError::Conflict(_) if began.elapsed() < LONG_WAIT && !self.blocked.is_hurried() => plan.restart(),
-                StoreError::Unavailable(_) if began.elapsed() < PATIENCE && !self.shared.is_drained() => {
+                StoreError::Conflict(_)
+                    if began.elapsed() < LONG_WAIT && !self.blocked.is_hurried() =>
+                {
+                    plan.restart()
+                }
+                StoreError::Unavailable(_)
+                    if began.elapsed() < PATIENCE && !self.shared.is_drained() =>
+                {
                     plan = LockPlan::default();
                 }
                 // A SQL handler that makes its transaction fail must use up attempts, or it would come back for ever.
@@ -174,7 +194,12 @@ impl Lane {
         }
     }
 
-    async fn attempt(&mut self, inputs: &[&Input], blame: Option<String>, plan: &mut LockPlan) -> StoreResult<Sequel> {
+    async fn attempt(
+        &mut self,
+        inputs: &[&Input],
+        blame: Option<String>,
+        plan: &mut LockPlan,
+    ) -> StoreResult<Sequel> {
         let store = &*self.shared.store;
         let (session, _) = self.session.get(store).await?;
         let mut tx = session.begin_at(self.isolation).await?;
@@ -190,7 +215,11 @@ impl Lane {
         match (tx.commit().await, &sequel.written.row) {
             (Err(error @ StoreError::Unavailable(_)), Some(row)) => {
                 self.session.release();
-                if was_committed(&self.shared, self.part, &row.log).await { Ok(sequel) } else { Err(error) }
+                if was_committed(&self.shared, self.part, &row.log).await {
+                    Ok(sequel)
+                } else {
+                    Err(error)
+                }
             }
             (result, _) => result.map(|()| sequel),
         }

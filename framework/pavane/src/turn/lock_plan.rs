@@ -38,14 +38,20 @@ impl LockPlan {
 
     /// Notes keys that are about to be locked, which are in order, and says whether to wait for them.
     pub fn ask(&mut self, keys: &[Key]) -> IfLocked {
-        let (Some(first), Some(last)) = (keys.first(), keys.last()) else { return IfLocked::Wait };
+        let (Some(first), Some(last)) = (keys.first(), keys.last()) else {
+            return IfLocked::Wait;
+        };
         let held = self.highest.map(|index| self.asked[index].lock_order());
         let is_in_order = held < Some(first.lock_order());
         if held < Some(last.lock_order()) {
             self.highest = Some(self.asked.len() + keys.len() - 1);
         }
         self.asked.extend_from_slice(keys);
-        if is_in_order || self.restarts >= MOST_RESTARTS { IfLocked::Wait } else { IfLocked::Fail }
+        if is_in_order || self.restarts >= MOST_RESTARTS {
+            IfLocked::Wait
+        } else {
+            IfLocked::Fail
+        }
     }
 }
 

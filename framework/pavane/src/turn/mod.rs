@@ -148,13 +148,22 @@ impl<'t> Turn<'t> {
         for (at, input) in inputs.iter().enumerate() {
             match input {
                 Input::Event(arrival) => self.route(arrival),
-                Input::Task(key, act) => self.tasks.push(Task { key: key.clone(), act: act.clone(), asker: Some(at) }),
+                Input::Task(key, act) => self.tasks.push(Task {
+                    key: key.clone(),
+                    act: act.clone(),
+                    asker: Some(at),
+                }),
             }
         }
         self.settle().await?;
         for input in inputs {
             if let Input::Event(arrival) = input
-                && arrival.event.saga.as_ref().and_then(|saga| saga.deadline).is_some_and(|at| at < self.now())
+                && arrival
+                    .event
+                    .saga
+                    .as_ref()
+                    .and_then(|saga| saga.deadline)
+                    .is_some_and(|at| at < self.now())
             {
                 self.sequel.expired += 1;
             }
@@ -168,7 +177,9 @@ impl<'t> Turn<'t> {
         self.records.load(keys).await?;
         if is_first {
             let standing = self.shared.standing.lock();
-            self.watermark = standing.watermark.max(self.now() - self.shared.config.horizon);
+            self.watermark = standing
+                .watermark
+                .max(self.now() - self.shared.config.horizon);
             self.sequel.comparisons = Some(standing.comparisons);
             drop(standing);
             self.shared.check_epoch(self.records.epoch)?;
@@ -180,12 +191,20 @@ impl<'t> Turn<'t> {
         while !(self.tasks.is_empty() && self.touched.is_empty()) {
             let tasks = std::mem::take(&mut self.tasks);
             let mut keys = Vec::with_capacity(2 * tasks.len());
-            keys.extend(tasks.iter().flat_map(|task| [Some(task.key.clone()), task.act.second_key()]).flatten());
+            keys.extend(
+                tasks
+                    .iter()
+                    .flat_map(|task| [Some(task.key.clone()), task.act.second_key()])
+                    .flatten(),
+            );
             keys.retain(|key| !key.0.is_empty());
             self.load(keys).await?;
             for Task { key, act, asker } in tasks {
                 let reply = self.act(&key, act, asker).await?;
-                asker.into_iter().zip([reply]).for_each(|(asker, reply)| self.sequel.replies[asker] = reply);
+                asker
+                    .into_iter()
+                    .zip([reply])
+                    .for_each(|(asker, reply)| self.sequel.replies[asker] = reply);
             }
             self.run_jobs().await?;
         }
@@ -197,18 +216,26 @@ impl<'t> Turn<'t> {
             Act::Start(start) => return self.start(key, start, asker),
             Act::Cancel(cancel) => return self.cancel(key, cancel).map(Reply::Cancelled),
             Act::Finish(finishing) => return self.finish(key, finishing, asker.is_some()).await,
-            Act::Join(handler, saga, event) => return self.join(key, handler, saga, event).map(Reply::Finished),
+            Act::Join(handler, saga, event) => {
+                return self.join(key, handler, saga, event).map(Reply::Finished);
+            }
             Act::Renew { token, .. } => return self.renew(key, token).await.map(Reply::Renewed),
             Act::Update(update) => return self.update(key, update).await,
             Act::Due => self.due(key)?,
             Act::Report(event, signal) => self.report(key, &event, &signal)?,
             Act::Inherit(commit, origin) => self.inherit(key, commit, origin)?,
-            Act::Hear(handler, arrival, signal) => self.hear(key, &handler, &arrival, Some(&signal))?,
+            Act::Hear(handler, arrival, signal) => {
+                self.hear(key, &handler, &arrival, Some(&signal))?
+            }
             Act::Owed(verdict) => self.owed(key, &verdict)?,
             Act::Unused(work, error) => self.park_once(key, *work, error),
             Act::Invite(handler, arrival) => self.hear(key, &handler, &arrival, None)?,
             Act::ChildReady(outputs, origin) => self.child_ready(key, outputs, origin)?,
-            Act::ChildDecided { decision, ended, origin } => self.child_decided(key, decision, ended, origin)?,
+            Act::ChildDecided {
+                decision,
+                ended,
+                origin,
+            } => self.child_decided(key, decision, ended, origin)?,
             Act::Timer(set) => self.set_timer(key, set)?,
             Act::Forget => self.forget(key)?,
             Act::Recall(token) => self.recall(key, token).await?,
@@ -224,8 +251,15 @@ impl<'t> Turn<'t> {
     /// Sends everything to the store. What is left is to commit the transaction.
     pub async fn write(mut self) -> StoreResult<(Box<dyn Tx + 't>, Sequel)> {
         self.emit_leftovers();
-        let row = Row { events: self.events, redo: self.redo, ..Row::default() };
-        self.sequel.written = self.records.write((!self.shared.passive).then_some(row), Changes::default()).await?;
+        let row = Row {
+            events: self.events,
+            redo: self.redo,
+            ..Row::default()
+        };
+        self.sequel.written = self
+            .records
+            .write((!self.shared.passive).then_some(row), Changes::default())
+            .await?;
         Ok((self.records.tx, self.sequel))
     }
 
@@ -235,7 +269,11 @@ impl<'t> Turn<'t> {
     }
 
     fn task(&mut self, key: Key, act: Act) {
-        self.tasks.push(Task { key, act, asker: None });
+        self.tasks.push(Task {
+            key,
+            act,
+            asker: None,
+        });
     }
 
     pub fn now(&self) -> Timestamp {

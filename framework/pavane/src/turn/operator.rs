@@ -1,7 +1,9 @@
 //! Carries out operators' orders, and answers each one.
 
 use bytes::Bytes;
-use pavane_protocol::{Action, Cancellation, Cause, Envelope, Intervention, Name, Notice, Order, Seen, Timestamp};
+use pavane_protocol::{
+    Action, Cancellation, Cause, Envelope, Intervention, Name, Notice, Order, Seen, Timestamp,
+};
 use serde::{Deserialize, Serialize};
 
 use super::Turn;
@@ -25,7 +27,10 @@ pub(super) struct Done {
 
 impl From<&str> for Done {
     fn from(account: &str) -> Self {
-        Self { account: account.into(), intervention: None }
+        Self {
+            account: account.into(),
+            intervention: None,
+        }
     }
 }
 
@@ -49,7 +54,12 @@ impl Replays {
 
 impl Turn<'_> {
     /// Carries out an order or refuses it, and says which. `mark` records that it has been answered.
-    pub(super) async fn obey(&mut self, mark: &Key, event: &Envelope, order: Order) -> StoreResult<()> {
+    pub(super) async fn obey(
+        &mut self,
+        mark: &Key,
+        event: &Envelope,
+        order: Order,
+    ) -> StoreResult<()> {
         if self.records.exists(mark) {
             return Ok(());
         }
@@ -58,7 +68,16 @@ impl Turn<'_> {
             Err(StoreError::Damaged(problem) | StoreError::Newer(problem)) => Err(problem),
             result => result?,
         };
-        self.answer(mark, event, &origin, Signature { by: order.by, why: order.why }, result);
+        self.answer(
+            mark,
+            event,
+            &origin,
+            Signature {
+                by: order.by,
+                why: order.why,
+            },
+            result,
+        );
         Ok(())
     }
 
@@ -69,7 +88,14 @@ impl Turn<'_> {
         self.answer(mark, event, &Origin::of(event), signature, Err(refusal));
     }
 
-    fn answer(&mut self, mark: &Key, order: &Envelope, origin: &Origin, signature: Signature, result: Answer) {
+    fn answer(
+        &mut self,
+        mark: &Key,
+        order: &Envelope,
+        origin: &Origin,
+        signature: Signature,
+        result: Answer,
+    ) {
         self.mark(mark, order.time);
         let by = cut_short(signature.by);
         let why = cut_short(signature.why);
@@ -78,14 +104,36 @@ impl Turn<'_> {
             Err(refusal) => (Err(cut_short(refusal)), None),
         };
         tracing::info!(service = %self.shared.name, ?by, ?why, ?result, "an operator's order");
-        self.notify(origin, &Notice::Answered { order: order.id, by, why, result, intervention });
+        self.notify(
+            origin,
+            &Notice::Answered {
+                order: order.id,
+                by,
+                why,
+                result,
+                intervention,
+            },
+        );
     }
 
     /// Sets `origin` to the saga that the order turns out to concern, so that the answer joins its timeline.
-    async fn carry_out(&mut self, order: &Order, given: Timestamp, origin: &mut Origin) -> StoreResult<Answer> {
+    async fn carry_out(
+        &mut self,
+        order: &Order,
+        given: Timestamp,
+        origin: &mut Origin,
+    ) -> StoreResult<Answer> {
         // A retry ends the parking that it names, so it cannot be carried out twice even if its mark is gone.
-        let works_once =
-            matches!((&order.action, order.seen), (Action::Retry(_), Some(Seen::Work { parking: Some(_), .. })));
+        let works_once = matches!(
+            (&order.action, order.seen),
+            (
+                Action::Retry(_),
+                Some(Seen::Work {
+                    parking: Some(_),
+                    ..
+                })
+            )
+        );
         if given < self.watermark && !works_once {
             return Ok(Err(format!(
                 "the order is from {given}, too old to tell whether it has been carried out: give it again if it is still needed"
@@ -96,35 +144,71 @@ impl Turn<'_> {
                 self.intervene(target, order, given, origin).await
             }
             Action::Abort { kind, id } => self.abort(kind, id, order, origin).await,
-            Action::Rebuild(view) => self.edit_view(view, |state, version| state.rebuild(version)).await,
-            Action::Replay { handler, from, saga } => self.replay(handler.clone(), *from, saga.clone()).await,
+            Action::Rebuild(view) => {
+                self.edit_view(view, |state, version| state.rebuild(version))
+                    .await
+            }
+            Action::Replay {
+                handler,
+                from,
+                saga,
+            } => self.replay(handler.clone(), *from, saga.clone()).await,
         }
     }
 
     pub(super) fn mark(&mut self, key: &Key, time: Timestamp) {
-        self.records.set(key, Some(Bytes::new()), Some(self.expiry(time.max(self.now()))));
+        self.records.set(
+            key,
+            Some(Bytes::new()),
+            Some(self.expiry(time.max(self.now()))),
+        );
     }
 
-    async fn abort(&mut self, kind: &str, id: &str, order: &Order, origin: &mut Origin) -> StoreResult<Answer> {
+    async fn abort(
+        &mut self,
+        kind: &str,
+        id: &str,
+        order: &Order,
+        origin: &mut Origin,
+    ) -> StoreResult<Answer> {
         let key = Key::owner(kind, id);
         self.load(vec![key.clone()]).await?;
-        let (Some(&saga), Some(record)) = (self.shared.registry.owned.get(kind), self.records.get::<SagaRecord>(&key)?)
-        else {
+        let (Some(&saga), Some(record)) = (
+            self.shared.registry.owned.get(kind),
+            self.records.get::<SagaRecord>(&key)?,
+        ) else {
             return Ok(Err(format!("this service has no {kind} {id:?}")));
         };
         if matches!(order.seen, Some(Seen::Run(run)) if run != record.saga.run) {
-            return Ok(Err(format!("the {kind} {id:?} has been started again since the order was given")));
+            return Ok(Err(format!(
+                "the {kind} {id:?} has been started again since the order was given"
+            )));
         }
         origin.saga = Some(record.saga);
-        Ok(match self.cancel(&key, Cancel { saga, id: id.into(), cause: cause_of(order) })? {
-            Cancellation::Aborted => Ok("aborted".into()),
-            Cancellation::Pending => Ok("the pivot has been asked to reject".into()),
-            Cancellation::TooLate => Err("too late: the saga is past its point of no return".into()),
-            Cancellation::Unknown => Err(format!("no {kind} with this id has started")),
-        })
+        Ok(
+            match self.cancel(
+                &key,
+                Cancel {
+                    saga,
+                    id: id.into(),
+                    cause: cause_of(order),
+                },
+            )? {
+                Cancellation::Aborted => Ok("aborted".into()),
+                Cancellation::Pending => Ok("the pivot has been asked to reject".into()),
+                Cancellation::TooLate => {
+                    Err("too late: the saga is past its point of no return".into())
+                }
+                Cancellation::Unknown => Err(format!("no {kind} with this id has started")),
+            },
+        )
     }
 
-    async fn edit_view(&mut self, name: &str, edit: impl FnOnce(&mut ViewState, u32)) -> StoreResult<Answer> {
+    async fn edit_view(
+        &mut self,
+        name: &str,
+        edit: impl FnOnce(&mut ViewState, u32),
+    ) -> StoreResult<Answer> {
         let Some(view) = self.shared.registry.views.get(name) else {
             return Ok(Err(format!("there is no view `{name}`")));
         };
@@ -136,9 +220,22 @@ impl Turn<'_> {
         Ok(Ok("under way".into()))
     }
 
-    async fn replay(&mut self, handler: Name, from: u64, saga: Option<String>) -> StoreResult<Answer> {
-        if self.shared.registry.handlers.get(&handler).is_none_or(|handler| handler.view.is_some()) {
-            let result = self.edit_view(&handler, |state, _| state.rewind(from.saturating_sub(1))).await?;
+    async fn replay(
+        &mut self,
+        handler: Name,
+        from: u64,
+        saga: Option<String>,
+    ) -> StoreResult<Answer> {
+        if self
+            .shared
+            .registry
+            .handlers
+            .get(&handler)
+            .is_none_or(|handler| handler.view.is_some())
+        {
+            let result = self
+                .edit_view(&handler, |state, _| state.rewind(from.saturating_sub(1)))
+                .await?;
             return Ok(result.map_err(|_| format!("there is no handler or view `{handler}`")));
         }
         self.load(vec![Replays::key()]).await?;
@@ -151,5 +248,8 @@ impl Turn<'_> {
 
 /// The cause of an abort that the order brings about.
 pub(super) fn cause_of(order: &Order) -> Cause {
-    Cause::Requested { by: cut_short(order.by.clone()), why: cut_short(order.why.clone()) }
+    Cause::Requested {
+        by: cut_short(order.by.clone()),
+        why: cut_short(order.why.clone()),
+    }
 }

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use pavane_protocol::{
-    Cancellation, Decision, Envelope, EventId, Json, Name, Owner, OwnerSays, Payload, RunId, SagaRef, Signal,
+    Cancellation, Decision, Envelope, EventId, Json, Name, Owner, OwnerSays, Payload, RunId,
+    SagaRef, Signal,
 };
 
 use super::Turn;
@@ -21,29 +22,60 @@ use crate::store::StoreResult;
 const LISTED_AFTER: Duration = Duration::from_secs(10);
 
 impl Turn<'_> {
-    pub(super) fn start(&mut self, key: &Key, start: Start, asker: Option<usize>) -> StoreResult<Reply> {
+    pub(super) fn start(
+        &mut self,
+        key: &Key,
+        start: Start,
+        asker: Option<usize>,
+    ) -> StoreResult<Reply> {
         let request = start.digest;
         let mut earlier = self.saga(key)?;
         // A cancel has overtaken this request, which finds the saga over.
         if let Some(record) = earlier.as_mut().filter(|record| record.request.is_none()) {
             record.request = Some(request);
             self.save_saga(key, record);
-            return Ok(Reply::Started { run: record.saga.run, is_new: false });
+            return Ok(Reply::Started {
+                run: record.saga.run,
+                is_new: false,
+            });
         }
-        if let Some(SagaRecord { saga, owner, request: first, ended, .. }) = &earlier {
-            let refuse =
-                |problem| Ok(Reply::Refused(Error::Conflict(format!("the {} {:?} {problem}", saga.kind, saga.id))));
-            match (start.again && matches!(owner.decision(), Some(Decision::Abort(_))), ended) {
+        if let Some(SagaRecord {
+            saga,
+            owner,
+            request: first,
+            ended,
+            ..
+        }) = &earlier
+        {
+            let refuse = |problem| {
+                Ok(Reply::Refused(Error::Conflict(format!(
+                    "the {} {:?} {problem}",
+                    saga.kind, saga.id
+                ))))
+            };
+            match (
+                start.again && matches!(owner.decision(), Some(Decision::Abort(_))),
+                ended,
+            ) {
                 (true, &Some(ended)) => {
                     let retired = Key::of_run(Tag::Retired, saga.run);
                     self.records.mint(retired.clone());
-                    self.records.put(&retired, &(saga.kind.clone(), saga.run), Some(self.expiry(ended)));
+                    self.records.put(
+                        &retired,
+                        &(saga.kind.clone(), saga.run),
+                        Some(self.expiry(ended)),
+                    );
                 }
                 (true, None) => return refuse("is still being compensated"),
                 _ if first.is_some_and(|first| !start.is_repeat_of(first)) => {
                     return refuse("was started with another request");
                 }
-                _ => return Ok(Reply::Started { run: saga.run, is_new: false }),
+                _ => {
+                    return Ok(Reply::Started {
+                        run: saga.run,
+                        is_new: false,
+                    });
+                }
             }
         }
         let mut record = self.new_saga(&start);
@@ -51,9 +83,21 @@ impl Turn<'_> {
         let saga = record.saga.clone();
         let (run, handler) = (saga.run, handler_name(&saga.kind, &saga.plan.step(0).name));
         let first = Key::first_step(&saga);
-        let origin = Origin { event: start.cause, saga: Some(saga), trace: start.trace, ..Origin::default() };
+        let origin = Origin {
+            event: start.cause,
+            saga: Some(saga),
+            trace: start.trace,
+            ..Origin::default()
+        };
         let (identity, payloads, latest) = (Some(EventId(run.0)), vec![start.request], self.now());
-        let mut work = Work { handler, identity, origin, payloads, latest, ..Work::default() };
+        let mut work = Work {
+            handler,
+            identity,
+            origin,
+            payloads,
+            latest,
+            ..Work::default()
+        };
         work.step.invite();
         self.records.mint(first.clone());
         self.touch(&first, work, false);
@@ -67,9 +111,16 @@ impl Turn<'_> {
 
     fn new_saga(&mut self, start: &Start) -> SagaRecord {
         let (parent, is_firm) = start.parent.clone().unzip();
-        let plan = if is_firm == Some(true) { start.saga.plan().made_firm() } else { start.saga.plan() };
+        let plan = if is_firm == Some(true) {
+            start.saga.plan().made_firm()
+        } else {
+            start.saga.plan()
+        };
         let (now, patience) = (self.now(), self.shared.config.overdue_after);
-        let deadline = start.deadline.filter(|_| !plan.is_firm()).map(|limit| now + limit);
+        let deadline = start
+            .deadline
+            .filter(|_| !plan.is_firm())
+            .map(|limit| now + limit);
         SagaRecord {
             owner: Owner::new(&plan, parent.is_some(), deadline, patience, now),
             saga: SagaRef {
@@ -92,12 +143,18 @@ impl Turn<'_> {
         }
     }
 
-    pub(super) fn cancel(&mut self, key: &Key, Cancel { saga, id, cause }: Cancel) -> StoreResult<Cancellation> {
+    pub(super) fn cancel(
+        &mut self,
+        key: &Key,
+        Cancel { saga, id, cause }: Cancel,
+    ) -> StoreResult<Cancellation> {
         let (mut says, now) = (Vec::new(), self.now());
         let Some(mut record) = self.saga(key)? else {
             // The request may be on its way, or the saga may have ended long ago. So this is kept, and nobody is told.
             let mut record = self.new_saga(&Start::of(saga, id, Payload::new("", Json::default())));
-            record.owner.forestall(&record.saga.plan, cause, now, &mut says);
+            record
+                .owner
+                .forestall(&record.saga.plan, cause, now, &mut says);
             if self.shared.has(Flaw::UnknownIsAborted) {
                 self.pass_on(key, record, says, None);
                 return Ok(Cancellation::Aborted);
@@ -117,7 +174,9 @@ impl Turn<'_> {
             says.push(OwnerSays::Signal(Signal::Halt(cause.clone())));
         }
         self.remind(&mut record);
-        let answer = record.owner.cancel(&record.saga.plan, cause, now, &mut says);
+        let answer = record
+            .owner
+            .cancel(&record.saga.plan, cause, now, &mut says);
         self.pass_on(key, record, says, None);
         Ok(answer)
     }
@@ -125,7 +184,11 @@ impl Turn<'_> {
     /// Says the verdict again, if there is one.
     fn remind(&mut self, record: &mut SagaRecord) {
         if let Some(verdict) = record.owner.reminder().filter(|_| !record.never_began) {
-            let origin = Origin { saga: Some(record.saga.clone()), trace: record.trace.clone(), ..Origin::default() };
+            let origin = Origin {
+                saga: Some(record.saga.clone()),
+                trace: record.trace.clone(),
+                ..Origin::default()
+            };
             self.say_again(&origin, verdict);
             record.remind_at = None;
         }
@@ -134,17 +197,30 @@ impl Turn<'_> {
     /// The saga's record. If it has a verdict from an earlier turn, that turn's row is noted before it is written again.
     fn saga(&mut self, key: &Key) -> StoreResult<Option<SagaRecord>> {
         let mut record: Option<SagaRecord> = self.records.get(key)?;
-        if let Some(record) = record.as_mut().filter(|record| record.owner.decision().is_some()) {
+        if let Some(record) = record
+            .as_mut()
+            .filter(|record| record.owner.decision().is_some())
+        {
             record.decided_in = record.decided_in.or(self.records.stored_version(key));
         }
         Ok(record)
     }
 
-    pub(super) fn report(&mut self, key: &Key, event: &Envelope, signal: &Signal) -> StoreResult<()> {
+    pub(super) fn report(
+        &mut self,
+        key: &Key,
+        event: &Envelope,
+        signal: &Signal,
+    ) -> StoreResult<()> {
         let is_its_run = |record: &SagaRecord| {
-            event.saga.as_ref().is_some_and(|saga| saga.run == record.saga.run && saga.plan == record.saga.plan)
+            event
+                .saga
+                .as_ref()
+                .is_some_and(|saga| saga.run == record.saga.run && saga.plan == record.saga.plan)
         };
-        let Some(mut record) = self.saga(key)?.filter(is_its_run) else { return Ok(()) };
+        let Some(mut record) = self.saga(key)?.filter(is_its_run) else {
+            return Ok(());
+        };
         if record.parent.is_some()
             && record.owner.decision().is_none()
             && matches!(signal, &Signal::Succeeded { step, .. } if record.saga.plan.last_steps().contains(step))
@@ -153,11 +229,17 @@ impl Turn<'_> {
             record.outputs.push(event.payload.clone());
         }
         let mut says = Vec::new();
-        if let (Signal::Rejected { cause, .. }, true) = (signal, self.shared.has(Flaw::RejectsPastPivot)) {
-            record.owner.abort_regardless(&record.saga.plan, cause.clone(), self.now(), &mut says);
+        if let (Signal::Rejected { cause, .. }, true) =
+            (signal, self.shared.has(Flaw::RejectsPastPivot))
+        {
+            record
+                .owner
+                .abort_regardless(&record.saga.plan, cause.clone(), self.now(), &mut says);
         }
         let before = record.owner.clone();
-        record.owner.hear(&record.saga.plan, signal, self.now(), &mut says);
+        record
+            .owner
+            .hear(&record.saga.plan, signal, self.now(), &mut says);
         if record.owner == before && says.is_empty() && record.parent.is_none() {
             return Ok(());
         }
@@ -166,15 +248,21 @@ impl Turn<'_> {
     }
 
     pub(super) fn inherit(&mut self, key: &Key, commit: bool, origin: Origin) -> StoreResult<()> {
-        let Some(mut record) = self.saga(key)? else { return Ok(()) };
+        let Some(mut record) = self.saga(key)? else {
+            return Ok(());
+        };
         let mut says = Vec::new();
-        record.owner.inherit(&record.saga.plan, commit, self.now(), &mut says);
+        record
+            .owner
+            .inherit(&record.saga.plan, commit, self.now(), &mut says);
         self.pass_on(key, record, says, Some(origin));
         Ok(())
     }
 
     pub(super) fn saga_is_due(&mut self, key: &Key) -> StoreResult<()> {
-        let Some(mut record) = self.saga(key)? else { return Ok(()) };
+        let Some(mut record) = self.saga(key)? else {
+            return Ok(());
+        };
         match record.ended {
             Some(ended) if self.expiry(ended) <= self.now() => {
                 self.records.delete(key);
@@ -212,31 +300,62 @@ impl Turn<'_> {
         self.forgotten.entry(kind).or_default().push(run);
     }
 
-    fn pass_on(&mut self, key: &Key, mut record: SagaRecord, says: Vec<OwnerSays>, cause: Option<Origin>) {
-        let (event, trace) = cause.map_or_else(|| (None, record.trace.clone()), |cause| (cause.event, cause.trace));
-        let mut origin = Origin { event, saga: Some(record.saga.clone()), trace, ..Origin::default() };
+    fn pass_on(
+        &mut self,
+        key: &Key,
+        mut record: SagaRecord,
+        says: Vec<OwnerSays>,
+        cause: Option<Origin>,
+    ) {
+        let (event, trace) = cause.map_or_else(
+            || (None, record.trace.clone()),
+            |cause| (cause.event, cause.trace),
+        );
+        let mut origin = Origin {
+            event,
+            saga: Some(record.saga.clone()),
+            trace,
+            ..Origin::default()
+        };
         for said in says {
             let signal = match (said, &record.parent) {
                 (OwnerSays::Signal(signal), _) => signal,
                 (OwnerSays::Ready, parent) => {
-                    let ready = Act::ChildReady(std::mem::take(&mut record.outputs), origin.clone());
-                    parent.clone().into_iter().zip([ready]).for_each(|(parent, ready)| self.task(parent, ready));
+                    let ready =
+                        Act::ChildReady(std::mem::take(&mut record.outputs), origin.clone());
+                    parent
+                        .clone()
+                        .into_iter()
+                        .zip([ready])
+                        .for_each(|(parent, ready)| self.task(parent, ready));
                     continue;
                 }
             };
             origin.event = Some(self.say(&origin, signal.clone(), None));
-            let (Signal::Decided { decision, .. } | Signal::Ended(decision)) = signal.clone() else { continue };
+            let (Signal::Decided { decision, .. } | Signal::Ended(decision)) = signal.clone()
+            else {
+                continue;
+            };
             let ended = matches!(signal, Signal::Ended(_));
             if ended {
                 self.end(&mut record, &decision);
             }
             if let Some(parent) = &record.parent {
-                self.task(parent.clone(), Act::ChildDecided { decision, ended, origin: origin.clone() });
+                self.task(
+                    parent.clone(),
+                    Act::ChildDecided {
+                        decision,
+                        ended,
+                        origin: origin.clone(),
+                    },
+                );
             }
         }
         // The stream keeps events for longer than this, so it always holds the verdict of a saga that is unsettled.
         if record.owner.decision().is_some() && record.ended.is_none() {
-            record.remind_at.get_or_insert(self.now() + self.shared.config.outbox_retention / 2);
+            record
+                .remind_at
+                .get_or_insert(self.now() + self.shared.config.outbox_retention / 2);
         }
         self.save_saga(key, &record);
     }
@@ -250,7 +369,11 @@ impl Turn<'_> {
             self.task(Key::of_run(Tag::Open, record.saga.run), Act::Forget);
         }
         let (kind, committed) = (record.saga.kind.clone(), *decision == Decision::Commit);
-        self.sequel.measures.push(Measure::Ended { kind, committed, took: self.now().since(record.started) });
+        self.sequel.measures.push(Measure::Ended {
+            kind,
+            committed,
+            took: self.now().since(record.started),
+        });
     }
 
     fn save_saga(&mut self, key: &Key, record: &SagaRecord) {

@@ -29,6 +29,13 @@ impl Pace {
     pub fn note(&self, took: Duration) {
         let fitting = (BUDGET.div_duration_f64(took) as i64).min(MOST_INPUTS);
         self.0.fetch_add(1, Ordering::Relaxed);
-        self.0.fetch_min(if took >= SHARED_TURN { -PROBATION } else { fitting * RUNS_PER_INPUT }, Ordering::Relaxed);
+        self.0.fetch_min(
+            if took >= SHARED_TURN {
+                -PROBATION
+            } else {
+                fitting * RUNS_PER_INPUT
+            },
+            Ordering::Relaxed,
+        );
     }
 }

@@ -87,32 +87,68 @@ impl<'t> Records<'t> {
         keys.dedup();
         let planned = self.lock_plan.as_mut().map(|plan| plan.ask(&keys));
         // Under a savepoint, a conflict would only put the handler off, and teach the plan nothing.
-        let if_locked = planned.filter(|_| self.lent.is_none()).unwrap_or(IfLocked::Wait);
+        let if_locked = planned
+            .filter(|_| self.lent.is_none())
+            .unwrap_or(IfLocked::Wait);
         self.slots.reserve(keys.len());
         // Unless these are locked even when absent, a later write could get a lower version than an earlier delete.
-        let reserve = Vec::from_iter(keys.iter().filter(|key| self.reserves && key.may_come_and_go()).cloned());
+        let reserve = Vec::from_iter(
+            keys.iter()
+                .filter(|key| self.reserves && key.may_come_and_go())
+                .cloned(),
+        );
         let loaded = self.tx.load(&keys, &reserve, if_locked).await?;
         if self.epoch.is_none() {
             self.epoch = Some(loaded.epoch);
             self.now = loaded.now;
         }
         self.last_row = loaded.is_serial.then_some(loaded.last_row);
-        self.lent.iter_mut().for_each(|lent| lent.extend_from_slice(&keys));
-        self.version = self.version.max(loaded.last_row).max(Version::at(loaded.now));
-        for Record { key, version, due, value } in loaded.records {
+        self.lent
+            .iter_mut()
+            .for_each(|lent| lent.extend_from_slice(&keys));
+        self.version = self
+            .version
+            .max(loaded.last_row)
+            .max(Version::at(loaded.now));
+        for Record {
+            key,
+            version,
+            due,
+            value,
+        } in loaded.records
+        {
             self.version = self.version.max(version);
-            self.slots.insert(key, Slot { existed: true, version, due, value: Some(value), ..Slot::default() });
+            self.slots.insert(
+                key,
+                Slot {
+                    existed: true,
+                    version,
+                    due,
+                    value: Some(value),
+                    ..Slot::default()
+                },
+            );
         }
         for key in loaded.reserved {
-            self.slots.insert(key, Slot { existed: true, ..Slot::default() });
+            self.slots.insert(
+                key,
+                Slot {
+                    existed: true,
+                    ..Slot::default()
+                },
+            );
         }
-        keys.into_iter().for_each(|key| _ = self.slots.entry(key).or_default());
+        keys.into_iter()
+            .for_each(|key| _ = self.slots.entry(key).or_default());
         Ok(())
     }
 
     /// Declares a key that holds a freshly minted id, and so needs no loading.
     pub fn mint(&mut self, key: Key) {
-        self.slots.entry(key).or_insert(Slot { minted: true, ..Slot::default() });
+        self.slots.entry(key).or_insert(Slot {
+            minted: true,
+            ..Slot::default()
+        });
     }
 
     /// Locks those of the keys that were read as absent, which otherwise happens only at the write.
@@ -124,7 +160,16 @@ impl<'t> Records<'t> {
                 inserts.push(Record::placeholder(key));
             }
         }
-        if inserts.is_empty() { Ok(()) } else { self.tx.write(Changes { inserts, ..Changes::default() }).await }
+        if inserts.is_empty() {
+            Ok(())
+        } else {
+            self.tx
+                .write(Changes {
+                    inserts,
+                    ..Changes::default()
+                })
+                .await
+        }
     }
 
     /// Lends the connection to a user's handler, under a savepoint.
@@ -152,7 +197,9 @@ impl<'t> Records<'t> {
     }
 
     fn slot(&mut self, key: &Key) -> &mut Slot {
-        self.slots.get_mut(key).expect("a record is loaded before it is used")
+        self.slots
+            .get_mut(key)
+            .expect("a record is loaded before it is used")
     }
 
     pub fn raw(&mut self, key: &Key) -> Option<(Version, Bytes)> {
@@ -181,19 +228,30 @@ impl<'t> Records<'t> {
 
     /// An empty record, such as an inbox mark, reads as `None` too.
     pub fn get<T: Layout>(&mut self, key: &Key) -> StoreResult<Option<T>> {
-        let value = self.slot(key).value.as_ref().filter(|value| !value.is_empty());
+        let value = self
+            .slot(key)
+            .value
+            .as_ref()
+            .filter(|value| !value.is_empty());
         value.map(|value| record::decode(key, value)).transpose()
     }
 
     /// Like [`Self::get`], but without decoding what [`Self::remember`] was given.
     pub fn work(&mut self, key: &Key) -> StoreResult<Option<Work>> {
-        self.slot(key).work.take().map_or_else(|| self.get(key), |work| Ok(Some(*work)))
+        self.slot(key)
+            .work
+            .take()
+            .map_or_else(|| self.get(key), |work| Ok(Some(*work)))
     }
 
     /// Keeps the work that the record was just set from, unless all that is left of it is a mark or nothing.
     pub fn remember(&mut self, key: &Key, work: Work) {
         let slot = self.slot(key);
-        slot.work = slot.value.as_ref().is_some_and(|value| !value.is_empty()).then(|| Box::new(work));
+        slot.work = slot
+            .value
+            .as_ref()
+            .is_some_and(|value| !value.is_empty())
+            .then(|| Box::new(work));
     }
 
     /// Sets or deletes a record, and returns its version. Writing what is already there changes nothing.
@@ -224,7 +282,13 @@ impl<'t> Records<'t> {
     }
 
     /// Takes over a write from the journal, unless the record is newer.
-    pub fn restore(&mut self, key: &Key, version: Version, due: Option<Timestamp>, value: Option<Bytes>) {
+    pub fn restore(
+        &mut self,
+        key: &Key,
+        version: Version,
+        due: Option<Timestamp>,
+        value: Option<Bytes>,
+    ) {
         self.version = self.version.max(version);
         let slot = self.slot(key);
         if slot.version < version {
@@ -233,7 +297,11 @@ impl<'t> Records<'t> {
     }
 
     /// Sends the changed records to the store, with `changes` besides. Given a `row`, it logs them in it.
-    pub async fn write(&mut self, mut row: Option<Row>, mut changes: Changes) -> StoreResult<Written> {
+    pub async fn write(
+        &mut self,
+        mut row: Option<Row>,
+        mut changes: Changes,
+    ) -> StoreResult<Written> {
         let mut written = Written::default();
         let id = self.next_version();
         let is_logged = row.is_some();
@@ -245,10 +313,25 @@ impl<'t> Records<'t> {
             match slot.value.take() {
                 Some(value) if slot.changed => {
                     written.earliest_due = written.earliest_due.into_iter().chain(slot.due).min();
-                    let version = if is_logged && key.takes_row_id() { id } else { slot.version };
-                    let record = Record { key, version, due: slot.due, value };
-                    row.into_iter().for_each(|row| row.writes.push(record.clone()));
-                    if slot.existed { &mut changes.updates } else { &mut changes.inserts }.push(record);
+                    let version = if is_logged && key.takes_row_id() {
+                        id
+                    } else {
+                        slot.version
+                    };
+                    let record = Record {
+                        key,
+                        version,
+                        due: slot.due,
+                        value,
+                    };
+                    row.into_iter()
+                        .for_each(|row| row.writes.push(record.clone()));
+                    if slot.existed {
+                        &mut changes.updates
+                    } else {
+                        &mut changes.inserts
+                    }
+                    .push(record);
                 }
                 None if slot.existed => {
                     // One that is unchanged is a placeholder.
@@ -262,20 +345,36 @@ impl<'t> Records<'t> {
             }
         }
         self.slots.clear();
-        let is_empty =
-            |row: &Row| row.writes.is_empty() && row.deletes.is_empty() && row.events.is_empty() && row.redo.is_empty();
+        let is_empty = |row: &Row| {
+            row.writes.is_empty()
+                && row.deletes.is_empty()
+                && row.events.is_empty()
+                && row.redo.is_empty()
+        };
         written.row = row.filter(|row| !is_empty(row)).map(|row| {
             let plain = format::to_stored(&row);
-            let log = LogRow { id, body: format::compress(&plain) };
+            let log = LogRow {
+                id,
+                body: format::compress(&plain),
+            };
             changes.rows.push(log.clone());
-            Logged { log, row, follows: self.last_row, bytes: plain.len() }
+            Logged {
+                log,
+                row,
+                follows: self.last_row,
+                bytes: plain.len(),
+            }
         });
         self.tx.write(changes).await?;
         Ok(written)
     }
 
     /// Writes and commits, for work that can simply be done again if the commit's answer is lost.
-    pub async fn commit(mut self, row: Option<Row>, changes: Changes) -> Result<Written, StoreError> {
+    pub async fn commit(
+        mut self,
+        row: Option<Row>,
+        changes: Changes,
+    ) -> Result<Written, StoreError> {
         let written = self.write(row, changes).await?;
         self.tx.commit().await?;
         Ok(written)

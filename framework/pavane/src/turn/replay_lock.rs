@@ -25,7 +25,9 @@ pub(crate) struct ReplayLock {
 
 impl ReplayLock {
     fn is_busy(&self) -> bool {
-        self.busy_until.lock().is_some_and(|until| Instant::now() < until)
+        self.busy_until
+            .lock()
+            .is_some_and(|until| Instant::now() < until)
     }
 
     fn note_busy(&self) {
@@ -37,7 +39,8 @@ impl Turn<'_> {
     /// Tells whether the turn may run `replayable` handlers.
     pub(super) async fn take_replay_lock(&mut self) -> StoreResult<bool> {
         // A store with one writer needs no lock, and a caller's transaction cannot be redone anyway.
-        if !self.shared.store.overlaps() || self.sql.is_joined || self.sequel.replay_lock.is_some() {
+        if !self.shared.store.overlaps() || self.sql.is_joined || self.sequel.replay_lock.is_some()
+        {
             return Ok(true);
         }
         let lock = &self.shared.replay_lock;

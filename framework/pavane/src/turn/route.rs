@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use pavane_protocol::{Decision, Envelope, Json, Name, Order, Payload, Role, RunId, SagaRef, Signal, Step, Topic};
+use pavane_protocol::{
+    Decision, Envelope, Json, Name, Order, Payload, Role, RunId, SagaRef, Signal, Step, Topic,
+};
 
 use super::Turn;
 use super::input::{Act, Arrival, Held, Manner};
@@ -27,7 +29,10 @@ impl Turn<'_> {
                     .map(|order| self.task(Key::inbox(event.id, plain::ORDER), act(order)))
                     .map_err(|error| error.to_string())
             }
-            Topic::Saga { kind, word: Topic::FORGOTTEN } => event
+            Topic::Saga {
+                kind,
+                word: Topic::FORGOTTEN,
+            } => event
                 .payload
                 .body
                 .parse()
@@ -39,32 +44,54 @@ impl Turn<'_> {
                 .parse()
                 .map(|verdict| self.route_reminder(arrival, verdict))
                 .map_err(|error| error.to_string()),
-            _ => event.signal().map(|signal| self.route_event(arrival, signal)).map_err(|error| error.to_string()),
+            _ => event
+                .signal()
+                .map(|signal| self.route_event(arrival, signal))
+                .map_err(|error| error.to_string()),
         };
         if let Err(error) = routed {
             let message = Message::of(&self.shared.config.namespace, event);
-            self.task(Key::inbox(event.id, plain::HELD), Act::Hold(Held::unreadable(&message, event.time), error));
+            self.task(
+                Key::inbox(event.id, plain::HELD),
+                Act::Hold(Held::unreadable(&message, event.time), error),
+            );
         }
     }
 
     pub(super) fn route_forgotten(&mut self, kind: &str, runs: &[RunId]) {
-        for handler in self.shared.registry.participants.get(kind).into_iter().flatten() {
-            runs.iter().for_each(|&run| self.task(Key::step(run, &handler.name), Act::Forget));
+        for handler in self
+            .shared
+            .registry
+            .participants
+            .get(kind)
+            .into_iter()
+            .flatten()
+        {
+            runs.iter()
+                .for_each(|&run| self.task(Key::step(run, &handler.name), Act::Forget));
         }
     }
 
     fn route_event(&mut self, arrival: &Arrival, signal: Option<Signal>) {
         let (registry, event) = (&self.shared.registry, &arrival.event);
         if let Some(saga) = &event.saga {
-            for handler in registry.participants.get(saga.kind.as_str()).into_iter().flatten() {
-                if matches!(handler.spec.serves, Serves::Guest(_, wanted) if wanted.name == event.payload.name) {
+            for handler in registry
+                .participants
+                .get(saga.kind.as_str())
+                .into_iter()
+                .flatten()
+            {
+                if matches!(handler.spec.serves, Serves::Guest(_, wanted) if wanted.name == event.payload.name)
+                {
                     self.invite(Key::step(saga.run, &handler.name), handler, arrival);
                 }
             }
         }
         if !registry.reactions.is_empty() {
             for (topic, payload) in readings(event, signal.as_ref()) {
-                let Some(handlers) = registry.reactions.get(&topic) else { continue };
+                let Some(handlers) = registry.reactions.get(&topic) else {
+                    continue;
+                };
                 let mut arrival = arrival.clone();
                 // Only a verdict is read under another name, and needs an envelope of its own.
                 if payload.name != event.payload.name {
@@ -83,16 +110,29 @@ impl Turn<'_> {
     fn invite(&mut self, key: Key, handler: &Arc<Handler>, arrival: &Arrival) {
         // A handler that is added to a running service starts with the events from then on.
         let is_new = || self.shared.since(&handler.name) <= arrival.event.time;
-        if arrival.only.as_ref().map_or_else(is_new, |only| *only == handler.name) {
+        if arrival
+            .only
+            .as_ref()
+            .map_or_else(is_new, |only| *only == handler.name)
+        {
             self.task(key, Act::Invite(handler.clone(), arrival.clone()));
         }
     }
 
     /// A verdict that is said again is for steps and guests. No reaction may take it for a second one.
     pub(super) fn route_reminder(&mut self, arrival: &Arrival, verdict: Signal) {
-        let (Some(saga), Signal::Decided { settled, .. }) = (&arrival.event.saga, &verdict) else { return };
+        let (Some(saga), Signal::Decided { settled, .. }) = (&arrival.event.saga, &verdict) else {
+            return;
+        };
         self.route_to_former_handlers(saga, &verdict);
-        for handler in self.shared.registry.participants.get(saga.kind.as_str()).into_iter().flatten() {
+        for handler in self
+            .shared
+            .registry
+            .participants
+            .get(saga.kind.as_str())
+            .into_iter()
+            .flatten()
+        {
             let is_awaited = |role: Role| role.index().is_none_or(|index| !settled.contains(index));
             if handler.role(Some(saga), None).is_some_and(is_awaited) && arrival.is_for(handler) {
                 self.task(
@@ -106,10 +146,19 @@ impl Turn<'_> {
     /// A step or guest that this build lacks may have run under another, and owe something.
     fn route_to_former_handlers(&mut self, saga: &SagaRef, verdict: &Signal) {
         let is_former = |name: &&Name| {
-            name.strip_prefix(saga.kind.as_str()).is_some_and(|rest| rest.starts_with(['.', ':']))
+            name.strip_prefix(saga.kind.as_str())
+                .is_some_and(|rest| rest.starts_with(['.', ':']))
                 && !self.shared.registry.handlers.contains_key(*name)
         };
-        let former = Vec::from_iter(self.shared.standing.lock().since.keys().filter(is_former).cloned());
+        let former = Vec::from_iter(
+            self.shared
+                .standing
+                .lock()
+                .since
+                .keys()
+                .filter(is_former)
+                .cloned(),
+        );
         for name in former {
             self.task(Key::step(saga.run, &name), Act::Owed(verdict.clone()));
         }
@@ -117,14 +166,29 @@ impl Turn<'_> {
 
     /// Routes by the plan that the event carries, so a saga keeps its plan through any deploy.
     pub(super) fn route_signal(&mut self, arrival: &Arrival, signal: Signal) {
-        let (registry, Some(saga)) = (&self.shared.registry, &arrival.event.saga) else { return };
-        for handler in registry.participants.get(saga.kind.as_str()).into_iter().flatten() {
-            let Some(role) = handler.role(Some(saga), None) else { continue };
+        let (registry, Some(saga)) = (&self.shared.registry, &arrival.event.saga) else {
+            return;
+        };
+        for handler in registry
+            .participants
+            .get(saga.kind.as_str())
+            .into_iter()
+            .flatten()
+        {
+            let Some(role) = handler.role(Some(saga), None) else {
+                continue;
+            };
             let mut probe = Step::default();
             probe.hear(&role, &signal);
             let is_excused = match (&signal, role.index()) {
                 // An abort fences every step, which may yet get a `finish`, or a trigger that is read again.
-                (Signal::Decided { decision: Decision::Commit, settled }, Some(index)) => settled.contains(index),
+                (
+                    Signal::Decided {
+                        decision: Decision::Commit,
+                        settled,
+                    },
+                    Some(index),
+                ) => settled.contains(index),
                 _ => false,
             };
             if probe != Step::default() && !is_excused && arrival.is_for(handler) {
@@ -139,18 +203,28 @@ impl Turn<'_> {
         }
         let for_owner = match signal {
             Signal::Succeeded { step, .. } => saga.plan.watched_by_owner().contains(step),
-            Signal::Waiting { has_pivot_begun, .. } => has_pivot_begun,
-            Signal::Rejected { .. } | Signal::Cancel(_) | Signal::Completed(_) | Signal::Compensated(_) => true,
+            Signal::Waiting {
+                has_pivot_begun, ..
+            } => has_pivot_begun,
+            Signal::Rejected { .. }
+            | Signal::Cancel(_)
+            | Signal::Completed(_)
+            | Signal::Compensated(_) => true,
             _ => false,
         };
         if for_owner && registry.owned.contains_key(saga.kind.as_str()) {
-            self.task(Key::owner(&saga.kind, &saga.id), Act::Report(arrival.event.clone(), signal));
+            self.task(
+                Key::owner(&saga.kind, &saga.id),
+                Act::Report(arrival.event.clone(), signal),
+            );
         }
     }
 
     /// Whether the store may have forgotten having handled the event.
     pub(super) fn is_too_old(&self, arrival: &Arrival) -> bool {
-        arrival.manner != Manner::Trusted && arrival.event.time < self.watermark && !self.shared.has(Flaw::NoInbox)
+        arrival.manner != Manner::Trusted
+            && arrival.event.time < self.watermark
+            && !self.shared.has(Flaw::NoInbox)
     }
 }
 
@@ -162,16 +236,42 @@ pub(super) fn readings(event: &Envelope, signal: Option<&Signal>) -> Vec<(Name, 
     else {
         return vec![(topic_of(&event.payload.name), event.payload.clone())];
     };
-    let body = Json::of(&Announcement { id: saga.id.to_string(), decision: decision.clone() }).unwrap_or_default();
+    let body = Json::of(&Announcement {
+        id: saga.id.to_string(),
+        decision: decision.clone(),
+    })
+    .unwrap_or_default();
     let verdict = matches!(signal, Signal::Decided { .. }).then(|| signal.word());
-    let words = verdict.into_iter().chain(signal.end(&saga.plan).map(|_| "ended"));
-    words.map(|word| (Topic::Saga { kind: &saga.kind, word }.filter(), Payload::new(word, body.clone()))).collect()
+    let words = verdict
+        .into_iter()
+        .chain(signal.end(&saga.plan).map(|_| "ended"));
+    words
+        .map(|word| {
+            (
+                Topic::Saga {
+                    kind: &saga.kind,
+                    word,
+                }
+                .filter(),
+                Payload::new(word, body.clone()),
+            )
+        })
+        .collect()
 }
 
 impl Held {
     pub fn unreadable(message: &Message, time: pavane_protocol::Timestamp) -> Self {
-        let mut headers = Vec::from_iter(message.pairs().map(|(name, value)| (name.to_owned(), value.to_owned())));
+        let mut headers = Vec::from_iter(
+            message
+                .pairs()
+                .map(|(name, value)| (name.to_owned(), value.to_owned())),
+        );
         headers.sort();
-        Self::Unreadable { subject: message.subject.to_string(), headers, body: message.body.clone(), time }
+        Self::Unreadable {
+            subject: message.subject.to_string(),
+            headers,
+            body: message.body.clone(),
+            time,
+        }
     }
 }

@@ -45,11 +45,17 @@ impl SqlRuns {
 /// Tells one outcome from another, whatever the order of an event's keys.
 pub(crate) fn answer_hash(answer: &Answer) -> u64 {
     let (event, keeps) = (answer.payload(), answer.keeps_effects());
-    let body = event.and_then(|event| event.body.parse::<serde_json::Value>().ok()).map(|mut body| {
-        body.sort_all_objects();
-        body.to_string()
-    });
-    xxhash_rust::xxh3::xxh3_64(&record::encode(&(keeps, event.map(|event| &event.name), body)))
+    let body = event
+        .and_then(|event| event.body.parse::<serde_json::Value>().ok())
+        .map(|mut body| {
+            body.sort_all_objects();
+            body.to_string()
+        });
+    xxhash_rust::xxh3::xxh3_64(&record::encode(&(
+        keeps,
+        event.map(|event| &event.name),
+        body,
+    )))
 }
 
 impl Turn<'_> {
@@ -73,7 +79,9 @@ impl Turn<'_> {
         }
         let policy = &handler.spec.policy;
         let (waits, limit) = match (self.sql.is_shared, self.sql.count) {
-            (false, _) if !self.shared.store.overlaps() => (Waits::Freely, policy.timeout.min(STALLED_TURN)),
+            (false, _) if !self.shared.store.overlaps() => {
+                (Waits::Freely, policy.timeout.min(STALLED_TURN))
+            }
             (false, _) => (Waits::Freely, policy.timeout),
             (true, 0) => (Waits::Briefly, policy.timeout.min(SHARED_TURN)),
             (true, _) => (Waits::Never, policy.timeout.min(SHARED_TURN)),
@@ -81,7 +89,10 @@ impl Turn<'_> {
         let entities = policy.replayable.then(|| Vec::from_iter(cx.loaded.clone()));
         let sql = self.records.lend(waits).await?;
         let began = Instant::now();
-        let result = self.shared.unless_silenced(prepared.run_within(limit, cx, sql)).await?;
+        let result = self
+            .shared
+            .unless_silenced(prepared.run_within(limit, cx, sql))
+            .await?;
         let took = began.elapsed();
         (self.sql.count, self.sql.took) = (self.sql.count + 1, self.sql.took + took);
         if handler.view.is_none() {
@@ -96,33 +107,63 @@ impl Turn<'_> {
             error => error,
         })?;
         // A handler may hide the error of a statement that met the turn's limits, or reject because of it.
-        let may_be_crowded = waits == Waits::Never || (waits == Waits::Briefly && took >= SHARED_TURN);
+        let may_be_crowded =
+            waits == Waits::Never || (waits == Waits::Briefly && took >= SHARED_TURN);
         Ok(match result {
-            Err(failure) if failure.severity == Severity::Conflict && took < SHARED_TURN => Err(failure),
-            result if may_be_crowded && (result.is_err() || fate == Fate::Failed) => {
-                Err(Failure::new(Severity::Crowded, "it is run again in a transaction of its own"))
+            Err(failure) if failure.severity == Severity::Conflict && took < SHARED_TURN => {
+                Err(failure)
             }
-            Ok(answer) if answer.keeps_effects() && fate == Fate::Failed => Err(Failure::retry(WENT_ON)),
+            result if may_be_crowded && (result.is_err() || fate == Fate::Failed) => {
+                Err(Failure::new(
+                    Severity::Crowded,
+                    "it is run again in a transaction of its own",
+                ))
+            }
+            Ok(answer) if answer.keeps_effects() && fate == Fate::Failed => {
+                Err(Failure::retry(WENT_ON))
+            }
             Ok(answer) if fate == Fate::Kept && handler.view.is_none() => {
-                let replay = |entities| Replay { payloads: payloads.into(), entities, answer: answer_hash(&answer) };
-                self.redo.push(Redo { call: cx.call.clone(), replay: entities.map(replay) });
+                let replay = |entities| Replay {
+                    payloads: payloads.into(),
+                    entities,
+                    answer: answer_hash(&answer),
+                };
+                self.redo.push(Redo {
+                    call: cx.call.clone(),
+                    replay: entities.map(replay),
+                });
                 Ok(answer)
             }
             result => result,
         })
     }
 
-    async fn end_sql(&mut self, cx: &mut Context, result: Result<Answer>) -> StoreResult<(Result<Answer>, Fate)> {
+    async fn end_sql(
+        &mut self,
+        cx: &mut Context,
+        result: Result<Answer>,
+    ) -> StoreResult<(Result<Answer>, Fate)> {
         let result = match self.vet(cx, result).await {
             Err(StoreError::Conflict(why)) => Err(Failure::new(Severity::Conflict, why)),
             // Loading what the handler changes is the first statement since it returned.
             Err(StoreError::Data(why)) => Err(Failure::retry(format_args!("{WENT_ON}: {why}"))),
             result => result?,
         };
-        if let (Err(Failure { severity: Severity::Conflict, message, .. }), false) = (&result, self.sql.is_shared) {
+        if let (
+            Err(Failure {
+                severity: Severity::Conflict,
+                message,
+                ..
+            }),
+            false,
+        ) = (&result, self.sql.is_shared)
+        {
             return Err(StoreError::Conflict(message.clone()));
         }
-        let fate = self.records.take_back(result.as_ref().is_ok_and(Answer::keeps_effects)).await?;
+        let fate = self
+            .records
+            .take_back(result.as_ref().is_ok_and(Answer::keeps_effects))
+            .await?;
         Ok((result, fate))
     }
 }

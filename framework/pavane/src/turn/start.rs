@@ -32,14 +32,24 @@ impl Start {
     pub fn new<S: Saga>(id: &str, request: &S::Request) -> Result<Self, Error> {
         check_id(id)?;
         let payload = encode(request)?;
-        Ok(Self::with_digests(S::INFO, id.into(), payload, Digests::of_event(request)?))
+        Ok(Self::with_digests(
+            S::INFO,
+            id.into(),
+            payload,
+            Digests::of_event(request)?,
+        ))
     }
 
     /// For a request that has no Rust type. Its body goes on as it came.
     pub fn untyped(saga: &'static SagaInfo, id: &str, request: Json) -> Result<Self, Error> {
         check_id(id)?;
         let digests = Digests::of_json(&request)?;
-        Ok(Self::with_digests(saga, id.into(), saga.step(0).triggers[0].payload(request), digests))
+        Ok(Self::with_digests(
+            saga,
+            id.into(),
+            saga.step(0).triggers[0].payload(request),
+            digests,
+        ))
     }
 
     /// For a request that no caller can repeat.

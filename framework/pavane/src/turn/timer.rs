@@ -25,13 +25,17 @@ pub(super) fn is_orphan(key: &Key, work: &Work) -> bool {
 /// The change to the timer came after its handler was called, so the handler must not set it again.
 pub(super) fn keep_off_own_timer(cx: &mut Context) {
     let call = &cx.call;
-    cx.effects
-        .timers
-        .retain(|timer| timer_name(timer.event) != call.handler || Some(&timer.key) != call.origin.to.as_ref());
+    cx.effects.timers.retain(|timer| {
+        timer_name(timer.event) != call.handler || Some(&timer.key) != call.origin.to.as_ref()
+    });
 }
 
 impl Turn<'_> {
-    pub(super) fn set_timer(&mut self, key: &Key, set: Option<(Name, Duration, Payload, Origin)>) -> StoreResult<()> {
+    pub(super) fn set_timer(
+        &mut self,
+        key: &Key,
+        set: Option<(Name, Duration, Payload, Origin)>,
+    ) -> StoreResult<()> {
         if let Some(mut replaced) = self.records.get::<Work>(key)? {
             match replaced.claim().filter(|_| replaced.step.is_in_flight()) {
                 Some(claim) => {
@@ -40,12 +44,17 @@ impl Turn<'_> {
                     self.save(&orphan, &replaced);
                 }
                 None => {
-                    let failed =
-                        replaced.job.as_ref().filter(|_| replaced.step.has_begun()).map(|job| job.error.clone());
+                    let failed = replaced
+                        .job
+                        .as_ref()
+                        .filter(|_| replaced.step.has_begun())
+                        .map(|job| job.error.clone());
                     self.drop_job(key, &mut replaced);
                     if let Some(error) = failed {
                         let orphan = orphan_key(self.shared.random());
-                        let error = format!("its timer was changed after a call that may have had its effect: {error}");
+                        let error = format!(
+                            "its timer was changed after a call that may have had its effect: {error}"
+                        );
                         self.records.mint(orphan.clone());
                         self.park_once(&orphan, replaced, error);
                     }
@@ -57,7 +66,14 @@ impl Turn<'_> {
             return Ok(());
         };
         let identity = Some(self.mint_id());
-        let mut work = Work { handler, identity, origin, payloads: vec![event], forgettable: true, ..Work::default() };
+        let mut work = Work {
+            handler,
+            identity,
+            origin,
+            payloads: vec![event],
+            forgettable: true,
+            ..Work::default()
+        };
         work.step.invite();
         work.set(Phase::Forward, JobState::Later(self.now() + delay));
         self.save(key, &work);
@@ -65,7 +81,11 @@ impl Turn<'_> {
     }
 
     /// The work that is claimed with this token, and its key. That is `key`, unless a timer was changed meanwhile.
-    pub(super) async fn claimed(&mut self, key: &Key, token: u64) -> StoreResult<Option<(Key, Work)>> {
+    pub(super) async fn claimed(
+        &mut self,
+        key: &Key,
+        token: u64,
+    ) -> StoreResult<Option<(Key, Work)>> {
         let has_token = |work: &Work| work.claim().is_some_and(|claim| claim.token == token);
         if let Some(work) = self.records.get(key)?.filter(has_token) {
             return Ok(Some((key.clone(), work)));
@@ -75,6 +95,10 @@ impl Turn<'_> {
         }
         let orphan = orphan_key(token);
         self.load(vec![orphan.clone()]).await?;
-        Ok(self.records.get(&orphan)?.filter(has_token).map(|work| (orphan, work)))
+        Ok(self
+            .records
+            .get(&orphan)?
+            .filter(has_token)
+            .map(|work| (orphan, work)))
     }
 }

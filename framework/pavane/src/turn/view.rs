@@ -40,30 +40,46 @@ impl Turn<'_> {
             Folds::Handlers { by_event, .. } => by_event,
             Folds::Batches(fold) => {
                 let result = self.fold_batch(&**fold, events).await?;
-                return Ok(result.map(|()| events.len()).map_err(|failure| Stall { event: None, failure }));
+                return Ok(result.map(|()| events.len()).map_err(|failure| Stall {
+                    event: None,
+                    failure,
+                }));
             }
         };
         let began = Instant::now();
         let mut count = 0;
         for chunk in events.chunks(if view.runs_sql() { 1 } else { PLAIN_CHUNK }) {
-            if let Some(stall) = self.fold_each(view, by_event, generation, chunk, given_up).await? {
+            if let Some(stall) = self
+                .fold_each(view, by_event, generation, chunk, given_up)
+                .await?
+            {
                 return Ok(Err(stall));
             }
             count += chunk.len();
-            if began.elapsed() >= LONG_ENOUGH || self.sql.is_over_for_view(self.shared.store.overlaps()) {
+            if began.elapsed() >= LONG_ENOUGH
+                || self.sql.is_over_for_view(self.shared.store.overlaps())
+            {
                 break;
             }
         }
         Ok(Ok(count))
     }
 
-    async fn fold_batch(&mut self, fold: &dyn Fold, events: &[Recorded]) -> StoreResult<Result<(), Failure>> {
+    async fn fold_batch(
+        &mut self,
+        fold: &dyn Fold,
+        events: &[Recorded],
+    ) -> StoreResult<Result<(), Failure>> {
         let Some(sql) = self.records.lend(Waits::Freely).await? else {
             return Ok(Err(Failure::fatal("this store has no SQL")));
         };
-        let result = self.shared.unless_silenced(timeout(BATCH_TIMEOUT, fold.fold(events, sql))).await?;
+        let result = self
+            .shared
+            .unless_silenced(timeout(BATCH_TIMEOUT, fold.fold(events, sql)))
+            .await?;
         // A batch that is refused is tried in halves.
-        let result = result.map_err(|_| StoreError::Data("the view took too long over a batch".into()))?;
+        let result =
+            result.map_err(|_| StoreError::Data("the view took too long over a batch".into()))?;
         if result.is_ok() && self.records.take_back(true).await? != Fate::Kept {
             return Ok(Err(Failure::retry("a statement failed")));
         }
@@ -82,28 +98,40 @@ impl Turn<'_> {
         for event in self.unseen(view, generation, events).await? {
             for (topic, payload) in readings(event, event.signal().ok().flatten().as_ref()) {
                 for handler in by_event.get(&topic).into_iter().flatten() {
-                    let work = work(handler, (view.stored_name.clone(), generation), event, payload.clone());
+                    let work = work(
+                        handler,
+                        (view.stored_name.clone(), generation),
+                        event,
+                        payload.clone(),
+                    );
                     let call = self.call(&work, Phase::Forward);
                     let prepared = handler.spec.forward.prepare(&call, &work.payloads);
                     jobs.push((event.id, handler, work, call, prepared));
                 }
             }
         }
-        let keys =
-            jobs.iter().filter_map(|(.., prepared)| prepared.as_ref().ok()).flat_map(|prepared| prepared.keys.clone());
+        let keys = jobs
+            .iter()
+            .filter_map(|(.., prepared)| prepared.as_ref().ok())
+            .flat_map(|prepared| prepared.keys.clone());
         self.load(keys.collect()).await?;
         for (event, handler, mut work, call, prepared) in jobs {
             let failure = match prepared {
                 Ok(prepared) => {
                     let mut cx = self.context(call, &prepared.keys);
-                    let result = self.execute(handler, handler.spec.forward.mode, prepared, &mut cx, &[]).await?;
+                    let result = self
+                        .execute(handler, handler.spec.forward.mode, prepared, &mut cx, &[])
+                        .await?;
                     result.map(|_| self.keep(&work.origin, cx.effects)).err()
                 }
                 Err(failure) => Some(failure),
             };
             let Some(failure) = failure else { continue };
             if failure.severity != Severity::Fatal && !given_up.contains(&event) {
-                return Ok(Some(Stall { event: Some((event, handler.spec.policy_for(&failure).attempts)), failure }));
+                return Ok(Some(Stall {
+                    event: Some((event, handler.spec.policy_for(&failure).attempts)),
+                    failure,
+                }));
             }
             let key = Key::inbox(event, &format!("{}#{generation}", handler.name));
             self.load(vec![key.clone()]).await?;
@@ -121,10 +149,16 @@ impl Turn<'_> {
         generation: u32,
         events: &'e [Recorded],
     ) -> StoreResult<Vec<&'e Envelope>> {
-        let keys =
-            Vec::from_iter(events.iter().map(|each| Key::view_marks(&view.stored_name, generation, each.event.id)));
+        let keys = Vec::from_iter(
+            events
+                .iter()
+                .map(|each| Key::view_marks(&view.stored_name, generation, each.event.id)),
+        );
         self.load(keys.clone()).await?;
-        let (mut marks, mut unseen) = (BTreeMap::<Key, std::collections::BTreeSet<EventId>>::new(), Vec::new());
+        let (mut marks, mut unseen) = (
+            BTreeMap::<Key, std::collections::BTreeSet<EventId>>::new(),
+            Vec::new(),
+        );
         for (key, Recorded { event, .. }) in keys.into_iter().zip(events) {
             if !marks.contains_key(&key) {
                 marks.insert(key.clone(), self.records.get(&key)?.unwrap_or_default());
@@ -134,7 +168,9 @@ impl Turn<'_> {
             }
         }
         if !unseen.is_empty() {
-            marks.iter().for_each(|(key, seen)| self.records.put(key, seen, Some(self.expiry(self.now()))));
+            marks
+                .iter()
+                .for_each(|(key, seen)| self.records.put(key, seen, Some(self.expiry(self.now()))));
         }
         Ok(unseen)
     }

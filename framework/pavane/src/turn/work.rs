@@ -2,7 +2,8 @@
 
 use bytes::Bytes;
 use pavane_protocol::{
-    Cause, Conduct, Decision, Emitter, Ending, EventId, Next, Notice, Payload, Phase, Role, Signal, Topic,
+    Cause, Conduct, Decision, Emitter, Ending, EventId, Next, Notice, Payload, Phase, Role, Signal,
+    Topic,
 };
 
 use super::Turn;
@@ -25,23 +26,38 @@ impl Turn<'_> {
         signal: Option<&Signal>,
     ) -> StoreResult<()> {
         let event = &arrival.event;
-        let Some(role) = handler.role(event.saga.as_ref(), None) else { return Ok(()) };
+        let Some(role) = handler.role(event.saga.as_ref(), None) else {
+            return Ok(());
+        };
         // A result that was accepted earlier in this turn is announced before an abort can silence the step.
-        if matches!(signal, Some(Signal::Decided { decision: Decision::Abort(_), .. }))
-            && self.records.get::<Work>(key)?.is_some_and(|work| work.answer.is_some())
+        if matches!(
+            signal,
+            Some(Signal::Decided {
+                decision: Decision::Abort(_),
+                ..
+            })
+        ) && self
+            .records
+            .get::<Work>(key)?
+            .is_some_and(|work| work.answer.is_some())
         {
             self.advance(key)?;
         }
-        let forgets =
-            self.shared.has(Flaw::NoInbox) && !matches!(signal, Some(Signal::Decided { .. } | Signal::Compensated(_)));
+        let forgets = self.shared.has(Flaw::NoInbox)
+            && !matches!(
+                signal,
+                Some(Signal::Decided { .. } | Signal::Compensated(_))
+            );
         let mut work = match self.records.get::<Work>(key)?.filter(|_| !forgets) {
             // A record that only a late `finish` made does not show that the step has not run and been forgotten.
             Some(work) if work.identity.is_some() || !self.is_too_old(arrival) => work,
             None if self.records.exists(key) && !forgets => return Ok(()),
             _ if self.is_too_old(arrival) => {
                 if arrival.manner != Manner::History {
-                    let error =
-                        format!("the event is from {}, too old to tell whether it has been handled", event.time);
+                    let error = format!(
+                        "the event is from {}, too old to tell whether it has been handled",
+                        event.time
+                    );
                     self.task(
                         Key::inbox(event.id, plain::HELD),
                         Act::Hold(Held::Unhandled(Box::new((**event).clone())), error),
@@ -51,43 +67,71 @@ impl Turn<'_> {
             }
             // A step has run before its saga commits, so it has been forgotten. A new record would let its trigger in again.
             None if role.index().is_some()
-                && matches!(signal, Some(Signal::Decided { decision: Decision::Commit, .. })) =>
+                && matches!(
+                    signal,
+                    Some(Signal::Decided {
+                        decision: Decision::Commit,
+                        ..
+                    })
+                ) =>
             {
                 return Ok(());
             }
-            _ => Work { handler: handler.name.clone(), forgettable: key.is(Tag::Inbox), ..Work::default() },
+            _ => Work {
+                handler: handler.name.clone(),
+                forgettable: key.is(Tag::Inbox),
+                ..Work::default()
+            },
         };
         let before = work.step.clone();
         match signal {
-            Some(verdict) if matches!(event.topic(), Topic::Verdict(_)) => work.step.hear_again(&role, verdict),
+            Some(verdict) if matches!(event.topic(), Topic::Verdict(_)) => {
+                work.step.hear_again(&role, verdict)
+            }
             Some(signal) => work.step.hear(&role, signal),
             None => work.step.invite(),
         }
         if work.step == before {
             return Ok(());
         }
-        if signal.is_none_or(|signal| matches!(signal, Signal::Succeeded { .. })) && work.step.is_open() {
+        if signal.is_none_or(|signal| matches!(signal, Signal::Succeeded { .. }))
+            && work.step.is_open()
+        {
             work.payloads.push(event.payload.clone());
         }
-        if let Some(Signal::Decided { decision: Decision::Abort(cause), .. }) = signal {
-            let compensates = work.owes.map_or(handler.spec.compensate.is_some(), |owes| owes.compensation);
+        if let Some(Signal::Decided {
+            decision: Decision::Abort(cause),
+            ..
+        }) = signal
+        {
+            let compensates = work
+                .owes
+                .map_or(handler.spec.compensate.is_some(), |owes| owes.compensation);
             work.abort = compensates.then(|| cause.clone());
         }
         if key.is(Tag::Step) {
             // A `finish` that came first made the record, and could not know that the saga exists.
             work.forgettable &= work.origin.saga.is_some();
         }
-        let run = event.saga.as_ref().filter(|_| key.is(Tag::Step)).map(|saga| EventId(saga.run.0));
+        let run = event
+            .saga
+            .as_ref()
+            .filter(|_| key.is(Tag::Step))
+            .map(|saga| EventId(saga.run.0));
         work.identity = Some(run.unwrap_or(event.id));
         // A guest's bare `#[key]` must mean the same in each of its phases.
         let to = work.origin.to.take().or(event.to.clone());
-        work.origin = Origin { to, ..Origin::of(event) };
+        work.origin = Origin {
+            to,
+            ..Origin::of(event)
+        };
         work.latest = work.latest.max(event.time).max(self.now());
         // The owner would not ask if it had heard this.
         if let (Some(Signal::Halt(_)), Some(begun)) = (signal, work.step.begun_pivot(&role)) {
             self.say(&work.origin, begun, None);
         }
-        let drops_fence = self.shared.has(Flaw::NoFence) && work.step.is_fenced() && before == Default::default();
+        let drops_fence =
+            self.shared.has(Flaw::NoFence) && work.step.is_fenced() && before == Default::default();
         self.touch(key, work, arrival.manner == Manner::Suspect);
         if drops_fence {
             self.advance(key)?;
@@ -98,14 +142,21 @@ impl Turn<'_> {
 
     /// Makes a job of what is owed, so that it waits for a build that has its handler, and is parked if none comes.
     pub(super) fn owed(&mut self, key: &Key, verdict: &Signal) -> StoreResult<()> {
-        let (Some(mut work), Signal::Decided { decision, .. }) = (self.records.get::<Work>(key)?, verdict) else {
+        let (Some(mut work), Signal::Decided { decision, .. }) =
+            (self.records.get::<Work>(key)?, verdict)
+        else {
             return Ok(());
         };
         let owes = work.owes.unwrap_or_default();
         // With nobody to wait for, a guest's role shows whether there is anything to do at all.
-        let role = Role::guest(Conduct { compensates: owes.compensation, early: true, completes: owes.completion });
+        let role = Role::guest(Conduct {
+            compensates: owes.compensation,
+            early: true,
+            completes: owes.completion,
+        });
         work.step.hear(&role, verdict);
-        if let Some(Next::Run(phase @ (Phase::Complete | Phase::Compensate))) = work.step.next(&role)
+        if let Some(Next::Run(phase @ (Phase::Complete | Phase::Compensate))) =
+            work.step.next(&role)
             && work.job.as_ref().is_none_or(|job| job.phase != phase)
         {
             if let Decision::Abort(cause) = decision {
@@ -118,8 +169,15 @@ impl Turn<'_> {
         Ok(())
     }
 
-    pub(super) fn child_ready(&mut self, key: &Key, outputs: Vec<Payload>, origin: Origin) -> StoreResult<()> {
-        let Some(mut work) = self.records.get::<Work>(key)? else { return Ok(()) };
+    pub(super) fn child_ready(
+        &mut self,
+        key: &Key,
+        outputs: Vec<Payload>,
+        origin: Origin,
+    ) -> StoreResult<()> {
+        let Some(mut work) = self.records.get::<Work>(key)? else {
+            return Ok(());
+        };
         work.step.child_ready();
         work.payloads.extend(outputs);
         work.origin.trace = origin.trace;
@@ -134,7 +192,9 @@ impl Turn<'_> {
         ended: bool,
         origin: Origin,
     ) -> StoreResult<()> {
-        let Some(mut work) = self.records.get::<Work>(key)? else { return Ok(()) };
+        let Some(mut work) = self.records.get::<Work>(key)? else {
+            return Ok(());
+        };
         work.origin.trace = origin.trace;
         if let Decision::Abort(cause) = decision
             && work.step.is_open()
@@ -153,7 +213,13 @@ impl Turn<'_> {
         if !key.is(Tag::Step) {
             self.records.delete(key);
         } else if let Some(work) = self.records.get::<Work>(key)? {
-            self.save(key, &Work { forgettable: true, ..work });
+            self.save(
+                key,
+                &Work {
+                    forgettable: true,
+                    ..work
+                },
+            );
         }
         Ok(())
     }
@@ -164,12 +230,23 @@ impl Turn<'_> {
             return Ok(());
         };
         match work.job.clone() {
-            Some(Job { phase, state: JobState::Claimed(claim), .. }) => {
-                let lost =
-                    Failure::retry(format_args!("the attempt on replica {} was never heard of again", claim.holder));
+            Some(Job {
+                phase,
+                state: JobState::Claimed(claim),
+                ..
+            }) => {
+                let lost = Failure::retry(format_args!(
+                    "the attempt on replica {} was never heard of again",
+                    claim.holder
+                ));
                 self.fail(key, work, phase, lost);
             }
-            Some(Job { phase, attempts, state: JobState::Later(due) | JobState::Queued(due), .. }) => {
+            Some(Job {
+                phase,
+                attempts,
+                state: JobState::Later(due) | JobState::Queued(due),
+                ..
+            }) => {
                 // Work that fell due before this process started may be what ended the last one.
                 let trusted = attempts == 0 && !self.shared.may_have_crashed_on(due);
                 work.set(phase, JobState::Ready { trusted });
@@ -198,12 +275,21 @@ impl Turn<'_> {
             (None, false) if key.is(Tag::Timer) => self.records.delete(key),
             (None, _) if key.is(Tag::Step) && due.is_some_and(|due| due <= self.now()) => {
                 if let Some((_, result)) = &work.answer {
-                    self.park_unused(key, work, result.clone(), "its step never came to wait for it");
+                    self.park_unused(
+                        key,
+                        work,
+                        result.clone(),
+                        "its step never came to wait for it",
+                    );
                 }
                 self.delete_mark(key, work.latest);
             }
             (None, false) if key.is(Tag::Inbox) => {
-                _ = self.records.set(key, Some(Bytes::new()), due.max(Some(self.expiry(self.now()))))
+                _ = self.records.set(
+                    key,
+                    Some(Bytes::new()),
+                    due.max(Some(self.expiry(self.now()))),
+                )
             }
             _ => self.records.put(key, work, due),
         }
@@ -212,18 +298,30 @@ impl Turn<'_> {
     /// The work's handler and its role, if this build has the one and the work knows the other.
     pub(super) fn part(&self, work: &Work) -> Option<(std::sync::Arc<Handler>, Role)> {
         let handler = self.shared.registry.handlers.get(&work.handler)?;
-        let owes = work.owes.filter(|_| !self.shared.has(Flaw::ObligationsForgotten));
-        Some((handler.clone(), handler.role(work.origin.saga.as_ref(), owes)?))
+        let owes = work
+            .owes
+            .filter(|_| !self.shared.has(Flaw::ObligationsForgotten));
+        Some((
+            handler.clone(),
+            handler.role(work.origin.saga.as_ref(), owes)?,
+        ))
     }
 
     /// Follows the state machine until it is at rest, or calls for a method that is free to run.
     pub(super) fn advance(&mut self, key: &Key) -> StoreResult<Option<(Work, Phase)>> {
-        let Some(mut work) = self.records.work(key)? else { return Ok(None) };
-        let is_ready = |work: &Work| work.job.as_ref().is_none_or(|job| matches!(job.state, JobState::Ready { .. }));
+        let Some(mut work) = self.records.work(key)? else {
+            return Ok(None);
+        };
+        let is_ready = |work: &Work| {
+            work.job
+                .as_ref()
+                .is_none_or(|job| matches!(job.state, JobState::Ready { .. }))
+        };
         let Some((handler, role)) = self.part(&work) else {
             if !self.shared.registry.handlers.contains_key(&work.handler) && is_ready(&work) {
                 let phase = work.job.as_ref().map_or(Phase::Forward, |job| job.phase);
-                let unknown = Failure::newer(format_args!("this build has no handler `{}`", work.handler));
+                let unknown =
+                    Failure::newer(format_args!("this build has no handler `{}`", work.handler));
                 self.fail(key, work, phase, unknown);
             }
             return Ok(None);
@@ -233,11 +331,19 @@ impl Turn<'_> {
             match work.step.next(&role) {
                 None => break None,
                 Some(Next::Run(phase)) => break Some(phase),
-                Some(Next::Reject(cause)) => self.conclude(&mut work, &handler, &role, Ending::Rejected(cause), None),
+                Some(Next::Reject(cause)) => {
+                    self.conclude(&mut work, &handler, &role, Ending::Rejected(cause), None)
+                }
                 Some(Next::Finish) => match work.answer.clone() {
                     Some((true, event)) => {
                         work.answer = None;
-                        self.conclude(&mut work, &handler, &role, Ending::Succeeded, Some((event, None)))
+                        self.conclude(
+                            &mut work,
+                            &handler,
+                            &role,
+                            Ending::Succeeded,
+                            Some((event, None)),
+                        )
                     }
                     Some((false, event)) if work.step.may_reject(&role) => {
                         work.answer = None;
@@ -245,8 +351,20 @@ impl Turn<'_> {
                         self.conclude(&mut work, &handler, &role, ending, Some((event, None)));
                     }
                     _ => {
-                        if !matches!(work.job, Some(Job { state: JobState::Parked(_), .. })) {
-                            self.park(key, &mut work, Phase::Forward, role.index(), super::job::CANNOT_REJECT.into());
+                        if !matches!(
+                            work.job,
+                            Some(Job {
+                                state: JobState::Parked(_),
+                                ..
+                            })
+                        ) {
+                            self.park(
+                                key,
+                                &mut work,
+                                Phase::Forward,
+                                role.index(),
+                                super::job::CANNOT_REJECT.into(),
+                            );
                         }
                         self.save(key, &work);
                         return Ok(None);
@@ -254,10 +372,9 @@ impl Turn<'_> {
                 },
                 Some(Next::TellChild(commit)) => {
                     work.step.told_child();
-                    work.child
-                        .clone()
-                        .into_iter()
-                        .for_each(|child| self.task(child, Act::Inherit(commit, work.origin.clone())));
+                    work.child.clone().into_iter().for_each(|child| {
+                        self.task(child, Act::Inherit(commit, work.origin.clone()))
+                    });
                 }
                 Some(Next::Announce(signal)) => {
                     work.step.announced();
@@ -268,14 +385,21 @@ impl Turn<'_> {
                 }
             }
         };
-        if work.job.as_ref().is_some_and(|job| Some(job.phase) != wanted) && !work.step.is_in_flight() {
+        if work
+            .job
+            .as_ref()
+            .is_some_and(|job| Some(job.phase) != wanted)
+            && !work.step.is_in_flight()
+        {
             self.drop_job(key, &mut work);
         }
         let has_dropped_result = self.drop_unused_result(key, &mut work);
         if work.step != before || had_job != work.job.is_some() || has_dropped_result {
             self.save(key, &work);
         }
-        Ok(wanted.filter(|_| is_ready(&work)).map(|phase| (work, phase)))
+        Ok(wanted
+            .filter(|_| is_ready(&work))
+            .map(|phase| (work, phase)))
     }
 
     /// Ends the forward phase, and tells the others. `event` is the user's event that says so.
@@ -290,7 +414,8 @@ impl Turn<'_> {
         let was_answered = work.step.next(role) == Some(Next::Finish);
         let mut signal = work.step.end(role, ending);
         if work.step.has_succeeded() {
-            work.payloads.extend(event.as_ref().map(|(event, _)| event.clone()));
+            work.payloads
+                .extend(event.as_ref().map(|(event, _)| event.clone()));
         }
         if !work.step.is_open() {
             // A later build's methods may take events that this one's do not, so it is all of them or none.
@@ -316,8 +441,18 @@ impl Turn<'_> {
     /// Forgets the job, and says so if a person was asked to look at it.
     pub(super) fn drop_job(&mut self, key: &Key, work: &mut Work) {
         work.latest = work.latest.max(self.now());
-        if let Some(Job { state: JobState::Parked(parked), .. }) = work.job.take() {
-            self.notify(&Origin { event: Some(parked), ..work.origin.clone() }, &Notice::Unparked(parked));
+        if let Some(Job {
+            state: JobState::Parked(parked),
+            ..
+        }) = work.job.take()
+        {
+            self.notify(
+                &Origin {
+                    event: Some(parked),
+                    ..work.origin.clone()
+                },
+                &Notice::Unparked(parked),
+            );
             self.task(parked_key(parked), Act::Forget);
             tracing::info!(service = %self.shared.name, ?key, "parked work is released");
         }

@@ -70,7 +70,9 @@ pub(crate) fn decode<T: Entity>(key: &str, stored: &Bytes) -> Result<(T, Unknown
         None => unknown.in_list = true,
     };
     let mut reader = serde_json::Deserializer::from_slice(&body.0);
-    let entity = match serde_ignored::deserialize(&mut reader, note).and_then(|entity| reader.end().map(|()| entity)) {
+    let entity = match serde_ignored::deserialize(&mut reader, note)
+        .and_then(|entity| reader.end().map(|()| entity))
+    {
         Ok(entity) => entity,
         // Pavane stores nothing but JSON, so this is damage even where no checksum says so.
         Err(error) if error.classify() != Category::Data && body.parse::<Json>().is_err() => {
@@ -83,7 +85,8 @@ pub(crate) fn decode<T: Entity>(key: &str, stored: &Bytes) -> Result<(T, Unknown
         return Ok((entity, UnknownFields::default()));
     }
     if !paths.is_empty() {
-        let whole = JsonTree::parse(&body).map_err(|error| unreadable::<T>(T::NAME, &body, &error, false))?;
+        let whole = JsonTree::parse(&body)
+            .map_err(|error| unreadable::<T>(T::NAME, &body, &error, false))?;
         for path in paths {
             match path.iter().try_fold(&whole, |value, key| value.get(key)) {
                 Some(value) => unknown.fields.push((path, value.clone())),
@@ -107,15 +110,25 @@ fn keys_to(path: &serde_ignored::Path<'_>) -> Option<Vec<String>> {
 pub(crate) fn encode<T: Entity>(entity: &T, unknown: &UnknownFields) -> Result<Bytes> {
     if unknown.in_list {
         let advice = "raise its `version` if they were removed on purpose";
-        return Err(Failure::newer(format!("`{}` has fields that this build would drop: {advice}", T::NAME)));
+        return Err(Failure::newer(format!(
+            "`{}` has fields that this build would drop: {advice}",
+            T::NAME
+        )));
     }
     let (mut json, _) = super::write(T::NAME, entity)?;
     if !unknown.fields.is_empty() {
-        json = unknown.add_to(&json).map_err(|error| super::unwritable(T::NAME, error))?;
+        json = unknown
+            .add_to(&json)
+            .map_err(|error| super::unwritable(T::NAME, error))?;
     }
     let bytes = VERSION_BYTES + json.0.len();
     if bytes > MAX_ENTITY_BYTES {
-        return Err(Error::TooLarge { name: T::NAME.into(), bytes, limit: MAX_ENTITY_BYTES }.into());
+        return Err(Error::TooLarge {
+            name: T::NAME.into(),
+            bytes,
+            limit: MAX_ENTITY_BYTES,
+        }
+        .into());
     }
     let mut stored = Vec::with_capacity(bytes + CHECKSUM_BYTES);
     stored.put_u32_le(T::VERSION);
@@ -129,8 +142,9 @@ impl UnknownFields {
         let mut whole = JsonTree::parse(json)?;
         for (path, value) in &self.fields {
             if let Some((last, above)) = path.split_last()
-                && let Some(JsonTree::Object(parent)) =
-                    above.iter().try_fold(&mut whole, |value, key| value.get_mut(key))
+                && let Some(JsonTree::Object(parent)) = above
+                    .iter()
+                    .try_fold(&mut whole, |value, key| value.get_mut(key))
             {
                 parent.entry(last.clone()).or_insert_with(|| value.clone());
             }
@@ -156,17 +170,25 @@ mod tests {
     }
 
     fn read(stored: &[u8]) -> Result<Account, Error> {
-        decode("ann", &Bytes::copy_from_slice(stored)).map(|(account, _)| account).map_err(Failure::into_error)
+        decode("ann", &Bytes::copy_from_slice(stored))
+            .map(|(account, _)| account)
+            .map_err(Failure::into_error)
     }
 
     #[test]
     fn the_stored_bytes_do_not_change() {
-        assert_eq!(stored(), "\x01\0\0\0{\"cents\":1250}\r\r\r\t\n\t\r \r\n \n\n  \r");
+        assert_eq!(
+            stored(),
+            "\x01\0\0\0{\"cents\":1250}\r\r\r\t\n\t\r \r\n \n\n  \r"
+        );
     }
 
     #[test]
     fn a_reader_that_knows_no_checksum_sees_a_version_and_json() {
-        assert_eq!(serde_json::from_slice::<Account>(&stored()[VERSION_BYTES..]).unwrap(), Account { cents: 1250 });
+        assert_eq!(
+            serde_json::from_slice::<Account>(&stored()[VERSION_BYTES..]).unwrap(),
+            Account { cents: 1250 }
+        );
     }
 
     #[test]
@@ -183,7 +205,10 @@ mod tests {
             for byte in (0..=u8::MAX).filter(|&byte| byte != sound[at]) {
                 let mut changed = sound.to_vec();
                 changed[at] = byte;
-                assert!(matches!(read(&changed), Err(Error::Damaged(_))), "{changed:?}");
+                assert!(
+                    matches!(read(&changed), Err(Error::Damaged(_))),
+                    "{changed:?}"
+                );
             }
         }
     }
@@ -192,14 +217,21 @@ mod tests {
     fn a_value_that_is_cut_short_is_noticed_or_still_whole() {
         let sound = stored();
         for length in (0..sound.len()).filter(|&length| length != content(&sound).len()) {
-            assert!(matches!(read(&sound[..length]), Err(Error::Damaged(_))), "{length}");
+            assert!(
+                matches!(read(&sound[..length]), Err(Error::Damaged(_))),
+                "{length}"
+            );
         }
     }
 
     #[test]
     fn an_unknown_field_keeps_every_digit() {
         let json = r#"{"cents":1,"wei":123456789012345678901234567890}"#;
-        let (account, unknown) = decode::<Account>("ann", &format!("\x01\0\0\0{json}").into()).unwrap();
-        assert_eq!(&content(&encode(&account, &unknown).unwrap())[VERSION_BYTES..], json.as_bytes());
+        let (account, unknown) =
+            decode::<Account>("ann", &format!("\x01\0\0\0{json}").into()).unwrap();
+        assert_eq!(
+            &content(&encode(&account, &unknown).unwrap())[VERSION_BYTES..],
+            json.as_bytes()
+        );
     }
 }

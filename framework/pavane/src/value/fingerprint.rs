@@ -66,7 +66,10 @@ impl std::error::Error for Unwritable {}
 
 impl ser::Error for Unwritable {
     fn custom<T: fmt::Display>(problem: T) -> Self {
-        Self { problem: problem.to_string(), fields: Vec::new() }
+        Self {
+            problem: problem.to_string(),
+            fields: Vec::new(),
+        }
     }
 }
 
@@ -92,17 +95,28 @@ pub(super) struct Walk<'a> {
 impl<'a> Walk<'a> {
     /// For two values of one type, in one process.
     pub fn exact() -> Self {
-        Self { counts_type_names: true, ..Self::default() }
+        Self {
+            counts_type_names: true,
+            ..Self::default()
+        }
     }
 
     /// Takes every list for a set, since a set of an unknown type looks like a list. Keeps the fields' fingerprints.
     pub fn lenient(left_out: &'a [&'a str]) -> Self {
-        Self { ignores_order: true, left_out, fields: Some(Vec::new()), ..Self::exact() }
+        Self {
+            ignores_order: true,
+            left_out,
+            fields: Some(Vec::new()),
+            ..Self::exact()
+        }
     }
 
     /// For a fingerprint that is stored, and so must outlive the renaming of a type.
     pub fn lasting(left_out: &'a [&'a str]) -> Self {
-        Self { left_out, ..Self::default() }
+        Self {
+            left_out,
+            ..Self::default()
+        }
     }
 
     pub fn fingerprint<T: Serialize + ?Sized>(&mut self, value: &T) -> Result {
@@ -114,13 +128,19 @@ impl<'a> Walk<'a> {
     }
 
     fn named(&self, name: &str, hash: u64) -> u64 {
-        if self.counts_type_names { xxh3_64_with_seed(name.as_bytes(), hash) } else { hash }
+        if self.counts_type_names {
+            xxh3_64_with_seed(name.as_bytes(), hash)
+        } else {
+            hash
+        }
     }
 
     fn enter(&mut self) -> Result<()> {
         self.depth += 1;
         if self.depth > MAX_DEPTH {
-            return Err(ser::Error::custom("it is nested deeper than JSON can be read"));
+            return Err(ser::Error::custom(
+                "it is nested deeper than JSON can be read",
+            ));
         }
         Ok(())
     }
@@ -128,14 +148,22 @@ impl<'a> Walk<'a> {
     fn open(&mut self, seed: u64, is_ordered: bool) -> Result<Parts<'_, 'a>> {
         self.enter()?;
         let is_ordered = is_ordered && !self.ignores_order;
-        Ok(Parts { walk: self, seed, is_ordered, hash: 0, key: 0 })
+        Ok(Parts {
+            walk: self,
+            seed,
+            is_ordered,
+            hash: 0,
+            key: 0,
+        })
     }
 }
 
 /// Serde hands over a set just as it does a list, so only the name of the type tells them apart.
 fn is_hash_set<T>() -> bool {
     let name = std::any::type_name::<T>();
-    let outermost = name.split_once('<').map_or(name, |(outermost, _)| outermost);
+    let outermost = name
+        .split_once('<')
+        .map_or(name, |(outermost, _)| outermost);
     outermost.ends_with("HashSet") || outermost.ends_with("BinaryHeap")
 }
 
@@ -175,7 +203,11 @@ impl<'w, 'a> Serializer for &'w mut Walk<'a> {
     }
 
     fn serialize_i128(self, value: i128) -> Result {
-        let kind = if value < 0 { Kind::Negative } else { Kind::Natural };
+        let kind = if value < 0 {
+            Kind::Negative
+        } else {
+            Kind::Natural
+        };
         Ok(kind.hash(&value.to_le_bytes()))
     }
 
@@ -226,7 +258,11 @@ impl<'w, 'a> Serializer for &'w mut Walk<'a> {
         Ok(Kind::Variant.hash(variant.as_bytes()))
     }
 
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: &'static str, value: &T) -> Result {
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(
+        self,
+        name: &'static str,
+        value: &T,
+    ) -> Result {
         let inner = self.fingerprint(value)?;
         Ok(self.named(name, inner))
     }
@@ -308,7 +344,11 @@ pub(super) struct Parts<'w, 'a> {
 
 impl Parts<'_, '_> {
     fn add(&mut self, part: u64) {
-        self.hash = if self.is_ordered { combine(self.hash, part) } else { self.hash.wrapping_add(part) };
+        self.hash = if self.is_ordered {
+            combine(self.hash, part)
+        } else {
+            self.hash.wrapping_add(part)
+        };
     }
 
     fn item<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<()> {

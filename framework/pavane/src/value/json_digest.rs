@@ -22,7 +22,9 @@ fn digest(body: &Json, spell: fn(&str) -> Option<String>) -> serde_json::Result<
         let JsonTree::Scalar(raw) = value else { return };
         if raw.get().starts_with('"') {
             *value = JsonTree::string(&text);
-        } else if let Some(number) = spell(&text).and_then(|number| RawValue::from_string(number).ok()) {
+        } else if let Some(number) =
+            spell(&text).and_then(|number| RawValue::from_string(number).ok())
+        {
             *raw = number;
         }
     });
@@ -44,17 +46,29 @@ impl Decimal {
         let (mantissa, exponent) = number.split_once(['e', 'E']).unwrap_or((number, "0"));
         let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
         let exponent = i64::from(exponent.parse::<i32>().ok()?) - fraction.len() as i64;
-        Some(Self { sign, digits: [whole, fraction].concat(), exponent })
+        Some(Self {
+            sign,
+            digits: [whole, fraction].concat(),
+            exponent,
+        })
     }
 
     /// Without zeros at either end, so that equal numbers are equal.
     fn trimmed(self) -> Self {
         let significant = self.digits.trim_matches('0');
         if significant.is_empty() {
-            return Self { sign: "", digits: "0".into(), exponent: 0 };
+            return Self {
+                sign: "",
+                digits: "0".into(),
+                exponent: 0,
+            };
         }
         let zeros = self.digits.len() - self.digits.trim_end_matches('0').len();
-        Self { sign: self.sign, digits: significant.into(), exponent: self.exponent + zeros as i64 }
+        Self {
+            sign: self.sign,
+            digits: significant.into(),
+            exponent: self.exponent + zeros as i64,
+        }
     }
 }
 
@@ -65,12 +79,18 @@ fn is_64_bit_integer(number: &str) -> bool {
 /// The one spelling of a number. It is `serde_json`'s own wherever that loses nothing.
 fn exact_spelling(number: &str) -> Option<String> {
     let decimal = Decimal::parse(number)?.trimmed();
-    let Decimal { sign, digits, exponent } = &decimal;
+    let Decimal {
+        sign,
+        digits,
+        exponent,
+    } = &decimal;
     let usual = match exponent {
-        0..20 => Some(format!("{sign}{digits}{}", "0".repeat(*exponent as usize))).filter(|it| is_64_bit_integer(it)),
+        0..20 => Some(format!("{sign}{digits}{}", "0".repeat(*exponent as usize)))
+            .filter(|it| is_64_bit_integer(it)),
         20.. => None,
-        ..0 => Some(Value::from(number.parse::<f64>().ok()?).to_string())
-            .filter(|shortest| Decimal::parse(shortest).is_some_and(|shortest| shortest.trimmed() == decimal)),
+        ..0 => Some(Value::from(number.parse::<f64>().ok()?).to_string()).filter(|shortest| {
+            Decimal::parse(shortest).is_some_and(|shortest| shortest.trimmed() == decimal)
+        }),
     };
     // `serde_json` never writes a capital E, so no rounded number is spelled like this.
     Some(usual.unwrap_or_else(|| format!("{sign}{digits}E{exponent}")))
@@ -81,17 +101,28 @@ fn rounded_spelling(number: &str) -> Option<String> {
     if is_64_bit_integer(number) {
         return None;
     }
-    let Decimal { sign, digits, mut exponent } = Decimal::parse(number)?;
+    let Decimal {
+        sign,
+        digits,
+        mut exponent,
+    } = Decimal::parse(number)?;
     let mut significand = 0u64;
     for (at, digit) in digits.bytes().enumerate() {
-        let Some(longer) = significand.checked_mul(10).and_then(|tens| tens.checked_add((digit - b'0').into())) else {
+        let Some(longer) = significand
+            .checked_mul(10)
+            .and_then(|tens| tens.checked_add((digit - b'0').into()))
+        else {
             exponent += (digits.len() - at) as i64;
             break;
         };
         significand = longer;
     }
     let power: f64 = format!("1e{}", exponent.abs()).parse().ok()?;
-    let size = if exponent < 0 { significand as f64 / power } else { significand as f64 * power };
+    let size = if exponent < 0 {
+        significand as f64 / power
+    } else {
+        significand as f64 * power
+    };
     Number::from_f64(if sign.is_empty() { size } else { -size }).map(|number| number.to_string())
 }
 
@@ -106,7 +137,10 @@ mod tests {
     #[test]
     fn the_spelling_of_a_request_does_not_count() {
         let same = [
-            (r#"{"a":1,"b":[true,null]}"#, "\u{feff}{ \"b\": [true, null],\n \"a\": 1 }"),
+            (
+                r#"{"a":1,"b":[true,null]}"#,
+                "\u{feff}{ \"b\": [true, null],\n \"a\": 1 }",
+            ),
             (r#"{"é":"a/é"}"#, r#"{"\u00e9":"a\/\u00E9"}"#),
             ("[5,1200,0,0.5,-1.25]", "[5.0,1.2e3,-0.0,50E-2,-1.2500]"),
             ("100000000000000000000000", "1e23"),
@@ -135,15 +169,23 @@ mod tests {
     #[test]
     fn an_ordinary_request_has_the_digest_that_the_first_release_gave_it() {
         let first_release = xxh3_128(br#"{"cents":-5,"name":"Ann","rate":9.99}"#);
-        assert_eq!(of(r#"{"name": "Ann", "rate": 9.99, "cents": -5}"#), first_release);
+        assert_eq!(
+            of(r#"{"name": "Ann", "rate": 9.99, "cents": -5}"#),
+            first_release
+        );
     }
 
     #[test]
     fn the_first_releases_rounding_is_reproduced() {
-        let body = Json("[55.393536131272924,31.704939908360842,5.0,-0,1e3,-7,123456789012345678901234567890]".into());
+        let body = Json(
+            "[55.393536131272924,31.704939908360842,5.0,-0,1e3,-7,123456789012345678901234567890]"
+                .into(),
+        );
         assert_eq!(
             of_first_release(&body),
-            Some(xxh3_128(b"[55.39353613127293,31.70493990836084,5.0,-0.0,1000.0,-7,1.2345678901234568e+29]"))
+            Some(xxh3_128(
+                b"[55.39353613127293,31.70493990836084,5.0,-0.0,1000.0,-7,1.2345678901234568e+29]"
+            ))
         );
     }
 }

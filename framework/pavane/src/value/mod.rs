@@ -24,11 +24,15 @@ pub(crate) fn write<T: Serialize + DeserializeOwned>(
     value: &T,
 ) -> Result<(Json, Vec<&'static str>), Error> {
     let mut walk = Walk::exact();
-    let written = walk.fingerprint(value).map_err(|error| unwritable(name, error))?;
+    let written = walk
+        .fingerprint(value)
+        .map_err(|error| unwritable(name, error))?;
     let json = Json::of(value).map_err(|error| unwritable(name, error))?;
     let read: T = json.parse().map_err(|error| {
         let cause = secret::explain::<T>(&json, &error, !walk.secrets.is_empty());
-        Error::Invalid(format!("`{name}` could not be read back from its own JSON: {cause}"))
+        Error::Invalid(format!(
+            "`{name}` could not be read back from its own JSON: {cause}"
+        ))
     })?;
     if Walk::exact().fingerprint(&read) != Ok(written) {
         check_difference(value, &read, &json).map_err(|place| {
@@ -42,7 +46,9 @@ pub(crate) fn write<T: Serialize + DeserializeOwned>(
 
 /// Encodes a value whose type cannot be read, and refuses at least what JSON cannot hold.
 pub(crate) fn write_only(name: &str, value: &impl Serialize) -> Result<Json, Error> {
-    Walk::exact().fingerprint(value).map_err(|error| unwritable(name, error))?;
+    Walk::exact()
+        .fingerprint(value)
+        .map_err(|error| unwritable(name, error))?;
     Json::of(value).map_err(|error| unwritable(name, error))
 }
 
@@ -51,7 +57,11 @@ fn unwritable(name: &str, error: impl std::fmt::Display) -> Error {
 }
 
 /// Accepts the differences that a type has on purpose. For any other, the error says where it is.
-fn check_difference<T: Serialize + DeserializeOwned>(written: &T, read: &T, json: &Json) -> Result<(), String> {
+fn check_difference<T: Serialize + DeserializeOwned>(
+    written: &T,
+    read: &T,
+    json: &Json,
+) -> Result<(), String> {
     // A field with `skip_deserializing` is written for other readers.
     let mut write_only = Vec::new();
     let note = |path: serde_ignored::Path<'_>| {
@@ -59,7 +69,8 @@ fn check_difference<T: Serialize + DeserializeOwned>(written: &T, read: &T, json
             write_only.push(key);
         }
     };
-    let _: Result<T, _> = serde_ignored::deserialize(&mut serde_json::Deserializer::from_slice(&json.0), note);
+    let _: Result<T, _> =
+        serde_ignored::deserialize(&mut serde_json::Deserializer::from_slice(&json.0), note);
     let write_only: Vec<&str> = write_only.iter().map(String::as_str).collect();
     let walk_over = |value: &T| {
         let mut walk = Walk::lenient(&write_only);
@@ -73,7 +84,10 @@ fn check_difference<T: Serialize + DeserializeOwned>(written: &T, read: &T, json
         return Ok(());
     }
     let unchanged = std::collections::BTreeSet::from_iter(fields_after);
-    match fields_before.iter().find(|field| !unchanged.contains(field)) {
+    match fields_before
+        .iter()
+        .find(|field| !unchanged.contains(field))
+    {
         Some((field, _)) => Err(format!(" in `{field}`")),
         None => Err(String::new()),
     }

@@ -32,19 +32,29 @@ pub(crate) struct Digests {
 impl Digests {
     /// For a request that Pavane itself makes once, such as a child saga's.
     pub fn of_bytes(body: &Json) -> Self {
-        Self { current: xxh3_128(&body.0), first_release: None, had_earlier_shape: None }
+        Self {
+            current: xxh3_128(&body.0),
+            first_release: None,
+            had_earlier_shape: None,
+        }
     }
 
     pub fn of_event<E: Event>(request: &E) -> Result<Self, Error> {
         let mut walk = Walk::lasting(&[]);
-        let fingerprint = walk.fingerprint(request).map_err(|error| super::unwritable(E::NAME, error))?;
+        let fingerprint = walk
+            .fingerprint(request)
+            .map_err(|error| super::unwritable(E::NAME, error))?;
         // This fails for a number that does not fit 64 bits.
         let sorted = serde_json::to_value(request).ok().map(sorted_digest);
         let current = match sorted {
             Some(sorted) if !walk.has_hash_set => sorted,
             _ => fingerprint.into(),
         };
-        Ok(Self { current, first_release: sorted, had_earlier_shape: Some(had_earlier_shape::<E>) })
+        Ok(Self {
+            current,
+            first_release: sorted,
+            had_earlier_shape: Some(had_earlier_shape::<E>),
+        })
     }
 
     /// For a request that has no Rust type.
@@ -61,7 +71,9 @@ impl Digests {
     pub fn matches(&self, request: &Payload, stored: u128) -> bool {
         self.current == stored
             || self.first_release == Some(stored)
-            || self.had_earlier_shape.is_some_and(|had_earlier_shape| had_earlier_shape(request, stored))
+            || self
+                .had_earlier_shape
+                .is_some_and(|had_earlier_shape| had_earlier_shape(request, stored))
     }
 }
 
@@ -72,9 +84,14 @@ fn sorted_digest(mut value: Value) -> u128 {
 
 /// Whether leaving out some fields gives a request that has the stored digest, and that is read as this same request.
 fn had_earlier_shape<E: Event>(payload: &Payload, stored: u128) -> bool {
-    let Ok(request) = decode::<E>(payload) else { return false };
-    let Ok(whole) = serde_json::to_value(&request) else { return false };
-    let fingerprint = |request: &E, left_out: &[&str]| Walk::lasting(left_out).fingerprint(request).ok();
+    let Ok(request) = decode::<E>(payload) else {
+        return false;
+    };
+    let Ok(whole) = serde_json::to_value(&request) else {
+        return false;
+    };
+    let fingerprint =
+        |request: &E, left_out: &[&str]| Walk::lasting(left_out).fingerprint(request).ok();
     let is_same_without = |left_out: &[&str]| {
         let read = serde_json::from_value(without(&whole, left_out));
         read.is_ok_and(|read: E| fingerprint(&read, &[]) == fingerprint(&request, &[]))
@@ -83,7 +100,11 @@ fn had_earlier_shape<E: Event>(payload: &Payload, stored: u128) -> bool {
 
     let mut names = BTreeSet::new();
     field_names(&whole, &mut names);
-    let optional: Vec<&str> = names.into_iter().take(most_tries).filter(|name| is_same_without(&[name])).collect();
+    let optional: Vec<&str> = names
+        .into_iter()
+        .take(most_tries)
+        .filter(|name| is_same_without(&[name]))
+        .collect();
 
     // A deploy adds few fields, so the smallest sets come first. Each waits with the names that may still join it.
     let mut sets = VecDeque::from([(Vec::new(), optional.as_slice())]);
@@ -121,8 +142,11 @@ fn field_names<'a>(value: &'a Value, names: &mut BTreeSet<&'a str>) {
 fn without(value: &Value, names: &[&str]) -> Value {
     match value {
         Value::Object(fields) => {
-            let kept = fields.iter().filter(|(name, _)| !names.contains(&name.as_str()));
-            kept.map(|(name, value)| (name.clone(), without(value, names))).collect()
+            let kept = fields
+                .iter()
+                .filter(|(name, _)| !names.contains(&name.as_str()));
+            kept.map(|(name, value)| (name.clone(), without(value, names)))
+                .collect()
         }
         Value::Array(items) => items.iter().map(|item| without(item, names)).collect(),
         scalar => scalar.clone(),
@@ -147,14 +171,26 @@ mod tests {
 
     #[test]
     fn a_request_has_the_digest_that_the_first_release_gave_it() {
-        let request = Book { seats: [7].into(), note: None, discount: 0.1 };
-        let first_release = xxh3_128(br#"{"discount":0.10000000149011612,"note":null,"seats":[7]}"#);
+        let request = Book {
+            seats: [7].into(),
+            note: None,
+            discount: 0.1,
+        };
+        let first_release =
+            xxh3_128(br#"{"discount":0.10000000149011612,"note":null,"seats":[7]}"#);
         assert_eq!(Digests::of_event(&request).unwrap().current, first_release);
     }
 
     #[test]
     fn the_digest_of_a_request_with_a_hash_set_does_not_change() {
-        let request = Book { seats: (0..20).collect(), note: Some("aisle".into()), discount: 0.5 };
-        assert_eq!(Digests::of_event(&request).unwrap().current, 4774236542129381800);
+        let request = Book {
+            seats: (0..20).collect(),
+            note: Some("aisle".into()),
+            discount: 0.5,
+        };
+        assert_eq!(
+            Digests::of_event(&request).unwrap().current,
+            4774236542129381800
+        );
     }
 }

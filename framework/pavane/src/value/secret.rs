@@ -28,7 +28,11 @@ static REGISTERED: LazyLock<Vec<&'static SecretFields>> = LazyLock::new(|| {
 });
 
 fn registered_field(name: &str) -> Option<&'static str> {
-    REGISTERED.iter().flat_map(|secrets| secrets.fields).copied().find(|field| is_same_field(field, name))
+    REGISTERED
+        .iter()
+        .flat_map(|secrets| secrets.fields)
+        .copied()
+        .find(|field| is_same_field(field, name))
 }
 
 fn note(field: &'static str, found: &mut Vec<&'static str>) {
@@ -39,7 +43,10 @@ fn note(field: &'static str, found: &mut Vec<&'static str>) {
 
 /// Adds the secret fields of the type of this name.
 pub(super) fn note_type(type_name: &str, found: &mut Vec<&'static str>) {
-    for secrets in REGISTERED.iter().filter(|secrets| secrets.type_name == type_name) {
+    for secrets in REGISTERED
+        .iter()
+        .filter(|secrets| secrets.type_name == type_name)
+    {
         secrets.fields.iter().for_each(|field| note(field, found));
     }
 }
@@ -65,7 +72,11 @@ pub(crate) fn fields_in(body: &Json) -> Vec<&'static str> {
 /// Says why `body` is no `T`, and where. If the body may hold a secret, the text quotes nothing of it.
 ///
 /// `is_marked` says that the body is known to have secret fields.
-pub(crate) fn explain<T: DeserializeOwned>(body: &Json, error: &serde_json::Error, is_marked: bool) -> String {
+pub(crate) fn explain<T: DeserializeOwned>(
+    body: &Json,
+    error: &serde_json::Error,
+    is_marked: bool,
+) -> String {
     // Such a message says only what was expected, and at which column.
     if error.classify() != Category::Data {
         return error.to_string();
@@ -73,10 +84,19 @@ pub(crate) fn explain<T: DeserializeOwned>(body: &Json, error: &serde_json::Erro
     // The error may come before a mistake of syntax, which hides the names of the fields.
     let is_unreadable = JsonTree::parse(body).is_err();
     let may_hold_secrets = is_marked || is_unreadable || !fields_in(body).is_empty();
-    let text = body.0.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body.0);
-    let located = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(text));
+    let text = body
+        .0
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(&body.0);
+    let located =
+        serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(text));
     let mut path = String::new();
-    for segment in located.as_ref().err().into_iter().flat_map(|error| error.path()) {
+    for segment in located
+        .as_ref()
+        .err()
+        .into_iter()
+        .flat_map(|error| error.path())
+    {
         if !path.is_empty() && !matches!(segment, Segment::Seq { .. }) {
             path.push('.');
         }
@@ -88,8 +108,16 @@ pub(crate) fn explain<T: DeserializeOwned>(body: &Json, error: &serde_json::Erro
             break;
         }
     }
-    let problem = if may_hold_secrets { without_values(error) } else { error.to_string() };
-    if path.is_empty() { problem } else { format!("in `{path}`, {problem}") }
+    let problem = if may_hold_secrets {
+        without_values(error)
+    } else {
+        error.to_string()
+    };
+    if path.is_empty() {
+        problem
+    } else {
+        format!("in `{path}`, {problem}")
+    }
 }
 
 /// Keeps the parts of serde's own messages that come from the type. A type's own message may quote anything.
@@ -98,8 +126,17 @@ fn without_values(error: &serde_json::Error) -> String {
     if message.starts_with("missing field `") || message.starts_with("duplicate field `") {
         return message;
     }
-    let kinds = ["invalid type", "invalid value", "invalid length", "unknown variant", "unknown field"];
-    match (kinds.iter().find(|kind| message.starts_with(**kind)), message.rsplit_once(", expected ")) {
+    let kinds = [
+        "invalid type",
+        "invalid value",
+        "invalid length",
+        "unknown variant",
+        "unknown field",
+    ];
+    match (
+        kinds.iter().find(|kind| message.starts_with(**kind)),
+        message.rsplit_once(", expected "),
+    ) {
         (Some(kind), Some((_, expected))) => format!("{kind}, expected {expected}"),
         _ => format!(
             "a value is refused at line {} column {}, for a reason that is not shown since it may quote a secret",
@@ -112,7 +149,9 @@ fn without_values(error: &serde_json::Error) -> String {
 /// Wraps a handler's method, so that no failure of it quotes a secret field of the events that it was given.
 ///
 /// Such a value gets into a message as the key of an entity, or through an error of a database or another library.
-pub fn masking_errors<F>(prepare: F) -> impl Fn(&Call, &[Payload]) -> Result<Prepared> + Send + Sync + 'static
+pub fn masking_errors<F>(
+    prepare: F,
+) -> impl Fn(&Call, &[Payload]) -> Result<Prepared> + Send + Sync + 'static
 where
     F: Fn(&Call, &[Payload]) -> Result<Prepared> + Send + Sync + 'static,
 {
@@ -120,11 +159,20 @@ where
         if !payloads.iter().any(Payload::has_secrets) {
             return prepare(call, payloads);
         }
-        let mut prepared = prepare(call, payloads).map_err(|failure| mask_failure(failure, payloads))?;
+        let mut prepared =
+            prepare(call, payloads).map_err(|failure| mask_failure(failure, payloads))?;
         let payloads = payloads.to_vec();
-        Ok(Prepared::new(std::mem::take(&mut prepared.keys), move |cx, sql| {
-            Box::pin(async move { prepared.run(cx, sql).await.map_err(|failure| mask_failure(failure, &payloads)) })
-        }))
+        Ok(Prepared::new(
+            std::mem::take(&mut prepared.keys),
+            move |cx, sql| {
+                Box::pin(async move {
+                    prepared
+                        .run(cx, sql)
+                        .await
+                        .map_err(|failure| mask_failure(failure, &payloads))
+                })
+            },
+        ))
     }
 }
 
@@ -148,8 +196,8 @@ fn mask_words(text: &str, value: &str) -> String {
     let mut copied = 0;
     for (start, _) in text.match_indices(value) {
         let end = start + value.len();
-        let is_in_word =
-            text[..start].ends_with(char::is_alphanumeric) || text[end..].starts_with(char::is_alphanumeric);
+        let is_in_word = text[..start].ends_with(char::is_alphanumeric)
+            || text[end..].starts_with(char::is_alphanumeric);
         if value.len() >= SURELY_NO_CHANCE || !is_in_word {
             masked.push_str(&text[copied..start]);
             masked.push_str(MASK);

@@ -53,7 +53,11 @@ impl Activity {
     }
 
     pub async fn first_request(&self) {
-        let _ = self.0.subscribe().wait_for(|counts| counts.has_had_request).await;
+        let _ = self
+            .0
+            .subscribe()
+            .wait_for(|counts| counts.has_had_request)
+            .await;
     }
 
     /// Waits for `limit` to return, and starts it anew each time that the connection does something.

@@ -62,11 +62,19 @@ impl Admission {
             limits,
             requests: Semaphore::new(limits.max_connections),
             room: Arc::new(Semaphore::new(limits.max_bytes)),
-            refused: meter.u64_counter("pavane.http.refused").with_description("Requests past a limit").build(),
+            refused: meter
+                .u64_counter("pavane.http.refused")
+                .with_description("Requests past a limit")
+                .build(),
         }
     }
 
-    pub async fn answer(&self, request: Request<Incoming>, slot: Slot, in_progress: InProgress) -> Response {
+    pub async fn answer(
+        &self,
+        request: Request<Incoming>,
+        slot: Slot,
+        in_progress: InProgress,
+    ) -> Response {
         let (head, mut body) = request.into_parts();
         let is_http1 = head.version < Version::HTTP_2;
         let waits_for_consent = head.headers.contains_key(header::EXPECT);
@@ -76,18 +84,28 @@ impl Admission {
             Err(why) => {
                 // Many clients send the whole body before they read. Closing on them would lose the refusal.
                 if is_http1 && !waits_for_consent && why != Refusal::TooSlow {
-                    let _ = timeout(LINGER, async { while let Some(Ok(_)) = body.frame().await {} }).await;
+                    let _ = timeout(LINGER, async {
+                        while let Some(Ok(_)) = body.frame().await {}
+                    })
+                    .await;
                 }
                 self.refuse(why)
             }
         };
         if is_http1 && (slot == Slot::Denied || response.status() == StatusCode::REQUEST_TIMEOUT) {
-            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            response
+                .headers_mut()
+                .insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         response
     }
 
-    async fn handle(&self, head: Parts, body: &mut Incoming, slot: Slot) -> Result<Response, Refusal> {
+    async fn handle(
+        &self,
+        head: Parts,
+        body: &mut Incoming,
+        slot: Slot,
+    ) -> Result<Response, Refusal> {
         // A busy process must not be taken for a dead one.
         if [READINESS, LIVENESS].contains(&head.uri.path()) && body.is_end_stream() {
             return Ok(self.route(head, Body::empty()).await);
@@ -96,13 +114,18 @@ impl Admission {
             return Err(Refusal::Connections);
         }
         let _request = self.requests.try_acquire().map_err(|_| Refusal::Requests)?;
-        let (body, _room) =
-            timeout(self.limits.read_timeout, self.read(body)).await.map_err(|_| Refusal::TooSlow)??;
+        let (body, _room) = timeout(self.limits.read_timeout, self.read(body))
+            .await
+            .map_err(|_| Refusal::TooSlow)??;
         Ok(self.route(head, body.into()).await)
     }
 
     async fn route(&self, head: Parts, body: Body) -> Response {
-        let Ok(response) = self.routes.clone().oneshot(Request::from_parts(head, body)).await;
+        let Ok(response) = self
+            .routes
+            .clone()
+            .oneshot(Request::from_parts(head, body))
+            .await;
         response
     }
 
@@ -125,7 +148,10 @@ impl Admission {
     }
 
     /// Room is taken as the bytes arrive, so a client cannot hold any by merely announcing a large body.
-    async fn read(&self, body: &mut Incoming) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>), Refusal> {
+    async fn read(
+        &self,
+        body: &mut Incoming,
+    ) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>), Refusal> {
         let mut bytes = Vec::new();
         let mut room: Option<OwnedSemaphorePermit> = None;
         loop {
@@ -140,7 +166,9 @@ impl Admission {
                     None => room = Some(more),
                 }
             }
-            let Some(frame) = body.frame().await else { return Ok((bytes, room)) };
+            let Some(frame) = body.frame().await else {
+                return Ok((bytes, room));
+            };
             if let Some(data) = frame.map_err(|_| Refusal::BrokenBody)?.data_ref() {
                 bytes.extend_from_slice(data);
             }
@@ -148,28 +176,54 @@ impl Admission {
     }
 
     fn take_room(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
-        self.room.clone().try_acquire_many_owned(u32::try_from(bytes).unwrap_or(u32::MAX)).ok()
+        self.room
+            .clone()
+            .try_acquire_many_owned(u32::try_from(bytes).unwrap_or(u32::MAX))
+            .ok()
     }
 
     fn refuse(&self, why: Refusal) -> Response {
-        let HttpLimits { max_connections, max_bytes, read_timeout, .. } = self.limits;
+        let HttpLimits {
+            max_connections,
+            max_bytes,
+            read_timeout,
+            ..
+        } = self.limits;
         let busy = |limit: String| {
             let error = format!("the server is at its limit of {limit}. Try again shortly");
             try_later(StatusCode::SERVICE_UNAVAILABLE, error, RETRY_AFTER)
         };
         let (reason, response) = match why {
-            Refusal::Connections => ("connections", busy(format!("{max_connections} connections"))),
-            Refusal::Requests => ("requests", busy(format!("{max_connections} requests in progress"))),
+            Refusal::Connections => (
+                "connections",
+                busy(format!("{max_connections} connections")),
+            ),
+            Refusal::Requests => (
+                "requests",
+                busy(format!("{max_connections} requests in progress")),
+            ),
             Refusal::Bytes => ("bytes", busy(format!("{max_bytes} bytes in flight"))),
             Refusal::TooLarge => {
-                let error = format!("the body is over the server's limit of {max_bytes} bytes in flight");
+                let error =
+                    format!("the body is over the server's limit of {max_bytes} bytes in flight");
                 ("too_large", refusal(StatusCode::PAYLOAD_TOO_LARGE, error))
             }
             Refusal::TooSlow => {
-                let error = format!("the body did not arrive within {}", humantime::format_duration(read_timeout));
-                ("too_slow", try_later(StatusCode::REQUEST_TIMEOUT, error, RETRY_AFTER))
+                let error = format!(
+                    "the body did not arrive within {}",
+                    humantime::format_duration(read_timeout)
+                );
+                (
+                    "too_slow",
+                    try_later(StatusCode::REQUEST_TIMEOUT, error, RETRY_AFTER),
+                )
             }
-            Refusal::BrokenBody => return refusal(StatusCode::BAD_REQUEST, "the body was cut short or malformed"),
+            Refusal::BrokenBody => {
+                return refusal(
+                    StatusCode::BAD_REQUEST,
+                    "the body was cut short or malformed",
+                );
+            }
         };
         self.refused.add(1, &[KeyValue::new("reason", reason)]);
         response
@@ -190,6 +244,11 @@ fn keeping<T: Send + Sync + 'static>(response: Response, guard: T) -> Response {
     }
 
     let guard = Arc::new(guard);
-    let guarded = move |bytes| Bytes::from_owner(Chunk { bytes, _guard: guard.clone() });
+    let guarded = move |bytes| {
+        Bytes::from_owner(Chunk {
+            bytes,
+            _guard: guard.clone(),
+        })
+    };
     response.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&guarded))))
 }

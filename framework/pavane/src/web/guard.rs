@@ -37,16 +37,20 @@ pub struct Guard {
 impl Guard {
     /// Refuses an address other than loopback unless there is a token. `setting` is where a user sets one.
     pub fn new(listener: &TcpListener, token: Option<&str>, setting: &str) -> Result<Self, Error> {
-        let address = listener.local_addr().map_err(|error| Error::Config(error.to_string()))?;
+        let address = listener
+            .local_addr()
+            .map_err(|error| Error::Config(error.to_string()))?;
         match token.map(str::trim) {
             Some("") => Err(empty_setting(setting)),
-            None if !address.ip().is_loopback() => {
-                Err(Error::Config(format!("{address} is not a loopback address, so {setting} must be set")))
-            }
-            Some(token) if token.len() < LEAST_TOKEN_BYTES => {
-                Err(Error::Config(format!("{setting} must have at least {LEAST_TOKEN_BYTES} characters")))
-            }
-            token => Ok(Self { token: token.map(Arc::from) }),
+            None if !address.ip().is_loopback() => Err(Error::Config(format!(
+                "{address} is not a loopback address, so {setting} must be set"
+            ))),
+            Some(token) if token.len() < LEAST_TOKEN_BYTES => Err(Error::Config(format!(
+                "{setting} must have at least {LEAST_TOKEN_BYTES} characters"
+            ))),
+            token => Ok(Self {
+                token: token.map(Arc::from),
+            }),
         }
     }
 
@@ -59,7 +63,9 @@ impl Guard {
                     Some(response) => response,
                     None => next.run(request).await,
                 };
-                response.headers_mut().extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
+                response
+                    .headers_mut()
+                    .extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
                 response
             }
         }))
@@ -67,17 +73,30 @@ impl Guard {
 
     fn refuse(&self, request: &Request) -> Option<Response> {
         let headers = request.headers();
-        let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
-        let host = text("host").or(request.uri().authority().map(Authority::as_str)).unwrap_or_default();
+        let text = |name: &str| {
+            headers
+                .get(name)
+                .map(|value| value.to_str().unwrap_or_default())
+        };
+        let host = text("host")
+            .or(request.uri().authority().map(Authority::as_str))
+            .unwrap_or_default();
         if let Some(token) = &self.token {
-            let bearer = headers.typed_get::<Authorization<Bearer>>().map(|given| given.token().to_owned());
-            let given = bearer.or(headers.typed_get::<Authorization<Basic>>().map(|given| given.password().to_owned()));
+            let bearer = headers
+                .typed_get::<Authorization<Bearer>>()
+                .map(|given| given.token().to_owned());
+            let given = bearer.or(headers
+                .typed_get::<Authorization<Basic>>()
+                .map(|given| given.password().to_owned()));
             if !given.is_some_and(|given| given.as_bytes().ct_eq(token.as_bytes()).into()) {
-                let mut response =
-                    refusal(StatusCode::UNAUTHORIZED, "give the token as a bearer token, or as the password");
-                response
-                    .headers_mut()
-                    .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"Pavane\""));
+                let mut response = refusal(
+                    StatusCode::UNAUTHORIZED,
+                    "give the token as a bearer token, or as the password",
+                );
+                response.headers_mut().insert(
+                    header::WWW_AUTHENTICATE,
+                    HeaderValue::from_static("Basic realm=\"Pavane\""),
+                );
                 return Some(response);
             }
         } else if !is_loopback(host) {
@@ -89,18 +108,28 @@ impl Guard {
         }
         let is_cross_site = match (text("sec-fetch-site"), text("origin")) {
             (Some(site), _) => !matches!(site, "same-origin" | "none"),
-            (None, origin) => {
-                origin.is_some_and(|origin| origin.split_once("://").is_none_or(|(_, origin)| origin != host))
-            }
+            (None, origin) => origin.is_some_and(|origin| {
+                origin
+                    .split_once("://")
+                    .is_none_or(|(_, origin)| origin != host)
+            }),
         };
-        (is_cross_site && !request.method().is_safe())
-            .then(|| refusal(StatusCode::FORBIDDEN, "another site's page cannot change anything here"))
+        (is_cross_site && !request.method().is_safe()).then(|| {
+            refusal(
+                StatusCode::FORBIDDEN,
+                "another site's page cannot change anything here",
+            )
+        })
     }
 }
 
 fn is_loopback(host: &str) -> bool {
     host.parse::<Authority>().is_ok_and(|host| {
-        let address = host.host().trim_matches(['[', ']']).parse::<std::net::IpAddr>();
-        host.host().eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.is_loopback())
+        let address = host
+            .host()
+            .trim_matches(['[', ']'])
+            .parse::<std::net::IpAddr>();
+        host.host().eq_ignore_ascii_case("localhost")
+            || address.is_ok_and(|address| address.is_loopback())
     })
 }

@@ -39,7 +39,11 @@ pub fn refusal(status: StatusCode, error: impl std::fmt::Display) -> Response {
 /// A [`refusal`] with a `Retry-After` header.
 fn try_later(status: StatusCode, error: impl std::fmt::Display, pause: Duration) -> Response {
     let seconds = (pause.as_secs_f64().ceil() as u64).max(1);
-    ([(header::RETRY_AFTER, HeaderValue::from(seconds))], refusal(status, error)).into_response()
+    (
+        [(header::RETRY_AFTER, HeaderValue::from(seconds))],
+        refusal(status, error),
+    )
+        .into_response()
 }
 
 /// Each error gets the status that fits it, and a body that names its cause.
@@ -52,7 +56,9 @@ impl IntoResponse for Error {
             Self::Stale { .. } => StatusCode::PRECONDITION_FAILED,
             Self::Blind => StatusCode::PRECONDITION_REQUIRED,
             Self::NotFound(_) => StatusCode::NOT_FOUND,
-            Self::Busy { retry_after, .. } => return try_later(StatusCode::SERVICE_UNAVAILABLE, self, retry_after),
+            Self::Busy { retry_after, .. } => {
+                return try_later(StatusCode::SERVICE_UNAVAILABLE, self, retry_after);
+            }
             _ if self.is_transient() => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
@@ -61,7 +67,11 @@ impl IntoResponse for Error {
             tracing::warn!(error = %self, "a request failed");
             return refusal(
                 status,
-                if self.is_transient() { "try again later" } else { "the request failed: see the service's log" },
+                if self.is_transient() {
+                    "try again later"
+                } else {
+                    "the request failed: see the service's log"
+                },
             );
         }
         refusal(status, self)
@@ -76,12 +86,21 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
     type Rejection = Response;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Response> {
-        let bytes = Bytes::from_request(request, state).await.map_err(IntoResponse::into_response)?;
+        let bytes = Bytes::from_request(request, state)
+            .await
+            .map_err(IntoResponse::into_response)?;
         let body = pavane_protocol::Json(bytes);
         body.parse().map(Self).map_err(|error| {
-            let status = if error.is_data() { StatusCode::UNPROCESSABLE_ENTITY } else { StatusCode::BAD_REQUEST };
+            let status = if error.is_data() {
+                StatusCode::UNPROCESSABLE_ENTITY
+            } else {
+                StatusCode::BAD_REQUEST
+            };
             let cause = secret::explain::<T>(&body, &error, false);
-            refusal(status, format_args!("the body cannot be read as the JSON that is expected: {cause}"))
+            refusal(
+                status,
+                format_args!("the body cannot be read as the JSON that is expected: {cause}"),
+            )
         })
     }
 }
@@ -99,26 +118,46 @@ impl<S: Send + Sync> FromRequestParts<S> for Wait {
             #[serde(default)]
             wait: f64,
         }
-        let seconds =
-            Query::<Seconds>::try_from_uri(&request.uri).ok().filter(|it| (0.0..=MAX_WAIT_SECONDS).contains(&it.wait));
+        let seconds = Query::<Seconds>::try_from_uri(&request.uri)
+            .ok()
+            .filter(|it| (0.0..=MAX_WAIT_SECONDS).contains(&it.wait));
         seconds
             .map(|it| Self(Duration::from_secs_f64(it.wait)))
-            .ok_or_else(|| Error::Invalid("wait must be a number of seconds, from 0 to 3600".into()))
+            .ok_or_else(|| {
+                Error::Invalid("wait must be a number of seconds, from 0 to 3600".into())
+            })
     }
 }
 
 /// Gives every route a span that continues the caller's trace, so that each saga joins the trace of its request.
 pub fn traced(routes: Router) -> Router {
     routes.route_layer(middleware::from_fn(async |request: Request, next: Next| {
-        let (method, route) =
-            (request.method(), request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str));
-        let span = tracing::info_span!("request", otel.name = format!("{method} {route}"), otel.kind = "server");
-        let headers = request.headers().iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)));
+        let (method, route) = (
+            request.method(),
+            request
+                .extensions()
+                .get::<MatchedPath>()
+                .map_or("", MatchedPath::as_str),
+        );
+        let span = tracing::info_span!(
+            "request",
+            otel.name = format!("{method} {route}"),
+            otel.kind = "server"
+        );
+        let headers = request
+            .headers()
+            .iter()
+            .filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)));
         let context = trace::context(&Trace::from_headers(headers));
         match span.set_parent(context.clone()) {
             Ok(()) => next.run(request).instrument(span).await,
             // No tracer is installed, so the caller's context is passed on as it is.
-            Err(_) => next.run(request).instrument(span).with_context(context).await,
+            Err(_) => {
+                next.run(request)
+                    .instrument(span)
+                    .with_context(context)
+                    .await
+            }
         }
     }))
 }
@@ -127,15 +166,25 @@ pub fn traced(routes: Router) -> Router {
 pub fn json_errors(routes: Router) -> Router {
     routes.layer(middleware::map_response(async |response: Response| {
         let kind = response.headers().get(header::CONTENT_TYPE);
-        if !response.status().is_client_error() || kind.is_some_and(|kind| !kind.as_bytes().starts_with(b"text/plain"))
+        if !response.status().is_client_error()
+            || kind.is_some_and(|kind| !kind.as_bytes().starts_with(b"text/plain"))
         {
             return response;
         }
         let (mut head, body) = response.into_parts();
-        let text = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
-        let error = if text.is_empty() { head.status.to_string() } else { String::from_utf8_lossy(&text).into_owned() };
+        let text = axum::body::to_bytes(body, usize::MAX)
+            .await
+            .unwrap_or_default();
+        let error = if text.is_empty() {
+            head.status.to_string()
+        } else {
+            String::from_utf8_lossy(&text).into_owned()
+        };
         head.headers.remove(header::CONTENT_LENGTH);
-        head.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        head.headers.insert(
+            header::CONTENT_TYPE,
+            HeaderValue::from_static("application/json"),
+        );
         Response::from_parts(head, json!({ "error": error }).to_string().into())
     }))
 }
@@ -146,13 +195,21 @@ pub fn probes(services: Vec<Service>) -> Router {
         let services = services.clone();
         get(async move || {
             let health = std::collections::BTreeMap::from_iter(
-                services.iter().map(|service| (service.name(), service.health())),
+                services
+                    .iter()
+                    .map(|service| (service.name(), service.health())),
             );
-            let status = if health.values().all(passes) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+            let status = if health.values().all(passes) {
+                StatusCode::OK
+            } else {
+                StatusCode::SERVICE_UNAVAILABLE
+            };
             (status, Json(health)).into_response()
         })
     };
-    Router::new().route(READINESS, probe(|health| health.ready)).route(LIVENESS, probe(|health| health.live))
+    Router::new()
+        .route(READINESS, probe(|health| health.ready))
+        .route(LIVENESS, probe(|health| health.live))
 }
 
 /// Listens on an address, such as `127.0.0.1:8080`.
@@ -182,12 +239,25 @@ pub async fn serve(listener: TcpListener, routes: Router, shutdown: Cancellation
 /// pavane::web::serve_within(listener, routes, limits, pavane::shutdown_signal()).await;
 /// # Ok(()) }
 /// ```
-pub async fn serve_within(listener: TcpListener, routes: Router, limits: HttpLimits, shutdown: CancellationToken) {
+pub async fn serve_within(
+    listener: TcpListener,
+    routes: Router,
+    limits: HttpLimits,
+    shutdown: CancellationToken,
+) {
     server::run(listener, routes, limits, shutdown).await
 }
 
 /// As [`serve_within`], with the limits in the service's settings, for as long as it runs. It tells why it stopped.
-pub async fn serve_with(listener: TcpListener, routes: Router, service: &Service) -> Result<(), Error> {
+pub async fn serve_with(
+    listener: TcpListener,
+    routes: Router,
+    service: &Service,
+) -> Result<(), Error> {
     let shared = &service.shared;
-    tokio::join!(service.stopped(), serve_within(listener, routes, shared.config.http, shared.killed.clone())).0
+    tokio::join!(
+        service.stopped(),
+        serve_within(listener, routes, shared.config.http, shared.killed.clone())
+    )
+    .0
 }

@@ -45,7 +45,12 @@ struct Server {
     shutdown: CancellationToken,
 }
 
-pub(super) async fn run(mut listener: TcpListener, routes: Router, limits: HttpLimits, shutdown: CancellationToken) {
+pub(super) async fn run(
+    mut listener: TcpListener,
+    routes: Router,
+    limits: HttpLimits,
+    shutdown: CancellationToken,
+) {
     let limits = within_file_limit(limits);
     let mut protocols = Builder::new(TokioExecutor::new());
     protocols.http1().max_buf_size(MAX_HEAD_BYTES);
@@ -86,7 +91,9 @@ fn within_file_limit(mut limits: HttpLimits) -> HttpLimits {
             );
         }
         Ok(_) => {}
-        Err(error) => tracing::warn!("the limit on open files cannot be raised to {wanted}: {error}"),
+        Err(error) => {
+            tracing::warn!("the limit on open files cannot be raised to {wanted}: {error}")
+        }
     }
     limits.max_connections = limits.max_connections.min(Semaphore::MAX_PERMITS);
     limits
@@ -108,7 +115,10 @@ impl Server {
             return Some(slot);
         }
         self.slot_wanted.notify_one();
-        timeout(SLOT_PATIENCE, self.slots.clone().acquire_owned()).await.ok()?.ok()
+        timeout(SLOT_PATIENCE, self.slots.clone().acquire_owned())
+            .await
+            .ok()?
+            .ok()
     }
 
     async fn serve(self: &Arc<Self>, socket: TcpStream, slot: Slot) {
@@ -119,7 +129,10 @@ impl Server {
             let in_progress = activity.begin_request();
             async move { Ok::<_, Infallible>(server.admission.answer(request, slot, in_progress).await) }
         });
-        let mut connection = pin!(self.protocols.serve_connection_with_upgrades(TokioIo::new(socket), service));
+        let mut connection = pin!(
+            self.protocols
+                .serve_connection_with_upgrades(TokioIo::new(socket), service)
+        );
         tokio::select! { biased;
             _ = &mut connection => return,
             () = self.shutdown.cancelled() => {}

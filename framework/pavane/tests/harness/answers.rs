@@ -12,7 +12,13 @@ fn paid() -> Result<Paid, Declined> {
 }
 
 async fn parked_events(service: &Service) -> Vec<String> {
-    service.parked(9).await.unwrap().iter().map(|it| it.events[0].name.to_string()).collect()
+    service
+        .parked(9)
+        .await
+        .unwrap()
+        .iter()
+        .map(|it| it.events[0].name.to_string())
+        .collect()
 }
 
 #[tokio::test]
@@ -21,7 +27,10 @@ async fn a_cancel_of_a_forgotten_or_mistyped_id_says_unknown_and_announces_nothi
     assert!(shop.run("old").await.is_committed());
     shop.test.advance(9 * DAY).await;
     for id in ["old", "mistyped", "mistyped"] {
-        assert_eq!(shop.orders.cancel::<Checkout>(id, "why not").await?, Cancellation::Unknown);
+        assert_eq!(
+            shop.orders.cancel::<Checkout>(id, "why not").await?,
+            Cancellation::Unknown
+        );
         assert!(shop.orders.status::<Checkout>(id).await?.is_none());
     }
     shop.test.advance(9 * DAY).await;
@@ -33,14 +42,31 @@ async fn a_cancel_of_a_forgotten_or_mistyped_id_says_unknown_and_announces_nothi
 async fn a_cancel_holds_against_a_request_that_asks_to_run_again() -> Result<()> {
     let (shop, _) = Shop::open().await;
     shop.orders.cancel::<Checkout>("o", "too slow").await?;
-    let saga = shop.orders.start::<Checkout>("o", &order("fine")).again().await?;
-    assert!(matches!(saga.settled().await?, Verdict::Aborted(Abort::Requested { .. })));
-    assert_eq!(shop.orders.cancel::<Checkout>("o", "still").await?, Cancellation::Aborted);
+    let saga = shop
+        .orders
+        .start::<Checkout>("o", &order("fine"))
+        .again()
+        .await?;
+    assert!(matches!(
+        saga.settled().await?,
+        Verdict::Aborted(Abort::Requested { .. })
+    ));
+    assert_eq!(
+        shop.orders.cancel::<Checkout>("o", "still").await?,
+        Cancellation::Aborted
+    );
     shop.test.quiet().await;
     assert!(shop.test.history().iter().all(|event| event.saga.is_none()));
 
-    let saga = shop.orders.start::<Checkout>("o", &order("fine")).again().await?;
-    assert!(saga.settled().await?.is_committed(), "a request after the one that was cancelled runs");
+    let saga = shop
+        .orders
+        .start::<Checkout>("o", &order("fine"))
+        .again()
+        .await?;
+    assert!(
+        saga.settled().await?.is_committed(),
+        "a request after the one that was cancelled runs"
+    );
     Ok(())
 }
 
@@ -49,9 +75,20 @@ async fn a_second_result_is_told_whether_it_agrees_with_the_first() -> Result<()
     let (shop, payments) = Shop::open().await;
     shop.test.start::<Checkout>("o", &order("wait")).await;
     let token = shop.token("o").await;
-    assert_eq!(payments.finish(Checkout::Charge, token, paid()).await?, Finish::Accepted);
-    assert_eq!(payments.finish(Checkout::Charge, token, paid()).await?, Finish::Duplicate);
-    assert_eq!(payments.finish(Checkout::Charge, token, Err(Declined::default())).await?, Finish::Conflict);
+    assert_eq!(
+        payments.finish(Checkout::Charge, token, paid()).await?,
+        Finish::Accepted
+    );
+    assert_eq!(
+        payments.finish(Checkout::Charge, token, paid()).await?,
+        Finish::Duplicate
+    );
+    assert_eq!(
+        payments
+            .finish(Checkout::Charge, token, Err(Declined::default()))
+            .await?,
+        Finish::Conflict
+    );
     Ok(())
 }
 
@@ -60,16 +97,27 @@ async fn a_result_for_a_forgotten_saga_is_unknown_and_ends_up_parked() -> Result
     let (shop, payments) = Shop::open().await;
     assert!(!shop.run("wait").await.is_committed());
     let token = shop.token("wait").await;
-    assert_eq!(payments.finish(Checkout::Charge, token, paid()).await?, Finish::TooLate);
+    assert_eq!(
+        payments.finish(Checkout::Charge, token, paid()).await?,
+        Finish::TooLate
+    );
     shop.test.advance(9 * DAY).await;
     for _ in 0..2 {
-        assert_eq!(payments.finish(Checkout::Charge, token, paid()).await?, Finish::Unknown);
+        assert_eq!(
+            payments.finish(Checkout::Charge, token, paid()).await?,
+            Finish::Unknown
+        );
     }
     shop.test.advance(9 * DAY).await;
     assert_eq!(parked_events(&payments).await, ["paid"]);
 
     let job = Target::Job(payments.parked(1).await?.remove(0).job);
-    assert!(shop.test.order("payments", Action::Discard(job)).await.is_ok());
+    assert!(
+        shop.test
+            .order("payments", Action::Discard(job))
+            .await
+            .is_ok()
+    );
     assert!(parked_events(&payments).await.is_empty());
     Ok(())
 }
@@ -79,11 +127,22 @@ async fn a_late_result_does_not_let_a_forgotten_step_run_again() -> Result<()> {
     let (shop, payments) = Shop::open().await;
     assert!(shop.run("fine").await.is_committed());
     let token = shop.token("fine").await;
-    let trigger = shop.test.history().into_iter().find(|event| event.payload.name == "reserved").unwrap();
+    let trigger = shop
+        .test
+        .history()
+        .into_iter()
+        .find(|event| event.payload.name == "reserved")
+        .unwrap();
     shop.test.advance(9 * DAY).await;
-    assert_eq!(payments.finish(Checkout::Charge, token, paid()).await?, Finish::Unknown);
+    assert_eq!(
+        payments.finish(Checkout::Charge, token, paid()).await?,
+        Finish::Unknown
+    );
     shop.test.deliver(&trigger).await;
-    assert_eq!(shop.deeds().iter().filter(|deed| *deed == "charge").count(), 1);
+    assert_eq!(
+        shop.deeds().iter().filter(|deed| *deed == "charge").count(),
+        1
+    );
     assert_eq!(parked_events(&payments).await, ["reserved"]);
     Ok(())
 }
@@ -92,11 +151,20 @@ async fn a_late_result_does_not_let_a_forgotten_step_run_again() -> Result<()> {
 async fn a_step_that_never_had_its_turn_knows_of_the_abort() -> Result<()> {
     let (shop, payments) = Shop::open().await;
     assert!(!shop.run("no stock").await.is_committed());
-    assert_eq!(payments.finish(Checkout::Charge, shop.token("no stock").await, paid()).await?, Finish::TooLate);
+    assert_eq!(
+        payments
+            .finish(Checkout::Charge, shop.token("no stock").await, paid())
+            .await?,
+        Finish::TooLate
+    );
     Ok(())
 }
 
-events!(Applied = "applied", Approved = "approved", Refused = "refused");
+events!(
+    Applied = "applied",
+    Approved = "approved",
+    Refused = "refused"
+);
 
 saga! {
     Loan {
@@ -136,9 +204,17 @@ async fn loan(approval: Result<&str, Refused>) -> Result<(Harness, Service, Verd
     let test = Harness::new();
     let bank = test.service("bank", |service| service.handle(Bank)).await;
     let token = bank.start::<Loan>("l", &Applied::default()).await?.token();
-    assert_eq!(bank.finish(Loan::Deposit, token, paid()).await?, Finish::Accepted);
+    assert_eq!(
+        bank.finish(Loan::Deposit, token, paid()).await?,
+        Finish::Accepted
+    );
     test.advance(20 * DAY).await;
-    bank.finish(Loan::Approve, token, approval.map(|script| Approved(script.into()))).await?;
+    bank.finish(
+        Loan::Approve,
+        token,
+        approval.map(|script| Approved(script.into())),
+    )
+    .await?;
     let verdict = test.settled::<Loan>("l").await;
     Ok((test, bank, verdict))
 }
@@ -162,16 +238,26 @@ async fn an_early_result_stands_for_a_step_that_succeeds_by_itself() -> Result<(
 #[tokio::test]
 async fn an_early_result_is_parked_if_its_step_rejects() -> Result<()> {
     let (_test, bank, verdict) = loan(Ok("decline at once")).await?;
-    assert_eq!((verdict.is_committed(), parked_events(&bank).await), (false, vec!["paid".into()]));
+    assert_eq!(
+        (verdict.is_committed(), parked_events(&bank).await),
+        (false, vec!["paid".into()])
+    );
     Ok(())
 }
 
 #[tokio::test]
 async fn an_early_result_is_parked_if_its_saga_aborts_first() -> Result<()> {
     let (_test, bank, verdict) = loan(Err(Refused::default())).await?;
-    assert_eq!((verdict.is_committed(), parked_events(&bank).await), (false, vec!["paid".into()]));
+    assert_eq!(
+        (verdict.is_committed(), parked_events(&bank).await),
+        (false, vec!["paid".into()])
+    );
     let token = bank.saga::<Loan>("l").await?.unwrap().token();
-    assert_eq!(bank.finish(Loan::Deposit, token, paid()).await?, Finish::Duplicate, "it is not the caller's to refund");
+    assert_eq!(
+        bank.finish(Loan::Deposit, token, paid()).await?,
+        Finish::Duplicate,
+        "it is not the caller's to refund"
+    );
     Ok(())
 }
 
@@ -185,7 +271,10 @@ async fn a_handlers_result_that_comes_too_late_is_parked_once() -> Result<()> {
         bank.emit(&Ping(token.to_string())).await?;
     }
     test.quiet().await;
-    assert!(matches!(test.status::<Loan>("l").await, Status::Settled(Verdict::Aborted(_))));
+    assert!(matches!(
+        test.status::<Loan>("l").await,
+        Status::Settled(Verdict::Aborted(_))
+    ));
     assert_eq!(parked_events(&bank).await, ["paid"]);
     Ok(())
 }
@@ -195,8 +284,12 @@ async fn a_payment_for_a_step_that_skipped_is_no_duplicate() -> Result<()> {
     let test = Harness::new();
     let bank = test.service("bank", |service| service.handle(Bank)).await;
     let token = bank.start::<Loan>("l", &Applied::default()).await?.token();
-    bank.finish(Loan::Approve, token, Ok(Approved("skip".into()))).await?;
-    assert_eq!(bank.finish(Loan::Deposit, token, paid()).await?, Finish::Conflict);
+    bank.finish(Loan::Approve, token, Ok(Approved("skip".into())))
+        .await?;
+    assert_eq!(
+        bank.finish(Loan::Deposit, token, paid()).await?,
+        Finish::Conflict
+    );
     Ok(())
 }
 
@@ -204,7 +297,10 @@ async fn a_payment_for_a_step_that_skipped_is_no_duplicate() -> Result<()> {
 async fn each_cancel_of_an_unknown_id_holds_for_a_whole_horizon() -> Result<()> {
     let (shop, _) = Shop::open().await;
     for _ in 0..2 {
-        assert_eq!(shop.orders.cancel::<Checkout>("fine", "no").await?, Cancellation::Unknown);
+        assert_eq!(
+            shop.orders.cancel::<Checkout>("fine", "no").await?,
+            Cancellation::Unknown
+        );
         shop.test.advance(7 * DAY).await;
     }
     assert!(!shop.run("fine").await.is_committed());
@@ -224,13 +320,25 @@ impl Counter {
 #[tokio::test]
 async fn a_forgotten_event_is_parked_and_a_fresh_one_handled() -> Result<()> {
     let test = Harness::new();
-    let counter = test.service("counter", |service| service.handle(Counter)).await;
+    let counter = test
+        .service("counter", |service| service.handle(Counter))
+        .await;
     counter.emit(&Ping::default()).await?;
     test.advance(8 * DAY + Duration::from_secs(5)).await;
-    let old = test.history().into_iter().find(|event| event.payload.name == "ping").unwrap();
+    let old = test
+        .history()
+        .into_iter()
+        .find(|event| event.payload.name == "ping")
+        .unwrap();
     test.deliver(&old).await;
     counter.emit(&Ping::default()).await?;
     test.quiet().await;
-    assert_eq!((count(&counter, "pings").await, parked_events(&counter).await), (2, vec!["ping".into()]));
+    assert_eq!(
+        (
+            count(&counter, "pings").await,
+            parked_events(&counter).await
+        ),
+        (2, vec!["ping".into()])
+    );
     Ok(())
 }

@@ -20,21 +20,34 @@ impl Reader {
 
 #[test]
 fn each_event_has_its_own_channel_even_if_nobody_reads_it() {
-    let service = Service::builder("a", Config::default()).handle(Reader).emits::<Unread>();
+    let service = Service::builder("a", Config::default())
+        .handle(Reader)
+        .emits::<Unread>();
     let document = pavane::asyncapi("A", "1", &[service]);
     let operations = document["operations"].as_object().unwrap().values();
     let found = operations.map(|operation| {
-        let channel = document.pointer(&operation["channel"]["$ref"].as_str().unwrap()[1..]).unwrap();
+        let channel = document
+            .pointer(&operation["channel"]["$ref"].as_str().unwrap()[1..])
+            .unwrap();
         json!([operation["action"], channel["address"]])
     });
-    let expected =
-        [["receive", "pavane.event.a.b_c"], ["receive", "pavane.event.a_b.c"], ["send", "pavane.event.a.unread"]];
+    let expected = [
+        ["receive", "pavane.event.a.b_c"],
+        ["receive", "pavane.event.a_b.c"],
+        ["send", "pavane.event.a.unread"],
+    ];
     assert_eq!(json!(Vec::from_iter(found)), json!(expected));
 }
 
 #[test]
 fn an_event_from_another_teams_stream_has_that_streams_subject() {
-    let foreign = Foreign::new::<First>("bank", "bank.paid", Identity::Position, ReadFrom::Beginning);
-    let service = Service::builder("a", Config::default()).handle(Reader).consume(foreign);
-    assert_eq!(pavane::asyncapi("A", "1", &[service])["channels"]["a_b_c"]["address"], "bank.paid");
+    let foreign =
+        Foreign::new::<First>("bank", "bank.paid", Identity::Position, ReadFrom::Beginning);
+    let service = Service::builder("a", Config::default())
+        .handle(Reader)
+        .consume(foreign);
+    assert_eq!(
+        pavane::asyncapi("A", "1", &[service])["channels"]["a_b_c"]["address"],
+        "bank.paid"
+    );
 }

@@ -53,20 +53,27 @@ impl New {
 }
 
 #[tokio::test]
-async fn a_newer_event_is_put_off_and_an_older_one_upcast_from_the_stream_or_a_timer() -> Result<()> {
+async fn a_newer_event_is_put_off_and_an_older_one_upcast_from_the_stream_or_a_timer() -> Result<()>
+{
     let test = Harness::new();
     let source = test.service("source", |service| service).await;
     let old = test.service("reader", |service| service.handle(Old)).await;
     source.emit(&OldPrice { price: 1 }).await?;
     source.emit(&Price { cents: 20 }).await?;
     test.advance(5 * MINUTE).await;
-    assert_eq!((count(&old, "sum").await, old.parked(9).await?.len()), (100, 0));
+    assert_eq!(
+        (count(&old, "sum").await, old.parked(9).await?.len()),
+        (100, 0)
+    );
 
     let new = test.service("reader", |service| service.handle(New)).await;
     source.emit(&OldPrice { price: 3 }).await?;
     test.advance(2 * DAY).await;
     test.redeliver_all().await;
-    assert_eq!((count(&new, "sum").await, count(&new, "timed").await), (420, 100));
+    assert_eq!(
+        (count(&new, "sum").await, count(&new, "timed").await),
+        (420, 100)
+    );
     Ok(())
 }
 
@@ -89,14 +96,40 @@ async fn an_old_build_writes_no_entity_back_with_fields_lost() -> Result<()> {
 
     let test = Harness::new();
     let service = test.service("users", |service| service).await;
-    let visit = |user: &mut One<Before>, _: &mut Context| Ok(std::mem::replace(&mut user.or_default().visits, 1));
+    let visit = |user: &mut One<Before>, _: &mut Context| {
+        Ok(std::mem::replace(&mut user.or_default().visits, 1))
+    };
     service
-        .update("wider", |user: &mut One<Wider>, _| Ok(user.replace(Wider { visits: 0, credit: u64::MAX }).is_some()))
+        .update("wider", |user: &mut One<Wider>, _| {
+            Ok(user
+                .replace(Wider {
+                    visits: 0,
+                    credit: u64::MAX,
+                })
+                .is_some())
+        })
         .await?;
     service.update("wider", visit).await?;
-    assert_eq!(service.get("wider").await?.map(|user| user.value), Some(Wider { visits: 1, credit: u64::MAX }));
-    service.update("newer", |user: &mut One<Newer>, _| Ok(user.replace(Newer {}).is_some())).await?;
-    assert!(service.update("newer", visit).await.unwrap_err().to_string().contains("is of version 2"));
+    assert_eq!(
+        service.get("wider").await?.map(|user| user.value),
+        Some(Wider {
+            visits: 1,
+            credit: u64::MAX
+        })
+    );
+    service
+        .update("newer", |user: &mut One<Newer>, _| {
+            Ok(user.replace(Newer {}).is_some())
+        })
+        .await?;
+    assert!(
+        service
+            .update("newer", visit)
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("is of version 2")
+    );
     Ok(())
 }
 
@@ -133,24 +166,42 @@ impl NewInventory {
 }
 
 #[tokio::test]
-async fn a_step_is_added_and_one_retired_with_sagas_in_flight_and_the_owner_deployed_first() -> Result<()> {
+async fn a_step_is_added_and_one_retired_with_sagas_in_flight_and_the_owner_deployed_first()
+-> Result<()> {
     let (shop, payments) = Shop::open().await;
-    shop.orders.start::<Checkout>("old", &order("wait")).deadline(DAY).await?;
+    shop.orders
+        .start::<Checkout>("old", &order("wait"))
+        .deadline(DAY)
+        .await?;
     shop.test.quiet().await;
     let token = shop.token("old").await;
 
-    shop.test.service("orders", |service| service.handle(NewOrders)).await;
+    shop.test
+        .service("orders", |service| service.handle(NewOrders))
+        .await;
     shop.test.start::<Reviewing>("new", &order("ok")).await;
-    shop.test.stub(Reviewing::Review, |_| Ok(Reviewed::default())).await;
+    shop.test
+        .stub(Reviewing::Review, |_| Ok(Reviewed::default()))
+        .await;
     shop.test.quiet().await;
-    payments.finish(Checkout::Charge, token, Ok(Paid::default())).await?;
+    payments
+        .finish(Checkout::Charge, token, Ok(Paid::default()))
+        .await?;
     assert!(shop.test.settled::<Reviewing>("old").await.is_committed());
 
     // Its consumer did not have the new filter when the review was published.
-    shop.test.service("inventory", |service| service.handle(NewInventory)).await;
+    shop.test
+        .service("inventory", |service| service.handle(NewInventory))
+        .await;
     tokio::time::sleep(MINUTE).await;
     assert!(shop.test.settled::<Reviewing>("new").await.is_committed());
-    assert_eq!((shop.test.events::<Reviewed>().len(), shop.test.events::<Paid>().len()), (1, 1));
+    assert_eq!(
+        (
+            shop.test.events::<Reviewed>().len(),
+            shop.test.events::<Paid>().len()
+        ),
+        (1, 1)
+    );
     Ok(())
 }
 
@@ -189,12 +240,27 @@ async fn a_foreign_event_can_start_a_saga_and_finish_a_step() -> Result<()> {
             .handle(Orders(Notes::default()))
             .handle(Inventory(Notes::default()))
             .handle(Payments(Notes::default()));
-        let service =
-            service.consume(Foreign::new::<Cart>("carts", "carts.>", Identity::Field("/id"), ReadFrom::Beginning));
-        service.consume(Foreign::new::<Settlement>("bank", "bank.*", Identity::CloudEvent, ReadFrom::Now)).handle(Edge)
+        let service = service.consume(Foreign::new::<Cart>(
+            "carts",
+            "carts.>",
+            Identity::Field("/id"),
+            ReadFrom::Beginning,
+        ));
+        service
+            .consume(Foreign::new::<Settlement>(
+                "bank",
+                "bank.*",
+                Identity::CloudEvent,
+                ReadFrom::Now,
+            ))
+            .handle(Edge)
     });
     let service = service.await;
-    for body in [json!({ "id": "c" }), json!({ "no": "id" }), json!({ "id": "c" })] {
+    for body in [
+        json!({ "id": "c" }),
+        json!({ "no": "id" }),
+        json!({ "id": "c" }),
+    ] {
         test.publish_foreign("carts.new", &body).await;
     }
     let token = service.saga::<Checkout>("c").await?.unwrap().token();
@@ -205,7 +271,10 @@ async fn a_foreign_event_can_start_a_saga_and_finish_a_step() -> Result<()> {
     .await;
     assert!(test.settled::<Checkout>("c").await.is_committed());
     assert_eq!(
-        (count(&service, "held").await, &service.parked(9).await?[0].events[0].body.0[..]),
+        (
+            count(&service, "held").await,
+            &service.parked(9).await?[0].events[0].body.0[..]
+        ),
         (1, &br#"{"no":"id"}"#[..])
     );
     Ok(())

@@ -22,7 +22,12 @@ impl Mailbox {
     }
 
     #[on]
-    fn transfer(&self, it: &Paid, #[key("a")] from: &mut One<Count>, #[key(&it.0)] to: &mut One<Count>) {
+    fn transfer(
+        &self,
+        it: &Paid,
+        #[key("a")] from: &mut One<Count>,
+        #[key(&it.0)] to: &mut One<Count>,
+    ) {
         from.or_default().0 -= 1;
         to.or_default().0 += 1;
     }
@@ -30,7 +35,9 @@ impl Mailbox {
 
 async fn mailbox() -> (Harness, Service) {
     let test = Harness::new();
-    let service = test.service("mailbox", |service| service.handle(Mailbox)).await;
+    let service = test
+        .service("mailbox", |service| service.handle(Mailbox))
+        .await;
     (test, service)
 }
 
@@ -43,7 +50,10 @@ async fn a_repeated_request_gets_the_first_answer_again() -> Result<()> {
         answers.push((updated.answer, updated.is_repeat));
     }
     test.quiet().await;
-    assert_eq!((answers, test.events::<Ping>().len()), (vec![(1, false), (2, false), (1, true)], 2));
+    assert_eq!(
+        (answers, test.events::<Ping>().len()),
+        (vec![(1, false), (2, false), (1, true)], 2)
+    );
     Ok(())
 }
 
@@ -51,14 +61,26 @@ async fn a_repeated_request_gets_the_first_answer_again() -> Result<()> {
 async fn a_stale_or_blind_write_is_refused_and_versions_never_repeat() -> Result<()> {
     let (test, service) = mailbox().await;
     let first = service.update("c", add).expecting(None).await?.version;
-    assert_eq!(service.update("c", add).expecting(None).await.err(), Some(Error::Blind));
+    assert_eq!(
+        service.update("c", add).expecting(None).await.err(),
+        Some(Error::Blind)
+    );
     let second = service.update("c", add).expecting(first).await?.version;
-    assert_eq!(service.update("c", add).expecting(first).await.err(), Some(Error::Stale { current: second }));
-    service.update("c", |count: &mut One<Count>, _| Ok(count.take().is_some())).await?;
+    assert_eq!(
+        service.update("c", add).expecting(first).await.err(),
+        Some(Error::Stale { current: second })
+    );
+    service
+        .update("c", |count: &mut One<Count>, _| Ok(count.take().is_some()))
+        .await?;
     let third = service.update("c", add).await?.version;
     test.quiet().await;
-    let emitted: Vec<Option<Version>> =
-        test.history().into_iter().filter_map(|event| event.emitter).map(|emitter| Some(emitter.version)).collect();
+    let emitted: Vec<Option<Version>> = test
+        .history()
+        .into_iter()
+        .filter_map(|event| event.emitter)
+        .map(|emitter| Some(emitter.version))
+        .collect();
     assert!(first < second && second < third);
     assert_eq!(emitted, [first, second, third]);
     Ok(())
@@ -79,18 +101,33 @@ async fn two_parameters_for_one_entity_park_instead_of_losing_a_write() -> Resul
     service.emit(&Paid("a".into())).await?;
     test.quiet().await;
     assert_eq!(count(&service, "a").await, 0);
-    assert!(service.parked(1).await?[0].error.contains("take both in one `Many`"));
+    assert!(
+        service.parked(1).await?[0]
+            .error
+            .contains("take both in one `Many`")
+    );
     Ok(())
 }
 
 #[tokio::test]
 async fn partners_are_listed_by_their_own_entity_alone() -> Result<()> {
     let (_test, service) = mailbox().await;
-    for (key, other) in [("tea", "pot"), ("tea", "cup"), ("teap", "ot"), (&"k".repeat(256), &"p".repeat(256))] {
+    for (key, other) in [
+        ("tea", "pot"),
+        ("tea", "cup"),
+        ("teap", "ot"),
+        (&"k".repeat(256), &"p".repeat(256)),
+    ] {
         service.update(&partner(key, other), add).await?;
     }
     assert_eq!(
-        Vec::from_iter(service.partners::<Count>("tea", None, 9).await?.into_iter().map(|it| it.key)),
+        Vec::from_iter(
+            service
+                .partners::<Count>("tea", None, 9)
+                .await?
+                .into_iter()
+                .map(|it| it.key)
+        ),
         ["cup", "pot"]
     );
     Ok(())
@@ -108,18 +145,35 @@ impl OpenStore {
     /// The count "c" is 1250.
     async fn new() -> Result<Self> {
         let folder = tempfile::tempdir()?;
-        let options = SqliteConnectOptions::new().filename(folder.path().join("store.db")).create_if_missing(true);
+        let options = SqliteConnectOptions::new()
+            .filename(folder.path().join("store.db"))
+            .create_if_missing(true);
         let pool = SqlitePool::connect_with(options.pragma("fullfsync", "on")).await?;
         let test = Harness::with_databases();
         let for_service = pool.clone();
-        let service = test.service("mailbox", move |service| service.pool(for_service.clone()).handle(Mailbox)).await;
-        service.update("c", |count: &mut One<Count>, _| Ok(count.replace(Count(1250)).is_some())).await?;
-        Ok(Self { test, service, pool, _folder: folder })
+        let service = test
+            .service("mailbox", move |service| {
+                service.pool(for_service.clone()).handle(Mailbox)
+            })
+            .await;
+        service
+            .update("c", |count: &mut One<Count>, _| {
+                Ok(count.replace(Count(1250)).is_some())
+            })
+            .await?;
+        Ok(Self {
+            test,
+            service,
+            pool,
+            _folder: folder,
+        })
     }
 
     async fn edit(&self, change: impl FnOnce(&mut Vec<u8>)) -> Result<()> {
-        let select = "SELECT key, value FROM pavane_record WHERE substr(value, 1, 8) = x'0100000031323530'";
-        let (key, mut value): (Vec<u8>, Vec<u8>) = sqlx::query_as(select).fetch_one(&self.pool).await?;
+        let select =
+            "SELECT key, value FROM pavane_record WHERE substr(value, 1, 8) = x'0100000031323530'";
+        let (key, mut value): (Vec<u8>, Vec<u8>) =
+            sqlx::query_as(select).fetch_one(&self.pool).await?;
         change(&mut value);
         sqlx::query("UPDATE pavane_record SET value = ? WHERE key = ?")
             .bind(value)
@@ -138,13 +192,18 @@ async fn a_flipped_digit_is_noticed_by_every_reader_until_it_is_repaired() -> Re
     assert!(matches!(repair().await, Err(Error::Conflict(_))));
 
     store.edit(|value| value[4] = b'9').await?;
-    let is_damaged = |error| matches!(error, Some(Error::Damaged(text)) if text.contains(r#"`count` "c""#));
+    let is_damaged =
+        |error| matches!(error, Some(Error::Damaged(text)) if text.contains(r#"`count` "c""#));
     assert!(is_damaged(service.get::<Count>("c").await.err()));
     assert!(is_damaged(service.list::<Count>(None, 9).await.err()));
     assert!(is_damaged(service.update("c", add).await.err()));
     service.send("c", &Order::default()).await?;
     store.test.quiet().await;
-    assert!(service.parked(1).await?[0].error.contains("`Service::repair`"));
+    assert!(
+        service.parked(1).await?[0]
+            .error
+            .contains("`Service::repair`")
+    );
 
     repair().await?;
     assert_eq!(count(service, "c").await, 1250);
@@ -154,8 +213,16 @@ async fn a_flipped_digit_is_noticed_by_every_reader_until_it_is_repaired() -> Re
 #[tokio::test]
 async fn an_unchanged_entity_is_not_written_even_if_it_has_no_checksum_yet() -> Result<()> {
     let store = OpenStore::new().await?;
-    let version = store.service.get::<Count>("c").await?.map(|count| count.version);
-    let touch = || store.service.update("c", |count: &mut One<Count>, _| Ok(count.or_default().0));
+    let version = store
+        .service
+        .get::<Count>("c")
+        .await?
+        .map(|count| count.version);
+    let touch = || {
+        store
+            .service
+            .update("c", |count: &mut One<Count>, _| Ok(count.or_default().0))
+    };
     assert_eq!(touch().await?.version, version);
     store.edit(|value| value.truncate(8)).await?;
     let touched = touch().await?;

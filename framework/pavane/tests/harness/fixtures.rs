@@ -41,7 +41,11 @@ pub const DAY: Duration = Duration::from_secs(24 * 3600);
 pub struct Count(pub i64);
 
 pub async fn count(service: &Service, key: &str) -> i64 {
-    service.get::<Count>(key).await.unwrap().map_or(0, |count| count.value.0)
+    service
+        .get::<Count>(key)
+        .await
+        .unwrap()
+        .map_or(0, |count| count.value.0)
 }
 
 /// What handlers have done, in order.
@@ -138,7 +142,8 @@ impl Payments {
 
     async fn refund(&self, paid: Option<&Paid>, call: &Call) {
         assert_ne!(call.idempotency_key(), call.forward_key());
-        self.0.add(format!("refund {} {}", call.forward_key(), paid.is_some()));
+        self.0
+            .add(format!("refund {} {}", call.forward_key(), paid.is_some()));
     }
 }
 
@@ -154,9 +159,22 @@ impl Shop {
     pub async fn half_open() -> Self {
         let (test, notes) = (Harness::new(), Notes::default());
         let [first, second] = [(); 2].map(|()| notes.clone());
-        let orders = test.service("orders", move |service| service.handle(Orders(first.clone()))).await;
-        let inventory = test.service("inventory", move |service| service.handle(Inventory(second.clone()))).await;
-        Self { test, notes, orders, inventory }
+        let orders = test
+            .service("orders", move |service| {
+                service.handle(Orders(first.clone()))
+            })
+            .await;
+        let inventory = test
+            .service("inventory", move |service| {
+                service.handle(Inventory(second.clone()))
+            })
+            .await;
+        Self {
+            test,
+            notes,
+            orders,
+            inventory,
+        }
     }
 
     pub async fn open() -> (Self, Service) {
@@ -167,16 +185,29 @@ impl Shop {
 
     pub async fn payments(&self) -> Service {
         let notes = self.notes.clone();
-        self.test.service("payments", move |service| service.handle(Payments(notes.clone()))).await
+        self.test
+            .service("payments", move |service| {
+                service.handle(Payments(notes.clone()))
+            })
+            .await
     }
 
     /// The first word of each note.
     pub fn deeds(&self) -> Vec<String> {
-        self.notes.all().iter().map(|note| note.split(' ').next().unwrap().into()).collect()
+        self.notes
+            .all()
+            .iter()
+            .map(|note| note.split(' ').next().unwrap().into())
+            .collect()
     }
 
     pub async fn token(&self, id: &str) -> pavane::Token {
-        self.orders.saga::<Checkout>(id).await.unwrap().unwrap().token()
+        self.orders
+            .saga::<Checkout>(id)
+            .await
+            .unwrap()
+            .unwrap()
+            .token()
     }
 
     pub async fn run(&self, script: &str) -> Verdict<Checkout> {
@@ -186,9 +217,9 @@ impl Shop {
 
 /// The bodies of Pavane's own events whose names end with this word.
 pub fn notices(test: &Harness, word: &str) -> Vec<serde_json::Value> {
-    let own = test
-        .history()
-        .into_iter()
-        .filter(|event| event.topic().is_own() && event.payload.name.ends_with(&format!(".{word}")));
-    own.map(|event| event.payload.body.parse::<serde_json::Value>().unwrap()).collect()
+    let own = test.history().into_iter().filter(|event| {
+        event.topic().is_own() && event.payload.name.ends_with(&format!(".{word}"))
+    });
+    own.map(|event| event.payload.body.parse::<serde_json::Value>().unwrap())
+        .collect()
 }

@@ -10,15 +10,31 @@ use tokio::time::sleep;
 use crate::fixtures::*;
 
 fn keys(shop: &Shop) -> std::collections::BTreeSet<String> {
-    shop.notes.all().iter().filter_map(|note| note.split(' ').nth(1)).map(String::from).collect()
+    shop.notes
+        .all()
+        .iter()
+        .filter_map(|note| note.split(' ').nth(1))
+        .map(String::from)
+        .collect()
 }
 
 #[tokio::test]
 async fn a_call_that_never_answers_is_compensated_by_its_key_and_with_no_output() {
     let (shop, _) = Shop::open().await;
-    assert!(matches!(shop.run("silent").await, Verdict::Aborted(Abort::Deadline)));
-    assert!(shop.deeds().ends_with(&["charge", "refund", "release", "cancel"].map(String::from)));
-    assert!(shop.notes.all().iter().any(|note| note.starts_with("refund") && note.ends_with("false")));
+    assert!(matches!(
+        shop.run("silent").await,
+        Verdict::Aborted(Abort::Deadline)
+    ));
+    assert!(
+        shop.deeds()
+            .ends_with(&["charge", "refund", "release", "cancel"].map(String::from))
+    );
+    assert!(
+        shop.notes
+            .all()
+            .iter()
+            .any(|note| note.starts_with("refund") && note.ends_with("false"))
+    );
     assert_eq!(keys(&shop).len(), 1);
 }
 
@@ -26,36 +42,56 @@ async fn a_call_that_never_answers_is_compensated_by_its_key_and_with_no_output(
 async fn a_rejection_after_a_lost_answer_is_compensated_all_the_same() {
     let (shop, _) = Shop::open().await;
     shop.run("lost, then declined").await;
-    assert_eq!(shop.deeds(), ["charge", "charge", "refund", "release", "cancel"]);
+    assert_eq!(
+        shop.deeds(),
+        ["charge", "charge", "refund", "release", "cancel"]
+    );
 }
 
 #[tokio::test]
-async fn a_call_whose_process_dies_is_made_again_with_the_same_key_within_ten_seconds() -> Result<()> {
+async fn a_call_whose_process_dies_is_made_again_with_the_same_key_within_ten_seconds() -> Result<()>
+{
     let (shop, _) = Shop::open().await;
     shop.orders.start::<Checkout>("o", &order("silent")).await?;
     sleep(Duration::from_secs(1)).await;
     shop.test.crash("payments").await;
     sleep(Duration::from_secs(8)).await;
-    assert_eq!((shop.deeds(), keys(&shop).len()), (vec!["charge".to_owned(); 2], 1));
+    assert_eq!(
+        (shop.deeds(), keys(&shop).len()),
+        (vec!["charge".to_owned(); 2], 1)
+    );
     Ok(())
 }
 
 #[tokio::test]
 async fn finish_says_whether_it_was_accepted_a_duplicate_or_too_late() -> Result<()> {
     let (shop, payments) = Shop::open().await;
-    let finish = async |id, result| payments.finish(Checkout::Charge, shop.token(id).await, result).await;
+    let finish = async |id, result| {
+        payments
+            .finish(Checkout::Charge, shop.token(id).await, result)
+            .await
+    };
     for id in ["paid", "declined", "late"] {
         shop.test.start::<Checkout>(id, &order("wait")).await;
     }
     assert_eq!(finish("paid", Ok(Paid::default())).await?, Finish::Accepted);
-    assert_eq!(finish("paid", Ok(Paid::default())).await?, Finish::Duplicate);
-    assert_eq!(finish("declined", Err(Declined::default())).await?, Finish::Accepted);
+    assert_eq!(
+        finish("paid", Ok(Paid::default())).await?,
+        Finish::Duplicate
+    );
+    assert_eq!(
+        finish("declined", Err(Declined::default())).await?,
+        Finish::Accepted
+    );
     shop.test.settled::<Checkout>("late").await;
     assert_eq!(finish("late", Ok(Paid::default())).await?, Finish::TooLate);
 
     assert!(shop.test.settled::<Checkout>("paid").await.is_committed());
     // Waiting counts as having run, so both aborts bring a refund.
-    assert_eq!(shop.deeds().iter().filter(|deed| *deed == "refund").count(), 2);
+    assert_eq!(
+        shop.deeds().iter().filter(|deed| *deed == "refund").count(),
+        2
+    );
     assert_eq!(shop.test.events::<Paid>().len(), 1);
     Ok(())
 }
@@ -63,9 +99,17 @@ async fn finish_says_whether_it_was_accepted_a_duplicate_or_too_late() -> Result
 #[tokio::test]
 async fn finish_may_come_before_the_wait_commits() -> Result<()> {
     let (shop, payments) = Shop::open().await;
-    let saga = shop.orders.start::<Checkout>("o", &order("slow wait")).await?;
+    let saga = shop
+        .orders
+        .start::<Checkout>("o", &order("slow wait"))
+        .await?;
     sleep(Duration::from_secs(1)).await;
-    assert_eq!(payments.finish(Checkout::Charge, saga.token(), Ok(Paid("early".into()))).await?, Finish::Accepted);
+    assert_eq!(
+        payments
+            .finish(Checkout::Charge, saga.token(), Ok(Paid("early".into())))
+            .await?,
+        Finish::Accepted
+    );
     assert!(saga.verdict().await?.is_committed());
     shop.test.quiet().await;
     assert_eq!(shop.test.events::<Paid>(), [Paid("early".into())]);
@@ -84,7 +128,10 @@ impl Gauge {
     #[on(concurrency = 7, timeout = "3h")]
     async fn call(&self, ping: &Ping, cx: &mut Context) {
         self.calls.fetch_add(1, Ordering::Relaxed);
-        self.most.fetch_max(self.running.fetch_add(1, Ordering::Relaxed) + 1, Ordering::Relaxed);
+        self.most.fetch_max(
+            self.running.fetch_add(1, Ordering::Relaxed) + 1,
+            Ordering::Relaxed,
+        );
         sleep(Duration::from_millis(ping.0.parse().unwrap_or(0))).await;
         self.running.fetch_sub(1, Ordering::Relaxed);
         cx.update("done", |done: &mut One<Count>| done.or_default().0 += 1);
@@ -104,7 +151,13 @@ impl Gauge {
 async fn gauge(test: &Harness) -> (Service, Arc<Gauge>) {
     let gauge = Arc::new(Gauge::default());
     let shared = gauge.clone();
-    (test.service("gauge", move |service| service.handle_shared(shared.clone())).await, gauge)
+    (
+        test.service("gauge", move |service| {
+            service.handle_shared(shared.clone())
+        })
+        .await,
+        gauge,
+    )
 }
 
 #[tokio::test]
@@ -116,7 +169,11 @@ async fn calls_overlap_up_to_their_limit_and_each_write_commits_once() -> Result
     }
     sleep(Duration::from_secs(2)).await;
     assert_eq!(
-        (count(&service, "done").await, gauge.most.load(Ordering::Relaxed), gauge.calls.load(Ordering::Relaxed)),
+        (
+            count(&service, "done").await,
+            gauge.most.load(Ordering::Relaxed),
+            gauge.calls.load(Ordering::Relaxed)
+        ),
         (100, 7, 100)
     );
     Ok(())
@@ -126,13 +183,26 @@ async fn calls_overlap_up_to_their_limit_and_each_write_commits_once() -> Result
 async fn a_long_call_keeps_its_claim_shows_its_holder_and_holds_nothing_up() -> Result<()> {
     let test = Harness::new();
     let (service, gauge) = gauge(&test).await;
-    service.emit(&Ping((30 * MINUTE).as_millis().to_string())).await?;
+    service
+        .emit(&Ping((30 * MINUTE).as_millis().to_string()))
+        .await?;
     service.emit(&Ping("1".into())).await?;
     sleep(MINUTE).await;
     assert_eq!(count(&service, "done").await, 1);
-    assert!(notices(&test, "claimed")[0]["claimed"]["holder"].as_str().unwrap().starts_with("gauge-"));
+    assert!(
+        notices(&test, "claimed")[0]["claimed"]["holder"]
+            .as_str()
+            .unwrap()
+            .starts_with("gauge-")
+    );
     test.quiet().await;
-    assert_eq!((count(&service, "done").await, gauge.calls.load(Ordering::Relaxed)), (2, 2));
+    assert_eq!(
+        (
+            count(&service, "done").await,
+            gauge.calls.load(Ordering::Relaxed)
+        ),
+        (2, 2)
+    );
     Ok(())
 }
 
@@ -145,6 +215,12 @@ async fn an_at_most_once_step_is_undone_instead_of_retried() {
         matches!(shop.test.status::<Checkout>("o").await, Status::Settled(Verdict::Aborted(Abort::Failed(why))) if why.contains("connection reset"))
     );
     // The other call is the reaction to the reservation's ping.
-    assert_eq!((count(&service, "refunds").await, notices(&shop.test, "rejected").len()), (1, 1));
+    assert_eq!(
+        (
+            count(&service, "refunds").await,
+            notices(&shop.test, "rejected").len()
+        ),
+        (1, 1)
+    );
     assert_eq!(gauge.calls.load(Ordering::Relaxed), 2);
 }

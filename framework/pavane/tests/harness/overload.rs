@@ -57,12 +57,22 @@ impl Provider {
 async fn desk_and_provider(test: &Harness) -> (Service, Arc<Provider>) {
     let provider = Arc::<Provider>::default();
     let handlers = provider.clone();
-    test.service("provider", move |service| service.handle_shared(handlers.clone())).await;
-    (test.service("desk", |service| service.handle(Desk)).await, provider)
+    test.service("provider", move |service| {
+        service.handle_shared(handlers.clone())
+    })
+    .await;
+    (
+        test.service("desk", |service| service.handle(Desk)).await,
+        provider,
+    )
 }
 
 async fn commits(desk: &Service, id: &str, deadline: Duration) -> bool {
-    let saga = desk.start::<Job>(id, &Asked).deadline(deadline).await.unwrap();
+    let saga = desk
+        .start::<Job>(id, &Asked)
+        .deadline(deadline)
+        .await
+        .unwrap();
     matches!(saga.verdict().await.unwrap(), Verdict::Committed)
 }
 
@@ -74,7 +84,11 @@ async fn at_three_times_its_capacity_a_steps_calls_still_end_in_commits() {
         sleep(Duration::from_secs(1) * number / 30).await;
         commits(&desk, &number.to_string(), Duration::from_secs(10)).await
     };
-    let committed = join_all((0..30 * 60).map(run)).await.into_iter().filter(|&committed| committed).count();
+    let committed = join_all((0..30 * 60).map(run))
+        .await
+        .into_iter()
+        .filter(|&committed| committed)
+        .count();
     assert!(committed >= 10 * 60, "{committed}");
     assert_eq!(provider.calls.load(Ordering::SeqCst), committed);
 }
@@ -83,7 +97,8 @@ async fn at_three_times_its_capacity_a_steps_calls_still_end_in_commits() {
 async fn a_call_that_cannot_end_before_the_deadline_is_not_begun() {
     let test = Harness::new();
     let (desk, provider) = desk_and_provider(&test).await;
-    let run = async |number: u32| commits(&desk, &number.to_string(), Duration::from_secs(10)).await;
+    let run =
+        async |number: u32| commits(&desk, &number.to_string(), Duration::from_secs(10)).await;
     assert_eq!(join_all((0..20).map(run)).await, [true; 20]);
     assert!(!commits(&desk, "hurried", Duration::from_secs(1)).await);
     test.settled::<Job>("hurried").await;

@@ -8,7 +8,12 @@ use tokio::time::sleep;
 use crate::events;
 use crate::fixtures::*;
 
-events!(Wired = "wired", Told = "told", Text = "text", Texted = "texted");
+events!(
+    Wired = "wired",
+    Told = "told",
+    Text = "text",
+    Texted = "texted"
+);
 
 saga! {
     Payout {
@@ -65,7 +70,11 @@ impl Wires {
 async fn payout(script: &str) -> (Harness, Service, Notes) {
     let (test, notes) = (Harness::new(), Notes::default());
     let shared = notes.clone();
-    let ledger = test.service("ledger", move |service| service.handle(Ledger(shared.clone()))).await;
+    let ledger = test
+        .service("ledger", move |service| {
+            service.handle(Ledger(shared.clone()))
+        })
+        .await;
     test.service("wires", |service| service.handle(Wires)).await;
     test.start::<Payout>("p", &order(script)).await;
     (test, ledger, notes)
@@ -84,14 +93,20 @@ async fn a_childs_only_attempt_past_the_pivot_is_parked_and_nothing_is_undone() 
 #[tokio::test]
 async fn a_cancel_is_too_late_for_a_pivot_that_waits() -> Result<()> {
     let (_test, ledger, _) = payout("wait").await;
-    assert_eq!(ledger.cancel::<Payout>("p", "").await?, Cancellation::TooLate);
+    assert_eq!(
+        ledger.cancel::<Payout>("p", "").await?,
+        Cancellation::TooLate
+    );
     Ok(())
 }
 
 #[tokio::test]
 async fn a_cancel_is_too_late_for_a_pivot_that_has_lost_an_attempt() -> Result<()> {
     let (_test, ledger, _) = payout("lost").await;
-    assert_eq!(ledger.cancel::<Payout>("p", "").await?, Cancellation::TooLate);
+    assert_eq!(
+        ledger.cancel::<Payout>("p", "").await?,
+        Cancellation::TooLate
+    );
     Ok(())
 }
 
@@ -100,14 +115,32 @@ async fn the_owner_does_not_take_a_rejection_from_past_the_pivot() {
     use pavane::tools::protocol::{Cause, Json, Signal};
 
     let (test, _, notes) = payout("fine").await;
-    let wired = test.history().into_iter().find(|event| event.payload.name == "wired").unwrap();
-    let rejection = Json::of(&Signal::Rejected { step: 2, begun: true, cause: Cause::Parent }).unwrap();
+    let wired = test
+        .history()
+        .into_iter()
+        .find(|event| event.payload.name == "wired")
+        .unwrap();
+    let rejection = Json::of(&Signal::Rejected {
+        step: 2,
+        begun: true,
+        cause: Cause::Parent,
+    })
+    .unwrap();
     let payload = pavane::Payload::new("stranger.pavane.saga.payout.rejected", rejection);
     let id = pavane::EventId::derived("stranger", b"1");
-    test.deliver(&Envelope { id, payload, outcome: None, ..wired }).await;
+    test.deliver(&Envelope {
+        id,
+        payload,
+        outcome: None,
+        ..wired
+    })
+    .await;
     test.advance(5 * MINUTE).await;
     assert!(matches!(test.status::<Payout>("p").await, Status::Running));
-    assert_eq!((notes.all(), notices(&test, "overdue").len()), (vec!["send".into()], 1));
+    assert_eq!(
+        (notes.all(), notices(&test, "overdue").len()),
+        (vec!["send".into()], 1)
+    );
 }
 
 events!(Renew = "renew");
@@ -127,7 +160,9 @@ impl Billing {
         if renew.0 == "fail" {
             Err("no answer")?
         }
-        cx.update("booked", |booked: &mut One<Count>| booked.or_default().0 += 1);
+        cx.update("booked", |booked: &mut One<Count>| {
+            booked.or_default().0 += 1
+        });
         cx.schedule("plan", DAY, renew);
         Ok(())
     }
@@ -137,7 +172,11 @@ impl Billing {
 async fn cancelled_during_the_call(script: &'static str) -> Result<(Harness, Service, Notes)> {
     let (test, notes) = (Harness::new(), Notes::default());
     let shared = notes.clone();
-    let billing = test.service("billing", move |service| service.handle(Billing(shared.clone()))).await;
+    let billing = test
+        .service("billing", move |service| {
+            service.handle(Billing(shared.clone()))
+        })
+        .await;
     let set = move |_: &mut One<Count>, cx: &mut Context| {
         cx.schedule("plan", Duration::from_secs(1), &Renew(script.into()));
         Ok(())
@@ -155,7 +194,8 @@ async fn cancelled_during_the_call(script: &'static str) -> Result<(Harness, Ser
 }
 
 #[tokio::test]
-async fn a_call_whose_timer_is_cancelled_is_booked_and_does_not_set_the_timer_again() -> Result<()> {
+async fn a_call_whose_timer_is_cancelled_is_booked_and_does_not_set_the_timer_again() -> Result<()>
+{
     let (_test, billing, notes) = cancelled_during_the_call("fine").await?;
     assert_eq!((count(&billing, "booked").await, notes.all().len()), (1, 1));
     Ok(())
@@ -171,6 +211,10 @@ async fn a_call_whose_timer_is_cancelled_is_parked_if_it_fails() -> Result<()> {
 #[tokio::test]
 async fn a_call_that_was_parked_stays_parked_when_its_timer_is_cancelled() -> Result<()> {
     let (_test, billing, _) = cancelled_during_the_call("fail at once").await?;
-    assert!(billing.parked(9).await?[0].error.contains("may have had its effect"));
+    assert!(
+        billing.parked(9).await?[0]
+            .error
+            .contains("may have had its effect")
+    );
     Ok(())
 }

@@ -16,7 +16,10 @@ saga! {
 
 /// The order says how many calls are put off.
 fn call(notes: &Notes, order: &Order, call: &Call) -> Outcome<Paid> {
-    let millis = call.now().duration_since(SystemTime::UNIX_EPOCH)?.as_millis();
+    let millis = call
+        .now()
+        .duration_since(SystemTime::UNIX_EPOCH)?
+        .as_millis();
     notes.add(format_args!("{} {millis}", call.attempt()));
     if notes.all().len() <= order.0.parse()? {
         return Err(Failure::retry_after(PAUSE, "too many requests").into());
@@ -52,11 +55,17 @@ impl Once {
     }
 }
 
-async fn pay<H: pavane::Handlers>(handlers: fn(Notes) -> H, put_off: u32) -> (Verdict<Payout>, Vec<String>) {
+async fn pay<H: pavane::Handlers>(
+    handlers: fn(Notes) -> H,
+    put_off: u32,
+) -> (Verdict<Payout>, Vec<String>) {
     let notes = Notes::default();
     let test = Harness::new();
     let noted = notes.clone();
-    test.service("bank", move |service| service.handle(handlers(noted.clone()))).await;
+    test.service("bank", move |service| {
+        service.handle(handlers(noted.clone()))
+    })
+    .await;
     let verdict = test.run::<Payout>("p", &Order(put_off.to_string())).await;
     (verdict, notes.all())
 }
@@ -65,10 +74,22 @@ async fn pay<H: pavane::Handlers>(handlers: fn(Notes) -> H, put_off: u32) -> (Ve
 async fn each_pause_is_kept_and_uses_no_attempt() {
     let (verdict, notes) = pay(Patient, 5).await;
     assert!(verdict.is_committed());
-    let (attempts, times): (Vec<_>, Vec<_>) = notes.iter().map(|note| note.split_once(' ').unwrap()).unzip();
+    let (attempts, times): (Vec<_>, Vec<_>) = notes
+        .iter()
+        .map(|note| note.split_once(' ').unwrap())
+        .unzip();
     assert_eq!(attempts, ["1"; 6]);
-    let times = Vec::from_iter(times.iter().map(|millis| Duration::from_millis(millis.parse().unwrap())));
-    assert!(times.windows(2).all(|pair| (PAUSE..2 * PAUSE).contains(&(pair[1] - pair[0]))), "{times:?}");
+    let times = Vec::from_iter(
+        times
+            .iter()
+            .map(|millis| Duration::from_millis(millis.parse().unwrap())),
+    );
+    assert!(
+        times
+            .windows(2)
+            .all(|pair| (PAUSE..2 * PAUSE).contains(&(pair[1] - pair[0]))),
+        "{times:?}"
+    );
 }
 
 #[tokio::test]

@@ -34,7 +34,13 @@ async fn a_rejection_or_a_skip_drops_what_the_step_did() {
     assert!(!shop.run("no stock").await.is_committed());
     assert!(shop.run("skip").await.is_committed());
     assert_eq!(shop.deeds(), ["cancel", "charge", "confirm"]);
-    assert_eq!((count(&shop.inventory, "held").await, shop.test.events::<Ping>()), (0, vec![]));
+    assert_eq!(
+        (
+            count(&shop.inventory, "held").await,
+            shop.test.events::<Ping>()
+        ),
+        (0, vec![])
+    );
 }
 
 #[tokio::test]
@@ -42,8 +48,14 @@ async fn late_request_after_cancel_does_nothing() {
     let shop = Shop::half_open().await;
     shop.test.start::<Checkout>("o", &order("ok")).await;
     shop.test.advance(2 * MINUTE).await;
-    assert!(matches!(shop.test.status::<Checkout>("o").await, Status::Decided(Verdict::Aborted(Abort::Deadline))));
-    assert_eq!(notices(&shop.test, "overdue"), [serde_json::json!({ "overdue": [0, 1, 2] })]);
+    assert!(matches!(
+        shop.test.status::<Checkout>("o").await,
+        Status::Decided(Verdict::Aborted(Abort::Deadline))
+    ));
+    assert_eq!(
+        notices(&shop.test, "overdue"),
+        [serde_json::json!({ "overdue": [0, 1, 2] })]
+    );
 
     // Payments starts only now, and finds the request and the abort both waiting.
     shop.payments().await;
@@ -56,8 +68,14 @@ async fn late_request_after_cancel_does_nothing() {
 #[tokio::test]
 async fn a_cancel_that_overtakes_the_start_forestalls_it() {
     let (shop, _) = Shop::open().await;
-    assert_eq!(shop.orders.cancel::<Checkout>("o", "changed my mind").await, Ok(Cancellation::Unknown));
-    assert!(matches!(shop.test.run::<Checkout>("o", &order("ok")).await, Verdict::Aborted(Abort::Requested { .. })));
+    assert_eq!(
+        shop.orders.cancel::<Checkout>("o", "changed my mind").await,
+        Ok(Cancellation::Unknown)
+    );
+    assert!(matches!(
+        shop.test.run::<Checkout>("o", &order("ok")).await,
+        Verdict::Aborted(Abort::Requested { .. })
+    ));
     assert!(shop.deeds().is_empty());
 }
 
@@ -65,15 +83,41 @@ async fn a_cancel_that_overtakes_the_start_forestalls_it() {
 async fn an_id_names_one_saga_until_it_is_started_again_or_forgotten() -> Result<()> {
     let (shop, _) = Shop::open().await;
     let (declined, fine) = (order("declined"), order("ok"));
-    let (first, second) =
-        tokio::try_join!(shop.orders.start::<Checkout>("o", &declined), shop.orders.start::<Checkout>("o", &declined))?;
-    assert_eq!((first.token(), first.is_new(), second.is_new()), (second.token(), true, false));
-    assert!(matches!(shop.orders.start::<Checkout>("o", &fine).await, Err(Error::Conflict(_))));
+    let (first, second) = tokio::try_join!(
+        shop.orders.start::<Checkout>("o", &declined),
+        shop.orders.start::<Checkout>("o", &declined)
+    )?;
+    assert_eq!(
+        (first.token(), first.is_new(), second.is_new()),
+        (second.token(), true, false)
+    );
+    assert!(matches!(
+        shop.orders.start::<Checkout>("o", &fine).await,
+        Err(Error::Conflict(_))
+    ));
     assert!(!second.settled().await?.is_committed());
 
-    assert!(shop.orders.start::<Checkout>("o", &fine).again().await?.settled().await?.is_committed());
-    assert!(!shop.orders.start::<Checkout>("o", &fine).again().await?.is_new());
-    assert_eq!(shop.orders.cancel::<Checkout>("o", "too late").await?, Cancellation::TooLate);
+    assert!(
+        shop.orders
+            .start::<Checkout>("o", &fine)
+            .again()
+            .await?
+            .settled()
+            .await?
+            .is_committed()
+    );
+    assert!(
+        !shop
+            .orders
+            .start::<Checkout>("o", &fine)
+            .again()
+            .await?
+            .is_new()
+    );
+    assert_eq!(
+        shop.orders.cancel::<Checkout>("o", "too late").await?,
+        Cancellation::TooLate
+    );
     shop.test.advance(7 * DAY).await;
     assert!(shop.orders.status::<Checkout>("o").await?.is_some());
     shop.test.advance(2 * DAY).await;
@@ -84,9 +128,15 @@ async fn an_id_names_one_saga_until_it_is_started_again_or_forgotten() -> Result
 #[tokio::test]
 async fn a_steps_record_outlives_the_horizon_while_its_saga_is_open() -> Result<()> {
     let (shop, _) = Shop::open().await;
-    shop.orders.start::<Checkout>("o", &order("wait")).deadline(30 * DAY).await?;
+    shop.orders
+        .start::<Checkout>("o", &order("wait"))
+        .deadline(30 * DAY)
+        .await?;
     shop.test.advance(29 * DAY).await;
-    assert!(matches!(shop.test.status::<Checkout>("o").await, Status::Running));
+    assert!(matches!(
+        shop.test.status::<Checkout>("o").await,
+        Status::Running
+    ));
     assert!(shop.orders.vitals().await?.oldest_saga_age > (28 * DAY).as_secs_f64());
     shop.test.settled::<Checkout>("o").await;
     assert_eq!(shop.deeds(), ["charge", "refund", "release", "cancel"]);
@@ -160,7 +210,13 @@ impl Till {
 async fn seller(test: &Harness) -> (Service, Notes) {
     let notes = Notes::default();
     let its_notes = notes.clone();
-    (test.service("seller", move |service| service.handle(Seller(its_notes.clone()))).await, notes)
+    (
+        test.service("seller", move |service| {
+            service.handle(Seller(its_notes.clone()))
+        })
+        .await,
+        notes,
+    )
 }
 
 #[tokio::test]
@@ -168,30 +224,57 @@ async fn a_pivot_that_has_not_begun_rejects_when_asked() -> Result<()> {
     let test = Harness::new();
     let (seller, notes) = seller(&test).await;
     test.start::<Sale>("s", &order("ok")).await;
-    assert_eq!(seller.cancel::<Sale>("s", "stop").await?, Cancellation::Pending);
+    assert_eq!(
+        seller.cancel::<Sale>("s", "stop").await?,
+        Cancellation::Pending
+    );
     test.quiet().await;
     test.service("till", |service| service.handle(Till)).await;
-    assert!(matches!(test.settled::<Sale>("s").await, Verdict::Aborted(Abort::Requested { .. })));
-    assert_eq!((notes.all(), test.events::<Paid>()), (vec!["cancel".into()], vec![]));
+    assert!(matches!(
+        test.settled::<Sale>("s").await,
+        Verdict::Aborted(Abort::Requested { .. })
+    ));
+    assert_eq!(
+        (notes.all(), test.events::<Paid>()),
+        (vec!["cancel".into()], vec![])
+    );
     Ok(())
 }
 
 #[tokio::test]
 async fn a_pivot_that_has_begun_succeeds_or_parks() -> Result<()> {
     let test = Harness::new();
-    let ((seller, notes), till) = (seller(&test).await, test.service("till", |service| service.handle(Till)).await);
+    let ((seller, notes), till) = (
+        seller(&test).await,
+        test.service("till", |service| service.handle(Till)).await,
+    );
     test.start::<Sale>("waits", &order("wait")).await;
-    test.start::<Sale>("rejects", &order("lost, then declined")).await;
+    test.start::<Sale>("rejects", &order("lost, then declined"))
+        .await;
     test.advance(5 * MINUTE).await;
     assert!(notes.all().is_empty());
-    assert_eq!(till.parked(9).await?.iter().map(|it| it.saga.as_deref()).collect::<Vec<_>>(), [Some("rejects")]);
+    assert_eq!(
+        till.parked(9)
+            .await?
+            .iter()
+            .map(|it| it.saga.as_deref())
+            .collect::<Vec<_>>(),
+        [Some("rejects")]
+    );
 
     // Past the pivot a step is tried for as long as it takes, whatever its `attempts`.
     test.inject(Sale::Ship, Phase::Forward, Fault::Fail(30));
     let token = seller.saga::<Sale>("waits").await?.unwrap().token();
-    assert_eq!(till.finish(Sale::Charge, token, Ok(Paid::default())).await?, Finish::Accepted);
+    assert_eq!(
+        till.finish(Sale::Charge, token, Ok(Paid::default()))
+            .await?,
+        Finish::Accepted
+    );
     test.quiet().await;
-    assert_eq!(seller.cancel::<Sale>("waits", "stop").await?, Cancellation::TooLate);
+    assert_eq!(
+        seller.cancel::<Sale>("waits", "stop").await?,
+        Cancellation::TooLate
+    );
     assert!(test.settled::<Sale>("waits").await.is_committed());
     Ok(())
 }
@@ -201,9 +284,20 @@ async fn a_step_slower_than_its_deadline_brings_one_compensation_and_no_completi
     let test = Harness::new();
     let (_, notes) = seller(&test).await;
     test.service("till", |service| service.handle(Till)).await;
-    assert!(test.run::<Timed>("quick", &order("ok")).await.is_committed());
-    test.inject(Timed::Charge, Phase::Forward, Fault::Delay(Duration::from_secs(2)));
-    assert!(matches!(test.run::<Timed>("slow", &order("ok")).await, Verdict::Aborted(Abort::Deadline)));
+    assert!(
+        test.run::<Timed>("quick", &order("ok"))
+            .await
+            .is_committed()
+    );
+    test.inject(
+        Timed::Charge,
+        Phase::Forward,
+        Fault::Delay(Duration::from_secs(2)),
+    );
+    assert!(matches!(
+        test.run::<Timed>("slow", &order("ok")).await,
+        Verdict::Aborted(Abort::Deadline)
+    ));
     assert_eq!(notes.all(), ["confirm", "cancel"]);
 }
 
@@ -286,7 +380,11 @@ struct Third(Notes);
 impl Third {
     #[step(Small::Y, complete = complete_y, compensate = undo_y)]
     fn y(&self, x: &X) -> Outcome<Y, NoY> {
-        if x.0 == "child rejects" { reject(NoY::default()) } else { Ok(Y("from the child".into())) }
+        if x.0 == "child rejects" {
+            reject(NoY::default())
+        } else {
+            Ok(Y("from the child".into()))
+        }
     }
 
     fn complete_y(&self) {
@@ -299,21 +397,35 @@ impl Third {
 
     #[step(Big::F, compensate = none)]
     fn f(&self, e: &E) -> Outcome<F, NoF> {
-        if e.0 == "ok" { Ok(F::default()) } else { reject(NoF::default()) }
+        if e.0 == "ok" {
+            Ok(F::default())
+        } else {
+            reject(NoF::default())
+        }
     }
 }
 
 async fn big() -> (Harness, Notes) {
     let (test, notes) = (Harness::new(), Notes::default());
     let [a, b, c] = [(); 3].map(|()| notes.clone());
-    test.service("first", move |service| service.handle(First(a.clone()))).await;
-    test.service("second", move |service| service.handle(Second(b.clone())).handle(Nested)).await;
-    test.service("third", move |service| service.handle(Third(c.clone()))).await;
+    test.service("first", move |service| service.handle(First(a.clone())))
+        .await;
+    test.service("second", move |service| {
+        service.handle(Second(b.clone())).handle(Nested)
+    })
+    .await;
+    test.service("third", move |service| service.handle(Third(c.clone())))
+        .await;
     (test, notes)
 }
 
 fn undone(notes: &Notes) -> Vec<String> {
-    notes.all().iter().filter_map(|note| note.strip_prefix("undo_")).map(String::from).collect()
+    notes
+        .all()
+        .iter()
+        .filter_map(|note| note.strip_prefix("undo_"))
+        .map(String::from)
+        .collect()
 }
 
 #[tokio::test]
@@ -324,7 +436,10 @@ async fn a_child_takes_its_verdict_from_its_parent_and_outlasts_its_own_deadline
     test.advance(MINUTE / 2).await;
     assert!(!notes.all().contains(&"complete_y".into()));
     assert!(test.settled::<Big>("b").await.is_committed());
-    assert_eq!((notes.all().last().unwrap().as_str(), undone(&notes)), ("complete_y", vec![]));
+    assert_eq!(
+        (notes.all().last().unwrap().as_str(), undone(&notes)),
+        ("complete_y", vec![])
+    );
     assert_eq!(test.events::<Sub>(), [Sub("from the child".into())]);
 }
 
@@ -333,7 +448,9 @@ async fn a_late_rejection_undoes_all_seven_earlier_actions_and_the_last_never_ru
     let (test, notes) = big().await;
     assert!(!test.run::<Big>("b", &order("no")).await.is_committed());
     let mut undone = undone(&notes);
-    assert!(undone.iter().position(|step| step == "y") < undone.iter().position(|step| step == "x"));
+    assert!(
+        undone.iter().position(|step| step == "y") < undone.iter().position(|step| step == "x")
+    );
     undone[2..6].sort();
     assert_eq!(undone, ["e", "d", "b", "c", "x", "y", "a"]);
     assert!(!notes.all().contains(&"g".into()));
@@ -350,7 +467,10 @@ async fn if_the_first_undo_fails_too_six_are_undone_and_both_errors_show() -> Re
         test.status::<Big>("b").await,
         Status::Decided(Verdict::Aborted(Abort::Rejected(BigRejection::NoF(_))))
     ));
-    assert_eq!(test.replica("first").await.parked(9).await?[0].error, "the test made this attempt fail");
+    assert_eq!(
+        test.replica("first").await.parked(9).await?[0].error,
+        "the test made this attempt fail"
+    );
     Ok(())
 }
 
@@ -358,7 +478,10 @@ async fn if_the_first_undo_fails_too_six_are_undone_and_both_errors_show() -> Re
 async fn a_childs_rejection_is_its_parents() {
     let (test, notes) = big().await;
     let verdict = test.run::<Big>("b", &order("child rejects")).await;
-    assert!(matches!(verdict, Verdict::Aborted(Abort::Rejected(BigRejection::Sub(SmallRejection::NoY(_))))));
+    assert!(matches!(
+        verdict,
+        Verdict::Aborted(Abort::Rejected(BigRejection::Sub(SmallRejection::NoY(_))))
+    ));
     assert_eq!(undone(&notes).len(), 4);
     assert!(undone(&notes).contains(&"x".into()) && undone(&notes).ends_with(&["a".into()]));
 }
@@ -392,11 +515,19 @@ async fn a_guest_follows_the_verdict_whether_it_comes_before_or_after_its_event(
     shop.run("ok").await;
     shop.run("declined").await;
     let its_notes = notes.clone();
-    let loyalty = shop.test.service("loyalty", move |service| service.handle(Loyalty(its_notes.clone()))).await;
+    let loyalty = shop
+        .test
+        .service("loyalty", move |service| {
+            service.handle(Loyalty(its_notes.clone()))
+        })
+        .await;
     shop.test.quiet().await;
     shop.run("wait").await;
     shop.test.redeliver_all().await;
-    assert_eq!(notes.all(), ["promise ok", "award ok", "promise wait", "withdraw wait"]);
+    assert_eq!(
+        notes.all(),
+        ["promise ok", "award ok", "promise wait", "withdraw wait"]
+    );
     assert_eq!(count(&loyalty, "committed").await, 1);
 }
 
@@ -418,7 +549,11 @@ impl Impatient {
 async fn an_early_compensation_does_not_wait_for_a_silent_service_but_its_settlement_does() {
     let shop = Shop::half_open().await;
     let notes = shop.notes.clone();
-    shop.test.service("inventory", move |service| service.handle(Impatient(notes.clone()))).await;
+    shop.test
+        .service("inventory", move |service| {
+            service.handle(Impatient(notes.clone()))
+        })
+        .await;
     shop.test.start::<Checkout>("o", &order("ok")).await;
     shop.test.advance(MINUTE).await;
     assert_eq!(shop.deeds(), ["release"]);
@@ -431,25 +566,48 @@ async fn an_early_compensation_does_not_wait_for_a_silent_service_but_its_settle
 async fn another_teams_step_can_be_stubbed() {
     let shop = Shop::half_open().await;
     shop.test
-        .stub(
-            Checkout::Charge,
-            |call| if call.saga_id() == "ok" { Ok(Paid::default()) } else { reject(Declined::default()) },
-        )
+        .stub(Checkout::Charge, |call| {
+            if call.saga_id() == "ok" {
+                Ok(Paid::default())
+            } else {
+                reject(Declined::default())
+            }
+        })
         .await;
     assert!(shop.run("ok").await.is_committed() && !shop.run("other").await.is_committed());
-    assert!(shop.test.timeline().contains("orders.pavane.saga.checkout.aborted"));
+    assert!(
+        shop.test
+            .timeline()
+            .contains("orders.pavane.saga.checkout.aborted")
+    );
 }
 
 #[tokio::test]
 async fn a_commit_that_is_also_the_end_is_one_event_and_settles_once() {
     let (shop, _) = Shop::open().await;
-    let loyalty = shop.test.service("loyalty", |service| service.handle(Loyalty(Notes::default()))).await;
+    let loyalty = shop
+        .test
+        .service("loyalty", |service| {
+            service.handle(Loyalty(Notes::default()))
+        })
+        .await;
     // With Reserve skipped, only the owner has anything to complete.
     assert!(shop.run("skip").await.is_committed());
     shop.test.redeliver_all().await;
-    assert_eq!((notices(&shop.test, "committed").len(), notices(&shop.test, "ended").len()), (1, 0));
+    assert_eq!(
+        (
+            notices(&shop.test, "committed").len(),
+            notices(&shop.test, "ended").len()
+        ),
+        (1, 0)
+    );
     assert_eq!(count(&loyalty, "committed").await, 1);
     let manifest = &notices(&shop.test, "manifest").pop().unwrap()["manifest"];
-    let settled = manifest["handlers"].as_array().unwrap().iter().find(|it| it["name"] == "on:checkout.ended").unwrap();
+    let settled = manifest["handlers"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|it| it["name"] == "on:checkout.ended")
+        .unwrap();
     assert_eq!(settled["events"][0], "*.pavane.saga.checkout.committed");
 }

@@ -20,10 +20,24 @@ struct Stock;
 #[pavane::handlers]
 impl Stock {
     #[step(Checkout::Reserve, compensate = release, attempts = 2)]
-    async fn reserve(&self, placed: &Placed, call: &Call, sql: Sql<'_>) -> Outcome<Reserved, NoStock> {
+    async fn reserve(
+        &self,
+        placed: &Placed,
+        call: &Call,
+        sql: Sql<'_>,
+    ) -> Outcome<Reserved, NoStock> {
         let insert = "INSERT INTO holds VALUES ($1, $2)";
-        let product = if placed.0 == "deferred" { "unknown" } else { "tea" };
-        on_either!(sql, Sql, |db| sqlx::query(insert).bind(call.saga_id()).bind(product).execute(db).await.map(drop))?;
+        let product = if placed.0 == "deferred" {
+            "unknown"
+        } else {
+            "tea"
+        };
+        on_either!(sql, Sql, |db| sqlx::query(insert)
+            .bind(call.saga_id())
+            .bind(product)
+            .execute(db)
+            .await
+            .map(drop))?;
         match placed.0.as_str() {
             "no stock" => reject(NoStock::default()),
             "fails" => Err("no good")?,
@@ -32,11 +46,13 @@ impl Stock {
     }
 
     async fn release(&self, call: &Call, sql: Sql<'_>) -> sqlx::Result<()> {
-        on_either!(sql, Sql, |db| sqlx::query("DELETE FROM holds WHERE saga = $1")
-            .bind(call.saga_id())
-            .execute(db)
-            .await
-            .map(drop))
+        on_either!(sql, Sql, |db| sqlx::query(
+            "DELETE FROM holds WHERE saga = $1"
+        )
+        .bind(call.saga_id())
+        .execute(db)
+        .await
+        .map(drop))
     }
 }
 
@@ -52,40 +68,63 @@ struct Pings;
 impl Pings {
     #[on]
     async fn add(&self, ping: &Ping, call: &Call, sql: Sql<'_>) -> sqlx::Result<()> {
-        on_either!(sql, Sql, |db| sqlx::query("INSERT INTO pings VALUES ($1, $2)")
-            .bind(call.generation() as i32)
-            .bind(&ping.0)
-            .execute(db)
-            .await
-            .map(drop))
+        on_either!(sql, Sql, |db| sqlx::query(
+            "INSERT INTO pings VALUES ($1, $2)"
+        )
+        .bind(call.generation() as i32)
+        .bind(&ping.0)
+        .execute(db)
+        .await
+        .map(drop))
     }
 
     async fn clear(&self, call: &Call, sql: Sql<'_>) -> sqlx::Result<()> {
-        on_either!(sql, Sql, |db| sqlx::query("DELETE FROM pings WHERE generation = $1")
-            .bind(call.generation() as i32)
-            .execute(db)
-            .await
-            .map(drop))
+        on_either!(sql, Sql, |db| sqlx::query(
+            "DELETE FROM pings WHERE generation = $1"
+        )
+        .bind(call.generation() as i32)
+        .execute(db)
+        .await
+        .map(drop))
     }
 }
 
 async fn texts(pool: &Pool, select: &'static str) -> Vec<String> {
-    on_either!(pool, Pool, |pool| sqlx::query_scalar(select).fetch_all(pool).await.unwrap())
+    on_either!(pool, Pool, |pool| sqlx::query_scalar(select)
+        .fetch_all(pool)
+        .await
+        .unwrap())
 }
 
 async fn suite(config: Config) -> Result<()> {
-    let (test, pool) = (Harness::with_databases(), Pool::for_service("shop", &config)?);
+    let (test, pool) = (
+        Harness::with_databases(),
+        Pool::for_service("shop", &config)?,
+    );
     let its_pool = pool.clone();
     let shop = test
         .service("shop", move |service| {
-            service.pool(its_pool.clone()).set_up(TABLES).handle(Orders(Notes::default())).handle(Stock).handle(Pings)
+            service
+                .pool(its_pool.clone())
+                .set_up(TABLES)
+                .handle(Orders(Notes::default()))
+                .handle(Stock)
+                .handle(Pings)
         })
         .await;
-    test.service("payments", |service| service.handle(Payments(Notes::default()))).await;
+    test.service("payments", |service| {
+        service.handle(Payments(Notes::default()))
+    })
+    .await;
 
     // Rows are kept by a success, and by nothing else. That includes a constraint that fails only at the commit.
     for script in ["ok", "no stock", "fails", "deferred", "declined"] {
-        assert_eq!(test.run::<Checkout>(script, &order(script)).await.is_committed(), script == "ok");
+        assert_eq!(
+            test.run::<Checkout>(script, &order(script))
+                .await
+                .is_committed(),
+            script == "ok"
+        );
     }
     test.redeliver_all().await;
     assert_eq!(texts(&pool, "SELECT saga FROM holds").await, ["ok"]);
@@ -95,10 +134,18 @@ async fn suite(config: Config) -> Result<()> {
     for (id, commits) in [("rolled back", false), ("committed", true)] {
         on_either!(&pool, Pool, |pool| {
             let mut transaction = pool.begin().await?;
-            shop.start::<Checkout>(id, &order("ok")).within(&mut transaction).await?;
+            shop.start::<Checkout>(id, &order("ok"))
+                .within(&mut transaction)
+                .await?;
             shop.emit(&Ping(id.into())).within(&mut transaction).await?;
-            transaction.execute("INSERT INTO products VALUES ('mug')").await?;
-            if commits { transaction.commit().await? } else { transaction.rollback().await? }
+            transaction
+                .execute("INSERT INTO products VALUES ('mug')")
+                .await?;
+            if commits {
+                transaction.commit().await?
+            } else {
+                transaction.rollback().await?
+            }
         });
     }
     assert!(
@@ -139,6 +186,8 @@ async fn a_database_that_an_earlier_test_used_is_refused() {
     config.data = folder.path().into();
     for _ in 0..2 {
         let pool = Pool::for_service("shop", &config).unwrap();
-        Harness::with_databases().service("shop", move |service| service.pool(pool.clone())).await;
+        Harness::with_databases()
+            .service("shop", move |service| service.pool(pool.clone()))
+            .await;
     }
 }

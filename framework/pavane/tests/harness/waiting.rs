@@ -36,11 +36,23 @@ impl Billing {
 #[tokio::test]
 async fn only_a_step_whose_type_can_wait_can_be_finished() -> Result<()> {
     let test = Harness::new();
-    let billing = test.service("billing", |service| service.handle(Billing)).await;
+    let billing = test
+        .service("billing", |service| service.handle(Billing))
+        .await;
     let token = billing.start::<Invoice>("i", &order("")).await?.token();
     test.quiet().await;
-    assert!(matches!(billing.finish(Invoice::Send, token, Ok(Placed::default())).await, Err(Error::Config(_))));
-    assert_eq!(billing.finish(Invoice::Pay, token, Ok(Paid::default())).await?, Finish::Accepted);
+    assert!(matches!(
+        billing
+            .finish(Invoice::Send, token, Ok(Placed::default()))
+            .await,
+        Err(Error::Config(_))
+    ));
+    assert_eq!(
+        billing
+            .finish(Invoice::Pay, token, Ok(Paid::default()))
+            .await?,
+        Finish::Accepted
+    );
     assert!(test.settled::<Invoice>("i").await.is_committed());
     Ok(())
 }

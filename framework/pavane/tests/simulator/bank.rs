@@ -125,9 +125,13 @@ impl Deposits {
 }
 
 fn ledger(service: ServiceBuilder) -> ServiceBuilder {
-    let deposits =
-        |stream, subject| Foreign::new::<Deposit>(stream, subject, Identity::Field("/id"), ReadFrom::Beginning);
-    service.handle(Deposits).consume(deposits("cards", "cards.in")).consume(deposits("cheques", "cheques.in"))
+    let deposits = |stream, subject| {
+        Foreign::new::<Deposit>(stream, subject, Identity::Field("/id"), ReadFrom::Beginning)
+    };
+    service
+        .handle(Deposits)
+        .consume(deposits("cards", "cards.in"))
+        .consume(deposits("cheques", "cheques.in"))
 }
 
 /// Puts each transfer that needs approval into the clerk's tray.
@@ -153,9 +157,12 @@ async fn open(test: &Harness) -> mpsc::UnboundedReceiver<(Token, i64)> {
     let (sender, tray) = mpsc::unbounded_channel();
     let desk = Arc::new(Desk(sender));
     test.work_queue("cheques");
-    test.service("teller", |service| service.handle(Teller)).await;
-    test.service("ledger", |service| ledger(service).handle(Holds)).await;
-    test.service("desk", move |service| service.handle_shared(desk.clone())).await;
+    test.service("teller", |service| service.handle(Teller))
+        .await;
+    test.service("ledger", |service| ledger(service).handle(Holds))
+        .await;
+    test.service("desk", move |service| service.handle_shared(desk.clone()))
+        .await;
     tray
 }
 
@@ -172,23 +179,35 @@ pub async fn trade(test: &Harness) {
 /// The same, while the ledger goes from a build that holds nothing to one that does.
 pub async fn trade_through_a_deploy(test: &Harness) {
     let tray = open(test).await;
-    test.service("ledger", |service| ledger(service).handle(Waives)).await;
+    test.service("ledger", |service| ledger(service).handle(Waives))
+        .await;
     test.next_build("ledger", |service| ledger(service).handle(Holds));
     trade_with(test, tray).await;
 }
 
 async fn trade_with(test: &Harness, mut tray: mpsc::UnboundedReceiver<(Token, i64)>) {
-    let clerk = stream::poll_fn(|cx| tray.poll_recv(cx)).for_each_concurrent(None, async |(token, cents)| {
-        pause(test, 3000).await;
-        let result = if test.random(4) == 0 { Err(Refused(cents)) } else { Ok(Approved(cents)) };
-        test.finish(Transfer::Approve, token, result).await;
-    });
+    let clerk = stream::poll_fn(|cx| tray.poll_recv(cx)).for_each_concurrent(
+        None,
+        async |(token, cents)| {
+            pause(test, 3000).await;
+            let result = if test.random(4) == 0 {
+                Err(Refused(cents))
+            } else {
+                Ok(Approved(cents))
+            };
+            test.finish(Transfer::Approve, token, result).await;
+        },
+    );
     let transfers = join_all((1..=TRANSFERS).map(async |cents| {
         let id = format!("transfer-{cents}");
         let request = async {
             pause(test, 6000).await;
             // A transfer whose text is parked does not settle until the operator has been.
-            let _ = timeout(Duration::from_secs(12), test.insist::<Transfer>(&id, &Request(cents))).await;
+            let _ = timeout(
+                Duration::from_secs(12),
+                test.insist::<Transfer>(&id, &Request(cents)),
+            )
+            .await;
         };
         let second_thoughts = async {
             if test.random(3) == 0 {
@@ -199,7 +218,8 @@ async fn trade_with(test: &Harness, mut tray: mpsc::UnboundedReceiver<(Token, i6
         tokio::join!(biased; request, second_thoughts);
     }));
     let business = async {
-        test.storm(async { tokio::join!(biased; transfers, deposit(test)) }).await;
+        test.storm(async { tokio::join!(biased; transfers, deposit(test)) })
+            .await;
         // The clerk may have had work since the storm.
         sleep(Duration::from_secs(3)).await;
         test.quiet().await;
@@ -216,8 +236,13 @@ async fn trade_with(test: &Harness, mut tray: mpsc::UnboundedReceiver<(Token, i6
 async fn deposit(test: &Harness) {
     for id in 0..DEPOSITS {
         pause(test, 600).await;
-        let subject = if id % 2 == 0 { "cards.in" } else { "cheques.in" };
-        test.publish_foreign(subject, &Deposit { id, cents: 1 << id }).await;
+        let subject = if id % 2 == 0 {
+            "cards.in"
+        } else {
+            "cheques.in"
+        };
+        test.publish_foreign(subject, &Deposit { id, cents: 1 << id })
+            .await;
     }
 }
 
@@ -232,19 +257,39 @@ pub async fn take_deposits(test: &Harness) {
 /// The operator finds that each text whose one attempt failed did arrive.
 async fn resolve_texts(test: &Harness) {
     let parked = test.replica("teller").await.parked(100).await.unwrap();
-    for text in parked.into_iter().filter(|work| work.error.contains("past its pivot")) {
+    for text in parked
+        .into_iter()
+        .filter(|work| work.error.contains("past its pivot"))
+    {
         let arrived = Resolution::Succeeded(Json::of(&Texted(0)).unwrap());
-        let answer = test.order("teller", Action::Resolve(Target::Job(text.job), arrived)).await;
-        test.require(answer.is_ok(), format_args!("a parked text could not be resolved: {answer:?}"));
+        let answer = test
+            .order("teller", Action::Resolve(Target::Job(text.job), arrived))
+            .await;
+        test.require(
+            answer.is_ok(),
+            format_args!("a parked text could not be resolved: {answer:?}"),
+        );
     }
 }
 
 async fn audit(test: &Harness, deposited: i64) {
     let spent = test.events::<Wired>().iter().map(|wired| wired.0).sum();
-    let expected = Account { deposited, held: 0, spent };
-    let found = test.replica("ledger").await.get::<Account>(ACCOUNT).await.unwrap();
+    let expected = Account {
+        deposited,
+        held: 0,
+        spent,
+    };
+    let found = test
+        .replica("ledger")
+        .await
+        .get::<Account>(ACCOUNT)
+        .await
+        .unwrap();
     let found = found.map(|account| account.value).unwrap_or_default();
-    test.require(found == expected, format_args!("the books say {found:?}, and should say {expected:?}"));
+    test.require(
+        found == expected,
+        format_args!("the books say {found:?}, and should say {expected:?}"),
+    );
 }
 
 /// The ledger holds money for two transfers, and is down until their verdicts have long left the stream.
@@ -252,13 +297,21 @@ pub async fn weeks_without_the_ledger(test: &Harness) {
     let mut tray = open(test).await;
     let mut tokens = Vec::new();
     for cents in [2, 3] {
-        test.start::<Transfer>(&format!("transfer-{cents}"), &Request(cents)).await;
-        tokens.push(std::iter::from_fn(|| tray.try_recv().ok()).last().expect("the transfer waits").0);
+        test.start::<Transfer>(&format!("transfer-{cents}"), &Request(cents))
+            .await;
+        tokens.push(
+            std::iter::from_fn(|| tray.try_recv().ok())
+                .last()
+                .expect("the transfer waits")
+                .0,
+        );
     }
     test.stop("ledger");
     test.storm(async {
-        test.finish(Transfer::Approve, tokens[0], Ok(Approved(2))).await;
-        test.finish(Transfer::Approve, tokens[1], Err(Refused(3))).await;
+        test.finish(Transfer::Approve, tokens[0], Ok(Approved(2)))
+            .await;
+        test.finish(Transfer::Approve, tokens[1], Err(Refused(3)))
+            .await;
         sleep(Duration::from_secs(3)).await;
     })
     .await;

@@ -8,7 +8,13 @@ use tokio::time::sleep;
 
 use crate::{DAY, events};
 
-events!(Claim = "claim", Logged = "logged", Checked = "checked", Query = "query", Reviewed = "reviewed");
+events!(
+    Claim = "claim",
+    Logged = "logged",
+    Checked = "checked",
+    Query = "query",
+    Reviewed = "reviewed"
+);
 
 saga! { Note { Log: Claim => Logged; } }
 saga! {
@@ -44,22 +50,25 @@ impl Office {
 }
 
 async fn open(test: &Harness) {
-    test.service("office", |service| service.handle(Office)).await;
+    test.service("office", |service| service.handle(Office))
+        .await;
 }
 
 #[test]
 fn events_that_are_older_than_the_outbox_need_not_be_put_back() {
     for seed in 0..10 {
-        let report = Simulation::new(seed).with_hazards(&[Hazard::BrokerLoss]).run(async |test| {
-            open(test).await;
-            test.run::<Note>("old", &Claim(0)).await;
-            test.advance(2 * DAY).await;
-            test.storm(async {
-                test.insist::<Note>("new", &Claim(0)).await;
-                sleep(Duration::from_secs(10)).await;
-            })
-            .await;
-        });
+        let report = Simulation::new(seed)
+            .with_hazards(&[Hazard::BrokerLoss])
+            .run(async |test| {
+                open(test).await;
+                test.run::<Note>("old", &Claim(0)).await;
+                test.advance(2 * DAY).await;
+                test.storm(async {
+                    test.insist::<Note>("new", &Claim(0)).await;
+                    sleep(Duration::from_secs(10)).await;
+                })
+                .await;
+            });
         assert_eq!((report.violations, report.settled), (vec![], 2));
     }
 }
@@ -81,5 +90,8 @@ fn a_step_that_fails_before_it_can_wait_is_reported() {
         test.inject(Review::Read, Phase::Forward, Fault::Fail(u32::MAX));
         test.start::<Review>("stuck", &Query(0)).await;
     });
-    assert_eq!(report.violations, [r#"P6: review "stuck": it never settled"#]);
+    assert_eq!(
+        report.violations,
+        [r#"P6: review "stuck": it never settled"#]
+    );
 }

@@ -8,7 +8,12 @@ use tokio::time::sleep;
 
 use crate::events;
 
-events!(Applied = "applied", Granted = "granted", Screened = "screened", Paid = "paid");
+events!(
+    Applied = "applied",
+    Granted = "granted",
+    Screened = "screened",
+    Paid = "paid"
+);
 
 saga! {
     Loan {
@@ -56,9 +61,15 @@ impl ScreenedPayer {
 }
 
 pub async fn loan_under_an_old_plan(test: &Harness) {
-    let lender = test.service("lender", |service| service.handle(Lender)).await;
+    let lender = test
+        .service("lender", |service| service.handle(Lender))
+        .await;
     test.service("payer", |service| service.handle(Payer)).await;
-    let token = lender.start::<Loan>("loan", &Applied(0)).await.unwrap().token();
+    let token = lender
+        .start::<Loan>("loan", &Applied(0))
+        .await
+        .unwrap()
+        .token();
     test.next_build("payer", |service| service.handle(ScreenedPayer));
     test.storm(sleep(Duration::from_secs(8))).await;
     // By then the auditor believes the consumer again, and no longer reads the stream itself.

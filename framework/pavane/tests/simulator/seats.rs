@@ -31,5 +31,8 @@ pub async fn come_and_go(test: &Harness) {
             let _ = hall.update(&key, give_up).await;
         }
     };
-    test.storm(join_all((0..SEATS).flat_map(|seat| [visit(seat, false), visit(seat, true)]))).await;
+    test.storm(join_all(
+        (0..SEATS).flat_map(|seat| [visit(seat, false), visit(seat, true)]),
+    ))
+    .await;
 }

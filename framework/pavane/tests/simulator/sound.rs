@@ -23,18 +23,25 @@ fn each_deposit_from_a_foreign_stream_is_booked_once() {
 fn a_commit_to_a_store_that_has_gone_back_hides_no_deposit() {
     let mut forks = 0;
     for seed in 5040..5100 {
-        let report = Simulation::new(seed).with_hazards(&[Hazard::Rewind, Hazard::Overlap]).run(bank::take_deposits);
+        let report = Simulation::new(seed)
+            .with_hazards(&[Hazard::Rewind, Hazard::Overlap])
+            .run(bank::take_deposits);
         assert_eq!(report.violations, [""; 0], "seed {seed}");
         forks += report.forks;
     }
-    assert!(forks > 0, "no replica committed before the loss was noticed");
+    assert!(
+        forks > 0,
+        "no replica committed before the loss was noticed"
+    );
 }
 
 #[test]
 fn a_stream_that_is_full_while_it_is_repaired_gets_every_event_in_the_end() {
     use Hazard::{BrokerLoss, FullStream, Purge, Restarts};
     for seed in 0..12 {
-        let report = Simulation::new(seed).with_hazards(&[FullStream, BrokerLoss, Purge, Restarts]).run(bank::trade);
+        let report = Simulation::new(seed)
+            .with_hazards(&[FullStream, BrokerLoss, Purge, Restarts])
+            .run(bank::trade);
         assert_eq!(report.violations, [""; 0], "seed {seed}");
     }
 }

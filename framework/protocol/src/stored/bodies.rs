@@ -11,8 +11,8 @@ use super::As;
 use crate::owner::Stage;
 use crate::step::{Child, Forward};
 use crate::{
-    Cause, Decision, Emitter, Envelope, EventId, Json, Mark, Name, Owner, Payload, Phase, Plan, RunId, SagaRef, Step,
-    StepIndex, StepSet, Timestamp, Trace, Version,
+    Cause, Decision, Emitter, Envelope, EventId, Json, Mark, Name, Owner, Payload, Phase, Plan,
+    RunId, SagaRef, Step, StepIndex, StepSet, Timestamp, Trace, Version,
 };
 
 crate::bodies! {

@@ -17,7 +17,9 @@
 mod bodies;
 mod trailer;
 
-pub use bodies::{Cause1, Decision1, Emitter1, Envelope1, Owner1, Payload1, Phase1, SagaRef1, Step1, Trace1};
+pub use bodies::{
+    Cause1, Decision1, Emitter1, Envelope1, Owner1, Payload1, Phase1, SagaRef1, Step1, Trace1,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_with::de::DeserializeAsWrap;
@@ -64,7 +66,10 @@ impl From<postcard::Error> for DecodeError {
 
 /// The bytes to store for a value.
 pub fn encode<T: Layout>(value: &T) -> Vec<u8> {
-    let body = append(Vec::with_capacity(512), &SerializeAsWrap::<T, T::Body>::new(value));
+    let body = append(
+        Vec::with_capacity(512),
+        &SerializeAsWrap::<T, T::Body>::new(value),
+    );
     let mut fields = FieldWriter::after(body);
     value.write_fields(&mut fields);
     fields.finish()
@@ -74,7 +79,9 @@ pub fn encode<T: Layout>(value: &T) -> Vec<u8> {
 pub fn decode<T: Layout>(bytes: &[u8]) -> Result<T, DecodeError> {
     let (body, rest) = match postcard::take_from_bytes::<DeserializeAsWrap<T, T::Body>>(bytes) {
         Ok(parts) => parts,
-        Err(_) if trailer::has_checksum(bytes) => return Err(DecodeError::Newer("has another layout".into())),
+        Err(_) if trailer::has_checksum(bytes) => {
+            return Err(DecodeError::Newer("has another layout".into()));
+        }
         Err(error) => return Err(error.into()),
     };
     let mut value = body.into_inner();

@@ -39,7 +39,11 @@ impl Layout for Grown {
 }
 
 fn grown(optional: Option<u64>, vital: Option<&str>) -> Grown {
-    Grown { name: "ab".into(), optional, vital: vital.map(String::from) }
+    Grown {
+        name: "ab".into(),
+        optional,
+        vital: vital.map(String::from),
+    }
 }
 
 #[test]
@@ -49,18 +53,30 @@ fn a_body_alone_is_format_1() {
 
 #[test]
 fn a_reader_of_format_1_ignores_the_trailer() {
-    assert_eq!(postcard::from_bytes(&encode(&grown(Some(7), None))), Ok("ab"));
+    assert_eq!(
+        postcard::from_bytes(&encode(&grown(Some(7), None))),
+        Ok("ab")
+    );
 }
 
 #[test]
 fn an_unknown_field_is_passed_over_unless_it_must_be_understood() {
-    assert_eq!(decode::<String>(&encode(&grown(Some(7), None))), Ok("ab".into()));
-    assert!(matches!(decode::<String>(&encode(&grown(None, Some("x")))), Err(DecodeError::Newer(_))));
+    assert_eq!(
+        decode::<String>(&encode(&grown(Some(7), None))),
+        Ok("ab".into())
+    );
+    assert!(matches!(
+        decode::<String>(&encode(&grown(None, Some("x")))),
+        Err(DecodeError::Newer(_))
+    ));
 }
 
 #[test]
 fn a_whole_value_of_another_layout_is_newer_and_not_damaged() {
-    assert!(matches!(decode::<bool>(&encode(&9u8)), Err(DecodeError::Newer(_))));
+    assert!(matches!(
+        decode::<bool>(&encode(&9u8)),
+        Err(DecodeError::Newer(_))
+    ));
 }
 
 proptest! {

@@ -13,7 +13,9 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
 
 /// Whether the bytes end in their checksum, as those of every format after the first do.
 pub(super) fn has_checksum(bytes: &[u8]) -> bool {
-    bytes.split_last_chunk().is_some_and(|(checked, sum)| checksum(checked) == *sum)
+    bytes
+        .split_last_chunk()
+        .is_some_and(|(checked, sum)| checksum(checked) == *sum)
 }
 
 /// Writes a trailer.
@@ -47,7 +49,9 @@ impl<'a> FieldReader<'a> {
     /// `trailer` is the end of `whole`.
     pub(super) fn new(whole: &[u8], trailer: &'a [u8]) -> Result<Self, DecodeError> {
         let damaged = || DecodeError::Damaged("its checksum does not match".into());
-        let [format, fields @ .., _, _, _, _] = trailer else { return Err(damaged()) };
+        let [format, fields @ .., _, _, _, _] = trailer else {
+            return Err(damaged());
+        };
         if !has_checksum(whole) {
             return Err(damaged());
         }
@@ -66,14 +70,18 @@ impl<'a> FieldReader<'a> {
 
     /// The field with this tag, if there is one.
     pub fn take<T: DeserializeOwned>(&mut self, tag: u8) -> Result<Option<T>, DecodeError> {
-        let Some(at) = self.0.iter().position(|&(other, _)| other == tag) else { return Ok(None) };
+        let Some(at) = self.0.iter().position(|&(other, _)| other == tag) else {
+            return Ok(None);
+        };
         let (_, bytes) = self.0.swap_remove(at);
         Ok(Some(postcard::from_bytes(bytes)?))
     }
 
     pub(super) fn finish(self) -> Result<(), DecodeError> {
         match self.0.iter().find(|(tag, _)| tag % 2 == 1) {
-            Some((tag, _)) => Err(DecodeError::Newer(format!("has the field {tag}, which must be understood"))),
+            Some((tag, _)) => Err(DecodeError::Newer(format!(
+                "has the field {tag}, which must be understood"
+            ))),
             None => Ok(()),
         }
     }

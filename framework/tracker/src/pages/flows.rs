@@ -22,15 +22,25 @@ async fn content(app: &App) -> Result<Markup, Error> {
     let mut readers = BTreeMap::<_, Vec<_>>::new();
     for (service, manifest) in &manifests {
         for handler in &manifest.handlers {
-            handler.events.iter().for_each(|event| readers.entry(event).or_default().push((service, handler)));
+            handler
+                .events
+                .iter()
+                .for_each(|event| readers.entry(event).or_default().push((service, handler)));
         }
     }
     let label = |kind: &str, step: &str| {
-        let (waiting, done) =
-            (tallies.current(kind, &format!("awaits {step}")), tallies.sum(kind, &format!("step {step}"), 1..));
-        let (service, mean) = (server(&manifests, kind, step), done.mean().map_or("–".into(), span));
+        let (waiting, done) = (
+            tallies.current(kind, &format!("awaits {step}")),
+            tallies.sum(kind, &format!("step {step}"), 1..),
+        );
+        let (service, mean) = (
+            server(&manifests, kind, step),
+            done.mean().map_or("–".into(), span),
+        );
         Label {
-            service: service.map_or("nobody serves this".into(), |service| format!("{service} · {mean}")),
+            service: service.map_or("nobody serves this".into(), |service| {
+                format!("{service} · {mean}")
+            }),
             note: format!("{} done · {} waiting", number(done.count), number(waiting)),
             class: if service.is_none() {
                 "parked"
@@ -39,7 +49,11 @@ async fn content(app: &App) -> Result<Markup, Error> {
             } else {
                 "pending"
             },
-            link: Some(format!("/sagas?kind={}&awaits={}", escaped(kind), escaped(step))),
+            link: Some(format!(
+                "/sagas?kind={}&awaits={}",
+                escaped(kind),
+                escaped(step)
+            )),
         }
     };
     Ok(html! {

@@ -29,7 +29,8 @@ const LEAST_PAUSE: Duration = Duration::from_millis(750);
 const MOST_PAUSE: Duration = Duration::from_secs(3);
 
 pub fn routes() -> Router<Arc<App>> {
-    let asset = |kind: &'static str, text: &'static str| get(async move || ([(CONTENT_TYPE, kind)], text));
+    let asset =
+        |kind: &'static str, text: &'static str| get(async move || ([(CONTENT_TYPE, kind)], text));
     Router::new()
         .route("/", get(overview::page))
         .route("/flows", get(flows::page))
@@ -38,9 +39,18 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/parked", get(parked::page))
         .route("/services", get(services::page))
         .route("/changes", get(changes))
-        .route("/style.css", asset("text/css", include_str!("../assets/style.css")))
-        .route("/live.js", asset("text/javascript", include_str!("../assets/live.js")))
-        .route("/icon.svg", asset("image/svg+xml", include_str!("../assets/icon.svg")))
+        .route(
+            "/style.css",
+            asset("text/css", include_str!("../assets/style.css")),
+        )
+        .route(
+            "/live.js",
+            asset("text/javascript", include_str!("../assets/live.js")),
+        )
+        .route(
+            "/icon.svg",
+            asset("image/svg+xml", include_str!("../assets/icon.svg")),
+        )
 }
 
 async fn changes(State(app): State<Arc<App>>) -> impl IntoResponse {
@@ -49,17 +59,29 @@ async fn changes(State(app): State<Arc<App>>) -> impl IntoResponse {
         let folded = app.folded.notified();
         tokio::time::sleep(LEAST_PAUSE).await;
         let _ = tokio::time::timeout(MOST_PAUSE, folded).await;
-        Some((Ok::<_, std::convert::Infallible>(Event::default().data("changed")), app))
+        Some((
+            Ok::<_, std::convert::Infallible>(Event::default().data("changed")),
+            app,
+        ))
     });
     Sse::new(ticks.take_until(shutdown))
 }
 
 /// Wraps a page's content, or the error that kept it from being drawn.
 fn frame(app: &App, section: &str, title: &str, content: Result<Markup, Error>) -> Response {
-    let status = content.as_ref().err().map(|error| error.clone().into_response().status()).unwrap_or_default();
+    let status = content
+        .as_ref()
+        .err()
+        .map(|error| error.clone().into_response().status())
+        .unwrap_or_default();
     let content = content.unwrap_or_else(|error| html! { h1 { (title) } p.notice.bad { (error) } });
-    let sections =
-        [("/", "Overview"), ("/sagas", "Sagas"), ("/flows", "Flows"), ("/parked", "Parked"), ("/services", "Services")];
+    let sections = [
+        ("/", "Overview"),
+        ("/sagas", "Sagas"),
+        ("/flows", "Flows"),
+        ("/parked", "Parked"),
+        ("/services", "Services"),
+    ];
     let page = html! {
         (DOCTYPE)
         html lang="en" {

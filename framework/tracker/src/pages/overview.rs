@@ -21,15 +21,30 @@ pub async fn page(State(app): State<Arc<App>>) -> Response {
 }
 
 async fn content(app: &App) -> Result<Markup, Error> {
-    let latest = |status: &str| Search { status: status.into(), limit: "8".into(), ..Search::default() };
-    let (stuck, recent) = (app.search(&latest("needs_attention")).await?.sagas, app.search(&latest("")).await?.sagas);
-    let (tallies, parked, services) =
-        (app.tallies(CHART_MINUTES).await?, app.parked(None).await?, app.services().await?);
-    let down =
-        Vec::from_iter(services.iter().filter(|service| service.vitals.is_none()).map(|service| service.name.as_str()));
-    let stalls = Vec::from_iter(
-        services.iter().filter_map(|service| Some((&service.name, &service.vitals.as_ref()?.stalls.first()?.1))),
+    let latest = |status: &str| Search {
+        status: status.into(),
+        limit: "8".into(),
+        ..Search::default()
+    };
+    let (stuck, recent) = (
+        app.search(&latest("needs_attention")).await?.sagas,
+        app.search(&latest("")).await?.sagas,
     );
+    let (tallies, parked, services) = (
+        app.tallies(CHART_MINUTES).await?,
+        app.parked(None).await?,
+        app.services().await?,
+    );
+    let down = Vec::from_iter(
+        services
+            .iter()
+            .filter(|service| service.vitals.is_none())
+            .map(|service| service.name.as_str()),
+    );
+    let stalls =
+        Vec::from_iter(services.iter().filter_map(|service| {
+            Some((&service.name, &service.vitals.as_ref()?.stalls.first()?.1))
+        }));
     Ok(html! {
         h1 { "Overview" }
         @if stuck.is_empty() && parked.parked.is_empty() && down.is_empty() && stalls.is_empty() {
@@ -59,9 +74,15 @@ fn card(tallies: &Tallies, kind: &str) -> Markup {
     let [completed, compensated] = settled(this_minute - RATE_MINUTES + 1..=this_minute);
     let seconds = (RATE_MINUTES - 1) as f64 * 60.0 + (now().micros() % 60_000_000) as f64 / 1e6;
     let bars = Vec::from_iter(
-        (1 - CHART_MINUTES..=0).map(|ago| settled(this_minute + ago..=this_minute + ago).map(|tally| tally.count)),
+        (1 - CHART_MINUTES..=0)
+            .map(|ago| settled(this_minute + ago..=this_minute + ago).map(|tally| tally.count)),
     );
-    let tallest = bars.iter().map(|[good, undone]| good + undone).max().unwrap_or(0).max(1) as f64;
+    let tallest = bars
+        .iter()
+        .map(|[good, undone]| good + undone)
+        .max()
+        .unwrap_or(0)
+        .max(1) as f64;
     html! {
         section.card {
             h2 { a href={ "/flows#" (escaped(kind)) } { (kind) } }

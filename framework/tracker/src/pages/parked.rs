@@ -14,20 +14,40 @@ use crate::{App, ParkedItem, ParkedList};
 const LISTED_IN_A_GROUP: usize = 50;
 
 pub async fn page(State(app): State<Arc<App>>, Query(page): Query<Page>) -> Response {
-    super::frame(&app, "Parked", "Parked", app.parked(page.cursor).await.map(|parked| content(&parked)))
+    super::frame(
+        &app,
+        "Parked",
+        "Parked",
+        app.parked(page.cursor).await.map(|parked| content(&parked)),
+    )
 }
 
 /// Errors that differ only in ids, numbers and quoted values have one cause.
 fn cause(error: &str) -> String {
-    let unquoted = String::from_iter(error.lines().next().unwrap_or_default().split('"').step_by(2));
-    unquoted.split_whitespace().filter(|word| !word.contains(|char: char| char.is_ascii_digit())).collect()
+    let unquoted = String::from_iter(
+        error
+            .lines()
+            .next()
+            .unwrap_or_default()
+            .split('"')
+            .step_by(2),
+    );
+    unquoted
+        .split_whitespace()
+        .filter(|word| !word.contains(|char: char| char.is_ascii_digit()))
+        .collect()
 }
 
 fn content(list: &ParkedList) -> Markup {
     let mut groups = BTreeMap::<_, Vec<&ParkedItem>>::new();
     for item in &list.parked {
         groups
-            .entry((&item.service, &item.handler, item.phase.to_string(), cause(&item.error)))
+            .entry((
+                &item.service,
+                &item.handler,
+                item.phase.to_string(),
+                cause(&item.error),
+            ))
             .or_default()
             .push(item);
     }

@@ -27,7 +27,14 @@ pub fn ago(time: Timestamp) -> Markup {
 
 pub fn number(count: i64) -> String {
     let digits = count.to_string();
-    Vec::from_iter(digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy)).join(",")
+    Vec::from_iter(
+        digits
+            .as_bytes()
+            .rchunks(3)
+            .rev()
+            .map(String::from_utf8_lossy),
+    )
+    .join(",")
 }
 
 pub fn badge(state: &str) -> Markup {
@@ -52,9 +59,15 @@ pub fn saga_table(sagas: &[SagaSummary]) -> Markup {
 
 /// The buttons that act on parked work, one item or many. The script reads their targets from `data-targets`.
 pub fn parked_actions(items: &[&ParkedItem]) -> Markup {
-    let targets = Vec::from_iter(items.iter().map(|item| (&item.service, serde_json::json!({ "job": item.job }))));
-    let (targets, all) =
-        (serde_json::to_string(&targets).unwrap_or_default(), if items.len() > 1 { " all" } else { "" });
+    let targets = Vec::from_iter(
+        items
+            .iter()
+            .map(|item| (&item.service, serde_json::json!({ "job": item.job }))),
+    );
+    let (targets, all) = (
+        serde_json::to_string(&targets).unwrap_or_default(),
+        if items.len() > 1 { " all" } else { "" },
+    );
     let needs_outcome = items.iter().any(|item| item.needs_outcome);
     html! {
         .actions data-targets=(targets) {

@@ -30,20 +30,33 @@ pub fn draw(plan: &Plan, label: impl Fn(StepIndex) -> Label) -> Markup {
     order.sort_by_key(|&step| plan.ancestors(step).iter().count());
     let (mut places, mut heights) = (vec![(0, 0); order.len()], vec![0; order.len()]);
     for &step in &order {
-        let column = plan.step(step).parents.iter().map(|parent| places[usize::from(parent)].0 + 1).max().unwrap_or(0);
+        let column = plan
+            .step(step)
+            .parents
+            .iter()
+            .map(|parent| places[usize::from(parent)].0 + 1)
+            .max()
+            .unwrap_or(0);
         places[usize::from(step)] = (column, heights[column]);
         heights[column] += 1;
     }
-    let (columns, rows) =
-        (heights.iter().filter(|&&height| height > 0).count(), heights.iter().copied().max().unwrap_or(1));
+    let (columns, rows) = (
+        heights.iter().filter(|&&height| height > 0).count(),
+        heights.iter().copied().max().unwrap_or(1),
+    );
     let corner = |step: StepIndex| {
         let (column, row) = places[usize::from(step)];
-        (2 + column * (WIDTH + GAP.0), 2 + (2 * row + rows - heights[column]) * (HEIGHT + GAP.1) / 2)
+        (
+            2 + column * (WIDTH + GAP.0),
+            2 + (2 * row + rows - heights[column]) * (HEIGHT + GAP.1) / 2,
+        )
     };
     // An edge that others imply would only cross the boxes between.
     let direct = |step: StepIndex| {
         let parents = plan.step(step).parents;
-        parents.iter().fold(parents, |direct, parent| direct - plan.ancestors(parent))
+        parents
+            .iter()
+            .fold(parents, |direct, parent| direct - plan.ancestors(parent))
     };
     html! {
         .scroll { svg.plan role="img" aria-label="The saga's plan" width=(columns * (WIDTH + GAP.0) - GAP.0 + 4) height=(rows * (HEIGHT + GAP.1) - GAP.1 + 4) {

@@ -23,13 +23,22 @@ pub async fn page(
     Path((kind, id)): Path<(String, String)>,
     Query(which): Query<WhichRun>,
 ) -> Response {
-    super::frame(&app, "Sagas", &id, content(&app, &kind, &id, which.run).await)
+    super::frame(
+        &app,
+        "Sagas",
+        &id,
+        content(&app, &kind, &id, which.run).await,
+    )
 }
 
 async fn content(app: &App, kind: &str, id: &str, run: Option<RunId>) -> Result<Markup, Error> {
     let (track, saga) = app.picture(kind, id, run).await?;
-    let waits =
-        futures_util::future::join_all(saga.waiting_for.iter().map(|awaited| wait(app, &track, &saga, awaited))).await;
+    let waits = futures_util::future::join_all(
+        saga.waiting_for
+            .iter()
+            .map(|awaited| wait(app, &track, &saga, awaited)),
+    )
+    .await;
     let label = |step| {
         let detail = &saga.steps[usize::from(step)];
         let took = track
@@ -38,7 +47,11 @@ async fn content(app: &App, kind: &str, id: &str, run: Option<RunId>) -> Result<
             .zip(track.triggered(step))
             .filter(|_| step > 0)
             .map(|(at, from)| format!(" · {}", span(at.since(from))));
-        let service = detail.service.as_deref().unwrap_or("nobody serves this").into();
+        let service = detail
+            .service
+            .as_deref()
+            .unwrap_or("nobody serves this")
+            .into();
         Label {
             service,
             note: format!("{}{}", detail.state.as_str(), took.unwrap_or_default()),
@@ -82,14 +95,33 @@ async fn content(app: &App, kind: &str, id: &str, run: Option<RunId>) -> Result<
 }
 
 /// "Waiting for payments (Charge), 40 s late, no replica running."
-async fn wait(app: &App, track: &Track, saga: &SagaDetail, Awaited { step, service, due, error }: &Awaited) -> Markup {
-    let seen = saga.steps.iter().find(|each| each.name == step).map(|each| each.seen);
+async fn wait(
+    app: &App,
+    track: &Track,
+    saga: &SagaDetail,
+    Awaited {
+        step,
+        service,
+        due,
+        error,
+    }: &Awaited,
+) -> Markup {
+    let seen = saga
+        .steps
+        .iter()
+        .find(|each| each.name == step)
+        .map(|each| each.seen);
     let vitals = match service {
-        Some(service) => app.service(service.clone(), Default::default()).await.vitals,
+        Some(service) => {
+            app.service(service.clone(), Default::default())
+                .await
+                .vitals
+        }
         None => None,
     };
     let late = due.filter(|&due| due < now()).map(|due| now().since(due));
-    let target = json!([[service, { "step": [track.saga.run, format!("{}.{step}", track.saga.kind)] }]]);
+    let target =
+        json!([[service, { "step": [track.saga.run, format!("{}.{step}", track.saga.kind)] }]]);
     html! {
         div class={ "notice wait " @if late.is_some() || vitals.is_none() || error.is_some() { "bad" } } {
             span {
@@ -113,16 +145,25 @@ async fn wait(app: &App, track: &Track, saga: &SagaDetail, Awaited { step, servi
 
 fn timeline(saga: &SagaDetail) -> Markup {
     let mut lanes: Vec<&Name> = Vec::new();
-    for service in
-        saga.steps.iter().flat_map(|step| &step.service).chain(saga.events.iter().map(|event| &event.service))
+    for service in saga
+        .steps
+        .iter()
+        .flat_map(|step| &step.service)
+        .chain(saga.events.iter().map(|event| &event.service))
     {
         lanes.extend((!lanes.contains(&service)).then_some(service));
     }
     let body = |event: &crate::EventDetail| {
-        let pretty =
-            event.body.parse::<serde_json::Value>().ok().and_then(|body| serde_json::to_string_pretty(&body).ok());
+        let pretty = event
+            .body
+            .parse::<serde_json::Value>()
+            .ok()
+            .and_then(|body| serde_json::to_string_pretty(&body).ok());
         String::from_iter(
-            pretty.unwrap_or_else(|| String::from_utf8_lossy(&event.body.0).into()).chars().take(MOST_BODY_CHARS),
+            pretty
+                .unwrap_or_else(|| String::from_utf8_lossy(&event.body.0).into())
+                .chars()
+                .take(MOST_BODY_CHARS),
         )
     };
     html! {

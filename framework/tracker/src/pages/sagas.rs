@@ -17,7 +17,16 @@ pub async fn page(State(app): State<Arc<App>>, Query(search): Query<Search>) -> 
 
 async fn content(app: &App, search: Search) -> Result<Markup, Error> {
     let (found, tallies) = (app.search(&search).await, app.tallies(0).await?);
-    let Search { kind, status, q, awaits, since, until, limit, .. } = &search;
+    let Search {
+        kind,
+        status,
+        q,
+        awaits,
+        since,
+        until,
+        limit,
+        ..
+    } = &search;
     let same = [
         ("q", q),
         ("kind", kind),
@@ -28,7 +37,9 @@ async fn content(app: &App, search: Search) -> Result<Markup, Error> {
         ("limit", limit),
     ];
     let same = String::from_iter(
-        same.iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| format!("{name}={}&", escaped(value))),
+        same.iter()
+            .filter(|(_, value)| !value.is_empty())
+            .map(|(name, value)| format!("{name}={}&", escaped(value))),
     );
     Ok(html! {
         h1 { "Sagas" }

@@ -11,12 +11,21 @@ use super::parts::{badge, number, span};
 use crate::{App, ServiceDetail};
 
 pub async fn page(State(app): State<Arc<App>>) -> Response {
-    super::frame(&app, "Services", "Services", app.services().await.map(|services| content(&services)))
+    super::frame(
+        &app,
+        "Services",
+        "Services",
+        app.services().await.map(|services| content(&services)),
+    )
 }
 
 fn content(services: &[ServiceDetail]) -> Markup {
-    let age =
-        |seconds: f64| Duration::try_from_secs_f64(seconds).ok().filter(|age| !age.is_zero()).map_or("–".into(), span);
+    let age = |seconds: f64| {
+        Duration::try_from_secs_f64(seconds)
+            .ok()
+            .filter(|age| !age.is_zero())
+            .map_or("–".into(), span)
+    };
     html! {
         h1 { "Services" }
         section.card { .scroll { table {

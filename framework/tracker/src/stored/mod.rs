@@ -10,8 +10,8 @@ use pavane::tools::protocol::stored::{
     self, As, Decision1, DecodeError, Envelope1, FieldReader, FieldWriter, Layout, Phase1, SagaRef1,
 };
 use pavane::tools::protocol::{
-    Contract, Decision, Envelope, EventId, EventShape, HandlerInfo, HandlerKind, Json, Manifest, Name, Phase, Plan,
-    SagaRef, StepIndex, StepSet, Timestamp, Track, bodies, parked_job,
+    Contract, Decision, Envelope, EventId, EventShape, HandlerInfo, HandlerKind, Json, Manifest,
+    Name, Phase, Plan, SagaRef, StepIndex, StepSet, Timestamp, Track, bodies, parked_job,
 };
 use serde::{Deserialize, Serialize};
 use serde_with::FromInto;
@@ -57,8 +57,18 @@ macro_rules! blob {
 }
 
 blob!(TrackBlob, "Blob::<Track>", Track, "Track1");
-blob!(EventsBlob, "Blob::<Vec<Envelope>>", Vec<Envelope>, "As::<Vec<Envelope1>>");
-blob!(ParkedBlob, "Blob::<ParkedItem>", ParkedItem, "As::<FromInto<ParkedItem1>>");
+blob!(
+    EventsBlob,
+    "Blob::<Vec<Envelope>>",
+    Vec<Envelope>,
+    "As::<Vec<Envelope1>>"
+);
+blob!(
+    ParkedBlob,
+    "Blob::<ParkedItem>",
+    ParkedItem,
+    "As::<FromInto<ParkedItem1>>"
+);
 blob!(ManifestBlob, "Blob::<Manifest>", Manifest, "Manifest1");
 bodies!(HandlerInfo1 => HandlerInfo, EventShape1 => EventShape);
 
@@ -66,7 +76,10 @@ impl Layout for Blob<Track> {
     type Body = TrackBlob;
 
     fn write_fields(&self, fields: &mut FieldWriter) {
-        fields.put(DISCARDED, Some(self.0.discarded).filter(|steps| !steps.is_empty()));
+        fields.put(
+            DISCARDED,
+            Some(self.0.discarded).filter(|steps| !steps.is_empty()),
+        );
     }
 
     fn read_fields(&mut self, fields: &mut FieldReader<'_>) -> Result<(), DecodeError> {
@@ -88,12 +101,21 @@ impl Layout for Blob<Manifest> {
 
     fn write_fields(&self, fields: &mut FieldWriter) {
         let contracts = Vec::from_iter(self.0.handlers.iter().map(|handler| &handler.contract));
-        fields.put(CONTRACTS, Json::of(&contracts).ok().filter(|_| contracts.iter().any(|each| each.is_some())));
+        fields.put(
+            CONTRACTS,
+            Json::of(&contracts)
+                .ok()
+                .filter(|_| contracts.iter().any(|each| each.is_some())),
+        );
     }
 
     fn read_fields(&mut self, fields: &mut FieldReader<'_>) -> Result<(), DecodeError> {
-        let Some(json) = fields.take::<Json>(CONTRACTS)? else { return Ok(()) };
-        let contracts: Vec<Option<Contract>> = json.parse().map_err(|error| DecodeError::Newer(error.to_string()))?;
+        let Some(json) = fields.take::<Json>(CONTRACTS)? else {
+            return Ok(());
+        };
+        let contracts: Vec<Option<Contract>> = json
+            .parse()
+            .map_err(|error| DecodeError::Newer(error.to_string()))?;
         for (handler, contract) in self.0.handlers.iter_mut().zip(contracts) {
             handler.contract = contract;
         }
@@ -148,17 +170,61 @@ struct ParkedItem1 {
 
 impl From<ParkedItem> for ParkedItem1 {
     fn from(item: ParkedItem) -> Self {
-        let ParkedItem { id, service, handler, phase, needs_outcome, error, attempts, time, saga, job } = item;
+        let ParkedItem {
+            id,
+            service,
+            handler,
+            phase,
+            needs_outcome,
+            error,
+            attempts,
+            time,
+            saga,
+            job,
+        } = item;
         let job = job.split('.').next().unwrap_or_default().into();
-        Self { id, service, handler, phase, needs_outcome, error, attempts, time, saga, job }
+        Self {
+            id,
+            service,
+            handler,
+            phase,
+            needs_outcome,
+            error,
+            attempts,
+            time,
+            saga,
+            job,
+        }
     }
 }
 
 impl From<ParkedItem1> for ParkedItem {
     fn from(stored: ParkedItem1) -> Self {
-        let ParkedItem1 { id, service, handler, phase, needs_outcome, error, attempts, time, saga, job } = stored;
+        let ParkedItem1 {
+            id,
+            service,
+            handler,
+            phase,
+            needs_outcome,
+            error,
+            attempts,
+            time,
+            saga,
+            job,
+        } = stored;
         let job = parked_job(&job, phase, id);
-        Self { id, service, handler, phase, needs_outcome, error, attempts, time, saga, job }
+        Self {
+            id,
+            service,
+            handler,
+            phase,
+            needs_outcome,
+            error,
+            attempts,
+            time,
+            saga,
+            job,
+        }
     }
 }
 

@@ -12,16 +12,28 @@ const PARKED: &[u8] =
 
 /// What the value's blob has after the body, in hexadecimal. The body must be the one that release 0.1 reads.
 fn trailer<T: Stored>(value: T, body: &[u8]) -> String {
-    hex::encode(value.encode().strip_prefix(body).expect("the body has changed"))
+    hex::encode(
+        value
+            .encode()
+            .strip_prefix(body)
+            .expect("the body has changed"),
+    )
 }
 
 #[test]
 fn a_track_keeps_its_body_and_has_its_discarded_steps_in_the_trailer() {
     let mut track = Track::decode(TRACK).unwrap();
-    assert_eq!((track.saga.id.as_str(), track.status()), ("order-6", Status::Compensated));
+    assert_eq!(
+        (track.saga.id.as_str(), track.status()),
+        ("order-6", Status::Compensated)
+    );
     assert_eq!(
         [0, 1, 2].map(|step| track.state(step)),
-        [StepState::Compensated, StepState::Rejected, StepState::Cancelled]
+        [
+            StepState::Compensated,
+            StepState::Rejected,
+            StepState::Cancelled
+        ]
     );
     assert_eq!(trailer(track.clone(), TRACK), "0214d30c5f");
 
@@ -44,7 +56,10 @@ fn events_keep_their_body() {
 fn parked_work_is_stored_with_a_bare_job_and_read_with_its_parking() {
     let item = ParkedItem::decode(PARKED).unwrap();
     assert_eq!((item.service.as_str(), item.attempts), ("desk", 20));
-    assert_eq!(item.job, "73ff.compensate.00000000-0000-0000-0000-000000000007");
+    assert_eq!(
+        item.job,
+        "73ff.compensate.00000000-0000-0000-0000-000000000007"
+    );
     assert_eq!(trailer(item, PARKED), "02ce77a256");
 }
 
@@ -55,7 +70,8 @@ fn a_manifest_keeps_its_body_and_has_its_contracts_in_the_trailer() {
     assert_eq!(manifest.handlers[0].contract, None);
     assert_eq!(trailer(manifest.clone(), MANIFEST), "0266f88bab");
 
-    let contract = r#"{"complete":true,"compensate":false,"is_final":false,"listens_for":{"A":["a"]}}"#;
+    let contract =
+        r#"{"complete":true,"compensate":false,"is_final":false,"listens_for":{"A":["a"]}}"#;
     manifest.handlers[0].contract = Some(serde_json::from_str(contract).unwrap());
     assert_eq!(
         trailer(manifest.clone(), MANIFEST),

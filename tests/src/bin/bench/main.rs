@@ -92,7 +92,10 @@ async fn main() -> Result<()> {
         Some(bench) => println!("{}", run(bench).await?),
         None => {
             for command in ALL.split("; ") {
-                println!("{command}: {}", measure::printed(pavane_tests::program("bench").args(command.split(' ')))?);
+                println!(
+                    "{command}: {}",
+                    measure::printed(pavane_tests::program("bench").args(command.split(' ')))?
+                );
             }
         }
     }

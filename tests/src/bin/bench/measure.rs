@@ -15,9 +15,17 @@ pub fn per_second(count: usize, began: Instant) -> u64 {
 }
 
 /// Does something `count` times, and returns how many a second.
-pub async fn rate<T>(count: usize, callers: usize, each: impl AsyncFn(usize) -> Result<T>) -> Result<u64> {
+pub async fn rate<T>(
+    count: usize,
+    callers: usize,
+    each: impl AsyncFn(usize) -> Result<T>,
+) -> Result<u64> {
     let began = Instant::now();
-    stream::iter(0..count).map(|number| each(number)).buffer_unordered(callers).try_for_each(async |_| Ok(())).await?;
+    stream::iter(0..count)
+        .map(|number| each(number))
+        .buffer_unordered(callers)
+        .try_for_each(async |_| Ok(()))
+        .await?;
     Ok(per_second(count, began))
 }
 
@@ -41,8 +49,14 @@ pub fn id() -> String {
 /// `VmRSS` or `VmHWM` of a process, which may be `self`.
 pub fn megabytes(process: impl std::fmt::Display, field: &str) -> Result<u64> {
     let status = std::fs::read_to_string(format!("/proc/{process}/status"))?;
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).ok_or("no such field")?;
-    Ok(line.trim_matches([':', ' ', '\t', 'k', 'B']).parse::<u64>()? / 1024)
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix(field))
+        .ok_or("no such field")?;
+    Ok(line
+        .trim_matches([':', ' ', '\t', 'k', 'B'])
+        .parse::<u64>()?
+        / 1024)
 }
 
 /// The processor time of a process's threads.
@@ -57,7 +71,9 @@ pub fn processor_seconds(process: u32) -> Result<f64> {
 
 /// The JSON that a command prints.
 pub fn printed(command: &mut Command) -> Result<Value> {
-    Ok(serde_json::from_slice(&command.stderr(Stdio::inherit()).output()?.stdout)?)
+    Ok(serde_json::from_slice(
+        &command.stderr(Stdio::inherit()).output()?.stdout,
+    )?)
 }
 
 pub async fn serve(routes: axum::Router) -> Result<String> {
@@ -68,5 +84,12 @@ pub async fn serve(routes: axum::Router) -> Result<String> {
 }
 
 pub async fn put(client: &reqwest::Client, url: String, body: &Value) -> Result<Value> {
-    Ok(client.put(url).json(body).send().await?.error_for_status()?.json().await?)
+    Ok(client
+        .put(url)
+        .json(body)
+        .send()
+        .await?
+        .error_for_status()?
+        .json()
+        .await?)
 }

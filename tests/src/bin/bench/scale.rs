@@ -28,13 +28,30 @@ pub async fn apart(part: Part, count: usize) -> Result<Value> {
     let (config, began) = (Config::from_env()?, Instant::now());
     match part {
         Part::Handler => {
-            counted(&Service::builder("handler", config).handle(Tally).spawn().await?, "all", count).await?
+            counted(
+                &Service::builder("handler", config)
+                    .handle(Tally)
+                    .spawn()
+                    .await?,
+                "all",
+                count,
+            )
+            .await?
         }
         Part::View => {
-            let service = Service::builder("view", config).handle(Sales).spawn().await?;
+            let service = Service::builder("view", config)
+                .handle(Sales)
+                .spawn()
+                .await?;
             let sum = async || {
                 Ok::<usize, pavane::Error>(
-                    service.view("sales")?.list::<Count>(None, KEYS).await?.iter().map(|it| it.value.0).sum(),
+                    service
+                        .view("sales")?
+                        .list::<Count>(None, KEYS)
+                        .await?
+                        .iter()
+                        .map(|it| it.value.0)
+                        .sum(),
                 )
             };
             while sum().await? < count {
@@ -42,7 +59,11 @@ pub async fn apart(part: Part, count: usize) -> Result<Value> {
             }
         }
         Part::Rebuild => {
-            _ = worker(config, "").await?.get::<Count>(&(count - 1).to_string()).await?.ok_or("it is lost")?
+            _ = worker(config, "")
+                .await?
+                .get::<Count>(&(count - 1).to_string())
+                .await?
+                .ok_or("it is lost")?
         }
     }
     Ok(json!({ "per_s": per_second(count, began), "peak_mb": megabytes("self", "VmHWM")? }))
@@ -52,12 +73,23 @@ fn run_apart(system: &System, part: &str, count: usize) -> Result<Value> {
     let mut command = pavane_tests::program("bench");
     command.args(["apart", part, &count.to_string()]);
     command.envs(system.environment.clone());
-    printed(command.env("NATS_URL", system.nats_url()).env("PAVANE_DATA", system.folder()))
+    printed(
+        command
+            .env("NATS_URL", system.nats_url())
+            .env("PAVANE_DATA", system.folder()),
+    )
 }
 
 /// A shutdown leaves a long outbox to the next replica, and here there is none.
 async fn stop_once_published(service: Service) -> Result<()> {
-    eventually("all is published", async || service.vitals().await.ok().filter(|it| it.outbox_age == 0.0)).await;
+    eventually("all is published", async || {
+        service
+            .vitals()
+            .await
+            .ok()
+            .filter(|it| it.outbox_age == 0.0)
+    })
+    .await;
     Ok(service.stop().await?)
 }
 
@@ -68,11 +100,20 @@ async fn sagas_per_second(service: &Service) -> Result<u64> {
 pub async fn waiting(count: usize) -> Result<Value> {
     let system = System::new(1, false);
     let service = worker(system.config(), "").await?;
-    let before = (sagas_per_second(&service).await?, megabytes("self", "VmRSS")?);
-    rate(count, CALLERS, async |number| Ok(service.start::<Waiting>(&id(), &Job(number)).await?)).await?;
+    let before = (
+        sagas_per_second(&service).await?,
+        megabytes("self", "VmRSS")?,
+    );
+    rate(count, CALLERS, async |number| {
+        Ok(service.start::<Waiting>(&id(), &Job(number)).await?)
+    })
+    .await?;
     // Each is listed as open once it is 10 s old.
     tokio::time::sleep(Duration::from_secs(12)).await;
-    let after = (sagas_per_second(&service).await?, megabytes("self", "VmRSS")?);
+    let after = (
+        sagas_per_second(&service).await?,
+        megabytes("self", "VmRSS")?,
+    );
     Ok(json!({ "sagas_per_s_and_mb": { "before": before, "after": after } }))
 }
 
@@ -86,14 +127,36 @@ pub async fn stored(count: usize, alone: bool) -> Result<Value> {
         config
     };
     let open = async |namespace: &str| {
-        let owner = || Service::builder("sender", config(namespace)).handle(Sender).spawn();
-        Ok::<_, pavane::Failure>(if alone { worker(config(namespace), "").await? } else { owner().await? })
+        let owner = || {
+            Service::builder("sender", config(namespace))
+                .handle(Sender)
+                .spawn()
+        };
+        Ok::<_, pavane::Failure>(if alone {
+            worker(config(namespace), "").await?
+        } else {
+            owner().await?
+        })
     };
-    let receiver =
-        async |namespace: &str| Service::builder("receiver", config(namespace)).handle(Receiver).spawn().await;
+    let receiver = async |namespace: &str| {
+        Service::builder("receiver", config(namespace))
+            .handle(Receiver)
+            .spawn()
+            .await
+    };
     let run = async |owner: &Service, count| {
-        let one = async |_| Ok(owner.start::<Short>(&id(), &Asked::usual()).await?.settled().await?);
-        if alone { quick(owner, count, |_| id()).await } else { rate(count, CALLERS, one).await }
+        let one = async |_| {
+            Ok(owner
+                .start::<Short>(&id(), &Asked::usual())
+                .await?
+                .settled()
+                .await?)
+        };
+        if alone {
+            quick(owner, count, |_| id()).await
+        } else {
+            rate(count, CALLERS, one).await
+        }
     };
     let (owner, _receiver) = (open("full").await?, receiver("full").await?);
     run(&owner, count).await?;
@@ -111,20 +174,35 @@ pub async fn stored(count: usize, alone: bool) -> Result<Value> {
         let (owner, took) = (open("full").await?, began.elapsed().as_millis() as u64);
         Ok(owner.stop().await.map(|()| took)?)
     });
-    Ok(json!({ "percent_of_empty": percent, "sagas_per_s_full_and_empty": rates, "start_ms": start.await? }))
+    Ok(
+        json!({ "percent_of_empty": percent, "sagas_per_s_full_and_empty": rates, "start_ms": start.await? }),
+    )
 }
 
 pub async fn backlog(count: usize) -> Result<Value> {
     let system = System::new(1, false);
     let source = worker(system.config(), "").await?;
-    rate(count, CALLERS, async |number| Ok(source.emit(&Sold(number)).await?)).await?;
+    rate(count, CALLERS, async |number| {
+        Ok(source.emit(&Sold(number)).await?)
+    })
+    .await?;
     stop_once_published(source).await?;
-    let (began, mut reader) = (Instant::now(), system.operator().await.read(ReadFrom::Beginning, &["sold"]).await?);
+    let (began, mut reader) = (
+        Instant::now(),
+        system
+            .operator()
+            .await
+            .read(ReadFrom::Beginning, &["sold"])
+            .await?,
+    );
     while !reader.is_at_end() {
         reader.next().await?;
     }
     let bare = per_second(count, began);
-    let (handler, view) = (run_apart(&system, "handler", count)?, run_apart(&system, "view", count)?);
+    let (handler, view) = (
+        run_apart(&system, "handler", count)?,
+        run_apart(&system, "view", count)?,
+    );
     Ok(json!({ "bare_per_s": bare, "handler": handler, "view": view }))
 }
 
@@ -132,11 +210,22 @@ pub async fn store(count: usize) -> Result<Value> {
     let mut system = System::new(1, false);
     let service = worker(system.config(), "").await?;
     let create = |it: &mut One<Count>, _: &mut Context| Ok(it.or_default().0);
-    rate(count, CALLERS, async |number| Ok(service.update(&number.to_string(), create).await?)).await?;
+    rate(count, CALLERS, async |number| {
+        Ok(service.update(&number.to_string(), create).await?)
+    })
+    .await?;
     stop_once_published(service).await?;
     std::fs::remove_dir_all(system.folder().join("worker"))?;
-    let refusal = Service::builder("worker", system.config()).spawn().await.err();
-    let code = refusal.as_ref().and_then(pavane::Error::resume_code).ok_or("an empty store did not ask for consent")?;
-    system.environment.push(("PAVANE_RESUME".into(), code.into()));
+    let refusal = Service::builder("worker", system.config())
+        .spawn()
+        .await
+        .err();
+    let code = refusal
+        .as_ref()
+        .and_then(pavane::Error::resume_code)
+        .ok_or("an empty store did not ask for consent")?;
+    system
+        .environment
+        .push(("PAVANE_RESUME".into(), code.into()));
     run_apart(&system, "rebuild", count)
 }

@@ -53,7 +53,11 @@ pub struct Asked {
 impl Asked {
     pub fn usual() -> Self {
         let text = (0..BYTES).map(|_| fastrand::alphanumeric()).collect();
-        Self { key: fastrand::usize(..KEYS).to_string(), text, aborts: false }
+        Self {
+            key: fastrand::usize(..KEYS).to_string(),
+            text,
+            aborts: false,
+        }
     }
 }
 
@@ -91,16 +95,27 @@ pub struct Receiver;
 #[pavane::handlers]
 impl Receiver {
     #[step(Short::Receive, compensate = none)]
-    fn receive(&self, sent: &Sent, #[key(&sent.0.key)] received: &mut One<Count>) -> Outcome<Received, Refused> {
+    fn receive(
+        &self,
+        sent: &Sent,
+        #[key(&sent.0.key)] received: &mut One<Count>,
+    ) -> Outcome<Received, Refused> {
         received.or_default().0 += 1;
-        if sent.0.aborts { reject(Refused) } else { Ok(Received(sent.0.clone())) }
+        if sent.0.aborts {
+            reject(Refused)
+        } else {
+            Ok(Received(sent.0.clone()))
+        }
     }
 }
 
 pub async fn run(shape: Shape) -> Result<Value> {
     let system = System::new(shape.nodes, shape.postgres);
     let replicas = async |name, handlers: fn(ServiceBuilder) -> ServiceBuilder| {
-        try_join_all((0..shape.replicas).map(|_| handlers(Service::builder(name, system.config())).spawn())).await
+        try_join_all(
+            (0..shape.replicas).map(|_| handlers(Service::builder(name, system.config())).spawn()),
+        )
+        .await
     };
     let senders = replicas("sender", |service| service.handle(Sender).handle(Even)).await?;
     replicas("receiver", |service| service.handle(Receiver).handle(Odd)).await?;
@@ -108,13 +123,34 @@ pub async fn run(shape: Shape) -> Result<Value> {
     let one = async |number: usize| {
         let sender = &senders[number % senders.len()];
         let is_committed = if shape.long {
-            sender.start::<Long>(&id(), &Hop).await?.settled().await?.is_committed()
+            sender
+                .start::<Long>(&id(), &Hop)
+                .await?
+                .settled()
+                .await?
+                .is_committed()
         } else {
-            let (key, text) = (fastrand::usize(..shape.keys), &text[fastrand::usize(..1 << 20)..][..shape.bytes]);
-            let asked = Asked { key: key.to_string(), text: text.into(), aborts: shape.aborts };
-            sender.start::<Short>(&id(), &asked).await?.settled().await?.is_committed()
+            let (key, text) = (
+                fastrand::usize(..shape.keys),
+                &text[fastrand::usize(..1 << 20)..][..shape.bytes],
+            );
+            let asked = Asked {
+                key: key.to_string(),
+                text: text.into(),
+                aborts: shape.aborts,
+            };
+            sender
+                .start::<Short>(&id(), &asked)
+                .await?
+                .settled()
+                .await?
+                .is_committed()
         };
-        if is_committed == shape.aborts { fatal("a saga had the wrong verdict") } else { Ok(()) }
+        if is_committed == shape.aborts {
+            fatal("a saga had the wrong verdict")
+        } else {
+            Ok(())
+        }
     };
     let sagas = median(async || rate(shape.count, shape.callers, &one).await).await?;
     Ok(json!({ "sagas_per_s": sagas, "peak_mb": megabytes("self", "VmHWM")? }))

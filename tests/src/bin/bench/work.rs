@@ -42,14 +42,26 @@ struct Worker {
 }
 
 pub async fn worker(config: Config, participant: &str) -> Result<Service> {
-    let worker = Worker { participant: participant.into(), http: http::builder().build()? };
-    Ok(Service::builder("worker", config).handle(worker).spawn().await?)
+    let worker = Worker {
+        participant: participant.into(),
+        http: http::builder().build()?,
+    };
+    Ok(Service::builder("worker", config)
+        .handle(worker)
+        .spawn()
+        .await?)
 }
 
 /// Runs sagas of three steps within the worker, and returns how many a second.
 pub async fn quick(worker: &Service, count: usize, id: impl Fn(usize) -> String) -> Result<u64> {
-    rate(count, CALLERS, async |number| Ok(worker.start::<Quick>(&id(number), &Job(number)).await?.settled().await?))
-        .await
+    rate(count, CALLERS, async |number| {
+        Ok(worker
+            .start::<Quick>(&id(number), &Job(number))
+            .await?
+            .settled()
+            .await?)
+    })
+    .await
 }
 
 #[pavane::handlers]
@@ -71,13 +83,24 @@ impl Worker {
 
     #[step(Waiting::Take, compensate = none)]
     fn hold(&self, job: &Job, cx: &mut Context) -> Deferred<Taken> {
-        cx.schedule(&job.0.to_string(), Duration::from_secs(86_400), &Alarm(job.0));
+        cx.schedule(
+            &job.0.to_string(),
+            Duration::from_secs(86_400),
+            &Alarm(job.0),
+        );
         wait()
     }
 
     #[step(Calling::Call, compensate = none)]
     async fn call(&self, job: &Job) -> Outcome<Taken> {
-        Ok(self.http.post(&self.participant).json(job).send().await?.json().await?)
+        Ok(self
+            .http
+            .post(&self.participant)
+            .json(job)
+            .send()
+            .await?
+            .json()
+            .await?)
     }
 
     #[on(timer)]
@@ -95,8 +118,14 @@ pub struct Tally;
 #[pavane::handlers]
 impl Tally {
     #[on]
-    fn sold(&self, sold: &Sold, #[keys(["all".into(), (sold.0 % KEYS).to_string()])] counts: &mut Many<Count>) {
-        counts.iter_mut().for_each(|count| count.or_default().0 += 1);
+    fn sold(
+        &self,
+        sold: &Sold,
+        #[keys(["all".into(), (sold.0 % KEYS).to_string()])] counts: &mut Many<Count>,
+    ) {
+        counts
+            .iter_mut()
+            .for_each(|count| count.or_default().0 += 1);
     }
 }
 

@@ -38,7 +38,11 @@ pub struct Inventory;
 #[pavane::handlers]
 impl Inventory {
     #[step(Checkout::Reserve, compensate = release)]
-    fn reserve(&self, placed: &Placed, #[key(&placed.0.sku)] reserved: &mut One<Total>) -> Outcome<Reserved> {
+    fn reserve(
+        &self,
+        placed: &Placed,
+        #[key(&placed.0.sku)] reserved: &mut One<Total>,
+    ) -> Outcome<Reserved> {
         reserved.or_default().0 += placed.0.quantity;
         Ok(Reserved(placed.0.clone()))
     }
@@ -76,13 +80,21 @@ pub async fn totals(service: &Service, name: Option<&str>) -> Result<BTreeMap<St
     if let Some(name) = name {
         totals.insert(
             name.into(),
-            service.list::<Total>(None, usize::MAX).await?.iter().map(|total| total.value.0).sum(),
+            service
+                .list::<Total>(None, usize::MAX)
+                .await?
+                .iter()
+                .map(|total| total.value.0)
+                .sum(),
         );
     }
     loop {
         let page = service.list::<Status>(after.as_deref(), 10_000).await?;
-        let Some(last) = page.last() else { return Ok(totals) };
+        let Some(last) = page.last() else {
+            return Ok(totals);
+        };
         after = Some(last.key.clone());
-        page.into_iter().for_each(|order| *totals.entry(order.value.0).or_default() += 1);
+        page.into_iter()
+            .for_each(|order| *totals.entry(order.value.0).or_default() += 1);
     }
 }

@@ -14,12 +14,22 @@ pub const TABLES: &str = "
 
 async fn set_status(db: &mut PgConnection, id: &str, status: &str) -> sqlx::Result<()> {
     let upsert = "INSERT INTO orders VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET status = $2";
-    sqlx::query(upsert).bind(id).bind(status).execute(db).await.map(drop)
+    sqlx::query(upsert)
+        .bind(id)
+        .bind(status)
+        .execute(db)
+        .await
+        .map(drop)
 }
 
 async fn add(db: &mut PgConnection, key: &str, amount: i64) -> sqlx::Result<()> {
     let upsert = "INSERT INTO totals VALUES ($1, $2) ON CONFLICT (key) DO UPDATE SET amount = totals.amount + $2";
-    sqlx::query(upsert).bind(key).bind(amount).execute(db).await.map(drop)
+    sqlx::query(upsert)
+        .bind(key)
+        .bind(amount)
+        .execute(db)
+        .await
+        .map(drop)
 }
 
 pub struct Orders;
@@ -76,9 +86,14 @@ impl Payments {
 
 /// The counts of orders by status, or the sum of the service's totals under `name`.
 pub async fn totals(service: &Service, name: Option<&str>) -> Result<BTreeMap<String, i64>> {
-    let Some(Pool::Postgres(pool)) = service.pool() else { return fatal("SQL handlers need DATABASE_URL") };
+    let Some(Pool::Postgres(pool)) = service.pool() else {
+        return fatal("SQL handlers need DATABASE_URL");
+    };
     let query = match name {
-        Some(name) => sqlx::query_as("SELECT $1::text, coalesce(sum(amount), 0)::bigint FROM totals").bind(name),
+        Some(name) => {
+            sqlx::query_as("SELECT $1::text, coalesce(sum(amount), 0)::bigint FROM totals")
+                .bind(name)
+        }
         None => sqlx::query_as("SELECT status, count(*) FROM orders GROUP BY status"),
     };
     Ok(query.fetch_all(pool).await?.into_iter().collect())

@@ -44,16 +44,32 @@ impl Page {
         ids: RangeInclusive<Version>,
         direction: Direction,
     ) -> Result<Self, Error> {
-        let found = shared.store.session().await?.sent_after(after, ids.clone(), direction, MOST_ROWS).await?;
-        let mut page = Self { rows: Vec::new(), damaged: Vec::new(), rest: None };
+        let found = shared
+            .store
+            .session()
+            .await?
+            .sent_after(after, ids.clone(), direction, MOST_ROWS)
+            .await?;
+        let mut page = Self {
+            rows: Vec::new(),
+            damaged: Vec::new(),
+            rest: None,
+        };
         let mut events = 0;
         for (log, mark) in found {
             match record::unpack::<Row>(log.id, &log.body) {
                 Ok(row) => {
                     events += row.events.len();
                     let keys = row.writes.into_iter().map(|write| write.key);
-                    let sagas = keys.filter(|key| key.is(Tag::Owner) || key.is(Tag::Step)).collect();
-                    page.rows.push(SentRow { id: log.id, mark, events: row.events, sagas });
+                    let sagas = keys
+                        .filter(|key| key.is(Tag::Owner) || key.is(Tag::Step))
+                        .collect();
+                    page.rows.push(SentRow {
+                        id: log.id,
+                        mark,
+                        events: row.events,
+                        sagas,
+                    });
                 }
                 Err(StoreError::Damaged(_)) => page.damaged.push(log.id),
                 Err(error) => return Err(error.into()),
@@ -73,16 +89,22 @@ impl Page {
 
     /// The rows that hold a saga's event.
     pub fn of_sagas(mut self) -> Vec<SentRow> {
-        self.rows.retain(|row| row.events.iter().any(|event| event.saga.is_some()));
+        self.rows
+            .retain(|row| row.events.iter().any(|event| event.saga.is_some()));
         self.rows
     }
 
     /// The rows that hold an event of a saga which the store knows to be open.
     pub async fn of_open_sagas(self, shared: &Shared) -> Result<Vec<SentRow>, Error> {
         let mut rows = self.of_sagas();
-        let keys = Vec::from_iter(BTreeSet::from_iter(rows.iter().flat_map(|row| &row.sagas)).into_iter().cloned());
+        let keys = Vec::from_iter(
+            BTreeSet::from_iter(rows.iter().flat_map(|row| &row.sagas))
+                .into_iter()
+                .cloned(),
+        );
         let records = shared.store.session().await?.get(&keys).await?;
-        let open = BTreeSet::from_iter(records.into_iter().filter(is_open).map(|record| record.key));
+        let open =
+            BTreeSet::from_iter(records.into_iter().filter(is_open).map(|record| record.key));
         rows.retain(|row| row.sagas.iter().any(|key| open.contains(key)));
         Ok(rows)
     }
@@ -90,7 +112,8 @@ impl Page {
 
 fn is_open(stored: &Record) -> bool {
     if stored.key.is(Tag::Owner) {
-        return record::decode::<SagaRecord>(&stored.key, &stored.value).is_ok_and(|saga| saga.ended.is_none());
+        return record::decode::<SagaRecord>(&stored.key, &stored.value)
+            .is_ok_and(|saga| saga.ended.is_none());
     }
     // A step that has nothing to complete is never told of a commit, so its silence says nothing.
     record::decode::<Work>(&stored.key, &stored.value)

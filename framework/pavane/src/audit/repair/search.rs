@@ -30,12 +30,24 @@ pub(super) struct Search {
 }
 
 impl Search {
-    pub async fn new(shared: &Shared, after: u64, unreadable: Vec<RangeInclusive<u64>>) -> Result<Self, Error> {
-        Ok(Self { after, last: shared.bus.state(&Stream::Events).await?.last, unreadable })
+    pub async fn new(
+        shared: &Shared,
+        after: u64,
+        unreadable: Vec<RangeInclusive<u64>>,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            after,
+            last: shared.bus.state(&Stream::Events).await?.last,
+            unreadable,
+        })
     }
 
     /// The sequence of each event that was found.
-    pub async fn find(&self, shared: &Shared, rows: &[SentRow]) -> Result<BTreeMap<EventId, u64>, Error> {
+    pub async fn find(
+        &self,
+        shared: &Shared,
+        rows: &[SentRow],
+    ) -> Result<BTreeMap<EventId, u64>, Error> {
         let mut found = BTreeMap::new();
         let mut searched = Vec::new();
         for reach in REACHES {
@@ -43,24 +55,38 @@ impl Search {
             let mut wanted = BTreeSet::new();
             let mut subjects = BTreeSet::new();
             for row in rows {
-                for event in row.events.iter().filter(|event| !found.contains_key(&event.id)) {
+                for event in row
+                    .events
+                    .iter()
+                    .filter(|event| !found.contains_key(&event.id))
+                {
                     marks.insert(row.mark);
                     wanted.insert(event.id);
-                    subjects.insert(Message::subject_of(&shared.config.namespace, &event.payload.name));
+                    subjects.insert(Message::subject_of(
+                        &shared.config.namespace,
+                        &event.payload.name,
+                    ));
                 }
             }
             let subjects = Vec::from_iter(subjects);
             let stretches = self.stretches(&marks, reach);
-            for stretch in stretches.iter().filter(|stretch| !searched.contains(*stretch)) {
+            for stretch in stretches
+                .iter()
+                .filter(|stretch| !searched.contains(*stretch))
+            {
                 let start = Start::Sequence(*stretch.start());
-                let mut scan = Scan::open(shared, &Stream::Events, start, *stretch.end(), &subjects).await?;
+                let mut scan =
+                    Scan::open(shared, &Stream::Events, start, *stretch.end(), &subjects).await?;
                 while !wanted.is_empty()
                     && let Some(batch) = scan.next().await?
                 {
                     for stored in batch {
                         if let Ok(event) = stored.event()
                             && event.source == shared.name
-                            && !self.unreadable.iter().any(|sequences| sequences.contains(&stored.sequence))
+                            && !self
+                                .unreadable
+                                .iter()
+                                .any(|sequences| sequences.contains(&stored.sequence))
                             && wanted.remove(&event.id)
                         {
                             found.insert(event.id, stored.sequence);
@@ -95,8 +121,15 @@ mod tests {
 
     #[test]
     fn only_the_surroundings_of_the_marks_are_read() {
-        let search = Search { after: 95, last: 9005, unreadable: Vec::new() };
+        let search = Search {
+            after: 95,
+            last: 9005,
+            unreadable: Vec::new(),
+        };
         let marks = [100, 120, 5000, 9000, 70_000].into();
-        assert_eq!(search.stretches(&marks, 10), [96..=130, 4990..=5010, 8990..=9005]);
+        assert_eq!(
+            search.stretches(&marks, 10),
+            [96..=130, 4990..=5010, 8990..=9005]
+        );
     }
 }

@@ -54,7 +54,9 @@ impl State {
             Activity::WaitingFor(lock) => self.holders.get(lock).copied(),
             Activity::IdleSince(_) => None,
         };
-        std::iter::successors(blocker(&id), blocker).take(self.transactions.len()).any(|other| other == id)
+        std::iter::successors(blocker(&id), blocker)
+            .take(self.transactions.len())
+            .any(|other| other == id)
     }
 }
 
@@ -63,8 +65,14 @@ impl Locks {
         let mut state = self.state.lock();
         state.last_id += 1;
         let id = state.last_id;
-        state.transactions.insert(id, Activity::IdleSince(Instant::now()));
-        Holder { locks: self.clone(), id, lock_timeout: LOCK_TIMEOUT }
+        state
+            .transactions
+            .insert(id, Activity::IdleSince(Instant::now()));
+        Holder {
+            locks: self.clone(),
+            id,
+            lock_timeout: LOCK_TIMEOUT,
+        }
     }
 
     /// Ends every transaction, as a restart does.
@@ -88,9 +96,13 @@ impl Holder {
     pub fn check(&self) -> StoreResult<()> {
         let mut state = self.locks.state.lock();
         if state.is_stalled(self.id) || !state.transactions.contains_key(&self.id) {
-            return Err(StoreError::Unavailable("the server has ended the transaction".into()));
+            return Err(StoreError::Unavailable(
+                "the server has ended the transaction".into(),
+            ));
         }
-        state.transactions.insert(self.id, Activity::IdleSince(Instant::now()));
+        state
+            .transactions
+            .insert(self.id, Activity::IdleSince(Instant::now()));
         Ok(())
     }
 
@@ -108,7 +120,11 @@ impl Holder {
             if waited >= DEADLOCK_TIMEOUT && self.locks.state.lock().is_deadlocked(self.id) {
                 return Err(StoreError::Conflict("a deadlock was detected".into()));
             }
-            let next_look = if waited < DEADLOCK_TIMEOUT { DEADLOCK_TIMEOUT } else { LOCK_TIMEOUT };
+            let next_look = if waited < DEADLOCK_TIMEOUT {
+                DEADLOCK_TIMEOUT
+            } else {
+                LOCK_TIMEOUT
+            };
             let _ = timeout_at(began + next_look.min(self.lock_timeout), released).await;
         }
     }
@@ -118,7 +134,9 @@ impl Holder {
         let mut state = self.locks.state.lock();
         if let Some(&other) = state.holders.get(lock).filter(|&&holder| holder != self.id) {
             if !state.is_stalled(other) {
-                state.transactions.insert(self.id, Activity::WaitingFor(lock.clone()));
+                state
+                    .transactions
+                    .insert(self.id, Activity::WaitingFor(lock.clone()));
                 return Ok(false);
             }
             state.end(other);
@@ -130,7 +148,10 @@ impl Holder {
 
     pub fn is_held_by_another(&self, lock: &Lock) -> bool {
         let state = self.locks.state.lock();
-        state.holders.get(lock).is_some_and(|&holder| holder != self.id && !state.is_stalled(holder))
+        state
+            .holders
+            .get(lock)
+            .is_some_and(|&holder| holder != self.id && !state.is_stalled(holder))
     }
 
     pub fn release(&self, lock: &Lock) {
@@ -165,7 +186,10 @@ mod tests {
         };
         let (one, other) = tokio::join!(cross(1, 2), cross(2, 1));
         assert!(one.is_ok() != other.is_ok());
-        assert_eq!(one.and(other), Err(StoreError::Conflict("a deadlock was detected".into())));
+        assert_eq!(
+            one.and(other),
+            Err(StoreError::Conflict("a deadlock was detected".into()))
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -173,7 +197,10 @@ mod tests {
         let locks = Arc::new(Locks::default());
         let stalled = locks.begin();
         stalled.acquire(row(1)).await.unwrap();
-        assert!(matches!(locks.begin().acquire(row(1)).await, Err(StoreError::Conflict(_))));
+        assert!(matches!(
+            locks.begin().acquire(row(1)).await,
+            Err(StoreError::Conflict(_))
+        ));
         tokio::time::sleep(STALLED_TURN).await;
         locks.begin().acquire(row(1)).await.unwrap();
         assert!(matches!(stalled.check(), Err(StoreError::Unavailable(_))));

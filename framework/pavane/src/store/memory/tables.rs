@@ -20,15 +20,23 @@ pub(crate) struct Tables {
 
 impl Tables {
     pub(super) fn get(&self, keys: &[Key]) -> Vec<Record> {
-        keys.iter().filter_map(|key| self.records.get(key).cloned()).collect()
+        keys.iter()
+            .filter_map(|key| self.records.get(key).cloned())
+            .collect()
     }
 
     pub(super) fn row(&self, id: &Version) -> Option<LogRow> {
-        self.log.get(id).map(|(_, body)| LogRow { id: *id, body: body.clone() })
+        self.log.get(id).map(|(_, body)| LogRow {
+            id: *id,
+            body: body.clone(),
+        })
     }
 
     pub(super) fn last_row(&self) -> Version {
-        self.log.last_key_value().map(|(id, _)| *id).unwrap_or_default()
+        self.log
+            .last_key_value()
+            .map(|(id, _)| *id)
+            .unwrap_or_default()
     }
 
     pub fn unsent_rows(&self) -> impl Iterator<Item = LogRow> {
@@ -36,7 +44,12 @@ impl Tables {
     }
 
     fn remove(&mut self, key: &Key) {
-        if let Some(Record { key, due: Some(due), .. }) = self.records.remove(key) {
+        if let Some(Record {
+            key,
+            due: Some(due),
+            ..
+        }) = self.records.remove(key)
+        {
             self.due.remove(&(due, key));
         }
     }
@@ -44,7 +57,8 @@ impl Tables {
     pub(super) fn apply(&mut self, changes: Changes) {
         for record in changes.inserts.into_iter().chain(changes.updates) {
             self.remove(&record.key);
-            self.due.extend(record.due.map(|due| (due, record.key.clone())));
+            self.due
+                .extend(record.due.map(|due| (due, record.key.clone())));
             self.records.insert(record.key.clone(), record);
         }
         for key in &changes.deletes {

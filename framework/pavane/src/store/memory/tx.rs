@@ -11,7 +11,9 @@ use super::locks::{Holder, Lock};
 use super::{MemorySession, connection_lost};
 use crate::Sql;
 use crate::key::Key;
-use crate::store::{Changes, Fate, HURRIED_LOCK_TIMEOUT, IfLocked, Loaded, StoreError, StoreResult, Tx, Waits};
+use crate::store::{
+    Changes, Fate, HURRIED_LOCK_TIMEOUT, IfLocked, Loaded, StoreError, StoreResult, Tx, Waits,
+};
 use crate::testing::world::Mishap;
 
 pub(super) struct MemoryTx {
@@ -33,9 +35,16 @@ impl MemoryTx {
         let guard = if disk.overlaps {
             Guard::Rows(disk.locks.begin())
         } else {
-            Guard::OnlyWriter { _writer: disk.writer.clone().lock_owned().await }
+            Guard::OnlyWriter {
+                _writer: disk.writer.clone().lock_owned().await,
+            }
         };
-        Ok(Self { witness: session.store.lookout.witness(), session, changes: Vec::new(), guard })
+        Ok(Self {
+            witness: session.store.lookout.witness(),
+            session,
+            changes: Vec::new(),
+            guard,
+        })
     }
 
     fn check_open(&self) -> StoreResult<()> {
@@ -63,7 +72,12 @@ impl MemoryTx {
     }
 
     /// Returns the keys whose records were locked, and the absent ones that were reserved.
-    async fn lock(&self, holder: &Holder, keys: &[Key], reserve: &[Key]) -> StoreResult<(Vec<Key>, Vec<Key>)> {
+    async fn lock(
+        &self,
+        holder: &Holder,
+        keys: &[Key],
+        reserve: &[Key],
+    ) -> StoreResult<(Vec<Key>, Vec<Key>)> {
         let mut found = Vec::new();
         let mut reserved = Vec::new();
         // The statement does not see a record that is inserted while it waits.
@@ -81,14 +95,23 @@ impl MemoryTx {
         for key in missing {
             let lock = Lock::Record(key.clone());
             holder.acquire(lock.clone()).await?;
-            if self.exists(&lock) { &mut found } else { &mut reserved }.push(key.clone());
+            if self.exists(&lock) {
+                &mut found
+            } else {
+                &mut reserved
+            }
+            .push(key.clone());
         }
         Ok((found, reserved))
     }
 
     /// An insert waits for whoever has inserted the same key, and fails if they commit.
     async fn insert(&self, holder: &Holder, changes: &Changes) -> StoreResult<()> {
-        let keys = changes.inserts.iter().map(|record| &record.key).chain(&changes.absent);
+        let keys = changes
+            .inserts
+            .iter()
+            .map(|record| &record.key)
+            .chain(&changes.absent);
         let mut locks = Vec::from_iter(keys.cloned().map(Lock::Record));
         locks.sort();
         locks.extend(changes.rows.iter().map(|row| Lock::LogRow(row.id)));
@@ -97,7 +120,9 @@ impl MemoryTx {
                 holder.acquire(lock.clone()).await?;
             }
             if self.exists(&lock) {
-                return Err(StoreError::Conflict("a key that was inserted exists already".into()));
+                return Err(StoreError::Conflict(
+                    "a key that was inserted exists already".into(),
+                ));
             }
         }
         Ok(())
@@ -112,7 +137,12 @@ impl MemoryTx {
 
 #[async_trait]
 impl Tx for MemoryTx {
-    async fn load(&mut self, keys: &[Key], reserve: &[Key], if_locked: IfLocked) -> StoreResult<Loaded> {
+    async fn load(
+        &mut self,
+        keys: &[Key],
+        reserve: &[Key],
+        if_locked: IfLocked,
+    ) -> StoreResult<Loaded> {
         self.send_statement().await?;
         let store = &self.session.store;
         let Guard::Rows(holder) = &self.guard else {
@@ -126,7 +156,10 @@ impl Tx for MemoryTx {
             return Err(StoreError::Conflict("a record is locked".into()));
         }
         let (found, reserved) = self.lock(holder, keys, reserve).await?;
-        Ok(Loaded { reserved, ..store.select(&store.disk.tables.lock(), &found, self.witness) })
+        Ok(Loaded {
+            reserved,
+            ..store.select(&store.disk.tables.lock(), &found, self.witness)
+        })
     }
 
     async fn hurry(&mut self) -> StoreResult<()> {
@@ -169,6 +202,10 @@ impl Tx for MemoryTx {
         }
         self.apply()?;
         site.pass().await;
-        if site.world.strikes(Mishap::AnswerLost) { Err(connection_lost()) } else { Ok(()) }
+        if site.world.strikes(Mishap::AnswerLost) {
+            Err(connection_lost())
+        } else {
+            Ok(())
+        }
     }
 }

@@ -43,7 +43,10 @@ pub(crate) fn pool(url: &str, schema: &str, size: u32) -> Result<PgPool, Error> 
                 let (options, path, pooling) = &*set_up;
                 // Pavane's transactions set the path themselves. This is for the queries of users who borrow the pool.
                 if *pooling.get_or_try_init(|| pooler::probe(options)).await? == Pooling::Session {
-                    sqlx::query("SELECT set_config('search_path', $1, false)").bind(path).execute(connection).await?;
+                    sqlx::query("SELECT set_config('search_path', $1, false)")
+                        .bind(path)
+                        .execute(connection)
+                        .await?;
                 }
                 Ok(())
             })
@@ -64,13 +67,23 @@ pub(super) struct Connections {
 
 impl Connections {
     pub fn new(pool: PgPool, url: Option<String>) -> Arc<Self> {
-        Arc::new(Self { pool, url, silenced: Notify::new(), has_dropped_one: false.into(), logged: Mutex::default() })
+        Arc::new(Self {
+            pool,
+            url,
+            silenced: Notify::new(),
+            has_dropped_one: false.into(),
+            logged: Mutex::default(),
+        })
     }
 
     pub async fn acquire(self: &Arc<Self>, watchdog: &Watchdog) -> StoreResult<Checkout> {
         let error = match timeout(SILENCE, self.pool.acquire()).await {
             Ok(Ok(connection)) => {
-                return Ok(Checkout { connection: Some(connection), from: self.clone(), watchdog: watchdog.clone() });
+                return Ok(Checkout {
+                    connection: Some(connection),
+                    from: self.clone(),
+                    watchdog: watchdog.clone(),
+                });
             }
             Ok(Err(sqlx::Error::PoolTimedOut)) | Err(_) => StoreError::Unavailable(format!(
                 "no connection could be had for {} s: the database cannot be reached, or all {} of the pool's are in use",
@@ -104,7 +117,9 @@ impl Connections {
         let mut logged = self.logged.lock();
         if logged.is_none_or(|at| at.elapsed() >= LOG_PAUSE) {
             *logged = Some(Instant::now());
-            tracing::warn!("a connection to PostgreSQL is dropped, and the idle ones with it: {cause}");
+            tracing::warn!(
+                "a connection to PostgreSQL is dropped, and the idle ones with it: {cause}"
+            );
         }
     }
 }
@@ -121,19 +136,25 @@ impl Deref for Checkout {
     type Target = PgConnection;
 
     fn deref(&self) -> &PgConnection {
-        self.connection.as_ref().expect("a checkout holds its connection")
+        self.connection
+            .as_ref()
+            .expect("a checkout holds its connection")
     }
 }
 
 impl DerefMut for Checkout {
     fn deref_mut(&mut self) -> &mut PgConnection {
-        self.connection.as_mut().expect("a checkout holds its connection")
+        self.connection
+            .as_mut()
+            .expect("a checkout holds its connection")
     }
 }
 
 impl Drop for Checkout {
     fn drop(&mut self) {
-        let Some(mut connection) = self.connection.take() else { return };
+        let Some(mut connection) = self.connection.take() else {
+            return;
+        };
         if let Some(breakage) = self.watchdog.breakage() {
             drop(connection.detach());
             return self.from.note_broken(&breakage.cause, breakage.is_silent);

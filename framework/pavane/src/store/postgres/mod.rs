@@ -26,8 +26,8 @@ use self::tx::PostgresTx;
 use super::sql::{self, Reads, UNSENT, session};
 use super::watchdog::Watchdog;
 use super::{
-    Clock, IfLocked, Isolation, Loaded, LogRow, Lookout, Place, Record, SILENCE, Session, Shift, Sighting, Store,
-    StoreError, StoreResult, Tx,
+    Clock, IfLocked, Isolation, Loaded, LogRow, Lookout, Place, Record, SILENCE, Session, Shift,
+    Sighting, Store, StoreError, StoreResult, Tx,
 };
 use crate::handler::spec::Database;
 use crate::key::Key;
@@ -58,21 +58,32 @@ impl PostgresStore {
     /// `own_url` is given if Pavane made the pool from it.
     pub async fn open(pool: PgPool, name: &str, own_url: Option<&str>) -> Result<Self, Error> {
         if pool.options().get_max_connections() < LEAST_CONNECTIONS {
-            let pool = if own_url.is_some() { "PAVANE_DATABASE_CONNECTIONS" } else { "the pool" };
-            return Err(Error::Config(format!("{pool} must allow at least {LEAST_CONNECTIONS} connections")));
+            let pool = if own_url.is_some() {
+                "PAVANE_DATABASE_CONNECTIONS"
+            } else {
+                "the pool"
+            };
+            return Err(Error::Config(format!(
+                "{pool} must allow at least {LEAST_CONNECTIONS} connections"
+            )));
         }
         let schema = quoted(name)?;
-        let Findings { pooling, place } = open::inspect(&pool.connect_options(), name, &schema).await?;
+        let Findings { pooling, place } =
+            open::inspect(&pool.connect_options(), name, &schema).await?;
         let connections = Connections::new(pool, own_url.map(String::from));
         // Only the pool's own connections have been through its `after_connect`.
         let watchdog = Watchdog::new();
         let mut connection = connections.acquire(&watchdog).await?;
-        let isolation = sqlx::query_scalar("SELECT current_setting('default_transaction_isolation')");
+        let isolation =
+            sqlx::query_scalar("SELECT current_setting('default_transaction_isolation')");
         let isolation: String = watchdog.run(isolation.fetch_one(&mut *connection)).await?;
         Ok(Self(Arc::new(Inner {
             connections,
             format_table: format!("{schema}.pavane_format"),
-            reads: Reads::new(&format!("{schema}."), "= ANY (translate($1, '[]', '{}')::int8[])"),
+            reads: Reads::new(
+                &format!("{schema}."),
+                "= ANY (translate($1, '[]', '{}')::int8[])",
+            ),
             statements: Statements::new(&schema, own_url.is_some(), pooling),
             shift: Shift::default(),
             clock: Clock::default(),
@@ -85,12 +96,23 @@ impl PostgresStore {
 }
 
 type Column<T> = Option<Vec<T>>;
-type LoadedColumns =
-    (Column<Vec<u8>>, Column<i64>, Column<Option<i64>>, Column<Vec<u8>>, Column<Vec<u8>>, bool, i64, i64, i64, i64);
+type LoadedColumns = (
+    Column<Vec<u8>>,
+    Column<i64>,
+    Column<Option<i64>>,
+    Column<Vec<u8>>,
+    Column<Vec<u8>>,
+    bool,
+    i64,
+    i64,
+    i64,
+    i64,
+);
 
 impl Inner {
     fn time(&self, reading: i64) -> Timestamp {
-        self.shift.apply(self.clock.check(Timestamp::from_micros(reading)))
+        self.shift
+            .apply(self.clock.check(Timestamp::from_micros(reading)))
     }
 
     /// Reads records. With `locking`, which names the keys to reserve, it locks them.
@@ -107,26 +129,46 @@ impl Inner {
             Some((_, IfLocked::Wait)) => &self.statements.load,
             Some((_, IfLocked::Fail)) => &self.statements.load_if_free,
         };
-        let mut query =
-            sqlx::query_as(statement.clone()).bind(bytes(keys)).bind(&self.format_table).bind(witness.map(sql::column));
+        let mut query = sqlx::query_as(statement.clone())
+            .bind(bytes(keys))
+            .bind(&self.format_table)
+            .bind(witness.map(sql::column));
         if let Some((reserve, _)) = locking {
             query = query.bind(bytes(reserve));
         }
         let (keys, versions, dues, values, reserved, is_locked, now, last_row, nearest, epoch): LoadedColumns =
             watchdog.run_within(SILENCE, query.fetch_one(connection)).await??;
         if is_locked {
-            return Err(StoreError::Conflict("a record is locked by another transaction".into()));
+            return Err(StoreError::Conflict(
+                "a record is locked by another transaction".into(),
+            ));
         }
-        let columns = keys.into_iter().flatten().zip(versions.into_iter().flatten());
+        let columns = keys
+            .into_iter()
+            .flatten()
+            .zip(versions.into_iter().flatten());
         let columns = columns.zip(dues.into_iter().flatten().zip(values.into_iter().flatten()));
         let last_row = sql::version(last_row);
         Ok(Loaded {
-            records: columns.map(|((key, version), (due, value))| sql::record((key, version, due, value))).collect(),
-            reserved: reserved.into_iter().flatten().map(|key| Key(key.into())).collect(),
+            records: columns
+                .map(|((key, version), (due, value))| sql::record((key, version, due, value)))
+                .collect(),
+            reserved: reserved
+                .into_iter()
+                .flatten()
+                .map(|key| Key(key.into()))
+                .collect(),
             now: self.time(now),
             last_row,
             is_serial: false,
-            epoch: self.lookout.judge(Sighting { witness, nearest: sql::version(nearest), last_row }, epoch),
+            epoch: self.lookout.judge(
+                Sighting {
+                    witness,
+                    nearest: sql::version(nearest),
+                    last_row,
+                },
+                epoch,
+            ),
         })
     }
 }
@@ -178,20 +220,32 @@ impl Store for PostgresStore {
         // A read that is given up while it waits for a table's lock leaves its process waiting on the server. So after
         // a connection has been dropped, nothing more is read until a statement with a timeout of its own gets through.
         if connections.has_dropped_one.load(Ordering::Relaxed) {
-            let probe = watchdog.run(connection.execute(self.0.statements.probe_tables.clone())).await;
+            let probe = watchdog
+                .run(connection.execute(self.0.statements.probe_tables.clone()))
+                .await;
             probe.map_err(|error| match error {
-                StoreError::Conflict(why) => StoreError::Unavailable(format!("Pavane's tables are locked: {why}")),
+                StoreError::Conflict(why) => {
+                    StoreError::Unavailable(format!("Pavane's tables are locked: {why}"))
+                }
                 error => error,
             })?;
             connections.has_dropped_one.store(false, Ordering::Relaxed);
         }
-        Ok(Box::new(PostgresSession { store: self.0.clone(), connection, watchdog }))
+        Ok(Box::new(PostgresSession {
+            store: self.0.clone(),
+            connection,
+            watchdog,
+        }))
     }
 
     async fn join<'c>(&self, sql: Sql<'c>) -> StoreResult<Box<dyn Tx + 'c>> {
-        let connection: &mut PgConnection = sql::FromSql::from_sql(sql)
-            .ok_or_else(|| StoreError::Data("the store is on PostgreSQL, and the transaction is not".into()))?;
-        Ok(Box::new(PostgresTx::joined(self.0.clone(), connection.begin().await?)))
+        let connection: &mut PgConnection = sql::FromSql::from_sql(sql).ok_or_else(|| {
+            StoreError::Data("the store is on PostgreSQL, and the transaction is not".into())
+        })?;
+        Ok(Box::new(PostgresTx::joined(
+            self.0.clone(),
+            connection.begin().await?,
+        )))
     }
 
     async fn until_silence(&self) {
@@ -216,16 +270,33 @@ impl PostgresSession {
             Isolation::AsConfigured => &self.store.statements.begin_as_configured,
         };
         let witness = self.store.lookout.witness();
-        let transaction = self.watchdog.run(self.connection.begin_with(begin.clone())).await?;
-        Ok(PostgresTx::new(self.store.clone(), transaction, self.watchdog.clone(), witness))
+        let transaction = self
+            .watchdog
+            .run(self.connection.begin_with(begin.clone()))
+            .await?;
+        Ok(PostgresTx::new(
+            self.store.clone(),
+            transaction,
+            self.watchdog.clone(),
+            witness,
+        ))
     }
 
     async fn select(&mut self, keys: &[Key]) -> StoreResult<Loaded> {
-        self.store.read(&mut self.connection, &self.watchdog, keys, None, Some(self.store.lookout.witness())).await
+        self.store
+            .read(
+                &mut self.connection,
+                &self.watchdog,
+                keys,
+                None,
+                Some(self.store.lookout.witness()),
+            )
+            .await
     }
 
     async fn now(&mut self) -> StoreResult<Timestamp> {
-        let now = sqlx::query_scalar(self.store.statements.now.clone()).fetch_one(&mut *self.connection);
+        let now =
+            sqlx::query_scalar(self.store.statements.now.clone()).fetch_one(&mut *self.connection);
         Ok(self.store.time(self.watchdog.run(now).await?))
     }
 }

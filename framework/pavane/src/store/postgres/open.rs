@@ -20,10 +20,16 @@ pub(super) struct Findings {
 }
 
 /// It uses connections of its own, since a pool would hide the cause of a failure to connect behind its timeout.
-pub(super) async fn inspect(options: &PgConnectOptions, name: &str, schema: &str) -> Result<Findings, Error> {
+pub(super) async fn inspect(
+    options: &PgConnectOptions,
+    name: &str,
+    schema: &str,
+) -> Result<Findings, Error> {
     let limit = 2 * SILENCE;
     let silent = |_| Error::Store(silence(limit));
-    let pooling = timeout(limit, pooler::probe(options)).await.map_err(silent)?;
+    let pooling = timeout(limit, pooler::probe(options))
+        .await
+        .map_err(silent)?;
     let pooling = pooling.map_err(|error| cannot_connect(error, options))?;
     if pooling == Pooling::TransactionWithoutStatements {
         return Err(Error::Config(
@@ -33,7 +39,9 @@ pub(super) async fn inspect(options: &PgConnectOptions, name: &str, schema: &str
                 .into(),
         ));
     }
-    let place = timeout(limit, prepare(options, name, schema)).await.map_err(silent)??;
+    let place = timeout(limit, prepare(options, name, schema))
+        .await
+        .map_err(silent)??;
     Ok(Findings { pooling, place })
 }
 
@@ -41,10 +49,17 @@ fn cannot_connect(error: sqlx::Error, options: &PgConnectOptions) -> Error {
     let is_local = options.get_socket().is_some() || options.get_host().starts_with('/');
     let is_about_tls = match &error {
         sqlx::Error::Tls(_) => true,
-        sqlx::Error::Io(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => {
+        sqlx::Error::Io(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::NotFound | ErrorKind::PermissionDenied
+            ) =>
+        {
             !is_local
         }
-        sqlx::Error::Io(error) => error.get_ref().is_some_and(|cause| cause.is::<rustls::Error>()),
+        sqlx::Error::Io(error) => error
+            .get_ref()
+            .is_some_and(|cause| cause.is::<rustls::Error>()),
         _ => false,
     };
     if !is_about_tls {
@@ -56,10 +71,19 @@ fn cannot_connect(error: sqlx::Error, options: &PgConnectOptions) -> Error {
 }
 
 async fn prepare(options: &PgConnectOptions, name: &str, schema: &str) -> Result<Place, Error> {
-    let mut connection = PgConnection::connect_with(options).await.map_err(at_start)?;
-    sql::check_format(migrate(&mut connection, name, schema).await.map_err(at_start)?, MIGRATIONS.len())?;
+    let mut connection = PgConnection::connect_with(options)
+        .await
+        .map_err(at_start)?;
+    sql::check_format(
+        migrate(&mut connection, name, schema)
+            .await
+            .map_err(at_start)?,
+        MIGRATIONS.len(),
+    )?;
     check_rights(&mut connection, schema).await?;
-    let place = place(&mut connection, options, name, schema).await.map_err(at_start)?;
+    let place = place(&mut connection, options, name, schema)
+        .await
+        .map_err(at_start)?;
     connection.close().await.map_err(at_start)?;
     Ok(place)
 }
@@ -68,8 +92,11 @@ async fn check_rights(connection: &mut PgConnection, schema: &str) -> Result<(),
     let query = "SELECT string_agg(DISTINCT privilege, ', ') \
                  FROM unnest(ARRAY['pavane_record', 'pavane_log']) name, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) privilege \
                  WHERE NOT has_table_privilege($1 || '.' || name, privilege)";
-    let missing: Option<String> =
-        sqlx::query_scalar(query).bind(schema).fetch_one(connection).await.map_err(at_start)?;
+    let missing: Option<String> = sqlx::query_scalar(query)
+        .bind(schema)
+        .fetch_one(connection)
+        .await
+        .map_err(at_start)?;
     match missing {
         Some(missing) => Err(Error::Config(format!(
             "the database's user lacks rights to Pavane's tables: GRANT {missing} ON ALL TABLES IN SCHEMA {schema} to it"
@@ -86,8 +113,17 @@ async fn place(
 ) -> sqlx::Result<Place> {
     let query = "SELECT datname::text, concat_ws('/', extract(epoch FROM pg_postmaster_start_time()), oid, $1::regclass::oid) \
                  FROM pg_database WHERE datname = current_database()";
-    let (database, fingerprint): (String, String) =
-        sqlx::query_as(query).bind(format!("{schema}.pavane_format")).fetch_one(connection).await?;
-    let host = options.get_socket().map_or(options.get_host().to_lowercase(), |socket| socket.display().to_string());
-    Ok(Place { address: format!("{host}:{}/{database}, schema {name}", options.get_port()), fingerprint })
+    let (database, fingerprint): (String, String) = sqlx::query_as(query)
+        .bind(format!("{schema}.pavane_format"))
+        .fetch_one(connection)
+        .await?;
+    let host = options
+        .get_socket()
+        .map_or(options.get_host().to_lowercase(), |socket| {
+            socket.display().to_string()
+        });
+    Ok(Place {
+        address: format!("{host}:{}/{database}, schema {name}", options.get_port()),
+        fingerprint,
+    })
 }

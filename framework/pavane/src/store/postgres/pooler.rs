@@ -21,7 +21,10 @@ pub(super) enum Pooling {
 
 /// Lets two clients take turns, and watches which of the server's processes answer them.
 pub(super) async fn probe(options: &PgConnectOptions) -> sqlx::Result<Pooling> {
-    let mut clients = [PgConnection::connect_with(options).await?, PgConnection::connect_with(options).await?];
+    let mut clients = [
+        PgConnection::connect_with(options).await?,
+        PgConnection::connect_with(options).await?,
+    ];
     let pooling = take_turns(&mut clients).await;
     for mut client in clients {
         // This only tidies up. A pooler that does not track statements would keep them for its next client.
@@ -30,7 +33,9 @@ pub(super) async fn probe(options: &PgConnectOptions) -> sqlx::Result<Pooling> {
     }
     match pooling {
         // The statement's name is unknown or taken, or it stands for another statement.
-        Err(sqlx::Error::Database(error)) if matches!(error.code().as_deref(), Some("26000" | "42P05")) => {
+        Err(sqlx::Error::Database(error))
+            if matches!(error.code().as_deref(), Some("26000" | "42P05")) =>
+        {
             Ok(Pooling::TransactionWithoutStatements)
         }
         pooling => pooling,
@@ -44,7 +49,8 @@ async fn take_turns(clients: &mut [PgConnection; 2]) -> sqlx::Result<Pooling> {
     for _ in 0..ROUNDS {
         let mut processes = [0; 2];
         for (index, client) in clients.iter_mut().enumerate() {
-            let (number, process): (i32, i32) = sqlx::query_as(statements[index]).fetch_one(client).await?;
+            let (number, process): (i32, i32) =
+                sqlx::query_as(statements[index]).fetch_one(client).await?;
             if number != index as i32 {
                 return Ok(Pooling::TransactionWithoutStatements);
             }
@@ -53,12 +59,14 @@ async fn take_turns(clients: &mut [PgConnection; 2]) -> sqlx::Result<Pooling> {
         rounds.push(processes);
     }
     let first = rounds[0];
-    Ok(if first[0] != first[1] && rounds.iter().all(|&round| round == first) {
-        Pooling::Session
-    } else if clients[0].cached_statements_size() == 0 {
-        // Without a cache, the driver prepares and runs a statement in two steps, between which it can be replaced.
-        Pooling::TransactionWithoutStatements
-    } else {
-        Pooling::Transaction
-    })
+    Ok(
+        if first[0] != first[1] && rounds.iter().all(|&round| round == first) {
+            Pooling::Session
+        } else if clients[0].cached_statements_size() == 0 {
+            // Without a cache, the driver prepares and runs a statement in two steps, between which it can be replaced.
+            Pooling::TransactionWithoutStatements
+        } else {
+            Pooling::Transaction
+        },
+    )
 }

@@ -11,7 +11,8 @@ use crate::store::{LOCK_TIMEOUT, SHARED_TURN, STALLED_TURN, Waits};
 const NOW: &str = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint";
 /// What the driver asks for when it connects. Behind a pooler, `RESET ALL` gives the server's defaults instead. A pooler
 /// keeps these three apart for each of its clients.
-const DRIVER_SETTINGS: &str = "SET TimeZone = 'UTC'; SET DateStyle = 'ISO, MDY'; SET client_encoding = 'UTF8'";
+const DRIVER_SETTINGS: &str =
+    "SET TimeZone = 'UTC'; SET DateStyle = 'ISO, MDY'; SET client_encoding = 'UTF8'";
 
 pub(super) struct Statements {
     pub begin_read_committed: SqlStr,
@@ -40,7 +41,10 @@ pub(super) fn lock_timeout(limit: Duration) -> String {
 }
 
 pub(super) fn limits(waits: Waits) -> String {
-    let brief = format!("SET LOCAL statement_timeout = {}; ", SHARED_TURN.as_millis());
+    let brief = format!(
+        "SET LOCAL statement_timeout = {}; ",
+        SHARED_TURN.as_millis()
+    );
     match waits {
         Waits::Freely => String::new(),
         Waits::Briefly => brief,
@@ -70,9 +74,14 @@ impl Statements {
             settings += &format!("; SET LOCAL search_path = {path}");
         }
         // Users who borrow the pool count on the connection's own path, where it can have one.
-        let lasting_path =
-            if pooling == Pooling::Session { format!("SET search_path = {path}; ") } else { String::new() };
-        let reset = format!("{RELEASE}; RESET ALL; RESET ROLE; {lasting_path}{DRIVER_SETTINGS}; {settings}");
+        let lasting_path = if pooling == Pooling::Session {
+            format!("SET search_path = {path}; ")
+        } else {
+            String::new()
+        };
+        let reset = format!(
+            "{RELEASE}; RESET ALL; RESET ROLE; {lasting_path}{DRIVER_SETTINGS}; {settings}"
+        );
         // The clock, the last row, the row nearest to the witness in `$3`, and the epoch. A restore into a running
         // server makes the table that `$2` names anew, which changes the epoch as a restart does.
         let state = format!(
@@ -98,7 +107,9 @@ impl Statements {
                WHERE wanted NOT IN (SELECT key FROM locked))"
         );
         Self {
-            begin_read_committed: statement(format!("BEGIN ISOLATION LEVEL READ COMMITTED; {settings}")),
+            begin_read_committed: statement(format!(
+                "BEGIN ISOLATION LEVEL READ COMMITTED; {settings}"
+            )),
             begin_as_configured: statement(format!("BEGIN; {settings}")),
             reset_for_next: statement(format!("{reset}; {}{SAVEPOINT}", limits(Waits::Never))),
             reset: statement(reset),
@@ -123,7 +134,10 @@ impl Statements {
             mark: statement(format!(
                 "UPDATE {log} SET sent = ($2::int8[])[array_position($1, id)] WHERE id = ANY ($1)"
             )),
-            probe_tables: statement(format!("{}; SELECT FROM {record}, {log} LIMIT 0", lock_timeout(LOCK_TIMEOUT))),
+            probe_tables: statement(format!(
+                "{}; SELECT FROM {record}, {log} LIMIT 0",
+                lock_timeout(LOCK_TIMEOUT)
+            )),
             now: statement(format!("SELECT {NOW}")),
         }
     }

@@ -15,8 +15,8 @@ use crate::key::Key;
 use crate::store::sql::{self, UNSENT, statement};
 use crate::store::watchdog::Watchdog;
 use crate::store::{
-    Changes, Fate, HURRIED_LOCK_TIMEOUT, IfLocked, LOCK_TIMEOUT, Loaded, LogRow, Record, SILENCE, StoreError,
-    StoreResult, Tx, Waits, failure,
+    Changes, Fate, HURRIED_LOCK_TIMEOUT, IfLocked, LOCK_TIMEOUT, Loaded, LogRow, Record, SILENCE,
+    StoreError, StoreResult, Tx, Waits, failure,
 };
 
 /// A write gets a second more than other statements for each time that it holds this many bytes.
@@ -80,37 +80,69 @@ impl<'c> PostgresTx<'c> {
     }
 
     async fn execute(&mut self, statement: SqlStr) -> StoreResult<()> {
-        self.watchdog.run(self.transaction.execute(statement)).await.map(drop)
+        self.watchdog
+            .run(self.transaction.execute(statement))
+            .await
+            .map(drop)
     }
 
     /// A statement of Pavane's own must not fall under the next handler's savepoint or limits.
     async fn end_spare_savepoint(&mut self) -> StoreResult<()> {
         if let Savepoint::Spare(_) = self.savepoint {
             let locks = lock_timeout(LOCK_TIMEOUT);
-            self.execute(statement(format!("{}; SET LOCAL statement_timeout TO DEFAULT; {locks}", sql::RELEASE)))
-                .await?;
+            self.execute(statement(format!(
+                "{}; SET LOCAL statement_timeout TO DEFAULT; {locks}",
+                sql::RELEASE
+            )))
+            .await?;
             self.savepoint = Savepoint::None;
         }
         Ok(())
     }
 
-    async fn write_rows(&mut self, inserts: &[Record], updates: &[Record], rows: &[LogRow]) -> StoreResult<()> {
+    async fn write_rows(
+        &mut self,
+        inserts: &[Record],
+        updates: &[Record],
+        rows: &[LogRow],
+    ) -> StoreResult<()> {
         let mut query = sqlx::query_scalar(self.store.statements.write.clone());
         let mut size: usize = rows.iter().map(|row| row.body.len()).sum();
         for records in [inserts, updates] {
-            size += records.iter().map(|record| record.value.len()).sum::<usize>();
+            size += records
+                .iter()
+                .map(|record| record.value.len())
+                .sum::<usize>();
             query = query
-                .bind(Vec::from_iter(records.iter().map(|record| &record.key.0[..])))
-                .bind(Vec::from_iter(records.iter().map(|record| sql::column(record.version))))
-                .bind(Vec::from_iter(records.iter().map(|record| record.due.map(Timestamp::micros))))
-                .bind(Vec::from_iter(records.iter().map(|record| &record.value[..])));
+                .bind(Vec::from_iter(
+                    records.iter().map(|record| &record.key.0[..]),
+                ))
+                .bind(Vec::from_iter(
+                    records.iter().map(|record| sql::column(record.version)),
+                ))
+                .bind(Vec::from_iter(
+                    records
+                        .iter()
+                        .map(|record| record.due.map(Timestamp::micros)),
+                ))
+                .bind(Vec::from_iter(
+                    records.iter().map(|record| &record.value[..]),
+                ));
         }
-        let (ids, bodies): (Vec<_>, Vec<_>) = rows.iter().map(|row| (sql::column(row.id), &row.body[..])).unzip();
-        let writing = query.bind(ids).bind(bodies).fetch_one(&mut *self.transaction);
+        let (ids, bodies): (Vec<_>, Vec<_>) = rows
+            .iter()
+            .map(|row| (sql::column(row.id), &row.body[..]))
+            .unzip();
+        let writing = query
+            .bind(ids)
+            .bind(bodies)
+            .fetch_one(&mut *self.transaction);
         let limit = SILENCE + Duration::from_secs((size / SLOWEST_BYTES_PER_SECOND) as u64);
         let added: i64 = self.watchdog.run_within(limit, writing).await??;
         if (added as usize) < inserts.len() + rows.len() {
-            return Err(StoreError::Conflict("another transaction has inserted the same key".into()));
+            return Err(StoreError::Conflict(
+                "another transaction has inserted the same key".into(),
+            ));
         }
         Ok(())
     }
@@ -118,20 +150,53 @@ impl<'c> PostgresTx<'c> {
 
 #[async_trait]
 impl Tx for PostgresTx<'_> {
-    async fn load(&mut self, keys: &[Key], reserve: &[Key], if_locked: IfLocked) -> StoreResult<Loaded> {
+    async fn load(
+        &mut self,
+        keys: &[Key],
+        reserve: &[Key],
+        if_locked: IfLocked,
+    ) -> StoreResult<Loaded> {
         self.end_spare_savepoint().await?;
-        let Self { store, transaction, watchdog, witness, .. } = self;
-        let mut loaded = store.read(transaction, watchdog, keys, Some((reserve, if_locked)), *witness).await?;
+        let Self {
+            store,
+            transaction,
+            watchdog,
+            witness,
+            ..
+        } = self;
+        let mut loaded = store
+            .read(
+                transaction,
+                watchdog,
+                keys,
+                Some((reserve, if_locked)),
+                *witness,
+            )
+            .await?;
         // The statement saw the log as it was before any wait for a lock. That matters only if the clock is behind it.
         let mut is_outdated = loaded.last_row >= Version::at(loaded.now);
         loop {
             // A key that is neither found nor reserved was inserted by someone else while the statement ran.
-            let held = BTreeSet::from_iter(loaded.records.iter().map(|record| &record.key).chain(&loaded.reserved));
+            let held = BTreeSet::from_iter(
+                loaded
+                    .records
+                    .iter()
+                    .map(|record| &record.key)
+                    .chain(&loaded.reserved),
+            );
             let missed = Vec::from_iter(reserve.iter().filter(|key| !held.contains(key)).cloned());
             if missed.is_empty() && !is_outdated {
                 return Ok(loaded);
             }
-            let mut again = store.read(transaction, watchdog, &missed, Some((&missed, if_locked)), *witness).await?;
+            let mut again = store
+                .read(
+                    transaction,
+                    watchdog,
+                    &missed,
+                    Some((&missed, if_locked)),
+                    *witness,
+                )
+                .await?;
             again.records.append(&mut loaded.records);
             again.reserved.append(&mut loaded.reserved);
             loaded = again;
@@ -141,12 +206,20 @@ impl Tx for PostgresTx<'_> {
 
     async fn hurry(&mut self) -> StoreResult<()> {
         self.is_hurried = true;
-        self.execute(statement(lock_timeout(HURRIED_LOCK_TIMEOUT))).await
+        self.execute(statement(lock_timeout(HURRIED_LOCK_TIMEOUT)))
+            .await
     }
 
     async fn write(&mut self, changes: Changes) -> StoreResult<()> {
         self.end_spare_savepoint().await?;
-        let Changes { mut inserts, updates, mut deletes, absent, rows, marks } = changes;
+        let Changes {
+            mut inserts,
+            updates,
+            mut deletes,
+            absent,
+            rows,
+            marks,
+        } = changes;
         // No row can be locked for a key that is absent. Inserting one collides with whoever else has, or is about to.
         inserts.extend(absent.iter().cloned().map(Record::placeholder));
         inserts.sort_unstable_by(|a, b| a.key.cmp(&b.key));
@@ -156,13 +229,21 @@ impl Tx for PostgresTx<'_> {
         }
         if !deletes.is_empty() {
             let query = sqlx::query(self.store.statements.delete.clone()).bind(bytes(&deletes));
-            self.watchdog.run(query.execute(&mut *self.transaction)).await?;
+            self.watchdog
+                .run(query.execute(&mut *self.transaction))
+                .await?;
         }
         if !marks.is_empty() {
-            let (ids, sent): (Vec<_>, Vec<_>) =
-                marks.iter().map(|&(id, at)| (sql::column(id), UNSENT + at as i64)).unzip();
-            let query = sqlx::query(self.store.statements.mark.clone()).bind(ids).bind(sent);
-            self.watchdog.run(query.execute(&mut *self.transaction)).await?;
+            let (ids, sent): (Vec<_>, Vec<_>) = marks
+                .iter()
+                .map(|&(id, at)| (sql::column(id), UNSENT + at as i64))
+                .unzip();
+            let query = sqlx::query(self.store.statements.mark.clone())
+                .bind(ids)
+                .bind(sent);
+            self.watchdog
+                .run(query.execute(&mut *self.transaction))
+                .await?;
         }
         Ok(())
     }
@@ -174,7 +255,8 @@ impl Tx for PostgresTx<'_> {
         }
         if self.savepoint != Savepoint::Spare(waits) {
             self.end_spare_savepoint().await?;
-            self.execute(statement(limits(waits) + sql::SAVEPOINT)).await?;
+            self.execute(statement(limits(waits) + sql::SAVEPOINT))
+                .await?;
         }
         self.savepoint = Savepoint::Lent(waits);
         self.has_lent = true;
@@ -187,13 +269,29 @@ impl Tx for PostgresTx<'_> {
         let (release, rollback, spare) = match lent {
             Savepoint::Lent(waits @ (Waits::Briefly | Waits::Never)) if self.resets => {
                 let spare = [Waits::Never, waits].map(Savepoint::Spare);
-                (statements.reset_for_next.clone(), "ROLLBACK TO pavane_handler", spare)
+                (
+                    statements.reset_for_next.clone(),
+                    "ROLLBACK TO pavane_handler",
+                    spare,
+                )
             }
-            _ if self.resets => (statements.reset.clone(), sql::ROLLBACK, [Savepoint::None; 2]),
-            _ => (SqlStr::from_static(sql::RELEASE), sql::ROLLBACK, [Savepoint::None; 2]),
+            _ if self.resets => (
+                statements.reset.clone(),
+                sql::ROLLBACK,
+                [Savepoint::None; 2],
+            ),
+            _ => (
+                SqlStr::from_static(sql::RELEASE),
+                sql::ROLLBACK,
+                [Savepoint::None; 2],
+            ),
         };
         // After a failed statement only a rollback is accepted, so the empty `SELECT` shows whether there was one.
-        let ending = self.transaction.execute(if keep { release } else { statement(format!("SELECT; {rollback}")) });
+        let ending = self.transaction.execute(if keep {
+            release
+        } else {
+            statement(format!("SELECT; {rollback}"))
+        });
         let ended = after_users_sql(&self.store, &self.watchdog, ending).await?;
         if ended.is_err() {
             self.execute(SqlStr::from_static(rollback)).await?;
@@ -211,7 +309,9 @@ impl Tx for PostgresTx<'_> {
         let result = if self.has_lent {
             after_users_sql(&self.store, &self.watchdog, self.transaction.commit()).await?
         } else {
-            self.watchdog.run_within(SILENCE, self.transaction.commit()).await?
+            self.watchdog
+                .run_within(SILENCE, self.transaction.commit())
+                .await?
         };
         result.map_err(failure::at_commit)
     }

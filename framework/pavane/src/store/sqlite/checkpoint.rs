@@ -31,8 +31,9 @@ pub(super) fn after_commit(store: &Arc<Inner>) {
 
 async fn checkpoint(store: &Inner) -> sqlx::Result<()> {
     let mut connection = store.pool.acquire().await?;
-    let (_, logged, copied): (i64, i64, i64) =
-        sqlx::query_as("PRAGMA wal_checkpoint(NOOP)").fetch_one(&mut *connection).await?;
+    let (_, logged, copied): (i64, i64, i64) = sqlx::query_as("PRAGMA wal_checkpoint(NOOP)")
+        .fetch_one(&mut *connection)
+        .await?;
     if logged - copied >= PAGES {
         connection.execute("PRAGMA wal_checkpoint(PASSIVE)").await?;
         // The log starts over only once all of it is copied, so the little that came meanwhile is copied between turns.

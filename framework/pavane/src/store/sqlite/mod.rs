@@ -20,8 +20,8 @@ use super::failure::{Kind, at_start};
 use super::sql::{self, Reads, UNSENT, session, statement};
 use super::watchdog::Watchdog;
 use super::{
-    Changes, Clock, Fate, IfLocked, Isolation, Loaded, LogRow, Lookout, Place, Record, Session, Shift, Sighting, Store,
-    StoreError, StoreResult, Tx, Waits,
+    Changes, Clock, Fate, IfLocked, Isolation, Loaded, LogRow, Lookout, Place, Record, Session,
+    Shift, Sighting, Store, StoreError, StoreResult, Tx, Waits,
 };
 use crate::handler::spec::Database;
 use crate::key::Key;
@@ -79,18 +79,23 @@ pub(crate) fn pool(options: SqliteConnectOptions) -> SqlitePool {
         .pragma("cache_size", "-16384")
         .pragma("wal_autocheckpoint", checkpoint::FALLBACK_PAGES.to_string())
         .pragma("journal_size_limit", "67108864");
-    SqlitePoolOptions::new().max_connections(8).test_before_acquire(false).connect_lazy_with(options)
+    SqlitePoolOptions::new()
+        .max_connections(8)
+        .test_before_acquire(false)
+        .connect_lazy_with(options)
 }
 
 impl SqliteStore {
     pub async fn open(pool: SqlitePool) -> Result<Self, Error> {
         let mut connection = pool.acquire().await.map_err(at_start)?;
         settings::check(&pool, &mut connection).await?;
-        let found = migrate(&mut connection).await.map_err(|error| match Kind::of(&error) {
-            // The file's tables are not those that its format number stands for.
-            Kind::Refused => StoreError::Corrupt(error.to_string()).into(),
-            _ => at_start(error),
-        })?;
+        let found = migrate(&mut connection)
+            .await
+            .map_err(|error| match Kind::of(&error) {
+                // The file's tables are not those that its format number stands for.
+                Kind::Refused => StoreError::Corrupt(error.to_string()).into(),
+                _ => at_start(error),
+            })?;
         sql::check_format(found, MIGRATIONS.len())?;
         Ok(Self(Arc::new(Inner {
             place: place(&mut connection).await?,
@@ -110,24 +115,33 @@ impl SqliteStore {
 async fn place(connection: &mut SqliteConnection) -> Result<Place, Error> {
     let path = sqlx::query_scalar("SELECT file FROM pragma_database_list WHERE name = 'main'");
     let address: String = path.fetch_one(connection).await.map_err(StoreError::from)?;
-    let file = std::fs::metadata(&address).map_err(|error| Error::Store(format!("{address}: {error}")))?;
+    let file =
+        std::fs::metadata(&address).map_err(|error| Error::Store(format!("{address}: {error}")))?;
     #[cfg(unix)]
     let number = std::os::unix::fs::MetadataExt::ino(&file);
     #[cfg(not(unix))]
     let number = 0;
     let created = file.created().map(Timestamp::from).unwrap_or_default();
-    Ok(Place { address, fingerprint: format!("{number}@{}", created.micros()) })
+    Ok(Place {
+        address,
+        fingerprint: format!("{number}@{}", created.micros()),
+    })
 }
 
 async fn migrate(connection: &mut SqliteConnection) -> sqlx::Result<usize> {
     connection.execute("PRAGMA journal_mode = WAL").await?;
     let mut transaction = connection.begin_with("BEGIN IMMEDIATE").await?;
-    transaction.execute("CREATE TABLE IF NOT EXISTS pavane_format (version INTEGER PRIMARY KEY)").await?;
+    transaction
+        .execute("CREATE TABLE IF NOT EXISTS pavane_format (version INTEGER PRIMARY KEY)")
+        .await?;
     let found = sqlx::query_scalar("SELECT coalesce(max(version), 0) FROM pavane_format");
     let found: u32 = found.fetch_one(&mut *transaction).await?;
     for (version, migration) in (1..).zip(MIGRATIONS).skip(found as usize) {
         transaction.execute(migration).await?;
-        sqlx::query("INSERT INTO pavane_format VALUES (?)").bind(version).execute(&mut *transaction).await?;
+        sqlx::query("INSERT INTO pavane_format VALUES (?)")
+            .bind(version)
+            .execute(&mut *transaction)
+            .await?;
     }
     transaction.commit().await?;
     Ok(found as usize)
@@ -137,7 +151,11 @@ impl Inner {
     /// A statement for this many rows. Sizes are rounded up, so that few statements are prepared. The parameters
     /// that are left unbound are NULL, and their rows are dropped.
     fn list(&self, list: List, rows: usize) -> SqlStr {
-        let rows = if rows <= 8 { rows.max(1) } else { rows.next_multiple_of(16) };
+        let rows = if rows <= 8 {
+            rows.max(1)
+        } else {
+            rows.next_multiple_of(16)
+        };
         let values = |row: &str| vec![row; rows].join(",");
         let given = |row| format!("(VALUES {}) WHERE column1 IS NOT NULL", values(row));
         let text = || match list {
@@ -155,10 +173,20 @@ impl Inner {
                  ON CONFLICT DO UPDATE SET version = excluded.version, due = excluded.due, value = excluded.value",
                 given("(?,?,?,?)")
             ),
-            List::Append => format!("INSERT INTO pavane_log SELECT column1, {UNSENT}, column2 FROM {}", given("(?,?)")),
-            List::Mark => format!("UPDATE pavane_log SET sent = column2 FROM {} AND id = column1", given("(?,?)")),
+            List::Append => format!(
+                "INSERT INTO pavane_log SELECT column1, {UNSENT}, column2 FROM {}",
+                given("(?,?)")
+            ),
+            List::Mark => format!(
+                "UPDATE pavane_log SET sent = column2 FROM {} AND id = column1",
+                given("(?,?)")
+            ),
         };
-        self.lists.lock().entry((list, rows)).or_insert_with(|| statement(text())).clone()
+        self.lists
+            .lock()
+            .entry((list, rows))
+            .or_insert_with(|| statement(text()))
+            .clone()
     }
 
     fn now(&self) -> Timestamp {
@@ -172,22 +200,39 @@ impl Inner {
         witness: Option<Version>,
     ) -> StoreResult<Loaded> {
         let mut records = Vec::with_capacity(keys.len());
-        let mut sighting = Sighting { witness, nearest: Version(0), last_row: Version(0) };
+        let mut sighting = Sighting {
+            witness,
+            nearest: Version(0),
+            last_row: Version(0),
+        };
         for keys in keys.chunks(SELECTED).chain(keys.is_empty().then_some(keys)) {
-            let query = sqlx::query_as(self.list(List::Select, keys.len())).bind(witness.map(sql::column));
+            let query =
+                sqlx::query_as(self.list(List::Select, keys.len())).bind(witness.map(sql::column));
             let query = keys.iter().fold(query, |query, key| query.bind(&key.0[..]));
             let (last, nearest, joined, shapes): (i64, i64, Option<Vec<u8>>, String) =
                 query.fetch_one(&mut *connection).await?;
-            let damaged = || StoreError::Damaged("pavane_record holds a row that Pavane did not write".into());
+            let damaged = || {
+                StoreError::Damaged("pavane_record holds a row that Pavane did not write".into())
+            };
             let shapes: Vec<(usize, usize, Version, Option<i64>)> =
                 serde_json::from_str(&shapes).map_err(|_| damaged())?;
             let mut joined = Bytes::from(joined.unwrap_or_default());
-            if shapes.iter().map(|(key, value, ..)| key + value).sum::<usize>() != joined.len() {
+            if shapes
+                .iter()
+                .map(|(key, value, ..)| key + value)
+                .sum::<usize>()
+                != joined.len()
+            {
                 return Err(damaged());
             }
             records.extend(shapes.into_iter().map(|(key, value, version, due)| {
                 let (key, value) = (Key::of(&joined.split_to(key)), joined.split_to(value));
-                Record { key, version, due: due.map(Timestamp::from_micros), value }
+                Record {
+                    key,
+                    version,
+                    due: due.map(Timestamp::from_micros),
+                    value,
+                }
             }));
             sighting.nearest = sql::version(nearest);
             sighting.last_row = sql::version(last);
@@ -228,16 +273,28 @@ impl Store for SqliteStore {
 
     async fn session(&self) -> StoreResult<Box<dyn Session>> {
         let connection = self.0.pool.acquire().await?;
-        Ok(Box::new(SqliteSession { store: self.0.clone(), connection, watchdog: Watchdog::default() }))
+        Ok(Box::new(SqliteSession {
+            store: self.0.clone(),
+            connection,
+            watchdog: Watchdog::default(),
+        }))
     }
 
     async fn join<'c>(&self, sql: Sql<'c>) -> StoreResult<Box<dyn Tx + 'c>> {
-        let connection: &mut SqliteConnection = sql::FromSql::from_sql(sql)
-            .ok_or_else(|| StoreError::Data("the store is on SQLite, and the transaction is not".into()))?;
+        let connection: &mut SqliteConnection = sql::FromSql::from_sql(sql).ok_or_else(|| {
+            StoreError::Data("the store is on SQLite, and the transaction is not".into())
+        })?;
         let mut transaction = connection.begin().await?;
         // A transaction that reads first cannot wait for the write lock later.
-        transaction.execute("DELETE FROM pavane_format WHERE false").await?;
-        Ok(Box::new(SqliteTx { store: self.0.clone(), transaction, witness: None, _writer: None }))
+        transaction
+            .execute("DELETE FROM pavane_format WHERE false")
+            .await?;
+        Ok(Box::new(SqliteTx {
+            store: self.0.clone(),
+            transaction,
+            witness: None,
+            _writer: None,
+        }))
     }
 }
 
@@ -252,11 +309,22 @@ impl SqliteSession {
         let writer = Some(self.store.writer.lock().await);
         let witness = Some(self.store.lookout.witness());
         let transaction = self.connection.begin_with("BEGIN IMMEDIATE").await?;
-        Ok(SqliteTx { store: self.store.clone(), transaction, witness, _writer: writer })
+        Ok(SqliteTx {
+            store: self.store.clone(),
+            transaction,
+            witness,
+            _writer: writer,
+        })
     }
 
     async fn select(&mut self, keys: &[Key]) -> StoreResult<Loaded> {
-        self.store.select(&mut self.connection, keys, Some(self.store.lookout.witness())).await
+        self.store
+            .select(
+                &mut self.connection,
+                keys,
+                Some(self.store.lookout.witness()),
+            )
+            .await
     }
 
     async fn now(&mut self) -> StoreResult<Timestamp> {
@@ -277,7 +345,9 @@ struct SqliteTx<'c> {
 #[async_trait]
 impl Tx for SqliteTx<'_> {
     async fn load(&mut self, keys: &[Key], _: &[Key], _: IfLocked) -> StoreResult<Loaded> {
-        self.store.select(&mut self.transaction, keys, self.witness).await
+        self.store
+            .select(&mut self.transaction, keys, self.witness)
+            .await
     }
 
     async fn write(&mut self, mut changes: Changes) -> StoreResult<()> {
@@ -285,18 +355,41 @@ impl Tx for SqliteTx<'_> {
             ($list:expr, $items:expr, |$query:ident, $item:pat_param| $bind:expr) => {
                 for items in $items.chunks(CHUNK) {
                     let query = sqlx::query(self.store.list($list, items.len()));
-                    items.iter().fold(query, |$query, $item| $bind).execute(&mut *self.transaction).await?;
+                    items
+                        .iter()
+                        .fold(query, |$query, $item| $bind)
+                        .execute(&mut *self.transaction)
+                        .await?;
                 }
             };
         }
         // With one writer, nothing that was read can have changed.
         changes.updates.append(&mut changes.inserts);
-        run!(List::Upsert, changes.updates, |query, Record { key, version, due, value }| {
-            query.bind(&key.0[..]).bind(sql::column(*version)).bind(due.map(Timestamp::micros)).bind(&value[..])
-        });
-        run!(List::Delete, changes.deletes, |query, key| query.bind(&key.0[..]));
-        run!(List::Append, changes.rows, |query, row| query.bind(sql::column(row.id)).bind(&row.body[..]));
-        run!(List::Mark, changes.marks, |query, &(id, at)| query.bind(sql::column(id)).bind(UNSENT + at as i64));
+        run!(
+            List::Upsert,
+            changes.updates,
+            |query,
+             Record {
+                 key,
+                 version,
+                 due,
+                 value,
+             }| {
+                query
+                    .bind(&key.0[..])
+                    .bind(sql::column(*version))
+                    .bind(due.map(Timestamp::micros))
+                    .bind(&value[..])
+            }
+        );
+        run!(List::Delete, changes.deletes, |query, key| query
+            .bind(&key.0[..]));
+        run!(List::Append, changes.rows, |query, row| query
+            .bind(sql::column(row.id))
+            .bind(&row.body[..]));
+        run!(List::Mark, changes.marks, |query, &(id, at)| query
+            .bind(sql::column(id))
+            .bind(UNSENT + at as i64));
         Ok(())
     }
 
@@ -308,7 +401,10 @@ impl Tx for SqliteTx<'_> {
     async fn take_back(&mut self, keep: bool) -> StoreResult<Fate> {
         // If the savepoint is gone, the handler ended the transaction, and the turn must not go on without one.
         let ended = |error| StoreError::Data(format!("the handler ended its transaction: {error}"));
-        self.transaction.execute(if keep { sql::RELEASE } else { sql::ROLLBACK }).await.map_err(ended)?;
+        self.transaction
+            .execute(if keep { sql::RELEASE } else { sql::ROLLBACK })
+            .await
+            .map_err(ended)?;
         Ok(if keep { Fate::Kept } else { Fate::Dropped })
     }
 

@@ -23,7 +23,10 @@ struct Settings {
     encoding: String,
 }
 
-pub(super) async fn check(_pool: &SqlitePool, connection: &mut SqliteConnection) -> Result<(), Error> {
+pub(super) async fn check(
+    _pool: &SqlitePool,
+    connection: &mut SqliteConnection,
+) -> Result<(), Error> {
     let settings = Settings::read(connection).await.map_err(at_start)?;
     settings.check(NEEDS_FULLFSYNC).map_err(Error::Config)
 }
@@ -32,17 +35,31 @@ impl Settings {
     async fn read(connection: &mut SqliteConnection) -> sqlx::Result<Self> {
         let file = "SELECT file FROM pragma_database_list WHERE name = 'main'";
         Ok(Self {
-            version: sqlx::query_scalar("SELECT sqlite_version()").fetch_one(&mut *connection).await?,
+            version: sqlx::query_scalar("SELECT sqlite_version()")
+                .fetch_one(&mut *connection)
+                .await?,
             file: sqlx::query_scalar(file).fetch_one(&mut *connection).await?,
-            journal_mode: sqlx::query_scalar("PRAGMA journal_mode").fetch_one(&mut *connection).await?,
-            synchronous: sqlx::query_scalar("PRAGMA synchronous").fetch_one(&mut *connection).await?,
-            fullfsync: sqlx::query_scalar("PRAGMA fullfsync").fetch_one(&mut *connection).await?,
-            encoding: sqlx::query_scalar("PRAGMA encoding").fetch_one(&mut *connection).await?,
+            journal_mode: sqlx::query_scalar("PRAGMA journal_mode")
+                .fetch_one(&mut *connection)
+                .await?,
+            synchronous: sqlx::query_scalar("PRAGMA synchronous")
+                .fetch_one(&mut *connection)
+                .await?,
+            fullfsync: sqlx::query_scalar("PRAGMA fullfsync")
+                .fetch_one(&mut *connection)
+                .await?,
+            encoding: sqlx::query_scalar("PRAGMA encoding")
+                .fetch_one(&mut *connection)
+                .await?,
         })
     }
 
     fn check(&self, needs_fullfsync: bool) -> Result<(), String> {
-        let version: Vec<u32> = self.version.split('.').map_while(|number| number.parse().ok()).collect();
+        let version: Vec<u32> = self
+            .version
+            .split('.')
+            .map_while(|number| number.parse().ok())
+            .collect();
         if version.as_slice() < LEAST_VERSION.as_slice() {
             return Err(format!(
                 "SQLite {} can corrupt its database, and Pavane needs 3.51.3 or later: \
@@ -56,12 +73,16 @@ impl Settings {
                 .into());
         }
         if self.synchronous < FULL {
-            return Err("the SQLite pool must have `synchronous` at FULL, or a commit can be lost".into());
+            return Err(
+                "the SQLite pool must have `synchronous` at FULL, or a commit can be lost".into(),
+            );
         }
         if needs_fullfsync && !self.fullfsync {
-            return Err("the SQLite pool must have `fullfsync` on, or a power cut can lose a commit: \
+            return Err(
+                "the SQLite pool must have `fullfsync` on, or a power cut can lose a commit: \
                         add `.pragma(\"fullfsync\", \"on\")` to its options"
-                .into());
+                    .into(),
+            );
         }
         if self.encoding != "UTF-8" {
             return Err("the SQLite database must have the encoding UTF-8".into());
@@ -80,16 +101,31 @@ mod tests {
 
     async fn of_a_file(options: SqliteConnectOptions) -> Settings {
         let folder = tempfile::tempdir().unwrap();
-        let options = options.filename(folder.path().join("store.db")).create_if_missing(true);
-        Settings::read(&mut SqliteConnection::connect_with(&options).await.unwrap()).await.unwrap()
+        let options = options
+            .filename(folder.path().join("store.db"))
+            .create_if_missing(true);
+        Settings::read(&mut SqliteConnection::connect_with(&options).await.unwrap())
+            .await
+            .unwrap()
     }
 
     #[tokio::test]
     async fn a_pool_without_a_lasting_file_is_refused() {
-        for url in ["sqlite::memory:", "sqlite:", "sqlite:shared?mode=memory", "sqlite:/shared?vfs=memdb"] {
+        for url in [
+            "sqlite::memory:",
+            "sqlite:",
+            "sqlite:shared?mode=memory",
+            "sqlite:/shared?vfs=memdb",
+        ] {
             let pool = SqlitePool::connect(url).await.unwrap();
-            let error = SqliteStore::open(pool).await.err().unwrap_or_else(|| panic!("{url} was accepted"));
-            assert!(error.to_string().contains("in memory or temporary"), "{url}: {error}");
+            let error = SqliteStore::open(pool)
+                .await
+                .err()
+                .unwrap_or_else(|| panic!("{url} was accepted"));
+            assert!(
+                error.to_string().contains("in memory or temporary"),
+                "{url}: {error}"
+            );
         }
     }
 
@@ -98,14 +134,27 @@ mod tests {
         let without = of_a_file(SqliteConnectOptions::new()).await;
         assert_eq!(without.check(false), Ok(()));
         assert!(without.check(true).unwrap_err().contains("fullfsync"));
-        assert_eq!(of_a_file(SqliteConnectOptions::new().pragma("fullfsync", "on")).await.check(true), Ok(()));
+        assert_eq!(
+            of_a_file(SqliteConnectOptions::new().pragma("fullfsync", "on"))
+                .await
+                .check(true),
+            Ok(())
+        );
     }
 
     #[tokio::test]
     async fn a_version_that_a_checkpoint_can_corrupt_is_refused() {
         let bundled = of_a_file(SqliteConnectOptions::new()).await;
-        for (version, is_accepted) in [("3.9.2", false), ("3.51.2", false), ("3.51.3", true), ("3.100.0", true)] {
-            let settings = Settings { version: version.into(), ..bundled.clone() };
+        for (version, is_accepted) in [
+            ("3.9.2", false),
+            ("3.51.2", false),
+            ("3.51.3", true),
+            ("3.100.0", true),
+        ] {
+            let settings = Settings {
+                version: version.into(),
+                ..bundled.clone()
+            };
             assert_eq!(settings.check(false).is_ok(), is_accepted, "{version}");
         }
     }

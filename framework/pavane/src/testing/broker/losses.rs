@@ -26,7 +26,11 @@ pub(crate) enum Removal {
 impl State {
     fn note_lost(&mut self, lost: impl IntoIterator<Item = Stored>, now: Timestamp) {
         for event in lost.into_iter().filter_map(|stored| stored.event().ok()) {
-            let removal = if now.since(event.time) < REPAIRABLE_FOR { Removal::Repairable } else { Removal::Final };
+            let removal = if now.since(event.time) < REPAIRABLE_FOR {
+                Removal::Repairable
+            } else {
+                Removal::Final
+            };
             self.removed.insert(event.id, removal);
         }
     }
@@ -42,7 +46,10 @@ impl Log {
             consumer.scanned = consumer.scanned.min(self.last);
             consumer.pending.split_off(&(self.last + 1));
         }
-        self.messages.split_off(&(self.last + 1)).into_values().collect()
+        self.messages
+            .split_off(&(self.last + 1))
+            .into_values()
+            .collect()
     }
 }
 
@@ -64,7 +71,11 @@ impl Broker {
                 }
                 return true;
             }
-            lost.extend(if is_wiped { log.messages.values().cloned().collect() } else { log.lose_tail(&self.world) });
+            lost.extend(if is_wiped {
+                log.messages.values().cloned().collect()
+            } else {
+                log.lose_tail(&self.world)
+            });
             !is_wiped
         });
         state.note_lost(lost, self.now());
@@ -74,8 +85,14 @@ impl Broker {
     /// Drops the oldest events or all of them, as an operator can.
     pub fn purge(&self) {
         let mut state = self.state.lock();
-        let Ok(log) = state.stream(Self::EVENTS) else { return };
-        let spared = if self.world.one_in(2) { 0 } else { self.world.below(log.last.min(TAIL)) };
+        let Ok(log) = state.stream(Self::EVENTS) else {
+            return;
+        };
+        let spared = if self.world.one_in(2) {
+            0
+        } else {
+            self.world.below(log.last.min(TAIL))
+        };
         let kept = log.messages.split_off(&(log.last + 1 - spared));
         let lost = std::mem::replace(&mut log.messages, kept);
         state.note_lost(lost.into_values(), self.now());
@@ -85,8 +102,16 @@ impl Broker {
     /// Restarts, and can no longer deliver one of the latest events.
     pub fn damage(&self) {
         let mut state = self.state.lock();
-        let Ok(log) = state.stream(Self::EVENTS) else { return };
-        let Some(stored) = self.world.pick(log.messages.values().rev().take(8)).cloned() else { return };
+        let Ok(log) = state.stream(Self::EVENTS) else {
+            return;
+        };
+        let Some(stored) = self
+            .world
+            .pick(log.messages.values().rev().take(8))
+            .cloned()
+        else {
+            return;
+        };
         log.damaged.insert(stored.sequence);
         if let Ok(event) = stored.event() {
             state.removed.insert(event.id, Removal::Final);
@@ -107,13 +132,22 @@ impl Broker {
     pub fn expire(&self, down: &[Name]) {
         let now = self.now();
         let mut state = self.state.lock();
-        let (Some(max_age), Ok(log)) = (state.max_age, state.stream(Self::EVENTS)) else { return };
+        let (Some(max_age), Ok(log)) = (state.max_age, state.stream(Self::EVENTS)) else {
+            return;
+        };
         log.ids.clear();
-        let expired = log.messages.extract_if(.., |_, stored| now.since(stored.time) > max_age);
+        let expired = log
+            .messages
+            .extract_if(.., |_, stored| now.since(stored.time) > max_age);
         let expired = Vec::from_iter(expired.map(|(_, stored)| stored));
         state.note_lost(expired, now);
-        let State { history, removed, .. } = &mut *state;
-        for event in history.iter().filter(|event| down.contains(&event.source) && now.since(event.time) > max_age) {
+        let State {
+            history, removed, ..
+        } = &mut *state;
+        for event in history
+            .iter()
+            .filter(|event| down.contains(&event.source) && now.since(event.time) > max_age)
+        {
             removed.insert(event.id, Removal::Final);
         }
     }

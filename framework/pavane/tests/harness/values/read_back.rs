@@ -11,7 +11,10 @@ use crate::fixtures::*;
 
 trait Sample: Clone + Debug + PartialEq + Serialize + DeserializeOwned + Send + Sync + 'static {}
 
-impl<T: Clone + Debug + PartialEq + Serialize + DeserializeOwned + Send + Sync + 'static> Sample for T {}
+impl<T: Clone + Debug + PartialEq + Serialize + DeserializeOwned + Send + Sync + 'static> Sample
+    for T
+{
+}
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Holder<T> {
@@ -29,7 +32,9 @@ impl<T: Sample> Event for Holder<T> {
 async fn store<T: Sample>(service: &Service, key: &str, value: &T) -> Result<(), Error> {
     let value = value.clone();
     let set = move |entity: &mut One<Holder<T>>, _: &mut Context| {
-        entity.set(Holder { inner: value.clone() });
+        entity.set(Holder {
+            inner: value.clone(),
+        });
         Ok(())
     };
     service.update(key, set).await.map(drop)
@@ -40,15 +45,25 @@ async fn assert_refused<T: Sample>(service: &Service, value: T, cause: &str) {
     let answer = value.clone();
     let count_and_answer = move |count: &mut One<Count>, _: &mut Context| {
         count.set(Count(1));
-        Ok(Holder { inner: answer.clone() })
+        Ok(Holder {
+            inner: answer.clone(),
+        })
     };
     let results = [
         store(service, "refused", &value).await,
-        service.emit(&Holder { inner: value.clone() }).await.map(drop),
+        service
+            .emit(&Holder {
+                inner: value.clone(),
+            })
+            .await
+            .map(drop),
         service.update("refused", count_and_answer).await.map(drop),
     ];
     for result in results {
-        assert!(matches!(&result, Err(Error::Invalid(text)) if text.contains(cause)), "{value:?}: {result:?}");
+        assert!(
+            matches!(&result, Err(Error::Invalid(text)) if text.contains(cause)),
+            "{value:?}: {result:?}"
+        );
     }
     assert_eq!(service.get::<Holder<T>>("refused").await, Ok(None));
     assert_eq!(count(service, "refused").await, 0);
@@ -57,12 +72,23 @@ async fn assert_refused<T: Sample>(service: &Service, value: T, cause: &str) {
 async fn assert_kept<T: Sample>(service: &Service, value: T) {
     let key = std::any::type_name::<T>().rsplit("::").next().unwrap();
     store(service, key, &value).await.unwrap();
-    assert_eq!(service.get::<Holder<T>>(key).await.unwrap().unwrap().value.inner, value);
+    assert_eq!(
+        service
+            .get::<Holder<T>>(key)
+            .await
+            .unwrap()
+            .unwrap()
+            .value
+            .inner,
+        value
+    );
 }
 
 async fn service() -> (Harness, Service) {
     let test = Harness::new();
-    let service = test.service("values", |service| service.handle(Meter)).await;
+    let service = test
+        .service("values", |service| service.handle(Meter))
+        .await;
     (test, service)
 }
 
@@ -101,13 +127,24 @@ async fn a_number_that_json_lacks_is_refused_wherever_it_lies() {
     let cause = "in `inner`, a number is NaN or infinite";
     assert_refused(&service, f64::NAN, cause).await;
     assert_refused(&service, Some(f32::INFINITY), cause).await;
-    assert_refused(&service, vec![BTreeMap::from([(1, Some(f64::NEG_INFINITY))])], cause).await;
-    assert!(matches!(service.start::<Race>("r", &Speed(f64::NAN)).await, Err(Error::Invalid(_))));
+    assert_refused(
+        &service,
+        vec![BTreeMap::from([(1, Some(f64::NEG_INFINITY))])],
+        cause,
+    )
+    .await;
+    assert!(matches!(
+        service.start::<Race>("r", &Speed(f64::NAN)).await,
+        Err(Error::Invalid(_))
+    ));
     let publish = |_: &mut One<Count>, cx: &mut Context| {
         cx.publish("theirs.speed", &f64::NAN);
         Ok(())
     };
-    assert!(matches!(service.update("c", publish).await, Err(Error::Invalid(_))));
+    assert!(matches!(
+        service.update("c", publish).await,
+        Err(Error::Invalid(_))
+    ));
     test.quiet().await;
     assert!(test.history().iter().all(|event| event.topic().is_own()));
 }
@@ -119,8 +156,18 @@ async fn a_handler_that_computes_infinity_is_parked_and_its_entity_stays_readabl
         service.emit(&Driven { km: 90.0, hours }).await?;
         test.quiet().await;
     }
-    assert_eq!(service.get::<Speed>("car").await?.map(|speed| speed.value.0), Some(45.0));
-    assert!(service.parked(1).await?[0].error.contains("NaN or infinite"));
+    assert_eq!(
+        service
+            .get::<Speed>("car")
+            .await?
+            .map(|speed| speed.value.0),
+        Some(45.0)
+    );
+    assert!(
+        service.parked(1).await?[0]
+            .error
+            .contains("NaN or infinite")
+    );
     Ok(())
 }
 
@@ -138,7 +185,12 @@ async fn a_value_that_would_come_back_as_another_is_refused() {
     assert_refused(&service, Some(None::<u32>), cause).await;
     assert_refused(&service, vec![Some(())], cause).await;
     assert_refused(&service, Some(Value::Null), cause).await;
-    assert_refused(&service, Payment::Tipped { cents: 5, tip: 1 }, "another value in `tip`").await;
+    assert_refused(
+        &service,
+        Payment::Tipped { cents: 5, tip: 1 },
+        "another value in `tip`",
+    )
+    .await;
     assert_kept(&service, Payment::Plain { cents: 5 }).await;
 }
 
@@ -162,8 +214,20 @@ async fn a_value_that_could_not_be_read_is_refused() {
 
     let (_test, service) = service().await;
     assert_refused(&service, Tags { tags: Vec::new() }, "missing field `tags`").await;
-    assert_refused(&service, Seats::ByRow { rows: [(1, 2)].into() }, "could not be read back").await;
-    assert_refused(&service, BTreeMap::from([((1, 2), 3)]), "key must be a string").await;
+    assert_refused(
+        &service,
+        Seats::ByRow {
+            rows: [(1, 2)].into(),
+        },
+        "could not be read back",
+    )
+    .await;
+    assert_refused(
+        &service,
+        BTreeMap::from([((1, 2), 3)]),
+        "key must be a string",
+    )
+    .await;
     assert_refused(&service, nested(127), "recursion limit").await;
     assert_refused(&service, nested(300), "nested deeper").await;
     assert_kept(&service, nested(126)).await;
@@ -173,9 +237,13 @@ async fn a_value_that_could_not_be_read_is_refused() {
 async fn every_finite_float_comes_back_exactly() {
     let (_test, service) = service().await;
     let mut random = fastrand::Rng::with_seed(14);
-    let doubles = (0..5000).map(|_| f64::from_bits(random.u64(..))).filter(|number| number.is_finite());
+    let doubles = (0..5000)
+        .map(|_| f64::from_bits(random.u64(..)))
+        .filter(|number| number.is_finite());
     assert_kept(&service, Vec::from_iter(doubles)).await;
-    let singles = (0..5000).map(|_| f32::from_bits(random.u32(..))).filter(|number| number.is_finite());
+    let singles = (0..5000)
+        .map(|_| f32::from_bits(random.u32(..)))
+        .filter(|number| number.is_finite());
     assert_kept(&service, Vec::from_iter(singles)).await;
 }
 
@@ -190,7 +258,11 @@ async fn unordered_and_wide_values_are_kept() {
     }
 
     let (_test, service) = service().await;
-    assert_kept(&service, HashMap::<u32, HashSet<u32>>::from_iter((0..30).map(|key| (key, (0..key).collect())))).await;
+    assert_kept(
+        &service,
+        HashMap::<u32, HashSet<u32>>::from_iter((0..30).map(|key| (key, (0..key).collect()))),
+    )
+    .await;
     assert_kept(&service, Hidden((0..30).collect())).await;
     assert_kept(&service, (u128::MAX, i128::MIN, 'é', Some(Some(0)))).await;
 }
@@ -214,6 +286,9 @@ async fn fields_that_are_skipped_or_written_anew_on_purpose_are_accepted() {
     }
 
     let (_test, service) = service().await;
-    assert_eq!(store(&service, "invoice", &Invoice { cache: 1, total: 2 }).await, Ok(()));
+    assert_eq!(
+        store(&service, "invoice", &Invoice { cache: 1, total: 2 }).await,
+        Ok(())
+    );
     assert_eq!(store(&service, "sealed", &Sealed((7, 0))).await, Ok(()));
 }

@@ -63,7 +63,10 @@ enum Started {
 
 /// Reads the request anew each time, so that its hash maps and sets have another order.
 async fn start<S: Saga>(agency: &Service, id: &str, request: &Value) -> Started {
-    match agency.start::<S>(id, &serde_json::from_value(request.clone()).unwrap()).await {
+    match agency
+        .start::<S>(id, &serde_json::from_value(request.clone()).unwrap())
+        .await
+    {
         Ok(saga) if saga.is_new() => Started::New,
         Ok(_) => Started::Repeat,
         Err(Error::Conflict(_)) => Started::Conflict,
@@ -84,24 +87,54 @@ fn with(mut request: Value, field: &str, value: Value) -> Value {
 #[tokio::test]
 async fn the_order_of_a_hash_set_does_not_count_and_that_of_a_list_does() {
     let test = Harness::new();
-    let agency = test.service("agency", |service| service.handle(OldAgency)).await;
+    let agency = test
+        .service("agency", |service| service.handle(OldAgency))
+        .await;
     assert_eq!(start::<Before>(&agency, "t", &tour(30)).await, Started::New);
-    assert_eq!(start::<Before>(&agency, "t", &tour(30)).await, Started::Repeat);
-    assert_eq!(start::<Before>(&agency, "t", &tour(29)).await, Started::Conflict);
-    assert_eq!(start::<Before>(&agency, "t", &with(tour(30), "route", json!([2, 1]))).await, Started::Conflict);
+    assert_eq!(
+        start::<Before>(&agency, "t", &tour(30)).await,
+        Started::Repeat
+    );
+    assert_eq!(
+        start::<Before>(&agency, "t", &tour(29)).await,
+        Started::Conflict
+    );
+    assert_eq!(
+        start::<Before>(&agency, "t", &with(tour(30), "route", json!([2, 1]))).await,
+        Started::Conflict
+    );
 }
 
 #[tokio::test]
 async fn a_repeat_is_recognised_after_a_deploy_has_added_fields_with_defaults() {
     let test = Harness::new();
     for (id, seats) in [("without sets", 1), ("with sets", 30)] {
-        let agency = test.service("agency", |service| service.handle(OldAgency)).await;
-        assert_eq!(start::<Before>(&agency, id, &tour(seats)).await, Started::New);
-        let agency = test.service("agency", |service| service.handle(NewAgency)).await;
-        assert_eq!(start::<After>(&agency, id, &tour(seats)).await, Started::Repeat, "{id}");
-        for (field, value) in [("note", json!("")), ("coaches", json!(0)), ("budget", json!(0))] {
+        let agency = test
+            .service("agency", |service| service.handle(OldAgency))
+            .await;
+        assert_eq!(
+            start::<Before>(&agency, id, &tour(seats)).await,
+            Started::New
+        );
+        let agency = test
+            .service("agency", |service| service.handle(NewAgency))
+            .await;
+        assert_eq!(
+            start::<After>(&agency, id, &tour(seats)).await,
+            Started::Repeat,
+            "{id}"
+        );
+        for (field, value) in [
+            ("note", json!("")),
+            ("coaches", json!(0)),
+            ("budget", json!(0)),
+        ] {
             let other = with(tour(seats), field, value);
-            assert_eq!(start::<After>(&agency, id, &other).await, Started::Conflict, "{id}: {field}");
+            assert_eq!(
+                start::<After>(&agency, id, &other).await,
+                Started::Conflict,
+                "{id}: {field}"
+            );
         }
     }
 }
@@ -109,10 +142,29 @@ async fn a_repeat_is_recognised_after_a_deploy_has_added_fields_with_defaults() 
 #[tokio::test]
 async fn a_request_may_hold_a_number_past_64_bits() -> Result<()> {
     let test = Harness::new();
-    let agency = test.service("agency", |service| service.handle(OldAgency)).await;
-    let tour = |budget| Tour { route: Vec::new(), guests: HashMap::new(), budget };
-    assert!(agency.start::<Before>("t", &tour(u128::MAX)).await?.is_new());
-    assert!(!agency.start::<Before>("t", &tour(u128::MAX)).await?.is_new());
-    assert!(matches!(agency.start::<Before>("t", &tour(u128::MAX - 1)).await, Err(Error::Conflict(_))));
+    let agency = test
+        .service("agency", |service| service.handle(OldAgency))
+        .await;
+    let tour = |budget| Tour {
+        route: Vec::new(),
+        guests: HashMap::new(),
+        budget,
+    };
+    assert!(
+        agency
+            .start::<Before>("t", &tour(u128::MAX))
+            .await?
+            .is_new()
+    );
+    assert!(
+        !agency
+            .start::<Before>("t", &tour(u128::MAX))
+            .await?
+            .is_new()
+    );
+    assert!(matches!(
+        agency.start::<Before>("t", &tour(u128::MAX - 1)).await,
+        Err(Error::Conflict(_))
+    ));
     Ok(())
 }

@@ -22,7 +22,10 @@ struct Card {
 }
 
 fn card() -> Card {
-    Card { card_number: PAN.into(), brand: "visa".into() }
+    Card {
+        card_number: PAN.into(),
+        brand: "visa".into(),
+    }
 }
 
 /// An event that marks nothing itself.
@@ -52,13 +55,39 @@ async fn a_secret_field_is_marked_however_its_type_is_nested() -> Result<()> {
     let test = Harness::new();
     let service = test.service("wallet", |service| service).await;
     service.emit(&Outer { inner: card() }).await?;
-    service.emit(&Outer { inner: Outer { inner: vec![Some(Box::new(card()))] } }).await?;
-    service.emit(&Outer { inner: BTreeMap::from([(1, (2, card()))]) }).await?;
-    service.emit(&Outer { inner: Flattened { card: card() } }).await?;
-    service.emit(&Outer { inner: Method::Card(card()) }).await?;
-    service.emit(&Outer { inner: serde_json::to_value(card())? }).await?;
+    service
+        .emit(&Outer {
+            inner: Outer {
+                inner: vec![Some(Box::new(card()))],
+            },
+        })
+        .await?;
+    service
+        .emit(&Outer {
+            inner: BTreeMap::from([(1, (2, card()))]),
+        })
+        .await?;
+    service
+        .emit(&Outer {
+            inner: Flattened { card: card() },
+        })
+        .await?;
+    service
+        .emit(&Outer {
+            inner: Method::Card(card()),
+        })
+        .await?;
+    service
+        .emit(&Outer {
+            inner: serde_json::to_value(card())?,
+        })
+        .await?;
     test.quiet().await;
-    let published = Vec::from_iter(test.history().into_iter().filter(|event| event.payload.name == "outer"));
+    let published = Vec::from_iter(
+        test.history()
+            .into_iter()
+            .filter(|event| event.payload.name == "outer"),
+    );
     assert_eq!(published.len(), 6);
     for mut event in published {
         event.payload.mask();
@@ -77,9 +106,21 @@ async fn a_field_of_the_same_name_in_another_struct_is_not_secret() -> Result<()
 
     let test = Harness::new();
     let service = test.service("wallet", |service| service).await;
-    let id = service.emit(&Outer { inner: Loyalty { card_number: 7 } }).await?;
+    let id = service
+        .emit(&Outer {
+            inner: Loyalty { card_number: 7 },
+        })
+        .await?;
     test.quiet().await;
-    assert_eq!(test.history().into_iter().find(|event| event.id == id).unwrap().payload.fields, "");
+    assert_eq!(
+        test.history()
+            .into_iter()
+            .find(|event| event.id == id)
+            .unwrap()
+            .payload
+            .fields,
+        ""
+    );
     Ok(())
 }
 
@@ -108,7 +149,11 @@ struct Checker;
 #[pavane::handlers]
 impl Checker {
     #[on]
-    fn check(&self, it: &Checked, #[key(&it.card.as_ref().unwrap().card_number)] uses: &mut One<Count>) -> Result<()> {
+    fn check(
+        &self,
+        it: &Checked,
+        #[key(&it.card.as_ref().unwrap().card_number)] uses: &mut One<Count>,
+    ) -> Result<()> {
         uses.existing().map(drop)
     }
 }
@@ -116,31 +161,55 @@ impl Checker {
 /// The error with which another service's event is parked.
 async fn error_for(marks: &str, body: Value) -> String {
     let test = Harness::new();
-    let service = test.service("checker", |service| service.handle(Checker)).await;
+    let service = test
+        .service("checker", |service| service.handle(Checker))
+        .await;
     test.quiet().await;
-    let payload = Payload { fields: marks.into(), ..Payload::new("checked", Json::of(&body).unwrap()) };
+    let payload = Payload {
+        fields: marks.into(),
+        ..Payload::new("checked", Json::of(&body).unwrap())
+    };
     let now = test.history().last().unwrap().time;
-    test.deliver(&Envelope::new(EventId::derived("other", b"1"), "other".into(), now, payload)).await;
+    test.deliver(&Envelope::new(
+        EventId::derived("other", b"1"),
+        "other".into(),
+        now,
+        payload,
+    ))
+    .await;
     test.quiet().await;
     service.parked(1).await.unwrap().remove(0).error
 }
 
 #[tokio::test]
 async fn an_error_names_the_place_of_a_wrong_secret_but_not_its_value() {
-    let error = error_for("", json!({ "card": { "pan": PAN.parse::<u64>().unwrap(), "brand": "visa" } })).await;
-    assert!(error.contains("in `card.pan`, invalid type, expected a string") && !error.contains(PAN), "{error}");
+    let error = error_for(
+        "",
+        json!({ "card": { "pan": PAN.parse::<u64>().unwrap(), "brand": "visa" } }),
+    )
+    .await;
+    assert!(
+        error.contains("in `card.pan`, invalid type, expected a string") && !error.contains(PAN),
+        "{error}"
+    );
 }
 
 #[tokio::test]
 async fn a_types_own_message_is_withheld_for_a_field_that_the_sender_marked() {
     let error = error_for("!code", json!({ "code": PAN })).await;
-    assert!(error.contains("`checked` cannot be read: in `code`") && !error.contains(PAN), "{error}");
+    assert!(
+        error.contains("`checked` cannot be read: in `code`") && !error.contains(PAN),
+        "{error}"
+    );
 }
 
 #[tokio::test]
 async fn an_error_quotes_the_wrong_value_of_an_event_without_secrets() {
     let error = error_for("", json!({ "cents": "five" })).await;
-    assert!(error.contains(r#"in `cents`, invalid type: string "five""#), "{error}");
+    assert!(
+        error.contains(r#"in `cents`, invalid type: string "five""#),
+        "{error}"
+    );
 }
 
 #[tokio::test]
