@@ -69,64 +69,29 @@
 // The macros name this crate, also in its own tests.
 extern crate self as pavane;
 
-mod admission;
-mod audit;
+mod admin;
 mod bus;
-mod clock;
 mod config;
-mod consent;
-mod declare;
-mod describe;
-mod durable;
-mod error;
-mod event;
-mod foreign;
-mod format;
-mod gate;
 mod handler;
-mod health;
-mod http_limits;
-mod inquiry;
-mod intake;
-mod introduce;
-mod joined;
-mod journal;
-mod key;
-mod lease;
+mod handles;
 mod metrics;
-mod operator;
-mod outside;
-mod overtake;
-mod peers;
-mod plain;
-mod reads;
+mod model;
 mod record;
-mod relay;
-mod rival;
-mod saga;
-mod scheduler;
+mod replica;
 mod service;
 mod shared;
 mod store;
-mod subscription;
+mod tasks;
 #[cfg(feature = "telemetry")]
 mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod trace;
 mod turn;
-mod value;
-mod view;
-mod watch;
 #[cfg(feature = "axum")]
 pub mod web;
 
 pub use bus::connect::install_tls_provider;
 pub use config::{Config, Nats};
-pub use describe::{asyncapi, manifests};
-pub use error::Error;
-pub use event::{Entity, Event, Upcast};
-pub use foreign::{Foreign, Identity, ReadFrom};
 pub use handler::call::{Call, Token};
 pub use handler::context::Context;
 pub use handler::entities::{Many, One, partner};
@@ -134,8 +99,12 @@ pub use handler::outcome::{
     Child, Deferred, Failure, Outcome, Result, Stop, fatal, reject, skip, wait,
 };
 pub use handler::registry::Handlers;
-pub use health::Health;
-pub use http_limits::HttpLimits;
+pub use model::error::Error;
+pub use model::event::{Entity, Event, Upcast};
+pub use model::foreign::{Foreign, Identity, ReadFrom};
+pub use model::http_limits::HttpLimits;
+pub use model::saga::{Abort, Aborted, Committed, Never, Saga, Settled, Status, Step, Verdict};
+pub use model::trace::continue_trace;
 #[doc = include_str!("macros/entity.md")]
 pub use pavane_macros::Entity;
 #[doc = include_str!("macros/event.md")]
@@ -148,8 +117,8 @@ pub use pavane_macros::saga;
 pub use pavane_macros::view;
 pub use pavane_protocol::{Cancellation, EventId, Finish, MAX_ID_BYTES, Payload, Phase, Version};
 pub use pavane_protocol::{DurationError, parse_duration, parse_time_limit};
-pub use peers::Vitals;
-pub use saga::{Abort, Aborted, Committed, Never, Saga, Settled, Status, Step, Verdict};
+pub use service::describe::{asyncapi, manifests};
+pub use service::health::Health;
 pub use service::{
     Parked, Pending, Pool, SagaHandle, Service, ServiceBuilder, Updated, Versioned, ViewReader,
     shutdown_signal, spawn_all,
@@ -158,10 +127,10 @@ pub use sqlx;
 pub use store::Sql;
 #[cfg(feature = "postgres")]
 pub use store::postgres::migration_sql;
+pub use tasks::peers::Vitals;
 #[cfg(feature = "telemetry")]
 pub use telemetry::{Prometheus, Telemetry};
 pub use tokio_util::sync::CancellationToken;
-pub use trace::continue_trace;
 
 /// What a service's code needs.
 pub mod prelude {
@@ -178,13 +147,13 @@ pub mod prelude {
 pub mod tools {
     pub use pavane_protocol as protocol;
 
-    pub use crate::inquiry::{Page, ParkedWork, Unanswered};
-    pub use crate::operator::{Operator, RawMessage, StreamExtent, StreamReader};
+    pub use crate::admin::{Operator, RawMessage, StreamExtent, StreamReader};
     pub use crate::service::{Untyped, UntypedStatus};
-    pub use crate::view::{Fold, Recorded};
+    pub use crate::tasks::inquiry::{Page, ParkedWork, Unanswered};
+    pub use crate::tasks::views::{Fold, Recorded};
 }
 
-use view::Fold;
+use tasks::views::Fold;
 
 /// For generated code alone. It can change in any release.
 #[doc(hidden)]
@@ -193,13 +162,13 @@ pub mod __private {
     pub use pavane_protocol::Payload;
     pub use serde_json::Value;
 
-    pub use crate::event::EventInfo;
     pub use crate::handler::glue::*;
     pub use crate::handler::registry::Registry;
     pub use crate::handler::spec::{
         Answer, Database, Method, Mode, Policy, Prepared, Serves, Spec,
     };
-    pub use crate::saga::{SagaInfo, StepInfo};
+    pub use crate::model::event::EventInfo;
+    pub use crate::model::saga::{SagaInfo, StepInfo};
+    pub use crate::model::value::secret::{SecretFields, masking_errors};
     pub use crate::store::FromSql;
-    pub use crate::value::secret::{SecretFields, masking_errors};
 }

@@ -7,7 +7,7 @@ use pavane_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::key::{Key, Scope};
+use crate::record::key::{Key, Scope};
 use crate::{Abort, Failure, Result, Saga};
 
 /// Names one run of a saga to [`Service::finish`](crate::Service::finish). It converts to and from text.
@@ -144,7 +144,7 @@ impl Call {
 
     /// The W3C headers that carry the saga's trace into an outside call.
     pub fn trace_headers(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        crate::trace::headers(&self.origin.trace)
+        crate::model::trace::headers(&self.origin.trace)
     }
 
     /// In a view: which generation is being filled. A SQL view keeps it in its rows, so that two can stand side by side.

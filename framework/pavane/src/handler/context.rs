@@ -12,10 +12,10 @@ use serde::Serialize;
 use super::call::{Call, Token};
 use super::entities::One;
 use super::outcome::cut_short;
-use crate::event::encode;
-use crate::key::Key;
+use crate::model::event::encode;
+use crate::record::key::Key;
 use crate::turn::input::{Finishing, Start};
-use crate::{Entity, Error, Event, Failure, Result, Saga, Step, plain, value};
+use crate::{Entity, Error, Event, Failure, Result, Saga, Step, handler::plain, model::value};
 
 /// Changes one entity, which it finds loaded in the context.
 pub(crate) type Change = Arc<dyn Fn(&mut Context) -> Result<()> + Send + Sync>;

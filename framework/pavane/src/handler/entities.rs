@@ -7,8 +7,8 @@ use bytes::Bytes;
 use pavane_protocol::{Emitter, Name, Version};
 
 use super::outcome::Severity;
-use crate::key::Key;
-use crate::value::entity::{self, UnknownFields};
+use crate::model::value::entity::{self, UnknownFields};
+use crate::record::key::Key;
 use crate::{Call, Context, Entity, Error, Failure, Result};
 
 /// The key of the state that entity `key` keeps for one partner, such as the stock that one order holds.

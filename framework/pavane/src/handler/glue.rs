@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::outcome::Stop;
 use super::spec::Answer;
-use crate::event::{decode, encode};
+use crate::model::event::{decode, encode};
 use crate::{Event, Failure, Never, Result, Saga, Step};
 
 #[diagnostic::on_unimplemented(

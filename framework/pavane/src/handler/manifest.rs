@@ -6,8 +6,8 @@ use pavane_protocol::{Contract, EventShape, HandlerInfo, HandlerKind, Json, Mani
 
 use super::registry::{Handler, Registry, topic};
 use super::spec::Serves;
-use crate::event::EventInfo;
-use crate::saga::SagaInfo;
+use crate::model::event::EventInfo;
+use crate::model::saga::SagaInfo;
 
 #[derive(Default)]
 struct Shapes(BTreeMap<Name, EventShape>);
@@ -32,7 +32,7 @@ impl Registry {
         let handlers = self
             .handlers
             .values()
-            .filter(|handler| !crate::plain::is_built_in(&handler.name));
+            .filter(|handler| !crate::handler::plain::is_built_in(&handler.name));
         let handlers = handlers.map(|handler| {
             let (kind, events) = describe(handler);
             if let Serves::Step { saga, .. } | Serves::Guest(saga, _) = handler.spec.serves {

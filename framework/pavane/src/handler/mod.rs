@@ -7,6 +7,7 @@ pub mod entities;
 pub mod glue;
 pub mod manifest;
 pub mod outcome;
+pub(crate) mod plain;
 #[doc(hidden)]
 pub mod registry;
 #[doc(hidden)]

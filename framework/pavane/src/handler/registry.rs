@@ -6,13 +6,13 @@ use std::sync::Arc;
 use pavane_protocol::{Conduct, Name, Plan, Role, SagaRef, StepIndex, StepSet, Topic};
 
 use super::spec::{Database, Method, Mode, Serves, Spec};
-use crate::event::EventInfo;
-use crate::key::UNJOURNALLED;
+use crate::model::event::EventInfo;
+use crate::model::saga::SagaInfo;
 use crate::record::Obligations;
-use crate::saga::SagaInfo;
+use crate::record::key::UNJOURNALLED;
 use crate::{Error, Fold};
 
-/// A type whose methods handle events. Implement it with [`#[handlers]`](crate::handlers) or [`#[view]`](crate::view).
+/// A type whose methods handle events. Implement it with [`#[handlers]`](crate::handlers) or [`#[view]`](crate::tasks::views).
 #[diagnostic::on_unimplemented(note = "put `#[pavane::handlers]` on the `impl` block of `{Self}`")]
 pub trait Handlers: Send + Sync + 'static {
     #[doc(hidden)]

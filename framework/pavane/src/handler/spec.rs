@@ -8,10 +8,10 @@ use futures_util::future::BoxFuture;
 use pavane_protocol::{Payload, Phase, StepIndex};
 
 use super::outcome::Severity;
-use crate::event::EventInfo;
-use crate::key::Key;
+use crate::model::event::EventInfo;
+use crate::model::saga::SagaInfo;
 use crate::record::Obligations;
-use crate::saga::SagaInfo;
+use crate::record::key::Key;
 use crate::{Call, Context, Failure, Result, Saga, Sql, Step};
 
 /// What a handler serves.

@@ -13,22 +13,24 @@ use tokio_util::sync::CancellationToken;
 use super::{Pool, Service, life, shutdown_signal};
 use crate::bus::Bus;
 use crate::bus::jetstream::JetStream;
-use crate::event::EventInfo;
-use crate::gate::{self, Gate};
 use crate::handler::registry::{Folds, Registry};
 use crate::handler::spec::Mode;
-use crate::health::{Stalls, monitor};
-use crate::key::Key;
+use crate::handles::gate::{self, Gate};
+use crate::handles::reads::Reads;
+use crate::handles::stalls::Stalls;
 use crate::metrics::Metrics;
-use crate::reads::Reads;
+use crate::model::event::EventInfo;
+use crate::record::key::Key;
 use crate::shared::{Flaw, Probe, RETRY, Shared};
 use crate::store::failure::Kind;
 use crate::store::{Isolation, Store, StoreError, Waits};
-use crate::turn::driver::Driver;
+use crate::tasks::committer::Driver;
+use crate::tasks::monitor;
 use crate::turn::records::Records;
 use crate::{
-    Config, Error, Fold, Foreign, Handlers, Sql, clock, consent, declare, intake, introduce, lease,
-    peers, plain, record,
+    Config, Error, Fold, Foreign, Handlers, Sql, handler::plain, handles::consent, record,
+    replica::declare, replica::introduce, tasks::consumer as intake, tasks::election as lease,
+    tasks::election::clock, tasks::peers,
 };
 
 /// How long a start waits for a NATS server or a database that is not up yet.
@@ -385,11 +387,11 @@ async fn start(shared: &Arc<Shared>, set_up: &[&'static str]) -> Result<(), Erro
     shared.until_verified(true).await;
     if !shared.passive {
         let is_new = patiently(name, || declare::declare(shared, true)).await?;
-        let subscription = crate::subscription::of(shared, is_new);
+        let subscription = crate::tasks::subscription::of(shared, is_new);
         patiently(name, || shared.bus.subscribe(&subscription)).await?;
         shared.spawn_work(intake::run(
             shared.clone(),
-            crate::subscription::of(shared, false),
+            crate::tasks::subscription::of(shared, false),
             Arc::new(intake::translate),
         ));
         for foreign in &shared.foreign {
@@ -404,8 +406,8 @@ async fn start(shared: &Arc<Shared>, set_up: &[&'static str]) -> Result<(), Erro
             .keys()
             .for_each(|handler| shared.spawn(gate::admit(shared.clone(), handler.clone())));
         shared.spawn(declare::repeat(shared.clone()));
-        shared.spawn(crate::admission::watch(shared.clone()));
-        shared.spawn(crate::joined::watch(shared.clone()));
+        shared.spawn(crate::handles::admission::watch(shared.clone()));
+        shared.spawn(crate::handles::joined::watch(shared.clone()));
     }
     shared.standing.lock().is_declared = true;
     shared.wake.verified.notify_waiters();

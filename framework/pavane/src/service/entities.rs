@@ -10,12 +10,12 @@ use serde::de::DeserializeOwned;
 
 use super::pending::unexpected;
 use super::{Pending, Service};
-use crate::event::encode;
-use crate::key::{Key, Scope, Tag};
+use crate::model::event::encode;
+use crate::record::key::{Key, Scope, Tag};
 use crate::store::Record;
+use crate::tasks::views::ViewState;
 use crate::turn::input::{Act, Reply, Run, Update};
-use crate::view::ViewState;
-use crate::{Context, Entity, Error, Event, Failure, One, Result, trace, value};
+use crate::{Context, Entity, Error, Event, Failure, One, Result, model::trace, model::value};
 
 const PAGE: usize = 1024;
 /// A view on another replica does not say when it moves on.

@@ -7,9 +7,9 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::Service;
-use crate::lease::{self, Beat};
 use crate::shared::Shared;
-use crate::{Error, Health, Vitals, peers};
+use crate::tasks::election::{self, Beat};
+use crate::{Error, Health, Vitals, tasks::peers};
 
 /// How long a shutdown waits to publish what is left. The next replica to lead publishes the rest.
 const LAST_WORDS: Duration = Duration::from_secs(3);
@@ -79,7 +79,7 @@ pub(super) async fn drain_when_told(shared: Arc<Shared>) {
     }
     shared.standing.lock().is_drained = true;
     // If this fails, the lease runs out by itself.
-    let _ = timeout(LAST_WORDS, lease::beat(&shared, Beat::Leave)).await;
+    let _ = timeout(LAST_WORDS, election::beat(&shared, Beat::Leave)).await;
     shared.bus.flush().await;
     shared.killed.cancel();
 }

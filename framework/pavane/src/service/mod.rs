@@ -1,7 +1,9 @@
 //! A running service, as the code around its handlers sees it.
 
 mod builder;
+pub(crate) mod describe;
 mod entities;
+pub(crate) mod health;
 mod life;
 pub(crate) mod parked;
 mod pending;

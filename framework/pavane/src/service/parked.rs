@@ -3,13 +3,13 @@
 use pavane_protocol::{EventId, Payload, Phase, parked_job};
 
 use super::Service;
-use crate::inquiry::PAGE;
-use crate::key::{Key, Tag};
+use crate::record::key::{Key, Tag};
 use crate::record::{self, Job, JobState, Work};
 use crate::shared::Shared;
 use crate::store::StoreResult;
+use crate::tasks::inquiry::PAGE;
 use crate::turn::input::Held;
-use crate::{Error, plain};
+use crate::{Error, handler::plain};
 
 /// Work that waits for a person.
 #[derive(Clone, Debug)]

@@ -4,8 +4,8 @@ use futures_util::future::BoxFuture;
 
 use super::Service;
 use crate::handler::call::Origin;
-use crate::key::Key;
 use crate::record::Redo;
+use crate::record::key::Key;
 use crate::store::StoreError;
 use crate::turn::Turn;
 use crate::turn::input::{Act, Input, Reply};

@@ -8,11 +8,11 @@ use pavane_protocol::{Cancellation, Cause, Finish, RunId, check_id};
 use super::pending::unexpected;
 use super::{Pending, Service, status};
 use crate::handler::outcome::cut_short;
-use crate::key::Key;
-use crate::saga::SagaInfo;
+use crate::model::saga::SagaInfo;
+use crate::record::key::Key;
+use crate::tasks::watch::Watch;
 use crate::turn::input::{Act, Cancel, Finishing, Reply, Start};
-use crate::watch::Watch;
-use crate::{Error, Saga, Status, Step, Token, Verdict, trace};
+use crate::{Error, Saga, Status, Step, Token, Verdict, model::trace};
 
 /// One run of a saga. Dropping it changes nothing.
 pub struct SagaHandle<S> {

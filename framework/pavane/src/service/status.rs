@@ -6,7 +6,7 @@ use pavane_protocol::{Decision, SagaRef, Version};
 use tokio::time::timeout;
 
 use crate::Error;
-use crate::key::Key;
+use crate::record::key::Key;
 use crate::record::{self, SagaRecord};
 use crate::shared::{Flaw, Shared};
 

@@ -5,11 +5,11 @@ use std::time::Duration;
 use pavane_protocol::{Cancellation, Decision, Finish, Json, Payload, RunId, StepIndex};
 
 use super::{Service, status};
-use crate::key::Key;
+use crate::model::saga::SagaInfo;
 use crate::record::Work;
-use crate::saga::SagaInfo;
+use crate::record::key::Key;
+use crate::tasks::watch::Watch;
 use crate::turn::input::{Act, Finishing, Input, Reply, Start};
-use crate::watch::Watch;
 use crate::{Error, Failure};
 
 #[doc(hidden)]

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::Sql;
 use crate::handler::spec::Database;
-use crate::key::Key;
+use crate::record::key::Key;
 use crate::testing::world::{Server, Site};
 
 /// Is shown the tables after each commit.

@@ -30,7 +30,7 @@ pub(crate) use self::clock::{Clock, FAR_AHEAD};
 pub(crate) use self::kept::KeptSession;
 pub(crate) use self::lookout::{Lookout, Sighting, WENT_BACK};
 use crate::handler::spec::Database;
-use crate::key::Key;
+use crate::record::key::Key;
 
 /// A read of many records or rows stops once it holds this much.
 pub(crate) const READ_BYTES: usize = 8 << 20;

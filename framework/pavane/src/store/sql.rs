@@ -5,7 +5,7 @@ use sqlx::{AssertSqlSafe, SqlSafeStr, SqlStr, SqliteConnection};
 
 use super::watchdog::Watchdog;
 use super::{LogRow, Record, StoreResult};
-use crate::key::Key;
+use crate::record::key::Key;
 use crate::{Error, Failure, Result};
 
 /// The `sent` column holds this plus the row's mark, or this alone while the row is unsent. With the number's width

@@ -8,7 +8,7 @@ use pavane_protocol::{Timestamp, Version};
 
 use super::memory::{Disk, MemoryStore};
 use super::{Changes, IfLocked, LogRow, Record, Store, StoreError, WENT_BACK};
-use crate::key::Key;
+use crate::record::key::Key;
 use crate::testing::world::{Site, World};
 use crate::{Config, Pool};
 

@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use super::cluster::{Cluster, DAY};
 use super::{Harness, Hazard};
-use crate::key::{Key, Tag};
+use crate::record::key::{Key, Tag};
 
 /// More than any retention, and than the horizon.
 const DAYS: u32 = 10;

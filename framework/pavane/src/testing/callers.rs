@@ -11,7 +11,7 @@ use super::answers::{Answer, Told};
 use super::broker::Broker;
 use super::{Harness, Hazard};
 use crate::bus::Message;
-use crate::saga::SagaInfo;
+use crate::model::saga::SagaInfo;
 use crate::service::Untyped;
 use crate::turn::input::Finishing;
 use crate::{Error, Saga, Service, Step, Token, Verdict};

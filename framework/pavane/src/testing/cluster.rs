@@ -14,10 +14,10 @@ use super::broker::Broker;
 use super::member::{Member, Recipe};
 use super::probe::Notes;
 use super::world::World;
-use crate::audit::Repair;
-use crate::key::Key;
+use crate::record::key::Key;
 use crate::shared::Flaw;
-use crate::view::ViewState;
+use crate::tasks::audit::Repair;
+use crate::tasks::views::ViewState;
 use crate::{Config, Service};
 
 pub(super) const DAY: Duration = Duration::from_secs(24 * 3600);

@@ -14,11 +14,11 @@ use super::member::Member;
 use super::probe::Fault;
 use super::timeline;
 use super::world::World;
+use crate::admin::RawMessage;
 use crate::bus::{Message, Retention};
-use crate::event::decode;
 use crate::handler::glue::StepResult;
 use crate::handler::spec::{Method, Mode, Prepared, Serves, Spec};
-use crate::operator::RawMessage;
+use crate::model::event::decode;
 use crate::{Call, Error, Event, Outcome, Saga, Service, ServiceBuilder, Status, Step, Verdict};
 
 /// Services that are still busy after this long never will be quiet.

@@ -15,10 +15,10 @@ use super::probe::Probe;
 use super::recovery::Recovery;
 use super::world::Site;
 use crate::bus::memory::MemoryBus;
-use crate::journal::Identity;
 use crate::service::Ground;
 use crate::store::Store;
 use crate::store::memory::{Disk, MemoryStore};
+use crate::tasks::journal::Identity;
 use crate::{Config, Error, Service, ServiceBuilder};
 
 /// One build of a service.

@@ -28,4 +28,4 @@ pub use simulation::{Report, Simulation};
 #[doc(hidden)]
 pub use self::hazard::Hazard;
 #[doc(hidden)]
-pub use crate::{journal::read_journal_bytes, shared::Flaw};
+pub use crate::{shared::Flaw, tasks::journal::read_journal_bytes};

@@ -8,9 +8,9 @@ use super::broker::{Broker, Removal, State};
 use super::cluster::{Cluster, DAY};
 use super::run::Run;
 use super::{Harness, answers};
-use crate::key::Key;
+use crate::model::saga::handler_name;
+use crate::record::key::Key;
 use crate::record::{self, Work};
-use crate::saga::handler_name;
 
 pub(super) struct Findings {
     /// How many sagas settled.

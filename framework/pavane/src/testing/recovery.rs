@@ -8,12 +8,12 @@ use pavane_protocol::{Name, Version};
 
 use super::cluster::Cluster;
 use super::member::Member;
-use crate::journal::Identity;
-use crate::key::Key;
-use crate::lease::Roster;
+use crate::record::key::Key;
 use crate::record::{self, Row};
 use crate::store::Record;
 use crate::store::memory::Tables;
+use crate::tasks::election::Roster;
+use crate::tasks::journal::Identity;
 
 pub(crate) struct Recovery {
     service: Name,

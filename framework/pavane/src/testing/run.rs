@@ -9,7 +9,7 @@ use pavane_protocol::{
 };
 
 use super::probe::Calls;
-use crate::plain;
+use crate::handler::plain;
 
 /// More than the clocks differ by.
 const SLACK: Duration = Duration::from_secs(3600);

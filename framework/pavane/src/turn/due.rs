@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Turn;
-use crate::key::{Key, Tag};
+use crate::record::key::{Key, Tag};
 use crate::store::{StoreError, StoreResult};
 
 /// How long a record that this build cannot deal with is left, for a newer build or a person.

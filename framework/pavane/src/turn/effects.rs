@@ -11,9 +11,9 @@ use crate::handler::call::Origin;
 use crate::handler::context::Effects;
 use crate::handler::registry::timer_name;
 use crate::handler::spec::Answer;
-use crate::key::Key;
+use crate::record::key::Key;
 use crate::store::StoreResult;
-use crate::{Context, Failure, Result, plain};
+use crate::{Context, Failure, Result, handler::plain};
 
 impl Turn<'_> {
     pub(super) async fn vet(

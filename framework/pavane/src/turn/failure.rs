@@ -8,7 +8,7 @@ use crate::Failure;
 use crate::handler::outcome::{Severity, cut_short};
 use crate::handler::registry::Handler;
 use crate::handler::spec::Policy;
-use crate::key::Key;
+use crate::record::key::Key;
 use crate::record::{Job, JobState, Work};
 use crate::shared::Flaw;
 

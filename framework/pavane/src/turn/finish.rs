@@ -5,10 +5,10 @@ use pavane_protocol::{Ending, EventId, Finish, Name, Payload, Phase, SagaRef};
 use super::Turn;
 use super::input::{Act, Finishing, Reply};
 use crate::handler::call::Origin;
+use crate::handler::plain;
 use crate::handler::spec::Answer;
-use crate::key::Key;
-use crate::plain;
 use crate::record::Work;
+use crate::record::key::Key;
 use crate::store::StoreResult;
 
 impl Turn<'_> {

@@ -8,8 +8,8 @@ use super::Turn;
 use super::input::{Act, Arrival, Held, Manner};
 use crate::bus::Message;
 use crate::handler::call::Origin;
-use crate::key::Key;
-use crate::plain;
+use crate::handler::plain;
+use crate::record::key::Key;
 use crate::record::{self, Work};
 use crate::store::StoreResult;
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use pavane_protocol::Timestamp;
 
 use super::Turn;
-use crate::key::{Key, Tag};
+use crate::record::key::{Key, Tag};
 use crate::shared::{Flaw, Shared};
 use crate::store::StoreResult;
 

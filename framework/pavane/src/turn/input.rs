@@ -12,14 +12,14 @@ use pavane_protocol::{
 use serde::{Deserialize, Serialize};
 
 pub(crate) use super::start::Start;
-use crate::event::encode;
 use crate::handler::call::Origin;
 use crate::handler::context::Effects;
 use crate::handler::registry::Handler;
 use crate::handler::spec::Answer;
-use crate::key::Key;
+use crate::model::event::encode;
+use crate::model::saga::SagaInfo;
 use crate::record::Work;
-use crate::saga::SagaInfo;
+use crate::record::key::Key;
 use crate::{Context, Error, Result, Saga, Step};
 
 #[allow(

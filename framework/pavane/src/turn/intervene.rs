@@ -7,13 +7,13 @@ use pavane_protocol::{
 
 use super::Turn;
 use super::operator::{Answer, Done, cause_of};
-use crate::event::EventInfo;
 use crate::handler::call::Origin;
+use crate::handler::plain;
 use crate::handler::spec::Serves;
-use crate::key::{Key, Tag};
-use crate::plain;
+use crate::model::event::EventInfo;
+use crate::model::saga::StepInfo;
+use crate::record::key::{Key, Tag};
 use crate::record::{Job, JobState, Work};
-use crate::saga::StepInfo;
 use crate::store::StoreResult;
 
 const NO_SUCH_WORK: &str = "there is no such work, or it is done";

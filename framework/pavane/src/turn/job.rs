@@ -10,18 +10,18 @@ use tracing::Instrument;
 use super::deadline::Prospect;
 use super::input::{Act, Reply, Start};
 use super::{Turn, replay_lock, timer};
-use crate::gate::{Room, Urgency};
 use crate::handler::context::Effects;
 use crate::handler::outcome::Severity;
 use crate::handler::registry::Handler;
 use crate::handler::spec::{Answer, Method, Mode, Prepared};
-use crate::key::{Key, Tag};
+use crate::handles::gate::{Room, Urgency};
 use crate::metrics::Measure;
-use crate::outside::{Launch, OutsideCall};
+use crate::record::key::{Key, Tag};
 use crate::record::{Claim, Job, JobState, Work};
 use crate::shared::Flaw;
 use crate::store::StoreResult;
-use crate::{Call, Context, Error, Failure, Result, trace};
+use crate::tasks::calls::{Launch, OutsideCall};
+use crate::{Call, Context, Error, Failure, Result, model::trace};
 
 /// How long a claim lasts unless it is renewed, and so how long a dead replica's calls wait.
 pub(crate) const CLAIM: Duration = Duration::from_secs(8);
@@ -580,7 +580,7 @@ impl Turn<'_> {
         work: &mut Work,
         handler: &Handler,
         role: &Role,
-        child: &'static crate::saga::SagaInfo,
+        child: &'static crate::model::saga::SagaInfo,
         request: pavane_protocol::Payload,
     ) {
         let id = work

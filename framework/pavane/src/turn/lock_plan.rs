@@ -4,7 +4,7 @@
 //! [`Key::lock_order`] than all that it holds. If an earlier one is taken, the turn starts over, and then locks at once
 //! all that it is known to need.
 
-use crate::key::{Key, Tag};
+use crate::record::key::{Key, Tag};
 use crate::store::IfLocked;
 
 /// A turn that has started over this often waits for any record, and leaves a deadlock to the database.

@@ -3,9 +3,7 @@
 //! It works in waves. Each wave loads the records that its tasks name, applies the tasks, and then runs the jobs that
 //! those records call for. What that leads to within this service makes the next wave.
 
-mod blocked;
 mod deadline;
-pub mod driver;
 mod due;
 mod effects;
 mod emit;
@@ -16,11 +14,9 @@ mod horizon;
 pub mod input;
 mod intervene;
 mod job;
-mod lane;
-mod lock_plan;
+pub mod lock_plan;
 mod operator;
 mod owner;
-pub mod pace;
 pub mod records;
 pub mod replay_lock;
 mod route;
@@ -43,13 +39,13 @@ pub(crate) use self::operator::Replays;
 use self::records::{Records, Written};
 use self::sql::SqlRuns;
 pub(crate) use self::sql::answer_hash;
-use crate::durable::Commit;
-use crate::gate::Urgency;
-use crate::key::Key;
-use crate::outside::Launch;
+use crate::handles::durable::Commit;
+use crate::handles::gate::Urgency;
+use crate::record::key::Key;
 use crate::record::{Redo, Row};
 use crate::shared::{Flaw, Shared};
 use crate::store::{Changes, StoreResult, Tx};
+use crate::tasks::calls::Launch;
 
 struct Task {
     key: Key,
@@ -67,7 +63,7 @@ pub(crate) struct Turn<'t> {
     pub detached: bool,
     /// Set when the same turn was refused by the database. Its SQL handlers then fail with this, without running.
     pub blame: Option<String>,
-    sql: SqlRuns,
+    pub sql: SqlRuns,
     /// Events from before this may have been forgotten.
     watermark: Timestamp,
     /// The latest time of an event whose mark this turn deletes.

@@ -10,10 +10,10 @@ use super::Turn;
 use super::input::Cancel;
 use crate::handler::call::Origin;
 use crate::handler::outcome::cut_short;
-use crate::key::{Key, Tag};
 use crate::record::SagaRecord;
+use crate::record::key::{Key, Tag};
 use crate::store::{StoreError, StoreResult};
-use crate::view::ViewState;
+use crate::tasks::views::ViewState;
 
 /// What was done, or why nothing was.
 pub(super) type Answer = Result<Done, String>;

@@ -11,10 +11,10 @@ use super::Turn;
 use super::input::{Act, Cancel, Reply, Start};
 use crate::Error;
 use crate::handler::call::Origin;
-use crate::key::{Key, Tag};
 use crate::metrics::Measure;
+use crate::model::saga::handler_name;
+use crate::record::key::{Key, Tag};
 use crate::record::{SagaRecord, Work};
-use crate::saga::handler_name;
 use crate::shared::Flaw;
 use crate::store::StoreResult;
 

@@ -5,8 +5,8 @@ use pavane_protocol::{Timestamp, Version};
 
 use super::lock_plan::LockPlan;
 use crate::Sql;
-use crate::format::{self, Layout};
-use crate::key::Key;
+use crate::record::format::{self, Layout};
+use crate::record::key::Key;
 use crate::record::{self, Row, Work};
 use crate::store::{Changes, Fate, IfLocked, LogRow, Record, StoreError, StoreResult, Tx, Waits};
 

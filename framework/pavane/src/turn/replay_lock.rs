@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use super::Turn;
-use crate::key::Key;
+use crate::record::key::Key;
 use crate::store::StoreResult;
 
 const PATIENCE: Duration = Duration::from_millis(250);

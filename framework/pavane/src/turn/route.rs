@@ -9,11 +9,11 @@ use pavane_protocol::{
 use super::Turn;
 use super::input::{Act, Arrival, Held, Manner};
 use crate::bus::Message;
+use crate::handler::plain;
 use crate::handler::registry::{Handler, topic_of};
 use crate::handler::spec::Serves;
-use crate::key::Key;
-use crate::plain;
-use crate::saga::Announcement;
+use crate::model::saga::Announcement;
+use crate::record::key::Key;
 use crate::shared::Flaw;
 
 impl Turn<'_> {

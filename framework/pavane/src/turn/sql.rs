@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use pavane_protocol::Payload;
 
 use super::Turn;
-use super::pace::MOST_HANDLERS;
 use crate::handler::outcome::Severity;
 use crate::handler::registry::Handler;
 use crate::handler::spec::{Answer, Prepared};
 use crate::record::{self, Redo, Replay};
 use crate::store::{Fate, SHARED_TURN, STALLED_TURN, StoreError, StoreResult, Waits};
+use crate::tasks::committer::pace::MOST_HANDLERS;
 use crate::{Context, Failure, Result};
 
 const WENT_ON: &str = "the handler went on after a statement of its own had failed";

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use pavane_protocol::{EventId, Json, Name, Payload, Trace, check_id};
 
-use crate::event::encode;
-use crate::key::Key;
-use crate::saga::SagaInfo;
-use crate::value::request::Digests;
+use crate::model::event::encode;
+use crate::model::saga::SagaInfo;
+use crate::model::value::request::Digests;
+use crate::record::key::Key;
 use crate::{Error, Saga};
 
 #[derive(Clone)]

@@ -8,7 +8,7 @@ use super::Turn;
 use crate::Context;
 use crate::handler::call::Origin;
 use crate::handler::registry::{is_timer_name, timer_name};
-use crate::key::{Key, Tag};
+use crate::record::key::{Key, Tag};
 use crate::record::{JobState, Work};
 use crate::store::StoreResult;
 

@@ -6,7 +6,7 @@ use super::Turn;
 use super::input::{Reply, Update, Updated};
 use crate::handler::call::Origin;
 use crate::handler::spec::Answer;
-use crate::key::Key;
+use crate::record::key::Key;
 use crate::store::StoreResult;
 use crate::{Call, Error, Failure};
 

@@ -13,10 +13,10 @@ use crate::Failure;
 use crate::handler::call::Origin;
 use crate::handler::outcome::Severity;
 use crate::handler::registry::{Folds, Handler, View};
-use crate::key::Key;
 use crate::record::Work;
+use crate::record::key::Key;
 use crate::store::{Fate, StoreError, StoreResult, Waits};
-use crate::view::{Fold, Recorded, Stall};
+use crate::tasks::views::{Fold, Recorded, Stall};
 
 /// A view's turn takes no more events after this long. On SQLite it holds the only writer, which the lease needs.
 const LONG_ENOUGH: Duration = Duration::from_millis(500);

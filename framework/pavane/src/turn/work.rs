@@ -10,11 +10,11 @@ use super::Turn;
 use super::input::{Act, Arrival, Held, Manner};
 use crate::handler::call::Origin;
 use crate::handler::registry::Handler;
-use crate::key::{Key, Tag};
+use crate::record::key::{Key, Tag};
 use crate::record::{Job, JobState, Work};
 use crate::shared::Flaw;
 use crate::store::StoreResult;
-use crate::{Failure, plain};
+use crate::{Failure, handler::plain};
 
 impl Turn<'_> {
     /// Takes in a signal, or with none the event of a guest or reaction.

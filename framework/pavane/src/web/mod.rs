@@ -24,8 +24,8 @@ use tokio::net::TcpListener;
 use tracing::Instrument;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use crate::value::secret;
-use crate::{CancellationToken, Error, Health, HttpLimits, Service, trace};
+use crate::model::value::secret;
+use crate::{CancellationToken, Error, Health, HttpLimits, Service, model::trace};
 
 const READINESS: &str = "/healthz";
 const LIVENESS: &str = "/livez";

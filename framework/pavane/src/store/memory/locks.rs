@@ -9,7 +9,7 @@ use pavane_protocol::Version;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use crate::key::Key;
+use crate::record::key::Key;
 use crate::store::{LOCK_TIMEOUT, STALLED_TURN, StoreError, StoreResult};
 
 const DEADLOCK_TIMEOUT: Duration = Duration::from_secs(1);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use pavane_protocol::{Timestamp, Version};
 
-use crate::key::Key;
+use crate::record::key::Key;
 use crate::store::{Changes, LogRow, Record};
 
 /// What survives a replica's crash. A clone is a backup.

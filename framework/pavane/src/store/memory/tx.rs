@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use super::locks::{Holder, Lock};
 use super::{MemorySession, connection_lost};
 use crate::Sql;
-use crate::key::Key;
+use crate::record::key::Key;
 use crate::store::{
     Changes, Fate, HURRIED_LOCK_TIMEOUT, IfLocked, Loaded, StoreError, StoreResult, Tx, Waits,
 };

@@ -30,7 +30,7 @@ use super::{
     Sighting, Store, StoreError, StoreResult, Tx,
 };
 use crate::handler::spec::Database;
-use crate::key::Key;
+use crate::record::key::Key;
 use crate::{Error, Sql};
 
 /// A turn, the relay, and two for everything else.

@@ -11,7 +11,7 @@ use sqlx::{Executor, Postgres, SqlStr, Transaction};
 use super::statements::{limits, lock_timeout};
 use super::{Inner, bytes};
 use crate::Sql;
-use crate::key::Key;
+use crate::record::key::Key;
 use crate::store::sql::{self, UNSENT, statement};
 use crate::store::watchdog::Watchdog;
 use crate::store::{

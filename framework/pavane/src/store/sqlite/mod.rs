@@ -24,7 +24,7 @@ use super::{
     Shift, Sighting, Store, StoreError, StoreResult, Tx, Waits,
 };
 use crate::handler::spec::Database;
-use crate::key::Key;
+use crate::record::key::Key;
 use crate::{Error, Sql};
 
 /// Each entry raises the format by one.

@@ -1,0 +1,9 @@
+//! Events, entities, sagas and errors, as the rest of the crate sees them.
+
+pub(crate) mod error;
+pub(crate) mod event;
+pub(crate) mod foreign;
+pub(crate) mod http_limits;
+pub(crate) mod saga;
+pub(crate) mod trace;
+pub(crate) mod value;

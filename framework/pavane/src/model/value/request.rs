@@ -1,0 +1,196 @@
+//! Tells a repeat of a saga's request from another request. A saga's record keeps only a digest of its request.
+//!
+//! Wherever the JSON of a request is the same each time, the digest is the hash of that JSON with sorted keys. Every
+//! release computes that one, so replicas of different releases agree on it.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use pavane_protocol::{Json, Payload};
+use serde_json::Value;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::fingerprint::Walk;
+use super::json_digest;
+use crate::model::event::decode;
+use crate::{Error, Event};
+
+/// The search for an earlier shape of a request runs inside a turn, so its work is bounded. It takes place only when a
+/// request differs from the first, and is enough for any two new fields among fifty that have their default values.
+const MOST_SHAPES: usize = 1500;
+const MOST_BYTES_SEARCHED: usize = 4 << 20;
+
+#[derive(Clone)]
+pub(crate) struct Digests {
+    /// What a new saga's record keeps.
+    pub current: u128,
+    /// What the record holds if release 0.1.0 started the saga, where that may be something else.
+    first_release: Option<u128>,
+    /// Looks for the digest among the shapes that the request had before fields were added to its type.
+    had_earlier_shape: Option<fn(&Payload, u128) -> bool>,
+}
+
+impl Digests {
+    /// For a request that Pavane itself makes once, such as a child saga's.
+    pub fn of_bytes(body: &Json) -> Self {
+        Self {
+            current: xxh3_128(&body.0),
+            first_release: None,
+            had_earlier_shape: None,
+        }
+    }
+
+    pub fn of_event<E: Event>(request: &E) -> Result<Self, Error> {
+        let mut walk = Walk::lasting(&[]);
+        let fingerprint = walk
+            .fingerprint(request)
+            .map_err(|error| super::unwritable(E::NAME, error))?;
+        // This fails for a number that does not fit 64 bits.
+        let sorted = serde_json::to_value(request).ok().map(sorted_digest);
+        let current = match sorted {
+            Some(sorted) if !walk.has_hash_set => sorted,
+            _ => fingerprint.into(),
+        };
+        Ok(Self {
+            current,
+            first_release: sorted,
+            had_earlier_shape: Some(had_earlier_shape::<E>),
+        })
+    }
+
+    /// For a request that has no Rust type.
+    pub fn of_json(body: &Json) -> Result<Self, Error> {
+        let invalid = |error| Error::Invalid(format!("the request cannot be read: {error}"));
+        Ok(Self {
+            current: json_digest::exact(body).map_err(invalid)?,
+            first_release: json_digest::of_first_release(body),
+            had_earlier_shape: None,
+        })
+    }
+
+    /// Whether `request`, whose digests these are, asks for the same as the request that left `stored`.
+    pub fn matches(&self, request: &Payload, stored: u128) -> bool {
+        self.current == stored
+            || self.first_release == Some(stored)
+            || self
+                .had_earlier_shape
+                .is_some_and(|had_earlier_shape| had_earlier_shape(request, stored))
+    }
+}
+
+fn sorted_digest(mut value: Value) -> u128 {
+    value.sort_all_objects();
+    xxh3_128(&serde_json::to_vec(&value).expect("a `Value` is always JSON"))
+}
+
+/// Whether leaving out some fields gives a request that has the stored digest, and that is read as this same request.
+fn had_earlier_shape<E: Event>(payload: &Payload, stored: u128) -> bool {
+    let Ok(request) = decode::<E>(payload) else {
+        return false;
+    };
+    let Ok(whole) = serde_json::to_value(&request) else {
+        return false;
+    };
+    let fingerprint =
+        |request: &E, left_out: &[&str]| Walk::lasting(left_out).fingerprint(request).ok();
+    let is_same_without = |left_out: &[&str]| {
+        let read = serde_json::from_value(without(&whole, left_out));
+        read.is_ok_and(|read: E| fingerprint(&read, &[]) == fingerprint(&request, &[]))
+    };
+    let most_tries = (MOST_BYTES_SEARCHED / payload.body.0.len().max(1)).clamp(16, MOST_SHAPES);
+
+    let mut names = BTreeSet::new();
+    field_names(&whole, &mut names);
+    let optional: Vec<&str> = names
+        .into_iter()
+        .take(most_tries)
+        .filter(|name| is_same_without(&[name]))
+        .collect();
+
+    // A deploy adds few fields, so the smallest sets come first. Each waits with the names that may still join it.
+    let mut sets = VecDeque::from([(Vec::new(), optional.as_slice())]);
+    let mut tries = 0;
+    while let Some((smaller, candidates)) = sets.pop_front() {
+        for (at, name) in candidates.iter().enumerate() {
+            let left_out = [smaller.as_slice(), &[*name]].concat();
+            let has_digest = sorted_digest(without(&whole, &left_out)) == stored
+                || fingerprint(&request, &left_out).map(u128::from) == Some(stored);
+            if has_digest && is_same_without(&left_out) {
+                return true;
+            }
+            tries += 1;
+            if tries == most_tries {
+                return false;
+            }
+            sets.push_back((left_out, &candidates[at + 1..]));
+        }
+    }
+    false
+}
+
+fn field_names<'a>(value: &'a Value, names: &mut BTreeSet<&'a str>) {
+    match value {
+        Value::Object(fields) => {
+            names.extend(fields.keys().map(String::as_str));
+            fields.values().for_each(|value| field_names(value, names));
+        }
+        Value::Array(items) => items.iter().for_each(|item| field_names(item, names)),
+        _ => {}
+    }
+}
+
+/// The value without the fields of these names, at any depth.
+fn without(value: &Value, names: &[&str]) -> Value {
+    match value {
+        Value::Object(fields) => {
+            let kept = fields
+                .iter()
+                .filter(|(name, _)| !names.contains(&name.as_str()));
+            kept.map(|(name, value)| (name.clone(), without(value, names)))
+                .collect()
+        }
+        Value::Array(items) => items.iter().map(|item| without(item, names)).collect(),
+        scalar => scalar.clone(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use serde::{Deserialize, Serialize};
+
+    use super::*;
+
+    #[derive(crate::Event, Serialize, Deserialize)]
+    #[event("book")]
+    struct Book {
+        seats: HashSet<u32>,
+        note: Option<String>,
+        discount: f32,
+    }
+
+    #[test]
+    fn a_request_has_the_digest_that_the_first_release_gave_it() {
+        let request = Book {
+            seats: [7].into(),
+            note: None,
+            discount: 0.1,
+        };
+        let first_release =
+            xxh3_128(br#"{"discount":0.10000000149011612,"note":null,"seats":[7]}"#);
+        assert_eq!(Digests::of_event(&request).unwrap().current, first_release);
+    }
+
+    #[test]
+    fn the_digest_of_a_request_with_a_hash_set_does_not_change() {
+        let request = Book {
+            seats: (0..20).collect(),
+            note: Some("aisle".into()),
+            discount: 0.5,
+        };
+        assert_eq!(
+            Digests::of_event(&request).unwrap().current,
+            4774236542129381800
+        );
+    }
+}

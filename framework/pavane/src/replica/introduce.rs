@@ -1,0 +1,96 @@
+//! A replica's first steps among the others of its service.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::{Instant, sleep};
+
+use crate::Error;
+use crate::bus::Reply;
+use crate::shared::{RETRY, Shared};
+use crate::tasks::election::{self, Beat, Roster};
+use crate::tasks::journal::place;
+use crate::tasks::peers::read_vitals;
+
+/// After NATS restarts, a running replica takes up to a second to connect again.
+const GRACE: Duration = Duration::from_secs(3);
+
+/// What one question to the other replicas shows.
+#[derive(PartialEq, Eq)]
+enum Company {
+    /// A ready replica has the same store.
+    Vouches,
+    /// A replica with the same store is not ready.
+    Unready,
+    /// A replica with another store is not ready, and may yet be refused.
+    Stranger,
+    Silence,
+    Nobody,
+}
+
+/// Joins the roster. A replica that is running finds this one there only if the two share a store.
+pub(crate) async fn introduce(shared: &Shared) -> Result<(), Error> {
+    let may_be_a_copy = !shared.passive && place::may_be_a_copy(shared).await?;
+    let began = Instant::now();
+    let company = loop {
+        election::beat(shared, Beat::Enrol).await?;
+        let company = ask(shared).await?;
+        let is_unsure = match company {
+            Company::Vouches => false,
+            Company::Stranger => true,
+            Company::Unready | Company::Silence | Company::Nobody => may_be_a_copy,
+        };
+        if !is_unsure || began.elapsed() >= GRACE {
+            break company;
+        }
+        sleep(RETRY).await;
+    };
+    if !shared.passive {
+        place::settle(shared, company == Company::Vouches).await?;
+    }
+    let beat = match company {
+        Company::Vouches => Beat::Enrolled,
+        company => Beat::Doubt {
+            alone: company == Company::Nobody,
+        },
+    };
+    Ok(election::beat(shared, beat).await?)
+}
+
+async fn ask(shared: &Shared) -> Result<Company, Error> {
+    let vitals = match shared.bus.ask(Bytes::new()).await? {
+        Reply::Nobody => return Ok(Company::Nobody),
+        Reply::Silence => return Ok(Company::Silence),
+        Reply::Answer(answer) => read_vitals(&answer)?,
+    };
+    if vitals.replicas.contains(&shared.replica) {
+        return Ok(if vitals.ready {
+            Company::Vouches
+        } else {
+            Company::Unready
+        });
+    }
+    if shared.passive {
+        return Ok(Company::Unready);
+    }
+    // A replica that stalls for longer than a lease is struck off, also in a store that it does share.
+    if Roster::read(shared)
+        .await?
+        .replicas
+        .iter()
+        .all(|member| member.id != shared.replica)
+    {
+        return Err(Error::Store(
+            "the start was too slow to keep its place".into(),
+        ));
+    }
+    if !vitals.ready {
+        return Ok(Company::Stranger);
+    }
+    Err(Error::Recovery(format!(
+        "`{}` is already running on another store than {}, and a service has one: give this replica the same \
+         database, or stop the others to replace theirs",
+        shared.name,
+        shared.store.place().address
+    )))
+}

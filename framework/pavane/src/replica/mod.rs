@@ -1,0 +1,4 @@
+//! Builds the parts of one running replica, and starts them in order.
+
+pub(crate) mod declare;
+pub(crate) mod introduce;

@@ -1,0 +1,110 @@
+//! The auditor's writes to the store, each of which counts only if the store still holds the one before it.
+//!
+//! A round rewinds views, marks rows, and then saves its position. A store that went back in between would hold a
+//! position that speaks for writes that it has lost.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::record::Row;
+use crate::record::format::Layout;
+use crate::record::key::Key;
+use crate::shared::{Flaw, Shared};
+use crate::store::{Changes, Mark};
+use crate::turn::records::Records;
+
+/// A number that each write replaces with a new random one.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+struct Stamp(u64);
+
+impl Stamp {
+    fn key() -> Key {
+        Key::local("audit-stamp")
+    }
+}
+
+/// A series of writes. After an error it is of no more use.
+pub(crate) struct Writes {
+    last: Stamp,
+    /// The store's epoch when the series began.
+    pub epoch: Option<i64>,
+}
+
+pub(super) fn position_has_changed() -> Error {
+    Error::Store(
+        "it has restarted, or no longer holds the position that the auditor saved last".into(),
+    )
+}
+
+impl Writes {
+    /// Begins a series from what the store holds now.
+    pub async fn open(shared: &Shared) -> Result<Self, Error> {
+        let mut session = shared.store.session().await?;
+        let mut records = Records::new(session.begin().await?);
+        records.load(vec![Stamp::key()]).await?;
+        Ok(Self {
+            last: records.get(&Stamp::key())?.unwrap_or_default(),
+            epoch: records.epoch,
+        })
+    }
+
+    /// Changes one record, unless `change` refuses.
+    pub(super) async fn edit<T: Default + Layout>(
+        &mut self,
+        shared: &Shared,
+        key: &Key,
+        change: impl FnOnce(&mut T) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let change = |records: &mut Records<'_>| {
+            let mut value = records.get(key)?.unwrap_or_default();
+            change(&mut value)?;
+            records.put(key, &value, None);
+            Ok(())
+        };
+        self.write(shared, vec![key.clone()], Vec::new(), change)
+            .await
+    }
+
+    /// Records where in the stream the events of some rows lie.
+    pub async fn mark(&mut self, shared: &Shared, marks: Vec<Mark>) -> Result<(), Error> {
+        self.write(shared, Vec::new(), marks, |_| Ok(())).await
+    }
+
+    async fn write(
+        &mut self,
+        shared: &Shared,
+        mut keys: Vec<Key>,
+        marks: Vec<Mark>,
+        change: impl FnOnce(&mut Records<'_>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut session = shared.store.session().await?;
+        let mut records = Records::new(session.begin().await?);
+        keys.push(Stamp::key());
+        records.load(keys).await?;
+        let stored: Stamp = records.get(&Stamp::key())?.unwrap_or_default();
+        if (stored != self.last || records.epoch != self.epoch) && !shared.has(Flaw::BlindAuditSave)
+        {
+            return Err(position_has_changed());
+        }
+        change(&mut records)?;
+        let next = Stamp(shared.random());
+        records.put(&Stamp::key(), &next, None);
+        let row = (!shared.passive).then(Row::default);
+        if records
+            .commit(
+                row,
+                Changes {
+                    marks,
+                    ..Changes::default()
+                },
+            )
+            .await?
+            .row
+            .is_some()
+        {
+            shared.handover.miss();
+        }
+        self.last = next;
+        Ok(())
+    }
+}

@@ -1,0 +1,238 @@
+//! Commits turns one after another, and finds the input at fault when one cannot be committed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::Request;
+use super::blocked::{Blocked, LONG_WAIT};
+use crate::record::key::Key;
+use crate::shared::Shared;
+use crate::store::{Isolation, KeptSession, LogRow, SILENCE, StoreError, StoreResult};
+use crate::turn::input::{Act, Held, Input};
+use crate::turn::lock_plan::LockPlan;
+use crate::turn::{Sequel, Turn};
+use crate::{Error, handler::plain};
+
+const TURN_BYTES: usize = 4 << 20;
+/// How long inputs wait for a database that cannot be reached, or for a lock, before their senders are told.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub(super) struct Lane {
+    shared: Arc<Shared>,
+    /// What health calls its work.
+    part: &'static str,
+    isolation: Isolation,
+    /// The last attempt reached the database, and then waited in vain for an answer.
+    has_timed_out: bool,
+    session: KeptSession,
+    blocked: Blocked,
+}
+
+impl Lane {
+    pub fn new(shared: Arc<Shared>, part: &'static str, isolation: Isolation) -> Self {
+        Self {
+            shared,
+            part,
+            isolation,
+            has_timed_out: false,
+            session: KeptSession::default(),
+            blocked: Blocked::default(),
+        }
+    }
+
+    /// Waits between turns. If it is time to try the blocked inputs again, it does that instead, and gives `None`.
+    pub async fn wait_for<T>(&mut self, wait: impl Future<Output = T>) -> Option<T> {
+        let Some(next_try) = self.blocked.next_try() else {
+            return Some(self.session.idle(wait).await);
+        };
+        if Instant::now() < next_try
+            && let Ok(result) = timeout_at(next_try, wait).await
+        {
+            return Some(result);
+        }
+        Box::pin(self.retry_blocked()).await;
+        None
+    }
+
+    async fn retry_blocked(&mut self) {
+        while let Some((request, since)) = self.blocked.next() {
+            match self.persist(&[&request.input]).await {
+                Ok(sequel) => self.answer(vec![request], sequel).await,
+                Err(error @ StoreError::Conflict(_)) => {
+                    self.blocked.add(request, since);
+                    let overdue = self.blocked.take_older_than(PATIENCE);
+                    self.give_back(overdue, error);
+                    break;
+                }
+                Err(_) => self.serve(vec![request]).await,
+            }
+        }
+        self.blocked.pause();
+    }
+
+    pub async fn serve_all(&mut self, waiting: Vec<Request>) {
+        let (mut turn, mut bytes) = (Vec::with_capacity(waiting.len()), 0);
+        for request in waiting {
+            if matches!(request.input, Input::Task(_, Act::Alone(_))) {
+                self.serve(vec![request]).await;
+                continue;
+            }
+            bytes += request.input.bytes();
+            turn.push(request);
+            if bytes > TURN_BYTES {
+                bytes = 0;
+                self.serve(std::mem::take(&mut turn)).await;
+            }
+        }
+        self.serve(turn).await;
+    }
+
+    /// Commits the requests, in halves if one of them keeps the rest from it.
+    async fn serve(&mut self, requests: Vec<Request>) {
+        let began = Instant::now();
+        let mut parts = vec![requests];
+        while let Some(mut part) = parts.pop().filter(|part| !part.is_empty()) {
+            match self
+                .persist(&Vec::from_iter(part.iter().map(|request| &request.input)))
+                .await
+            {
+                Ok(sequel) => self.answer(part, sequel).await,
+                // A turn that timed out may only have been too large for the line.
+                Err(error @ (StoreError::Unavailable(_) | StoreError::Corrupt(_)))
+                    if !self.has_timed_out || part.len() == 1 =>
+                {
+                    part.extend(parts.drain(..).flatten());
+                    self.give_back(part, error);
+                }
+                Err(_) if part.len() > 1 => {
+                    let second = part.split_off(part.len() / 2);
+                    parts.extend([second, part]);
+                }
+                Err(StoreError::Conflict(_)) => self.blocked.add(part.remove(0), began),
+                // The event would only be delivered again, for ever.
+                Err(StoreError::Data(why) | StoreError::Damaged(why))
+                    if let Input::Event(arrival) = &part[0].input =>
+                {
+                    let key = Key::inbox(arrival.event.id, plain::HELD);
+                    let held = Held::Unhandled(Box::new((*arrival.event).clone()));
+                    part[0].input = Input::Task(
+                        key,
+                        Act::Hold(held, format!("the event cannot be handled: {why}")),
+                    );
+                    parts.push(part);
+                }
+                Err(error) => self.give_back(part, error),
+            }
+        }
+    }
+
+    async fn answer(&mut self, requests: Vec<Request>, mut sequel: Sequel) {
+        let replies = std::mem::take(&mut sequel.replies);
+        let commit = sequel.commit();
+        self.shared.stalls.clear(self.part);
+        self.shared.follow_up(sequel).await;
+        for (request, reply) in requests.into_iter().zip(replies) {
+            let _ = request.reply.send(Ok((reply, commit)));
+        }
+    }
+
+    fn give_back(&self, requests: Vec<Request>, error: StoreError) {
+        let error = Error::from(error);
+        if !requests.is_empty() {
+            self.shared.note_failure(self.part, &error);
+        }
+        for request in requests {
+            let _ = request
+                .reply
+                .send(Err(Box::new((request.input, error.clone()))));
+        }
+    }
+
+    /// Runs the turn until it commits, or until it is clear that it will not.
+    async fn persist(&mut self, inputs: &[&Input]) -> StoreResult<Sequel> {
+        let began = Instant::now();
+        let mut blame = None;
+        let mut plan = LockPlan::default();
+        let mut pause = Duration::from_millis(1);
+        loop {
+            let tried = Instant::now();
+            self.has_timed_out = false;
+            let error = match self.attempt(inputs, blame.clone(), &mut plan).await {
+                Ok(sequel) => return Ok(sequel),
+                Err(error) => error,
+            };
+            self.has_timed_out = self.session.is_open() && tried.elapsed() >= SILENCE;
+            match &error {
+                StoreError::Conflict(_) if tried.elapsed() >= LONG_WAIT => {
+                    self.blocked.note_long_wait()
+                }
+                StoreError::Conflict(_) => {}
+                _ => self.session.release(),
+            }
+            match &error {
+                StoreError::Conflict(_)
+                    if began.elapsed() < LONG_WAIT && !self.blocked.is_hurried() =>
+                {
+                    plan.restart()
+                }
+                StoreError::Unavailable(_)
+                    if began.elapsed() < PATIENCE && !self.shared.is_drained() =>
+                {
+                    plan = LockPlan::default();
+                }
+                // A SQL handler that makes its transaction fail must use up attempts, or it would come back for ever.
+                StoreError::Data(why) if inputs.len() == 1 && blame.is_none() => {
+                    blame = Some(why.clone());
+                    plan = LockPlan::default();
+                }
+                _ => return Err(error),
+            }
+            sleep(pause.mul_f64(self.shared.jitter())).await;
+            pause = (pause * 2).min(Duration::from_millis(200));
+        }
+    }
+
+    async fn attempt(
+        &mut self,
+        inputs: &[&Input],
+        blame: Option<String>,
+        plan: &mut LockPlan,
+    ) -> StoreResult<Sequel> {
+        let store = &*self.shared.store;
+        let (session, _) = self.session.get(store).await?;
+        let mut tx = session.begin_at(self.isolation).await?;
+        if self.blocked.is_hurried() {
+            tx.hurry().await?;
+        }
+        let mut turn = Turn::new(&self.shared, tx);
+        turn.blame = blame;
+        turn.records.lock_plan = store.overlaps().then_some(plan);
+        turn.sql.is_shared = inputs.len() > 1 && store.overlaps() && store.can_share_turns();
+        turn.apply(inputs).await?;
+        let (tx, sequel) = turn.write().await?;
+        match (tx.commit().await, &sequel.written.row) {
+            (Err(error @ StoreError::Unavailable(_)), Some(row)) => {
+                self.session.release();
+                if was_committed(&self.shared, self.part, &row.log).await {
+                    Ok(sequel)
+                } else {
+                    Err(error)
+                }
+            }
+            (result, _) => result.map(|()| sequel),
+        }
+    }
+}
+
+/// The answer to a commit was lost. Not every input can safely be applied twice, so find out, however long it takes.
+async fn was_committed(shared: &Shared, part: &str, row: &LogRow) -> bool {
+    loop {
+        match async { shared.store.session().await?.was_committed(row).await }.await {
+            Ok(committed) => return committed,
+            Err(error) => shared.note_failure(part, &error.into()),
+        }
+        sleep(Duration::from_millis(200)).await;
+    }
+}

@@ -1,0 +1,176 @@
+//! What a service's replicas tell each other, and what they answer when asked how they are.
+//!
+//! All of it travels over core NATS and may be lost, so each note only hastens what a poll would find.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use pavane_protocol::{Name, Timestamp, Version};
+use serde::{Deserialize, Serialize};
+
+use crate::record::key::{Key, Tag};
+use crate::shared::Shared;
+use crate::tasks::election::Roster;
+use crate::tasks::watch::Decided;
+use crate::{Error, record, tasks::inquiry};
+
+/// Counting stops here, to keep a look at the vitals cheap.
+const MOST_PARKED_COUNTED: usize = 10_000;
+
+/// Replicas of two releases exchange these, and pass over a variant that they lack. So add variants, and only at the end.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Note {
+    /// For the leader: there is a row to publish, and perhaps a record that is due at this time.
+    Committed {
+        due: Option<Timestamp>,
+    },
+    /// From the leader: these rows are in the journal, and with them these verdicts.
+    Journalled(Vec<Version>, Vec<(Key, Decided)>),
+    RosterChanged,
+    /// A replica has just renewed its place in the roster of its store.
+    Renewed {
+        replica: Name,
+        running_since: Timestamp,
+    },
+    /// A replica has work on which it makes no progress.
+    Stalled {
+        replica: Name,
+        problem: String,
+    },
+}
+
+/// How a service is doing, as one of its replicas reports it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Vitals {
+    /// Its live replicas.
+    pub replicas: Vec<Name>,
+    /// The one that holds the lease.
+    pub leader: Option<Name>,
+    /// Whether its store has been found to match the stream.
+    pub ready: bool,
+    /// Events that it has yet to handle. `None` if NATS did not say.
+    pub lag: Option<u64>,
+    /// How long its oldest unpublished commit has waited, in seconds.
+    pub outbox_age: f64,
+    /// How long its oldest unsettled saga has been open, in seconds. Under 10 s it reads as 0.
+    pub oldest_saga_age: f64,
+    /// How much work is parked, up to 10,000.
+    pub parked: usize,
+    /// Each replica that has work on which it makes no progress, with the cause.
+    #[serde(default)]
+    pub stalls: Vec<(Name, String)>,
+}
+
+pub(crate) async fn vitals(shared: &Shared) -> Result<Vitals, Error> {
+    let roster = Roster::read(shared).await?;
+    let mut session = shared.read_session().await?;
+    let (now, _) = session.due(0).await?;
+    let unsent = session
+        .unsent_range()
+        .await?
+        .map(|(oldest, _)| oldest.time());
+    let (open, parked) = (Key::all(Tag::Open), Key::all(Tag::Parked));
+    let oldest = session.scan(&open, &open.prefix_end(), 1).await?.pop();
+    let oldest = oldest
+        .map(|open| record::decode(&open.key, &open.value))
+        .transpose()?;
+    let parked = session
+        .scan(&parked, &parked.prefix_end(), MOST_PARKED_COUNTED)
+        .await?
+        .len();
+    drop(session);
+    let can_ask =
+        !shared.passive && shared.bus.is_connected() && shared.standing.lock().is_declared;
+    let consumer = if can_ask {
+        shared
+            .bus
+            .subscribe(&crate::tasks::subscription::of(shared, false))
+            .await
+            .ok()
+    } else {
+        None
+    };
+    let age = |time: Option<Timestamp>| time.map_or(0.0, |time| now.since(time).as_secs_f64());
+    let mut stalls = shared.stalls.of_peers();
+    stalls.extend(
+        shared
+            .stalls
+            .own()
+            .into_iter()
+            .map(|problem| (shared.replica.clone(), problem)),
+    );
+    Ok(Vitals {
+        replicas: roster
+            .replicas
+            .into_iter()
+            .map(|member| member.id)
+            .collect(),
+        leader: roster.leader,
+        ready: shared.standing.lock().verified.is_some(),
+        lag: consumer.map(|consumer| consumer.backlog),
+        outbox_age: age(unsent),
+        oldest_saga_age: age(oldest),
+        parked,
+        stalls,
+    })
+}
+
+pub(crate) async fn listen(
+    shared: Arc<Shared>,
+    mut messages: BoxStream<'static, (Bytes, Option<async_nats::Subject>)>,
+) {
+    let answering = Arc::new(tokio::sync::Semaphore::new(4));
+    while let Some((message, asker)) = messages.next().await {
+        if let Some(asker) = asker {
+            // Questions past the limit go unanswered, so that they cannot crowd out the service's work.
+            let Ok(permit) = answering.clone().try_acquire_owned() else {
+                continue;
+            };
+            let answerer = shared.clone();
+            shared.spawn(async move {
+                let answer = if message.is_empty() {
+                    let vitals = vitals(&answerer)
+                        .await
+                        .map_err(|_| "its store cannot be reached");
+                    serde_json::to_vec(&vitals).unwrap_or_default().into()
+                } else {
+                    inquiry::answer(&answerer, &message).await
+                };
+                answerer.bus.answer(asker, answer).await;
+                drop(permit);
+            });
+            continue;
+        }
+        match record::decode("a note", &message) {
+            Ok(Note::Committed { due }) => {
+                shared.handover.miss();
+                if due.is_some_and(|due| {
+                    shared
+                        .standing
+                        .lock()
+                        .next_due
+                        .is_none_or(|next| due < next)
+                }) {
+                    shared.wake.scheduler.notify_one();
+                }
+            }
+            Ok(Note::Journalled(rows, sagas)) => shared.watchers.announce(&rows, sagas),
+            Ok(Note::RosterChanged) => shared.wake.lease.notify_one(),
+            Ok(Note::Renewed {
+                replica,
+                running_since,
+            }) => shared.rivals.hear(replica, running_since),
+            Ok(Note::Stalled { replica, problem }) => shared.stalls.hear(replica, problem),
+            Err(_) => {}
+        }
+    }
+}
+
+pub(crate) fn read_vitals(answer: &[u8]) -> Result<Vitals, Error> {
+    let vitals: Result<Vitals, String> =
+        serde_json::from_slice(answer).map_err(|error| Error::Broker(error.to_string()))?;
+    vitals.map_err(|problem| Error::Store(format!("a running replica says that {problem}")))
+}

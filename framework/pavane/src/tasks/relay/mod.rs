@@ -1,0 +1,208 @@
+//! Takes committed rows from the log to the journal, and then their events to the stream.
+
+mod handover;
+mod marks;
+mod publish;
+mod republish;
+
+use std::time::Duration;
+
+use pavane_protocol::Version;
+use tokio::time::{Instant, timeout_at};
+
+pub(crate) use self::handover::Handover;
+pub(crate) use self::marks::Marks;
+pub(crate) use self::publish::publish;
+pub(crate) use self::republish::republish;
+use crate::Error;
+use crate::bus::Stream;
+use crate::record::key::Tag;
+use crate::record::{self, Row, SagaRecord};
+use crate::shared::Shared;
+use crate::store::{KeptSession, LogRow, READ_BYTES, Session, StoreError, StoreResult};
+use crate::tasks::election::{self, Beat};
+use crate::tasks::journal::{self, Journal};
+use crate::tasks::peers::Note;
+use crate::tasks::watch::Decided;
+
+const BATCH: usize = 512;
+/// Finds a commit whose wake-up was lost, and a loss in an idle journal.
+const POLL: Duration = Duration::from_secs(1);
+const VERDICTS_PER_NOTE: usize = 256;
+/// What health calls the relay, and the part of it that sends refused events again.
+const RELAY: &str = "relay";
+const PUBLISHER: &str = "publisher";
+
+pub(crate) fn has_stalled(shared: &Shared) -> bool {
+    shared.stalls.has_stalled(RELAY) || shared.stalls.has_stalled(PUBLISHER)
+}
+
+pub(crate) async fn run(shared: &Shared) {
+    // A later leader may have audited a loss since an earlier term's marks were made.
+    shared.marks.clear();
+    let relay = || async {
+        shared.bus.prepare(&Stream::Events).await?;
+        if shared.passive {
+            shared.standing.lock().is_comparison_void = false;
+            let epoch = Some(shared.store.session().await?.look(&[]).await?.epoch);
+            election::beat(shared, Beat::Verify(epoch)).await?;
+            shared.until_verified(false).await;
+        } else {
+            // Marks that cannot be saved are dropped, and their rows published again.
+            let _ = shared.save_marks().await;
+            shared.marks.clear();
+            shared.standing.lock().is_comparison_void = false;
+            let journal = journal::open(shared).await?;
+            election::beat(shared, Beat::Verify(journal.epoch)).await?;
+            tokio::select! { biased;
+                () = shared.until_verified(false) => {}
+                Err(error) = marks::keep(shared) => return Err(error),
+                Err(error) = pump(shared, journal) => return Err(error),
+            }
+        }
+        Err(Error::Store(
+            "it has to be compared with the stream again".into(),
+        ))
+    };
+    shared
+        .supervise(RELAY, || async { relay().await.map_err(stop_if_damaged) })
+        .await;
+}
+
+/// Later rows depend on a damaged one, and its events cannot be had from anywhere else. So there is no going round it.
+fn stop_if_damaged(error: Error) -> Error {
+    match error {
+        Error::Damaged(problem) => {
+            Error::Recovery(format!("the log cannot be published, because {problem}"))
+        }
+        error => error,
+    }
+}
+
+async fn pump(shared: &Shared, mut journal: Journal) -> Result<(), Error> {
+    let (mut session, mut checked, mut last) = (KeptSession::default(), Instant::now(), None);
+    loop {
+        // A snapshot has to know the lowest row that is unsent, which only the store does.
+        let handed = shared
+            .handover
+            .take(last.filter(|_| !journal.is_snapshotting()));
+        let rows = match handed {
+            Some(rows) => rows,
+            None => {
+                read(
+                    shared,
+                    connected(shared, &mut session, journal.epoch).await?,
+                )
+                .await?
+            }
+        };
+        let lowest = rows.first().map(|(log, _)| log.id);
+        last = last.max(rows.last().map(|(log, _)| log.id));
+        if !rows.is_empty() {
+            session.idle(relay(shared, &mut journal, rows)).await?;
+        }
+        if checked.elapsed() >= POLL || journal.is_filling() {
+            session.idle(journal.check(shared)).await?;
+            if checked.elapsed() >= POLL {
+                shared.stalls.clear(RELAY);
+            }
+            checked = Instant::now();
+            shared.handover.miss();
+        }
+        if journal.is_snapshotting() {
+            let session = connected(shared, &mut session, journal.epoch).await?;
+            journal.continue_snapshot(shared, session, lowest).await?;
+        } else {
+            let _ = session
+                .idle(timeout_at(checked + POLL, shared.handover.changed()))
+                .await;
+        }
+    }
+}
+
+/// No connection outlasts a database's going back, so only a new one has to be checked.
+async fn connected<'s>(
+    shared: &Shared,
+    session: &'s mut KeptSession,
+    epoch: Option<i64>,
+) -> StoreResult<&'s mut dyn Session> {
+    let (session, is_new) = session.get(&*shared.store).await?;
+    if is_new && Some(session.look(&[]).await?.epoch) != epoch {
+        return Err(StoreError::Unavailable(
+            "the database has restarted or gone back".into(),
+        ));
+    }
+    Ok(session)
+}
+
+/// Selecting what is unsent, and not what lies above a cursor, finds a row that commits late.
+async fn read(shared: &Shared, session: &mut dyn Session) -> StoreResult<Vec<(LogRow, Row)>> {
+    let rows = session.unsent(&shared.marks.ids(), BATCH).await?;
+    if rows.len() == BATCH || rows.iter().map(|row| row.body.len()).sum::<usize>() >= READ_BYTES {
+        shared.handover.miss();
+    }
+    rows.into_iter()
+        .map(|log| record::unpack(log.id, &log.body).map(|row| (log, row)))
+        .collect()
+}
+
+async fn relay(
+    shared: &Shared,
+    journal: &mut Journal,
+    rows: Vec<(LogRow, Row)>,
+) -> Result<(), Error> {
+    let (log, rows): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
+    let ids = Vec::from_iter(log.iter().map(|row| row.id));
+    shared
+        .store
+        .lookout()
+        .saw(ids.iter().copied().max().unwrap_or_default());
+    journal
+        .add_rows(shared, log, rows.iter().any(|row| !row.redo.is_empty()))
+        .await?;
+    announce(shared, &ids, &rows).await;
+
+    let _publishing = shared.marks.publishing.lock().await;
+    let last = publish(
+        shared,
+        &Vec::from_iter(rows.iter().flat_map(|row| &row.events)),
+        None,
+    )
+    .await?;
+    let mark = |(id, row): (Version, &Row)| (id, if row.events.is_empty() { 1 } else { last });
+    let marks = Vec::from_iter(ids.into_iter().zip(&rows).map(mark));
+    journal.note_sent(&marks);
+    shared.marks.add(marks, journal);
+    Ok(())
+}
+
+/// Tells those who wait, here and on the other replicas, what is now in the journal.
+async fn announce(shared: &Shared, ids: &[Version], rows: &[Row]) {
+    let has_peers = shared.standing.lock().has_peers;
+    let sagas = rows.iter().flat_map(|row| &row.writes);
+    let sagas = sagas.filter(|write| {
+        write.key.is(Tag::Owner) && (has_peers || shared.watchers.is_watched(&write.key))
+    });
+    let sagas = sagas.filter_map(|write| {
+        let record: SagaRecord = record::decode(&write.key, &write.value).ok()?;
+        Some((write.key.clone(), Decided::of(&record)?))
+    });
+    let sagas = Vec::from_iter(sagas);
+    if has_peers {
+        let mut parts = sagas.chunks(VERDICTS_PER_NOTE);
+        shared
+            .bus
+            .tell(record::encode(&Note::Journalled(
+                ids.into(),
+                parts.next().unwrap_or_default().into(),
+            )))
+            .await;
+        for part in parts {
+            shared
+                .bus
+                .tell(record::encode(&Note::Journalled(Vec::new(), part.into())))
+                .await;
+        }
+    }
+    shared.watchers.announce(ids, sagas);
+}
