@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use pavane::sqlx::{self, AssertSqlSafe};
-use pavane::tools::protocol::{Decision, Signal, Topic};
+use pavane::tools::protocol::{RawVerdict, Signal, Topic};
 use pavane::{Pool, ReadFrom};
 use serde_json::{Value, json};
 
@@ -158,7 +158,7 @@ async fn story(system: &System) -> Option<BTreeMap<(String, String), BTreeSet<uu
             };
             let end = signal
                 .end(&saga.plan)
-                .map(|decision| format!("ended {}", *decision == Decision::Commit));
+                .map(|decision| format!("ended {}", *decision == RawVerdict::Commit));
             for what in what.into_iter().chain(end) {
                 story
                     .entry((saga.id.to_string(), what))

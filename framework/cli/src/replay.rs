@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use pavane::Config;
-use pavane::tools::protocol::{Action, HandlerKind, Name, Order};
+use pavane::tools::protocol::{Action, HandlerKind, Name, OperatorCommand};
 use pavane_tracker::Outcome;
 
 use crate::output::Output;
@@ -114,7 +114,7 @@ impl Replay {
         };
         let answers = operator
             .order(
-                &[(service, Order::new(by, why, action))],
+                &[(service, OperatorCommand::new(by, why, action))],
                 Duration::from_secs(5),
             )
             .await?;

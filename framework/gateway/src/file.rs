@@ -7,7 +7,7 @@ use std::time::Duration;
 use pavane::__private::{EventInfo, Policy, SagaInfo, StepInfo};
 use pavane::Error;
 use pavane::tools::protocol::{
-    Draft, Plan, StepIndex, check_event_name, check_token, parse_time_limit,
+    Plan, StepDraft, StepIndex, check_event_name, check_token, parse_time_limit,
 };
 use reqwest::Url;
 use serde::Deserialize;
@@ -262,7 +262,7 @@ impl Source<'_> {
     fn plan(&self, saga: &WrittenSaga) -> Result<Plan, Error> {
         let word = |text: &Text| (text.get_ref().trim().to_owned(), text.span());
         let drafts = saga.step.iter().map(|step| {
-            Ok(Draft {
+            Ok(StepDraft {
                 name: word(&step.name),
                 triggers: step.on.iter().map(word).collect(),
                 after: step.after.iter().map(word).collect(),

@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, put};
-use pavane::tools::protocol::{Cause, Decision, Json, saga_path};
+use pavane::tools::protocol::{Cause, Json, RawVerdict, saga_path};
 use pavane::tools::{Untyped, UntypedStatus};
 use pavane::web::{Body, Wait};
 use pavane::{Cancellation, Error, Finish, Service, Token};
@@ -108,10 +108,10 @@ impl Gateway {
     ) -> Response {
         let (status, cause) = match (decision, is_settled) {
             (None, _) => ("running", None),
-            (Some(Decision::Commit), false) => ("completing", None),
-            (Some(Decision::Commit), true) => ("completed", None),
-            (Some(Decision::Abort(cause)), false) => ("compensating", Some(cause)),
-            (Some(Decision::Abort(cause)), true) => ("compensated", Some(cause)),
+            (Some(RawVerdict::Commit), false) => ("completing", None),
+            (Some(RawVerdict::Commit), true) => ("completed", None),
+            (Some(RawVerdict::Abort(cause)), false) => ("compensating", Some(cause)),
+            (Some(RawVerdict::Abort(cause)), true) => ("compensated", Some(cause)),
         };
         let (reason, rejection) = match cause {
             None => (None, None),

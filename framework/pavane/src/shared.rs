@@ -33,7 +33,7 @@ use crate::tasks::overtake::Expired;
 use crate::tasks::peers::Note;
 use crate::tasks::relay::{Handover, Marks};
 use crate::tasks::watch::Watchers;
-use crate::turn::Sequel;
+use crate::turn::AfterCommit;
 use crate::turn::input::{Act, Input, Reply};
 use crate::turn::records::{Logged, Records};
 use crate::turn::replay_lock::ReplayLock;
@@ -318,21 +318,21 @@ impl Shared {
     }
 
     /// Does what a committed turn calls for.
-    pub async fn follow_up(self: &Arc<Self>, sequel: Sequel) {
-        let row = sequel.written.row.as_ref().map(|row| row.log.id);
+    pub async fn follow_up(self: &Arc<Self>, after_commit: AfterCommit) {
+        let row = after_commit.written.row.as_ref().map(|row| row.log.id);
         if let Some(row) = row {
             self.store.lookout().saw(row);
         }
-        if row.is_some() || sequel.written.earliest_due.is_some() {
-            self.announce_commit(sequel.written.row, sequel.written.earliest_due)
+        if row.is_some() || after_commit.written.earliest_due.is_some() {
+            self.announce_commit(after_commit.written.row, after_commit.written.earliest_due)
                 .await;
         }
-        outside::launch(self, sequel.launches, row);
-        for (handler, key, urgency, bytes) in sequel.queued {
+        outside::launch(self, after_commit.launches, row);
+        for (handler, key, urgency, bytes) in after_commit.queued {
             self.gates[&handler].queue(key, urgency, bytes);
         }
-        self.expired.add(sequel.expired);
-        self.metrics.record(sequel.measures);
+        self.expired.add(after_commit.expired);
+        self.metrics.record(after_commit.measures);
     }
 
     /// Tells the leader's relay and scheduler of a commit. Without its row, the relay has to read the store.

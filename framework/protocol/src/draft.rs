@@ -5,33 +5,36 @@ use std::time::Duration;
 use crate::{MAX_STEPS, Plan, PlanStep, StepIndex, StepSet};
 
 /// A name, and the place `P` in the user's source where it stands.
-pub type Word<P> = (String, P);
+pub type Spanned<P> = (String, P);
 
 /// A step as it is written.
-pub struct Draft<P> {
+pub struct StepDraft<P> {
     /// Its name.
-    pub name: Word<P>,
+    pub name: Spanned<P>,
     /// The events that it runs on. The first step's is the saga's request.
-    pub triggers: Vec<Word<P>>,
+    pub triggers: Vec<Spanned<P>>,
     /// The steps that it also waits for.
-    pub after: Vec<Word<P>>,
+    pub after: Vec<Spanned<P>>,
     /// The event of its success.
-    pub output: Word<P>,
+    pub output: Spanned<P>,
     /// The event of its rejection.
-    pub rejection: Option<Word<P>>,
+    pub rejection: Option<Spanned<P>>,
     /// Whether it cannot be undone.
     pub pivot: bool,
     /// How long it may take.
     pub deadline: Option<Duration>,
 }
 
-fn refuse<T, P: Clone>((_, place): &Word<P>, problem: String) -> Result<T, (P, String)> {
+fn refuse<T, P: Clone>((_, place): &Spanned<P>, problem: String) -> Result<T, (P, String)> {
     Err((place.clone(), problem))
 }
 
 impl Plan {
     /// The plan of the saga with this name, or the place of what is wrong and the problem there.
-    pub fn from_drafts<P: Clone>(saga: &Word<P>, drafts: &[Draft<P>]) -> Result<Self, (P, String)> {
+    pub fn from_drafts<P: Clone>(
+        saga: &Spanned<P>,
+        drafts: &[StepDraft<P>],
+    ) -> Result<Self, (P, String)> {
         if let Some(extra) = drafts.get(MAX_STEPS) {
             return refuse(
                 &extra.name,
@@ -91,7 +94,7 @@ impl Plan {
     }
 }
 
-fn first<P: Clone>(step: &Draft<P>) -> Result<StepSet, (P, String)> {
+fn first<P: Clone>(step: &StepDraft<P>) -> Result<StepSet, (P, String)> {
     if step.triggers.len() != 1 || !step.after.is_empty() {
         return refuse(
             &step.name,
@@ -103,10 +106,10 @@ fn first<P: Clone>(step: &Draft<P>) -> Result<StepSet, (P, String)> {
 
 fn parents<P: Clone>(
     saga: &str,
-    drafts: &[Draft<P>],
-    step: &Draft<P>,
+    drafts: &[StepDraft<P>],
+    step: &StepDraft<P>,
 ) -> Result<StepSet, (P, String)> {
-    let find = |wanted: &str, of: fn(&Draft<P>) -> Option<&Word<P>>| {
+    let find = |wanted: &str, of: fn(&StepDraft<P>) -> Option<&Spanned<P>>| {
         drafts
             .iter()
             .position(|step| of(step).is_some_and(|(word, _)| word == wanted))

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::mask::is_same_field;
 use crate::{
-    Cause, EventId, Json, Mark, Name, Plan, RunId, Signal, StepIndex, Timestamp, Topic, Trace,
-    Version, WireError,
+    Cause, EventId, Json, Name, Plan, RunId, Signal, StepIndex, StepOutcome, Timestamp, Topic,
+    Trace, Version, WireError,
 };
 
 /// An event's body, with what it takes to decode it.
@@ -97,7 +97,7 @@ pub struct Envelope {
     /// The saga that it belongs to.
     pub saga: Option<SagaRef>,
     /// The step of that saga whose outcome it is.
-    pub outcome: Option<(StepIndex, Mark)>,
+    pub outcome: Option<(StepIndex, StepOutcome)>,
     /// The trace that it continues.
     pub trace: Trace,
 }
@@ -134,7 +134,7 @@ impl Envelope {
             (
                 Some((
                     step,
-                    Mark::Succeeded {
+                    StepOutcome::Succeeded {
                         skipped,
                         completing,
                     },
@@ -145,7 +145,7 @@ impl Envelope {
                 skipped,
                 completing,
             },
-            (Some((step, Mark::Rejected { begun })), _) => Signal::Rejected {
+            (Some((step, StepOutcome::Rejected { begun })), _) => Signal::Rejected {
                 step,
                 begun,
                 cause: Cause::Rejected(self.payload.clone()),

@@ -5,6 +5,7 @@
 
 #![warn(missing_docs)]
 
+mod command;
 mod draft;
 mod duration;
 mod envelope;
@@ -14,7 +15,6 @@ mod json_tree;
 mod manifest;
 mod mask;
 mod notice;
-mod order;
 mod owner;
 mod path;
 mod plan;
@@ -28,7 +28,8 @@ mod trace;
 mod track;
 mod wire;
 
-pub use draft::{Draft, Word};
+pub use command::{Action, OperatorCommand, Precondition, Resolution, Target, parked_job};
+pub use draft::{Spanned, StepDraft};
 pub use duration::{DurationError, parse_duration, parse_time_limit};
 pub use envelope::{Emitter, Envelope, Payload, SagaRef};
 pub use id::{
@@ -38,14 +39,13 @@ pub use json::Json;
 pub use json_tree::JsonTree;
 pub use manifest::{Contract, EventShape, HandlerInfo, HandlerKind, Manifest};
 pub use mask::{MASK, is_same_field};
-pub use notice::{ActionTaken, Intervention, Notice, Trouble};
-pub use order::{Action, Order, Resolution, Seen, Target, parked_job};
-pub use owner::{Cancellation, Owner, OwnerSays};
+pub use notice::{ActionTaken, HandlerFailure, Intervention, Notice};
+pub use owner::{Cancellation, Owner, OwnerOutput};
 pub use path::{escaped, saga_path};
 pub use plan::{MAX_STEPS, Plan, PlanError, PlanStep};
 pub use report::{SagaReport, StepProgress, StepReport};
-pub use signal::{Cause, Decision, Mark, Signal, Topic};
-pub use step::{Conduct, Ending, Finish, Next, Phase, Role, Step};
+pub use signal::{Cause, RawVerdict, Signal, StepOutcome, Topic};
+pub use step::{Finish, ForwardResult, NextAction, Phase, Role, Step, VerdictMethods};
 pub use step_set::{StepIndex, StepSet};
 pub use time::Timestamp;
 pub use trace::Trace;

@@ -59,7 +59,7 @@ impl Payload {
 
     /// Masks the body, and returns what it took out.
     fn take_secrets(&mut self) -> Vec<JsonTree> {
-        let is_order = matches!(Topic::of(&self.name), Topic::Order(_));
+        let is_order = matches!(Topic::of(&self.name), Topic::OperatorCommand(_));
         let may_quote = str::from_utf8(&self.body.0).is_ok_and(|body| body.contains("\"fields\""));
         if !self.has_secrets() && !may_quote && !is_order {
             return Vec::new();
@@ -112,7 +112,7 @@ fn take_fields(body: &mut JsonTree, marks: &str, taken: &mut Vec<JsonTree>) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Action, Cause, Decision, Json, Resolution, Signal, Target};
+    use crate::{Action, Cause, Json, RawVerdict, Resolution, Signal, Target};
 
     fn payload(fields: &str, body: &'static str) -> Payload {
         Payload {
@@ -159,7 +159,7 @@ mod tests {
             let signals = [
                 Signal::Cancel(cause.clone()),
                 Signal::Halt(cause.clone()),
-                Signal::Ended(Decision::Abort(cause.clone())),
+                Signal::Ended(RawVerdict::Abort(cause.clone())),
                 Signal::Rejected {
                     step: 1,
                     begun: false,
@@ -186,7 +186,7 @@ mod tests {
             Resolution::Succeeded(Json(r#"{"pin":7319}"#.into())),
         );
         let text = masked(Payload::new(
-            Topic::Order("shop").name("operator"),
+            Topic::OperatorCommand("shop").name("operator"),
             Json::of(&action).unwrap(),
         ));
         assert!(!text.contains("7319"), "{text}");

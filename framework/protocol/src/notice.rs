@@ -6,8 +6,8 @@ use crate::{EventId, Manifest, Name, Phase, StepIndex, Timestamp};
 
 /// A handler's failure.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Trouble {
-    /// Names the work in an [`Order`](crate::Order).
+pub struct HandlerFailure {
+    /// Names the work in an [`OperatorCommand`](crate::OperatorCommand).
     pub job: String,
     /// The handler.
     pub handler: Name,
@@ -61,9 +61,9 @@ pub enum ActionTaken {
 #[serde(rename_all = "snake_case")]
 pub enum Notice {
     /// An attempt failed, and another will follow.
-    Failed(Trouble),
+    Failed(HandlerFailure),
     /// The work waits for a person.
-    Parked(Trouble),
+    Parked(HandlerFailure),
     /// The work that this `Parked` event announced waits no longer.
     Unparked(EventId),
     /// An outside call has run for long, and its claim is being renewed.

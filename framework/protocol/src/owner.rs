@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cause, Decision, Plan, Signal, StepIndex, StepSet, Timestamp};
+use crate::{Cause, Plan, RawVerdict, Signal, StepIndex, StepSet, Timestamp};
 
 /// What the owner has to pass on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum OwnerSays {
+pub enum OwnerOutput {
     /// To be published.
     Signal(Signal),
     /// For the parent's step: every step of this child has succeeded.
@@ -37,8 +37,8 @@ pub(crate) enum Stage {
     Halting,
     /// A child that has reported success, and may no longer abort itself.
     Ready,
-    Decided(Decision),
-    Ended(Decision),
+    Decided(RawVerdict),
+    Ended(RawVerdict),
 }
 
 /// One saga, as its owner knows it.
@@ -88,7 +88,7 @@ impl Owner {
     }
 
     /// The verdict, once there is one.
-    pub fn decision(&self) -> Option<&Decision> {
+    pub fn decision(&self) -> Option<&RawVerdict> {
         match &self.stage {
             Stage::Decided(decision) | Stage::Ended(decision) => Some(decision),
             _ => None,
@@ -115,7 +115,7 @@ impl Owner {
         plan: &Plan,
         signal: &Signal,
         now: Timestamp,
-        says: &mut Vec<OwnerSays>,
+        says: &mut Vec<OwnerOutput>,
     ) {
         match *signal {
             Signal::Succeeded {
@@ -150,7 +150,7 @@ impl Owner {
                 };
                 self.decide(
                     plan,
-                    Decision::Abort(cause.clone()),
+                    RawVerdict::Abort(cause.clone()),
                     plan.descendants(step) | itself,
                     now,
                     says,
@@ -173,16 +173,16 @@ impl Owner {
         plan: &Plan,
         cause: Cause,
         now: Timestamp,
-        says: &mut Vec<OwnerSays>,
+        says: &mut Vec<OwnerOutput>,
     ) -> Cancellation {
-        if matches!(self.decision(), Some(Decision::Abort(_))) {
+        if matches!(self.decision(), Some(RawVerdict::Abort(_))) {
             return Cancellation::Aborted;
         } else if !self.is_open() || plan.is_firm() {
             return Cancellation::TooLate;
         }
         match plan.pivot() {
             None => {
-                self.decide(plan, Decision::Abort(cause), StepSet::EMPTY, now, says);
+                self.decide(plan, RawVerdict::Abort(cause), StepSet::EMPTY, now, says);
                 Cancellation::Aborted
             }
             Some(pivot) if self.has_pivot_begun || self.succeeded.contains(pivot) => {
@@ -192,7 +192,7 @@ impl Owner {
                 if self.stage == Stage::Running {
                     self.stage = Stage::Halting;
                     self.overdue_at.get_or_insert(now + self.patience);
-                    says.push(OwnerSays::Signal(Signal::Halt(cause)));
+                    says.push(OwnerOutput::Signal(Signal::Halt(cause)));
                 }
                 Cancellation::Pending
             }
@@ -205,9 +205,9 @@ impl Owner {
         plan: &Plan,
         cause: Cause,
         now: Timestamp,
-        says: &mut Vec<OwnerSays>,
+        says: &mut Vec<OwnerOutput>,
     ) {
-        self.decide(plan, Decision::Abort(cause), plan.all(), now, says);
+        self.decide(plan, RawVerdict::Abort(cause), plan.all(), now, says);
     }
 
     /// The verdict, with the steps that are settled by now, for those who may have missed it.
@@ -230,10 +230,10 @@ impl Owner {
         plan: &Plan,
         cause: Cause,
         now: Timestamp,
-        says: &mut Vec<OwnerSays>,
+        says: &mut Vec<OwnerOutput>,
     ) {
         if self.is_open() {
-            self.decide(plan, Decision::Abort(cause), StepSet::EMPTY, now, says);
+            self.decide(plan, RawVerdict::Abort(cause), StepSet::EMPTY, now, says);
         }
     }
 
@@ -243,14 +243,14 @@ impl Owner {
         plan: &Plan,
         commit: bool,
         now: Timestamp,
-        says: &mut Vec<OwnerSays>,
+        says: &mut Vec<OwnerOutput>,
     ) {
         match (&self.stage, commit) {
             (Stage::Ready, true) => self.commit(plan, now, says),
             (Stage::Running | Stage::Ready, false) => {
                 self.decide(
                     plan,
-                    Decision::Abort(Cause::Parent),
+                    RawVerdict::Abort(Cause::Parent),
                     StepSet::EMPTY,
                     now,
                     says,
@@ -261,7 +261,7 @@ impl Owner {
     }
 
     /// Acts on whatever is due.
-    pub fn tick(&mut self, plan: &Plan, now: Timestamp, says: &mut Vec<OwnerSays>) {
+    pub fn tick(&mut self, plan: &Plan, now: Timestamp, says: &mut Vec<OwnerOutput>) {
         if let Some(&(step, _)) = self
             .deadlines
             .iter()
@@ -283,7 +283,7 @@ impl Owner {
             } else {
                 self.succeeded
             };
-            says.push(OwnerSays::Signal(Signal::Overdue(plan.all() - done)));
+            says.push(OwnerOutput::Signal(Signal::Overdue(plan.all() - done)));
         }
     }
 
@@ -291,7 +291,13 @@ impl Owner {
         matches!(self.stage, Stage::Running | Stage::Halting)
     }
 
-    fn advance(&mut self, plan: &Plan, step: StepIndex, now: Timestamp, says: &mut Vec<OwnerSays>) {
+    fn advance(
+        &mut self,
+        plan: &Plan,
+        step: StepIndex,
+        now: Timestamp,
+        says: &mut Vec<OwnerOutput>,
+    ) {
         let before = self.succeeded;
         self.succeeded |= StepSet::of(step) | plan.ancestors(step);
         let succeeded = self.succeeded;
@@ -312,15 +318,15 @@ impl Owner {
             (true, true) => {
                 self.stage = Stage::Ready;
                 self.deadlines.clear();
-                says.push(OwnerSays::Ready);
+                says.push(OwnerOutput::Ready);
             }
         }
     }
 
-    fn commit(&mut self, plan: &Plan, now: Timestamp, says: &mut Vec<OwnerSays>) {
+    fn commit(&mut self, plan: &Plan, now: Timestamp, says: &mut Vec<OwnerOutput>) {
         self.decide(
             plan,
-            Decision::Commit,
+            RawVerdict::Commit,
             plan.all() - self.completing,
             now,
             says,
@@ -330,12 +336,12 @@ impl Owner {
     fn decide(
         &mut self,
         plan: &Plan,
-        decision: Decision,
+        decision: RawVerdict,
         settled: StepSet,
         now: Timestamp,
-        says: &mut Vec<OwnerSays>,
+        says: &mut Vec<OwnerOutput>,
     ) {
-        says.push(OwnerSays::Signal(Signal::Decided {
+        says.push(OwnerOutput::Signal(Signal::Decided {
             decision: decision.clone(),
             settled,
         }));
@@ -346,11 +352,11 @@ impl Owner {
         self.end_if_settled(plan, says);
     }
 
-    fn end_if_settled(&mut self, plan: &Plan, says: &mut Vec<OwnerSays>) {
+    fn end_if_settled(&mut self, plan: &Plan, says: &mut Vec<OwnerOutput>) {
         if let Stage::Decided(decision) = &self.stage
             && self.settled.covers(plan.all())
         {
-            says.push(OwnerSays::Signal(Signal::Ended(decision.clone())));
+            says.push(OwnerOutput::Signal(Signal::Ended(decision.clone())));
             self.stage = Stage::Ended(decision.clone());
             self.overdue_at = None;
         }

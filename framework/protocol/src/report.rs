@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::step::Forward;
-use crate::{Decision, EventId, Name, Owner, RunId, SagaRef, Step, StepSet, Timestamp};
+use crate::{EventId, Name, Owner, RawVerdict, RunId, SagaRef, Step, StepSet, Timestamp};
 
 /// A saga, as its owner's store holds it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,7 +13,7 @@ pub struct SagaReport {
     /// When it was started.
     pub started: Timestamp,
     /// The verdict. A rejection in it has its name alone.
-    pub decision: Option<Decision>,
+    pub decision: Option<RawVerdict>,
     /// The steps that have nothing more to do about the verdict.
     pub settled: StepSet,
     /// When every step was settled.

@@ -47,7 +47,7 @@ impl std::fmt::Display for Cause {
 /// A saga's verdict.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Decision {
+pub enum RawVerdict {
     /// Every step succeeded.
     Commit,
     /// Every step that ran is to be undone.
@@ -58,7 +58,7 @@ pub enum Decision {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs)] // as in `Signal`
-pub enum Mark {
+pub enum StepOutcome {
     Succeeded { skipped: bool, completing: StepSet },
     Rejected { begun: bool },
 }
@@ -102,7 +102,7 @@ pub enum Signal {
     /// The owner's verdict.
     Decided {
         /// Commit or abort.
-        decision: Decision,
+        decision: RawVerdict,
         /// The steps that have nothing to do about it.
         settled: StepSet,
     },
@@ -113,7 +113,7 @@ pub enum Signal {
     /// The saga is taking too long, and awaits these steps.
     Overdue(StepSet),
     /// Every step is settled.
-    Ended(Decision),
+    Ended(RawVerdict),
 }
 
 impl Signal {
@@ -126,7 +126,7 @@ impl Signal {
             Self::Cancel(_) => "cancel",
             Self::Halt(_) => "halt",
             Self::Decided {
-                decision: Decision::Commit,
+                decision: RawVerdict::Commit,
                 ..
             } => "committed",
             Self::Decided { .. } => "aborted",
@@ -138,10 +138,10 @@ impl Signal {
     }
 
     /// The verdict, if this says that the saga has ended. A commit that leaves no step anything to do says so itself.
-    pub fn end(&self, plan: &Plan) -> Option<&Decision> {
+    pub fn end(&self, plan: &Plan) -> Option<&RawVerdict> {
         match self {
             Self::Decided {
-                decision: commit @ Decision::Commit,
+                decision: commit @ RawVerdict::Commit,
                 settled,
             } if settled.covers(plan.all()) => Some(commit),
             Self::Ended(decision) => Some(decision),
@@ -176,8 +176,8 @@ pub enum Topic<'a> {
     },
     /// `<source>.pavane.verdict.<kind>`: a [`Signal::Decided`] that is said again, for steps and guests alone.
     Verdict(&'a str),
-    /// `<source>.pavane.order.<service>`: an operator's [`Order`](crate::Order) to that service.
-    Order(&'a str),
+    /// `<source>.pavane.order.<service>`: an operator's [`OperatorCommand`](crate::OperatorCommand) to that service.
+    OperatorCommand(&'a str),
     /// `<source>.pavane.<word>`: a [`Notice`](crate::Notice).
     Notice(&'a str),
 }
@@ -192,7 +192,7 @@ impl<'a> Topic<'a> {
         match [(); 4].map(|()| words.next()) {
             [Some("pavane"), Some("saga"), Some(kind), Some(word)] => Self::Saga { kind, word },
             [Some("pavane"), Some("verdict"), Some(kind), None] => Self::Verdict(kind),
-            [Some("pavane"), Some("order"), Some(service), None] => Self::Order(service),
+            [Some("pavane"), Some("order"), Some(service), None] => Self::OperatorCommand(service),
             [Some("pavane"), word, ..] => Self::Notice(word.unwrap_or_default()),
             _ => Self::User(name),
         }
@@ -209,7 +209,7 @@ impl<'a> Topic<'a> {
             Self::User(name) => name.into(),
             Self::Saga { kind, word } => format_compact!("{source}.pavane.saga.{kind}.{word}"),
             Self::Verdict(kind) => format_compact!("{source}.pavane.verdict.{kind}"),
-            Self::Order(service) => format_compact!("{source}.pavane.order.{service}"),
+            Self::OperatorCommand(service) => format_compact!("{source}.pavane.order.{service}"),
             Self::Notice(word) => format_compact!("{source}.pavane.{word}"),
         }
     }

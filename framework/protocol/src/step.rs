@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cause, Decision, Plan, Signal, StepIndex, StepSet};
+use crate::{Cause, Plan, RawVerdict, Signal, StepIndex, StepSet};
 
 /// Which of a handler's methods.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ impl std::fmt::Display for Phase {
 
 /// What a handler does about a verdict.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Conduct {
+pub struct VerdictMethods {
     /// It has a compensation.
     pub compensates: bool,
     /// It compensates without waiting for the steps below it.
@@ -52,12 +52,12 @@ pub struct Role {
     children: StepSet,
     pivot: bool,
     may_reject: bool,
-    conduct: Conduct,
+    methods: VerdictMethods,
 }
 
 impl Role {
     /// A step of the plan.
-    pub fn step(plan: &Plan, index: StepIndex, conduct: Conduct) -> Self {
+    pub fn step(plan: &Plan, index: StepIndex, methods: VerdictMethods) -> Self {
         let (parents, pivot) = (plan.step(index).parents, plan.step(index).pivot);
         let (children, may_reject) = (plan.children(index), plan.may_reject(index));
         Self {
@@ -66,12 +66,12 @@ impl Role {
             children,
             pivot,
             may_reject,
-            conduct,
+            methods,
         }
     }
 
     /// A guest, which nobody waits for.
-    pub fn guest(conduct: Conduct) -> Self {
+    pub fn guest(methods: VerdictMethods) -> Self {
         let none = StepSet::EMPTY;
         Self {
             index: None,
@@ -79,7 +79,7 @@ impl Role {
             children: none,
             pivot: false,
             may_reject: false,
-            conduct,
+            methods,
         }
     }
 
@@ -96,7 +96,7 @@ impl Role {
 
 /// How the forward phase ended.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Ending {
+pub enum ForwardResult {
     /// It did its work.
     Succeeded,
     /// It had nothing to do.
@@ -128,7 +128,7 @@ pub enum Finish {
 
 /// What a step has to do now.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Next {
+pub enum NextAction {
     /// Run this method.
     Run(Phase),
     /// End the forward phase with the result that `finish` brought.
@@ -200,7 +200,7 @@ impl Step {
                 self.halt = Some(cause.clone())
             }
             Signal::Decided { decision, settled } if self.committed.is_none() => {
-                self.committed = Some(*decision == Decision::Commit);
+                self.committed = Some(*decision == RawVerdict::Commit);
                 self.settled |= *settled;
             }
             &Signal::Compensated(step) if role.children.contains(step) => {
@@ -220,34 +220,36 @@ impl Step {
     }
 
     /// The work that is called for. Asking changes nothing, so a failed attempt is simply asked for again.
-    pub fn next(&self, role: &Role) -> Option<Next> {
+    pub fn next(&self, role: &Role) -> Option<NextAction> {
         if self.in_flight || self.announced {
             return None;
         } else if role.index.is_some_and(|index| self.settled.contains(index)) {
             // Only if another store has answered for the step can it have run, and yet be excused from an abort.
             let must_undo = self.is_fenced() && (self.begun || self.forward == Forward::Succeeded);
             return self
-                .close(role.conduct.compensates, Phase::Compensate)
+                .close(role.methods.compensates, Phase::Compensate)
                 .flatten()
                 .filter(|_| must_undo);
         } else if self.answered && self.begun && self.is_open() {
-            return Some(Next::Finish);
+            return Some(NextAction::Finish);
         }
         match (self.committed, self.forward) {
             (Some(false), _) => self.undo(role),
             (_, Forward::Idle) => match &self.halt {
-                Some(cause) if !self.begun => Some(Next::Reject(cause.clone())),
-                _ if role.parents.is_empty() => self.invited.then_some(Next::Run(Phase::Forward)),
+                Some(cause) if !self.begun => Some(NextAction::Reject(cause.clone())),
+                _ if role.parents.is_empty() => {
+                    self.invited.then_some(NextAction::Run(Phase::Forward))
+                }
                 _ => self
                     .arrived
                     .covers(role.parents)
-                    .then_some(Next::Run(Phase::Forward)),
+                    .then_some(NextAction::Run(Phase::Forward)),
             },
-            (_, Forward::ChildReady) => Some(Next::Run(Phase::Then)),
+            (_, Forward::ChildReady) => Some(NextAction::Run(Phase::Then)),
             (Some(true), Forward::Succeeded) => {
                 // The verdict excuses each step that promised no completion, so one that it does not excuse owes one.
                 let completes =
-                    role.conduct.completes || (role.index.is_some() && self.child.is_none());
+                    role.methods.completes || (role.index.is_some() && self.child.is_none());
                 self.close(completes, Phase::Complete)
                     .unwrap_or(announce(role, Signal::Completed))
             }
@@ -255,25 +257,25 @@ impl Step {
         }
     }
 
-    fn undo(&self, role: &Role) -> Option<Next> {
+    fn undo(&self, role: &Role) -> Option<NextAction> {
         let has_run = self.begun || self.forward == Forward::Succeeded;
         let below_settled = self.settled.covers(role.children);
         if !has_run && self.forward != Forward::Skipped {
             return announce(role, Signal::Compensated);
-        } else if !below_settled && !role.conduct.early {
+        } else if !below_settled && !role.methods.early {
             return None;
         }
         let settle = announce(role, Signal::Compensated).filter(|_| below_settled);
-        self.close(has_run && role.conduct.compensates, Phase::Compensate)
+        self.close(has_run && role.methods.compensates, Phase::Compensate)
             .unwrap_or(settle)
     }
 
     /// What it takes to carry out the verdict, or `None` once that is done.
-    fn close(&self, has_method: bool, phase: Phase) -> Option<Option<Next>> {
+    fn close(&self, has_method: bool, phase: Phase) -> Option<Option<NextAction>> {
         match self.child {
-            Some(Child::Running) => Some(Some(Next::TellChild(phase == Phase::Complete))),
+            Some(Child::Running) => Some(Some(NextAction::TellChild(phase == Phase::Complete))),
             Some(Child::Told) => Some(None),
-            _ => (has_method && !self.closed).then_some(Some(Next::Run(phase))),
+            _ => (has_method && !self.closed).then_some(Some(NextAction::Run(phase))),
         }
     }
 
@@ -347,34 +349,34 @@ impl Step {
     }
 
     /// Ends the forward phase, and returns what to tell the others. A fenced step or a guest tells them nothing.
-    pub fn end(&mut self, role: &Role, ending: Ending) -> Option<Signal> {
+    pub fn end(&mut self, role: &Role, ending: ForwardResult) -> Option<Signal> {
         self.in_flight = false;
         self.forward = match ending {
             // An earlier attempt may have done what this one found no need for.
-            Ending::Skipped if !self.begun => Forward::Skipped,
-            Ending::Succeeded | Ending::Skipped => Forward::Succeeded,
-            Ending::Rejected(_) => Forward::Rejected,
-            Ending::Waits | Ending::Spawned => Forward::Waiting,
+            ForwardResult::Skipped if !self.begun => Forward::Skipped,
+            ForwardResult::Succeeded | ForwardResult::Skipped => Forward::Succeeded,
+            ForwardResult::Rejected(_) => Forward::Rejected,
+            ForwardResult::Waits | ForwardResult::Spawned => Forward::Waiting,
         };
         self.begun |= self.forward == Forward::Waiting;
-        if ending == Ending::Spawned {
+        if ending == ForwardResult::Spawned {
             self.child = Some(Child::Running);
         }
         let step = role.index.filter(|_| self.committed != Some(false))?;
         Some(match ending {
-            Ending::Rejected(cause) => Signal::Rejected {
+            ForwardResult::Rejected(cause) => Signal::Rejected {
                 step,
                 begun: self.begun,
                 cause,
             },
-            Ending::Waits | Ending::Spawned => Signal::Waiting {
+            ForwardResult::Waits | ForwardResult::Spawned => Signal::Waiting {
                 step,
                 child: None,
                 has_pivot_begun: role.pivot,
             },
-            Ending::Succeeded | Ending::Skipped => {
+            ForwardResult::Succeeded | ForwardResult::Skipped => {
                 let skipped = self.forward == Forward::Skipped;
-                let completes = !skipped && (role.conduct.completes || self.child.is_some());
+                let completes = !skipped && (role.methods.completes || self.child.is_some());
                 let own = if completes {
                     StepSet::of(step)
                 } else {
@@ -395,12 +397,12 @@ impl Step {
         self.closed = true;
     }
 
-    /// See [`Next::Announce`].
+    /// See [`NextAction::Announce`].
     pub fn announced(&mut self) {
         self.announced = true;
     }
 
-    /// A result has come from outside. If it is accepted, keep it for [`Next::Finish`].
+    /// A result has come from outside. If it is accepted, keep it for [`NextAction::Finish`].
     pub fn finish(&mut self) -> Finish {
         if self.answered || !self.is_open() {
             Finish::Duplicate
@@ -435,7 +437,7 @@ impl Step {
         self.committed == Some(false)
     }
 
-    /// See [`Next::TellChild`].
+    /// See [`NextAction::TellChild`].
     pub fn told_child(&mut self) {
         self.child = Some(Child::Told);
     }
@@ -453,6 +455,6 @@ impl Step {
     }
 }
 
-fn announce(role: &Role, signal: fn(StepIndex) -> Signal) -> Option<Next> {
-    role.index.map(signal).map(Next::Announce)
+fn announce(role: &Role, signal: fn(StepIndex) -> Signal) -> Option<NextAction> {
+    role.index.map(signal).map(NextAction::Announce)
 }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Decision, Envelope, EventId, Name, Notice, Phase, SagaRef, SagaReport, Signal, StepIndex,
+    Envelope, EventId, Name, Notice, Phase, RawVerdict, SagaRef, SagaReport, Signal, StepIndex,
     StepProgress, StepReport, StepSet, Timestamp, Topic,
 };
 
@@ -92,7 +92,7 @@ pub struct Track {
     /// The time of its first event.
     pub started: Timestamp,
     /// The verdict.
-    pub decision: Option<Decision>,
+    pub decision: Option<RawVerdict>,
     /// When every step was settled.
     pub ended: Option<Timestamp>,
     /// The service that was heard for each step.
@@ -311,19 +311,19 @@ impl Track {
     pub fn phase(&self) -> Phase {
         match self.decision {
             None => Phase::Forward,
-            Some(Decision::Commit) => Phase::Complete,
-            Some(Decision::Abort(_)) => Phase::Compensate,
+            Some(RawVerdict::Commit) => Phase::Complete,
+            Some(RawVerdict::Abort(_)) => Phase::Compensate,
         }
     }
 
     /// Where the saga stands.
     pub fn status(&self) -> Status {
         match (&self.decision, self.ended) {
-            (Some(Decision::Commit), Some(_)) => Status::Completed,
-            (Some(Decision::Abort(_)), Some(_)) => Status::Compensated,
+            (Some(RawVerdict::Commit), Some(_)) => Status::Completed,
+            (Some(RawVerdict::Abort(_)), Some(_)) => Status::Compensated,
             _ if self.overdue || !self.parked().is_empty() => Status::NeedsAttention,
-            (Some(Decision::Commit), None) => Status::Completing,
-            (Some(Decision::Abort(_)), None) => Status::Compensating,
+            (Some(RawVerdict::Commit), None) => Status::Completing,
+            (Some(RawVerdict::Abort(_)), None) => Status::Compensating,
             (None, _) => Status::Running,
         }
     }
@@ -336,8 +336,8 @@ impl Track {
             None => {
                 self.succeeded.covers(plan.step(*step).parents) && !self.succeeded.contains(*step)
             }
-            Some(Decision::Commit) => true,
-            Some(Decision::Abort(_)) => {
+            Some(RawVerdict::Commit) => true,
+            Some(RawVerdict::Abort(_)) => {
                 !self.succeeded.contains(*step) || self.settled.covers(plan.children(*step))
             }
         };
@@ -360,11 +360,11 @@ impl Track {
             _ if has(self.discarded) => StepState::Discarded,
             _ if has(self.skipped) => StepState::Skipped,
             _ if has(self.rejected) => StepState::Rejected,
-            Some(Decision::Commit) if has(self.settled) => StepState::Completed,
-            Some(Decision::Commit) => StepState::Completing,
-            Some(Decision::Abort(_)) if !has(self.settled) => StepState::Compensating,
-            Some(Decision::Abort(_)) if ran => StepState::Compensated,
-            Some(Decision::Abort(_)) => StepState::Cancelled,
+            Some(RawVerdict::Commit) if has(self.settled) => StepState::Completed,
+            Some(RawVerdict::Commit) => StepState::Completing,
+            Some(RawVerdict::Abort(_)) if !has(self.settled) => StepState::Compensating,
+            Some(RawVerdict::Abort(_)) if ran => StepState::Compensated,
+            Some(RawVerdict::Abort(_)) => StepState::Cancelled,
             None if has(self.succeeded) => StepState::Succeeded,
             None if has(self.waiting) => StepState::Waiting,
             None if self.succeeded.covers(self.saga.plan.step(step).parents) => StepState::Running,

@@ -9,8 +9,8 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_enco
 
 use crate::trace::TraceHeaders;
 use crate::{
-    Emitter, Envelope, EventId, Json, Mark, Payload, SagaRef, StepIndex, StepSet, Timestamp, Trace,
-    Version, check_id, check_token,
+    Emitter, Envelope, EventId, Json, Payload, SagaRef, StepIndex, StepOutcome, StepSet, Timestamp,
+    Trace, Version, check_id, check_token,
 };
 
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
@@ -331,7 +331,7 @@ fn read_emitter(text: &str) -> Option<Emitter> {
     })
 }
 
-fn write_saga(saga: &SagaRef, outcome: Option<(StepIndex, Mark)>) -> String {
+fn write_saga(saga: &SagaRef, outcome: Option<(StepIndex, StepOutcome)>) -> String {
     let mut text = String::with_capacity(saga.plan.as_str().len() + 64);
     let _ = write!(text, "{};{};", saga.kind, saga.plan.as_str());
     if let Some(deadline) = saga.deadline {
@@ -340,7 +340,7 @@ fn write_saga(saga: &SagaRef, outcome: Option<(StepIndex, Mark)>) -> String {
     let _ = match outcome {
         Some((
             step,
-            Mark::Succeeded {
+            StepOutcome::Succeeded {
                 skipped,
                 completing,
             },
@@ -352,7 +352,9 @@ fn write_saga(saga: &SagaRef, outcome: Option<(StepIndex, Mark)>) -> String {
                 completing.0
             )
         }
-        Some((step, Mark::Rejected { begun })) => write!(text, ";{step};no;{}", u8::from(begun)),
+        Some((step, StepOutcome::Rejected { begun })) => {
+            write!(text, ";{step};no;{}", u8::from(begun))
+        }
         None => Ok(()),
     };
     text
@@ -362,7 +364,7 @@ type SagaHeader = (
     crate::Name,
     crate::Plan,
     Option<Timestamp>,
-    Option<(StepIndex, Mark)>,
+    Option<(StepIndex, StepOutcome)>,
 );
 
 fn read_saga(text: &str) -> Result<SagaHeader, Box<dyn std::error::Error>> {
@@ -378,11 +380,11 @@ fn read_saga(text: &str) -> Result<SagaHeader, Box<dyn std::error::Error>> {
     };
     let mark = match word {
         "" if step.is_empty() => return Ok((kind.into(), plan, deadline, None)),
-        "ok" | "skip" => Mark::Succeeded {
+        "ok" | "skip" => StepOutcome::Succeeded {
             skipped: word == "skip",
             completing: StepSet(u64::from_str_radix(detail, 16)?),
         },
-        "no" => Mark::Rejected {
+        "no" => StepOutcome::Rejected {
             begun: detail.parse::<u8>()? != 0,
         },
         _ => return Err("the outcome must be `ok`, `skip` or `no`".into()),

@@ -56,14 +56,14 @@ enum Move {
     Deadline(usize),
     /// Does what the step's machine asks for.
     Follow(usize),
-    End(usize, Ending),
+    End(usize, ForwardResult),
     Lose(usize),
     Finish(usize),
 }
 
 const NOW: fn() -> Timestamp = Timestamp::default;
 const DEADLINE: Duration = Duration::from_secs(30);
-const REJECTED: Ending = Ending::Rejected(Cause::Parent);
+const REJECTED: ForwardResult = ForwardResult::Rejected(Cause::Parent);
 
 fn owner(plan: &Plan, is_child: bool) -> Option<Owner> {
     Some(Owner::new(
@@ -85,16 +85,16 @@ impl World {
         for (saga, (plan, (_, letters))) in plans.iter().zip(sagas).enumerate() {
             for (at, letter) in (0..).zip(letters.chars()) {
                 let is_pivot = plan.pivot() == Some(at);
-                let conduct = Conduct {
+                let methods = VerdictMethods {
                     compensates: !is_pivot && letter != 'c',
                     early: letter == 'e',
                     completes: letter != 'c',
                 };
                 let (kind, role) = match letter {
-                    'g' => (Kind::Guest, Role::guest(conduct)),
-                    'o' => (Kind::Outside, Role::step(plan, at, conduct)),
-                    'c' => (Kind::Parent, Role::step(plan, at, conduct)),
-                    _ => (Kind::Plain, Role::step(plan, at, conduct)),
+                    'g' => (Kind::Guest, Role::guest(methods)),
+                    'o' => (Kind::Outside, Role::step(plan, at, methods)),
+                    'c' => (Kind::Parent, Role::step(plan, at, methods)),
+                    _ => (Kind::Plain, Role::step(plan, at, methods)),
                 };
                 parts.push(Part { saga, role, kind });
             }
@@ -135,7 +135,7 @@ impl World {
         &self,
         state: &mut State,
         saga: usize,
-        act: impl FnOnce(&mut Owner, &Plan, &mut Vec<OwnerSays>),
+        act: impl FnOnce(&mut Owner, &Plan, &mut Vec<OwnerOutput>),
     ) {
         let mut says = Vec::new();
         state.owners[saga]
@@ -146,13 +146,13 @@ impl World {
             // A child and its parent's step share a store, and so a turn.
             let parent = (saga == 1).then(|| self.find(|part| part.kind == Kind::Parent));
             match (&said, parent) {
-                (OwnerSays::Ready, Some(at)) => state.parts[at].step.child_ready(),
-                (OwnerSays::Signal(Signal::Ended(_)), Some(at)) => {
+                (OwnerOutput::Ready, Some(at)) => state.parts[at].step.child_ready(),
+                (OwnerOutput::Signal(Signal::Ended(_)), Some(at)) => {
                     state.parts[at].step.child_ended()
                 }
                 (
-                    OwnerSays::Signal(Signal::Decided {
-                        decision: Decision::Abort(_),
+                    OwnerOutput::Signal(Signal::Decided {
+                        decision: RawVerdict::Abort(_),
                         ..
                     }),
                     Some(at),
@@ -161,18 +161,18 @@ impl World {
                 }
                 _ => {}
             }
-            if let OwnerSays::Signal(signal) = said {
+            if let OwnerOutput::Signal(signal) = said {
                 self.publish(state, saga, signal);
             }
         }
     }
 
-    fn end(&self, state: &mut State, at: usize, ending: Ending) {
+    fn end(&self, state: &mut State, at: usize, ending: ForwardResult) {
         let (part, it) = (&self.parts[at], &mut state.parts[at]);
-        it.succeeded = ending == Ending::Succeeded;
-        it.has_effect |=
-            matches!(ending, Ending::Succeeded | Ending::Waits) && part.kind != Kind::Parent;
-        if ending == Ending::Spawned {
+        it.succeeded = ending == ForwardResult::Succeeded;
+        it.has_effect |= matches!(ending, ForwardResult::Succeeded | ForwardResult::Waits)
+            && part.kind != Kind::Parent;
+        if ending == ForwardResult::Spawned {
             let plan = if part.role.must_succeed() {
                 self.plans[1].made_firm()
             } else {
@@ -199,23 +199,25 @@ impl World {
         state.owners[saga]
             .as_ref()
             .and_then(Owner::decision)
-            .is_some_and(|decision| (*decision == Decision::Commit) == commit)
+            .is_some_and(|decision| (*decision == RawVerdict::Commit) == commit)
     }
 
     fn follow(&self, state: &mut State, at: usize) -> Option<()> {
         let part = &self.parts[at];
         match state.parts[at].step.next(&part.role)? {
-            Next::Run(Phase::Forward) if part.kind == Kind::Outside => {
+            NextAction::Run(Phase::Forward) if part.kind == Kind::Outside => {
                 state.parts[at].step.depart()
             }
-            Next::Run(Phase::Forward) => return None,
-            Next::Run(Phase::Then) | Next::Finish => self.end(state, at, Ending::Succeeded),
-            Next::Run(phase) => {
+            NextAction::Run(Phase::Forward) => return None,
+            NextAction::Run(Phase::Then) | NextAction::Finish => {
+                self.end(state, at, ForwardResult::Succeeded)
+            }
+            NextAction::Run(phase) => {
                 let is_early = part.role
                     == Role::step(
                         &self.plans[part.saga],
                         part.role.index().unwrap_or(0),
-                        Conduct {
+                        VerdictMethods {
                             compensates: true,
                             early: true,
                             completes: true,
@@ -238,14 +240,14 @@ impl World {
                 );
                 it.step.closed();
             }
-            Next::Reject(_) => self.end(state, at, REJECTED),
-            Next::TellChild(commit) => {
+            NextAction::Reject(_) => self.end(state, at, REJECTED),
+            NextAction::TellChild(commit) => {
                 state.parts[at].step.told_child();
                 self.with_owner(state, 1, |owner, plan, says| {
                     owner.inherit(plan, commit, NOW(), says)
                 });
             }
-            Next::Announce(signal) => {
+            NextAction::Announce(signal) => {
                 state.parts[at].step.announced();
                 self.publish(state, part.saga, signal);
             }
@@ -316,17 +318,17 @@ impl Model for World {
             let runs = if part.kind == Kind::Outside {
                 step.is_in_flight()
             } else {
-                step.next(&part.role) == Some(Next::Run(Phase::Forward))
+                step.next(&part.role) == Some(NextAction::Run(Phase::Forward))
             };
             let is_firm_child = part.saga == 1
                 && self.parts[self.find(|part| part.kind == Kind::Parent)]
                     .role
                     .must_succeed();
             let endings = [
-                (Ending::Succeeded, part.kind != Kind::Parent),
-                (Ending::Spawned, part.kind == Kind::Parent),
-                (Ending::Skipped, at == 1),
-                (Ending::Waits, part.kind == Kind::Outside),
+                (ForwardResult::Succeeded, part.kind != Kind::Parent),
+                (ForwardResult::Spawned, part.kind == Kind::Parent),
+                (ForwardResult::Skipped, at == 1),
+                (ForwardResult::Waits, part.kind == Kind::Outside),
                 (
                     REJECTED,
                     step.may_reject(&part.role)
@@ -376,7 +378,7 @@ impl Model for World {
                     Signal::Succeeded { step: 0, .. } if part.kind == Kind::Guest => step.invite(),
                     // Without the fence, a step that has not started says that it is settled, and remembers nothing.
                     Signal::Decided {
-                        decision: Decision::Abort(_),
+                        decision: RawVerdict::Abort(_),
                         ..
                     } if !self.has_fence && *step == Step::default() => {
                         let settled = (part.saga, Signal::Compensated(part.role.index()?));

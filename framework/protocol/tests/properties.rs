@@ -74,13 +74,13 @@ fn story() -> Vec<Envelope> {
         )
     };
     let (success, abort) = (
-        Mark::Succeeded {
+        StepOutcome::Succeeded {
             skipped: false,
             completing: StepSet::EMPTY,
         },
-        Decision::Abort(Cause::Deadline(None)),
+        RawVerdict::Abort(Cause::Deadline(None)),
     );
-    let trouble = Trouble {
+    let trouble = HandlerFailure {
         job: "00".into(),
         handler: "checkout.Reserve".into(),
         step: Some(1),
@@ -91,7 +91,7 @@ fn story() -> Vec<Envelope> {
     vec![
         step(0, "orders", 0, success),
         step(1, "inventory", 1, success),
-        step(2, "payments", 2, Mark::Rejected { begun: false }),
+        step(2, "payments", 2, StepOutcome::Rejected { begun: false }),
         signal(
             3,
             "orders",

@@ -7,7 +7,7 @@ use axum::extract::{Path, Query, State};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use pavane::Error;
-use pavane::tools::protocol::{EventId, Order, RunId};
+use pavane::tools::protocol::{EventId, OperatorCommand, RunId};
 use serde::Deserialize;
 
 use crate::{App, Orders, Outcome, ParkedList, SagaDetail, SagaList, Search, ServiceDetail};
@@ -81,7 +81,7 @@ async fn orders(
     }
     let mut orders = Vec::new();
     for (service, action) in actions {
-        let mut order = Order::new(&by, &why, action);
+        let mut order = OperatorCommand::new(&by, &why, action);
         order.seen = order.seen.or(seen);
         orders.push((service, order));
     }

@@ -462,7 +462,7 @@ async fn prune(
 mod tests {
     use pavane::Pool;
     use pavane::sqlx::{self, SqlitePool};
-    use pavane::tools::protocol::{Decision, Json, Payload, SagaRef};
+    use pavane::tools::protocol::{Json, Payload, RawVerdict, SagaRef};
 
     use super::*;
 
@@ -524,7 +524,7 @@ mod tests {
         };
 
         assert_eq!(
-            runs_after(event(0, 1, Some(Signal::Ended(Decision::Commit)))).await,
+            runs_after(event(0, 1, Some(Signal::Ended(RawVerdict::Commit)))).await,
             1
         );
         assert_eq!(runs_after(event(500, 500, waiting())).await, 1);

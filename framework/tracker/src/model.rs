@@ -3,8 +3,8 @@
 use pavane::Vitals;
 use pavane::tools::ParkedWork;
 use pavane::tools::protocol::{
-    Action, Envelope, EventId, Json, Manifest, Name, Phase, RunId, Seen, Status, StepSet,
-    StepState, Timestamp, Track, Trouble, parked_job,
+    Action, Envelope, EventId, HandlerFailure, Json, Manifest, Name, Phase, RunId, Seen, Status,
+    StepSet, StepState, Timestamp, Track, parked_job,
 };
 use serde::{Deserialize, Serialize};
 
@@ -67,7 +67,7 @@ impl SagaSummary {
     pub(crate) fn of(track: &Track) -> Self {
         let saga = &track.saga;
         let cause = match &track.decision {
-            Some(pavane::tools::protocol::Decision::Abort(cause)) => Some(cause.to_string()),
+            Some(pavane::tools::protocol::RawVerdict::Abort(cause)) => Some(cause.to_string()),
             _ => None,
         };
         let names = |steps: StepSet| {
@@ -208,7 +208,7 @@ pub struct ParkedItem {
 }
 
 impl ParkedItem {
-    pub(crate) fn of(event: &Envelope, trouble: Trouble) -> Self {
+    pub(crate) fn of(event: &Envelope, trouble: HandlerFailure) -> Self {
         let saga = event
             .saga
             .as_ref()
@@ -231,9 +231,9 @@ impl ParkedItem {
         service: Name,
         time: Timestamp,
         saga: Option<(Name, Name)>,
-        trouble: Trouble,
+        trouble: HandlerFailure,
     ) -> Self {
-        let Trouble {
+        let HandlerFailure {
             job,
             handler,
             step,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use pavane::Error;
 use pavane::tools::protocol::{
-    ActionTaken, Cause, Decision, Envelope, HandlerKind, Manifest, Name, Notice, Phase, RunId,
+    ActionTaken, Cause, Envelope, HandlerKind, Manifest, Name, Notice, Phase, RawVerdict, RunId,
     Seen, Signal, StepIndex, Topic, Track, causal_order,
 };
 
@@ -203,11 +203,11 @@ fn describe(track: &Track, event: Envelope) -> EventDetail {
                 ("good", "Committed, and settled".into())
             }
             Signal::Decided {
-                decision: Decision::Commit,
+                decision: RawVerdict::Commit,
                 ..
             } => ("good", "Committed".into()),
             Signal::Decided {
-                decision: Decision::Abort(cause),
+                decision: RawVerdict::Abort(cause),
                 ..
             } => ("undo", format!("Aborted: {cause}")),
             Signal::Completed(step) if track.discarded.contains(step) => (
@@ -239,7 +239,7 @@ fn describe(track: &Track, event: Envelope) -> EventDetail {
                         .join(", ")
                 ),
             ),
-            Signal::Ended(Decision::Commit) => ("good", "Settled: every step is complete".into()),
+            Signal::Ended(RawVerdict::Commit) => ("good", "Settled: every step is complete".into()),
             Signal::Ended(_) => ("undo", "Settled: every step is undone".into()),
         },
         (_, Some(Notice::Failed(it))) => (

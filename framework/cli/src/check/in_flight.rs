@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use pavane::ReadFrom;
 use pavane::tools::protocol::{
-    Decision, HandlerKind, Name, RunId, StepIndex, StepState, Timestamp, Track,
+    HandlerKind, Name, RawVerdict, RunId, StepIndex, StepState, Timestamp, Track,
 };
 use pavane::tools::{Operator, Unanswered};
 use pavane_tracker::Stores;
@@ -173,11 +173,11 @@ impl Owed {
             .pivot()
             .is_some_and(|pivot| track.succeeded.contains(pivot));
         match track.decision {
-            Some(Decision::Commit) => Self {
+            Some(RawVerdict::Commit) => Self {
                 complete: true,
                 compensate: false,
             },
-            Some(Decision::Abort(_)) => Self {
+            Some(RawVerdict::Abort(_)) => Self {
                 complete: false,
                 compensate: true,
             },

@@ -1,13 +1,13 @@
 //! Turns a parsed saga into a plan, or points at what is wrong with it.
 
-use pavane_protocol::{Draft, Plan, Word, check_token};
+use pavane_protocol::{Plan, Spanned, StepDraft, check_token};
 use proc_macro2::TokenStream;
 use quote::ToTokens;
 use syn::{Error, Result};
 
 use super::parse::{Saga, Step};
 
-fn word(tokens: impl ToTokens) -> Word<TokenStream> {
+fn word(tokens: impl ToTokens) -> Spanned<TokenStream> {
     (
         tokens.to_token_stream().to_string().replace(' ', ""),
         tokens.into_token_stream(),
@@ -25,7 +25,7 @@ pub fn plan(saga: &Saga) -> Result<Plan> {
     Plan::from_drafts(&word(&saga.name), &drafts).or_else(|(at, problem)| refuse(at, problem))
 }
 
-fn draft(step: &Step) -> Result<Draft<TokenStream>> {
+fn draft(step: &Step) -> Result<StepDraft<TokenStream>> {
     let name = &step.name;
     match (&step.rejection, &step.child) {
         (Some(rejection), Some(_)) => refuse(
@@ -36,7 +36,7 @@ fn draft(step: &Step) -> Result<Draft<TokenStream>> {
             child,
             format!("`{name}` is a child saga, so it cannot be the pivot"),
         ),
-        _ => Ok(Draft {
+        _ => Ok(StepDraft {
             name: word(name),
             triggers: step.triggers.iter().map(word).collect(),
             after: step.after.iter().map(word).collect(),

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use pavane_protocol::{
-    Envelope, EventId, Json, Notice, Order, Payload, Timestamp, Topic, check_token,
+    Envelope, EventId, Json, Notice, OperatorCommand, Payload, Timestamp, Topic, check_token,
 };
 use serde::Serialize;
 
@@ -137,14 +137,14 @@ impl Operator {
     /// out or refuses it when it next runs.
     pub async fn order(
         &self,
-        orders: &[(String, Order)],
+        orders: &[(String, OperatorCommand)],
         patience: Duration,
     ) -> Result<Vec<Option<Result<String, String>>>, Error> {
         let mut events = Vec::new();
         for (service, order) in orders {
             check_token(service)?;
             let body = Json::of(order).map_err(|error| Error::Invalid(error.to_string()))?;
-            let payload = Payload::new(Topic::Order(service).name(&self.name), body);
+            let payload = Payload::new(Topic::OperatorCommand(service).name(&self.name), body);
             events.push(Envelope::new(
                 EventId(uuid::Uuid::now_v7()),
                 self.name.as_str().into(),

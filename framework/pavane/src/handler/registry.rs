@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use pavane_protocol::{Conduct, Name, Plan, Role, SagaRef, StepIndex, StepSet, Topic};
+use pavane_protocol::{Name, Plan, Role, SagaRef, StepIndex, StepSet, Topic, VerdictMethods};
 
 use super::spec::{Database, Method, Mode, Serves, Spec};
 use crate::model::event::EventInfo;
@@ -105,7 +105,7 @@ impl Handler {
     /// Its place in a saga's own plan, which may be older or newer than this build's. `owes` is from its record.
     pub fn role(&self, saga: Option<&SagaRef>, owes: Option<Obligations>) -> Option<Role> {
         let owes = owes.unwrap_or(self.spec.obligations());
-        let conduct = Conduct {
+        let methods = VerdictMethods {
             compensates: owes.compensation,
             early: self.spec.policy.early,
             completes: owes.completion,
@@ -113,9 +113,9 @@ impl Handler {
         match self.spec.serves {
             Serves::Step { .. } => {
                 let plan = &saga?.plan;
-                Some(Role::step(plan, plan.find(&self.step)?, conduct))
+                Some(Role::step(plan, plan.find(&self.step)?, methods))
             }
-            _ => Some(Role::guest(conduct)),
+            _ => Some(Role::guest(methods)),
         }
     }
 
@@ -364,7 +364,7 @@ impl Registry {
             .filter(|handler| handler.view.is_none());
         handlers
             .flat_map(|handler| handler.filters())
-            .chain([Topic::Order(service).filter()])
+            .chain([Topic::OperatorCommand(service).filter()])
             .collect()
     }
 

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use pavane_protocol::{Cause, Decision, Name, Payload, Plan, StepIndex};
+use pavane_protocol::{Cause, Name, Payload, Plan, RawVerdict, StepIndex};
 use serde::{Deserialize, Serialize};
 
 use crate::model::event::EventInfo;
@@ -112,10 +112,10 @@ pub enum Abort<S: Saga> {
 }
 
 impl<S: Saga> Verdict<S> {
-    pub(crate) fn of(decision: &Decision) -> Self {
+    pub(crate) fn of(decision: &RawVerdict) -> Self {
         match decision {
-            Decision::Commit => Self::Committed,
-            Decision::Abort(cause) => Self::Aborted(Abort::of(cause)),
+            RawVerdict::Commit => Self::Committed,
+            RawVerdict::Abort(cause) => Self::Aborted(Abort::of(cause)),
         }
     }
 
@@ -157,7 +157,7 @@ pub enum Status<S: Saga> {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Announcement {
     pub id: String,
-    pub decision: Decision,
+    pub decision: RawVerdict,
 }
 
 macro_rules! announcement {

@@ -83,10 +83,10 @@ pub(crate) async fn declare(shared: &Arc<Shared>, is_start: bool) -> Result<bool
         );
     }
     turn.records.put(&key, &declared, None);
-    let (tx, sequel) = turn.write().await?;
+    let (tx, after_commit) = turn.write().await?;
     tx.commit().await?;
     shared.standing.lock().since = declared.since;
-    shared.follow_up(sequel).await;
+    shared.follow_up(after_commit).await;
     drop(session);
     if is_start {
         for each in &shared.foreign {

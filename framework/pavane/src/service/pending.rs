@@ -109,18 +109,20 @@ async fn within(service: &Service, mut sql: Sql<'_>, input: &Input) -> Result<Re
                 ),
                 replay: None,
             });
-            let (tx, sequel) = turn.write().await?;
-            tx.commit().await.map(|()| sequel)
+            let (tx, after_commit) = turn.write().await?;
+            tx.commit().await.map(|()| after_commit)
         };
         match attempt.await {
             Err(StoreError::Conflict(_)) if tries < TRIES_WITHIN => {}
             Err(error) => return Err(error.into()),
-            Ok(mut sequel) => {
-                if let Some(row) = &sequel.written.row {
-                    shared.joined.add(row.log.id, sequel.written.earliest_due);
+            Ok(mut after_commit) => {
+                if let Some(row) = &after_commit.written.row {
+                    shared
+                        .joined
+                        .add(row.log.id, after_commit.written.earliest_due);
                 }
-                shared.metrics.record(sequel.measures);
-                return match sequel.replies.pop().unwrap_or_default() {
+                shared.metrics.record(after_commit.measures);
+                return match after_commit.replies.pop().unwrap_or_default() {
                     Reply::Refused(error) => Err(error),
                     reply => Ok(reply),
                 };

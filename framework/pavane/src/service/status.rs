@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pavane_protocol::{Decision, SagaRef, Version};
+use pavane_protocol::{RawVerdict, SagaRef, Version};
 use tokio::time::timeout;
 
 use crate::Error;
@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Progress {
     pub saga: SagaRef,
-    pub decision: Option<Decision>,
+    pub decision: Option<RawVerdict>,
     pub is_settled: bool,
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pavane_protocol::{Cancellation, Decision, Finish, Json, Payload, RunId, StepIndex};
+use pavane_protocol::{Cancellation, Finish, Json, Payload, RawVerdict, RunId, StepIndex};
 
 use super::{Service, status};
 use crate::model::saga::SagaInfo;
@@ -21,7 +21,7 @@ pub struct Untyped<'a> {
 #[doc(hidden)]
 pub struct UntypedStatus {
     pub run: RunId,
-    pub decision: Option<Decision>,
+    pub decision: Option<RawVerdict>,
     pub is_settled: bool,
 }
 

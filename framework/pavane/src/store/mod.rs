@@ -64,7 +64,7 @@ pub(crate) struct LogRow {
 }
 
 /// Says that a row's events are all in the stream, at this sequence or below. It is at least 1.
-pub(crate) type Mark = (Version, u64);
+pub(crate) type SentMark = (Version, u64);
 
 /// The order in which rows are read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,7 +104,7 @@ pub(crate) struct Changes {
     /// Keys that were read as absent and stay so. They conflict likewise.
     pub absent: Vec<Key>,
     pub rows: Vec<LogRow>,
-    pub marks: Vec<Mark>,
+    pub marks: Vec<SentMark>,
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

@@ -418,11 +418,11 @@ impl Follower<'_> {
             );
         }
         turn.records.put(&key, &state, None);
-        let (tx, sequel) = turn.write().await?;
+        let (tx, after_commit) = turn.write().await?;
         tx.commit().await?;
         self.at = at;
         self.shared.stalls.clear(&part(self.name));
-        self.shared.follow_up(sequel).await;
+        self.shared.follow_up(after_commit).await;
         self.shared.wake.folded.notify_waiters();
         Ok(Ok(!swaps))
     }

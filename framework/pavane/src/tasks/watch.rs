@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use pavane_protocol::{Decision, RunId, Version};
+use pavane_protocol::{RawVerdict, RunId, Version};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::sleep;
@@ -26,7 +26,7 @@ const LAST_POLL: Duration = Duration::from_secs(8);
 pub(crate) struct Decided {
     pub run: RunId,
     #[serde(with = "pavane_protocol::stored::Decision1")]
-    pub decision: Decision,
+    pub decision: RawVerdict,
     pub ended: bool,
 }
 
@@ -121,7 +121,7 @@ impl Watch {
     }
 
     /// Waits for the run's verdict, or its end. A saga that was not started just now may have either already.
-    pub async fn until(&self, run: RunId, ended: bool, is_new: bool) -> Result<Decision, Error> {
+    pub async fn until(&self, run: RunId, ended: bool, is_new: bool) -> Result<RawVerdict, Error> {
         let wanted = |decided: &Decided| decided.run == run && (decided.ended || !ended);
         let heard = async {
             loop {

@@ -161,7 +161,7 @@ pub(super) fn check_orders(state: &State, services: &[Name]) -> Vec<String> {
     }
     let mut violations = Vec::new();
     for order in &state.history {
-        let Topic::Order(service) = order.topic() else {
+        let Topic::OperatorCommand(service) = order.topic() else {
             continue;
         };
         let answers = answers.remove(&order.id).unwrap_or_default();

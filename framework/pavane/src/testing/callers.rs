@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use pavane_protocol::{
-    Action, Cancellation, Decision, Envelope, EventId, Finish, Json, Notice, Order, Payload, Topic,
+    Action, Cancellation, Envelope, EventId, Finish, Json, Notice, OperatorCommand, Payload,
+    RawVerdict, Topic,
 };
 use tokio::time::{Instant, sleep};
 
@@ -103,12 +104,13 @@ impl Harness {
     }
 
     pub(super) fn new_order(&self, service: &str, action: Action) -> Envelope {
-        let body = Json::of(&Order::new("the test", "to see", action)).unwrap_or_default();
+        let body =
+            Json::of(&OperatorCommand::new("the test", "to see", action)).unwrap_or_default();
         let id = EventId(uuid::Uuid::from_u64_pair(
             0,
             self.cluster.world.below(u64::MAX),
         ));
-        let payload = Payload::new(Topic::Order(service).name("operator"), body);
+        let payload = Payload::new(Topic::OperatorCommand(service).name("operator"), body);
         Envelope::new(id, "operator".into(), self.cluster.broker.now(), payload)
     }
 
@@ -179,7 +181,7 @@ impl Harness {
                     saga.kind,
                     id,
                     Answer::Verdict {
-                        is_committed: decision == Decision::Commit,
+                        is_committed: decision == RawVerdict::Commit,
                     },
                 );
                 break;

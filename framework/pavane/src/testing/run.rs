@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use pavane_protocol::{
-    ActionTaken, Cause, Decision, Envelope, Notice, SagaRef, Signal, StepIndex, StepSet, Timestamp,
-    Topic,
+    ActionTaken, Cause, Envelope, Notice, RawVerdict, SagaRef, Signal, StepIndex, StepSet,
+    Timestamp, Topic,
 };
 
 use super::probe::Calls;
@@ -19,7 +19,7 @@ pub(super) struct Run {
     /// Where in the history its first event is, and that event's time.
     pub first_place: usize,
     pub began: Timestamp,
-    pub decision: Option<Decision>,
+    pub decision: Option<RawVerdict>,
     pub ended_at: Option<Timestamp>,
     pub succeeded: StepSet,
     pub answered: StepSet,
@@ -73,11 +73,11 @@ impl Run {
     }
 
     pub fn is_committed(&self) -> bool {
-        self.decision == Some(Decision::Commit)
+        self.decision == Some(RawVerdict::Commit)
     }
 
     pub fn is_aborted(&self) -> bool {
-        matches!(self.decision, Some(Decision::Abort(_)))
+        matches!(self.decision, Some(RawVerdict::Abort(_)))
     }
 
     pub fn require(&mut self, holds: bool, promise: &str, step: Option<StepIndex>, problem: &str) {
@@ -240,7 +240,7 @@ impl Run {
         let plan = self.saga.plan.clone();
         match self.decision.clone() {
             None => {}
-            Some(Decision::Commit) => {
+            Some(RawVerdict::Commit) => {
                 self.require(
                     self.succeeded == plan.all(),
                     "P3",
@@ -248,7 +248,7 @@ impl Run {
                     "it was committed with a step missing",
                 );
             }
-            Some(Decision::Abort(cause)) => {
+            Some(RawVerdict::Abort(cause)) => {
                 let has_pivoted = plan
                     .pivot()
                     .is_some_and(|pivot| self.succeeded.contains(pivot));

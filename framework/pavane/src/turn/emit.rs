@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pavane_protocol::{
-    Decision, Emitter, Envelope, EventId, Json, Mark, Notice, Payload, Signal, Topic,
+    Emitter, Envelope, EventId, Json, Notice, Payload, RawVerdict, Signal, StepOutcome, Topic,
 };
 use serde::Serialize;
 
@@ -75,7 +75,7 @@ impl Turn<'_> {
         match (&signal, &origin.saga) {
             (
                 Signal::Decided {
-                    decision: Decision::Commit,
+                    decision: RawVerdict::Commit,
                     ..
                 },
                 Some(saga),
@@ -85,7 +85,7 @@ impl Turn<'_> {
             // One event then says both, and most sagas save a message.
             (Signal::Ended(_), Some(saga)) if let Some(at) = self.commits.remove(&saga.run) => {
                 let both = Signal::Decided {
-                    decision: Decision::Commit,
+                    decision: RawVerdict::Commit,
                     settled: saga.plan.all(),
                 };
                 let payload = self.own(
@@ -107,12 +107,12 @@ impl Turn<'_> {
                 completing,
             } => Some((
                 step,
-                Mark::Succeeded {
+                StepOutcome::Succeeded {
                     skipped,
                     completing,
                 },
             )),
-            Signal::Rejected { step, begun, .. } => Some((step, Mark::Rejected { begun })),
+            Signal::Rejected { step, begun, .. } => Some((step, StepOutcome::Rejected { begun })),
             _ => None,
         };
         let event = match event.zip(outcome) {

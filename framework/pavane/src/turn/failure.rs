@@ -1,6 +1,6 @@
 //! What becomes of a failed attempt: a pause and another attempt, an undo, or parking.
 
-use pavane_protocol::{Cause, Ending, Notice, Phase, Role, StepIndex, Trouble};
+use pavane_protocol::{Cause, ForwardResult, HandlerFailure, Notice, Phase, Role, StepIndex};
 
 use super::work::parked_key;
 use super::{Turn, timer};
@@ -60,8 +60,9 @@ impl Turn<'_> {
         let is_endless = is_forward && role.is_some_and(|role| role.must_succeed());
         let is_spent = attempts >= policy.attempts && !is_endless && asked_pause.is_none();
         let step = role.and_then(|role| role.index());
-        if role.is_some_and(|role| work.step.next(&role) != Some(pavane_protocol::Next::Run(phase)))
-        {
+        if role.is_some_and(|role| {
+            work.step.next(&role) != Some(pavane_protocol::NextAction::Run(phase))
+        }) {
             // An abort or a `finish` has overtaken the attempt.
         } else if let Some((handler, role)) = part
             .as_ref()
@@ -80,7 +81,7 @@ impl Turn<'_> {
                 JobState::Later(self.now() + pause.mul_f64(1.0 + self.shared.jitter() / 5.0)),
             );
             if is_first_failure {
-                let trouble = Trouble {
+                let trouble = HandlerFailure {
                     attempts: attempts + 1,
                     ..trouble(key, &work, phase, step)
                 };
@@ -117,7 +118,13 @@ impl Turn<'_> {
                 step: handler.step.clone(),
                 error,
             };
-            self.conclude(&mut work, handler, role, Ending::Rejected(cause), None);
+            self.conclude(
+                &mut work,
+                handler,
+                role,
+                ForwardResult::Rejected(cause),
+                None,
+            );
             self.touch(key, work, false);
         } else {
             let error = format!(
@@ -153,13 +160,13 @@ impl Turn<'_> {
     }
 }
 
-fn trouble(key: &Key, work: &Work, phase: Phase, step: Option<StepIndex>) -> Trouble {
+fn trouble(key: &Key, work: &Work, phase: Phase, step: Option<StepIndex>) -> HandlerFailure {
     let (attempts, error) = work
         .job
         .as_ref()
         .map(|job| (job.attempts, job.error.clone()))
         .unwrap_or_default();
-    Trouble {
+    HandlerFailure {
         job: hex::encode(&key.0),
         handler: work.handler.clone(),
         step,

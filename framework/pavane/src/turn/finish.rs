@@ -1,6 +1,6 @@
 //! Takes in the results that come for waiting steps, and parks those that no step will use.
 
-use pavane_protocol::{Ending, EventId, Finish, Name, Payload, Phase, SagaRef};
+use pavane_protocol::{EventId, Finish, ForwardResult, Name, Payload, Phase, SagaRef};
 
 use super::Turn;
 use super::input::{Act, Finishing, Reply};
@@ -122,7 +122,7 @@ impl Turn<'_> {
                 &mut work,
                 &handler,
                 &role,
-                Ending::Succeeded,
+                ForwardResult::Succeeded,
                 Some((event, None)),
             );
             self.touch(key, work, false);

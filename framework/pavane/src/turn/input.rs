@@ -6,8 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use pavane_protocol::stored::{As, Envelope1};
 use pavane_protocol::{
-    Cancellation, Cause, Decision, Envelope, EventId, Finish, Json, Name, Order, Payload, RunId,
-    Signal, Timestamp, Trace, Version,
+    Cancellation, Cause, Envelope, EventId, Finish, Json, Name, OperatorCommand, Payload,
+    RawVerdict, RunId, Signal, Timestamp, Trace, Version,
 };
 use serde::{Deserialize, Serialize};
 
@@ -97,7 +97,7 @@ pub(crate) enum Act {
     ChildReady(Vec<Payload>, Origin),
     /// For a step: its child has a verdict, and perhaps is settled.
     ChildDecided {
-        decision: Decision,
+        decision: RawVerdict,
         ended: bool,
         origin: Origin,
     },
@@ -122,7 +122,7 @@ pub(crate) enum Act {
     /// An outside call is over.
     Return(u64, Box<Result<(Answer, Effects, Trace)>>),
     Update(Update),
-    Order(Arc<Envelope>, Order),
+    OperatorCommand(Arc<Envelope>, OperatorCommand),
     /// Parks a result that no step used, unless that has been done.
     Unused(Box<Work>, String),
     /// Parks what cannot be handled at all.

@@ -1,8 +1,8 @@
 //! Retries, discards or resolves a handler's work on an operator's order, if it is still as they saw it.
 
 use pavane_protocol::{
-    Action, ActionTaken, Cause, Ending, EventId, Intervention, Json, Next, Order, Payload, Phase,
-    Resolution, Role, Seen, Target, Timestamp, Version,
+    Action, ActionTaken, Cause, EventId, ForwardResult, Intervention, Json, NextAction,
+    OperatorCommand, Payload, Phase, Precondition, Resolution, Role, Target, Timestamp, Version,
 };
 
 use super::Turn;
@@ -22,7 +22,7 @@ impl Turn<'_> {
     pub(super) async fn intervene(
         &mut self,
         target: &Target,
-        order: &Order,
+        order: &OperatorCommand,
         given: Timestamp,
         origin: &mut Origin,
     ) -> StoreResult<Answer> {
@@ -77,7 +77,7 @@ impl Turn<'_> {
         key: &Key,
         mut work: Work,
         phase: Phase,
-        order: &Order,
+        order: &OperatorCommand,
     ) -> Result<(), String> {
         let Some((handler, role)) = self.part(&work) else {
             // A saga waits for its step, so only a build that has the handler can end one.
@@ -94,14 +94,14 @@ impl Turn<'_> {
             (_, &Serves::Step { saga, index, .. }) if !is_closing => {
                 step_ending(order, &work, &role, saga.step(index))?
             }
-            (Action::Resolve(_, Resolution::Done), _) => (Ending::Succeeded, None),
+            (Action::Resolve(_, Resolution::Done), _) => (ForwardResult::Succeeded, None),
             (Action::Resolve(..), _) => {
                 return Err(format!(
                     "its {phase} phase has no output: resolve it as done"
                 ));
             }
             // A guest that is discarded did nothing, and so has nothing to complete or undo.
-            _ => (Ending::Skipped, None),
+            _ => (ForwardResult::Skipped, None),
         };
         self.drop_job(key, &mut work);
         if is_closing {
@@ -161,8 +161,8 @@ fn phase_of(work: &Work, role: Option<&Role>) -> Option<Phase> {
         return Some(work.job.as_ref().map_or(Phase::Forward, |job| job.phase));
     };
     match work.step.next(role) {
-        Some(Next::Run(phase)) => Some(phase),
-        Some(Next::Finish) => Some(Phase::Forward),
+        Some(NextAction::Run(phase)) => Some(phase),
+        Some(NextAction::Finish) => Some(Phase::Forward),
         None if work.step.awaits_finish() => Some(Phase::Forward),
         _ => None,
     }
@@ -170,7 +170,7 @@ fn phase_of(work: &Work, role: Option<&Role>) -> Option<Phase> {
 
 /// Says what has changed since the order was given, if anything has.
 fn check_unchanged(
-    order: &Order,
+    order: &OperatorCommand,
     target: &Target,
     given: Timestamp,
     phase: Phase,
@@ -178,7 +178,7 @@ fn check_unchanged(
 ) -> Result<(), String> {
     const PARKED_SINCE: &str = "it has been parked since the order was given";
     const RELEASED: &str = "it is no longer parked";
-    if let Some(Seen::Work {
+    if let Some(Precondition::Work {
         phase: seen_phase,
         parking: seen_parking,
     }) = order.seen
@@ -214,11 +214,11 @@ fn check_unchanged(
 
 /// How a discard or a resolve ends a step's forward phase, and the event that says so.
 fn step_ending(
-    order: &Order,
+    order: &OperatorCommand,
     work: &Work,
     role: &Role,
     step: &StepInfo,
-) -> Result<(Ending, Option<Payload>), String> {
+) -> Result<(ForwardResult, Option<Payload>), String> {
     let checked = |info: EventInfo, body: &Json| {
         let event = info.payload(body.clone());
         (info.check)(&event)
@@ -226,7 +226,7 @@ fn step_ending(
             .map_err(|failure| failure.message)
     };
     match &order.action {
-        Action::Resolve(_, Resolution::Succeeded(body)) => Ok((Ending::Succeeded, Some(checked(step.output, body)?))),
+        Action::Resolve(_, Resolution::Succeeded(body)) => Ok((ForwardResult::Succeeded, Some(checked(step.output, body)?))),
         Action::Resolve(_, Resolution::Done) => {
             Err(format!("say how the step ended, with the body of `{}` or of its rejection", step.output.name))
         }
@@ -235,17 +235,17 @@ fn step_ending(
         Action::Resolve(_, Resolution::Rejected(body)) => match step.rejection {
             Some(rejection) => {
                 let event = checked(rejection, body)?;
-                Ok((Ending::Rejected(Cause::Rejected(event.clone())), Some(event)))
+                Ok((ForwardResult::Rejected(Cause::Rejected(event.clone())), Some(event)))
             }
             None if work.step.may_reject(role) => Err("the step has no rejection: discard it to abort the saga".into()),
             // Such a pivot could otherwise never be recorded as not having happened.
-            None => Ok((Ending::Rejected(cause_of(order)), None)),
+            None => Ok((ForwardResult::Rejected(cause_of(order)), None)),
         },
         _ if !work.step.may_reject(role) => Err(
             "the pivot has begun, and may have taken effect: find out whether it did, and resolve it as succeeded or rejected"
                 .into(),
         ),
-        _ => Ok((Ending::Rejected(cause_of(order)), None)),
+        _ => Ok((ForwardResult::Rejected(cause_of(order)), None)),
     }
 }
 

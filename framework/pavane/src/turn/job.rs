@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::{HashSet, HashSetExt};
-use pavane_protocol::{Cause, Ending, EventId, Notice, Phase, Role, Signal};
+use pavane_protocol::{Cause, EventId, ForwardResult, Notice, Phase, Role, Signal};
 use tracing::Instrument;
 
 use super::deadline::Prospect;
@@ -200,7 +200,7 @@ impl Turn<'_> {
         if let Some(room) = gate.enter(work.job.is_some() && urgency != Urgency::Late, bytes) {
             return Ok(room);
         }
-        self.sequel
+        self.after_commit
             .queued
             .push((work.handler.clone(), key.clone(), urgency, bytes));
         Err(JobState::Queued(self.now() + CLAIM + gate.backlog()))
@@ -266,7 +266,7 @@ impl Turn<'_> {
 
     fn claim(&mut self, key: &Key, call: Option<OutsideCall>) -> Claim {
         let token = self.shared.random();
-        self.sequel.launches.push(Launch {
+        self.after_commit.launches.push(Launch {
             key: key.clone(),
             token,
             expires: self.began + CLAIM,
@@ -380,7 +380,7 @@ impl Turn<'_> {
         let severity = result.as_ref().err().map(|failure| failure.severity);
         if !matches!(severity, Some(Severity::Conflict | Severity::Crowded)) {
             let (handler, failed) = (handler.name.clone(), severity.is_some());
-            self.sequel.measures.push(Measure::Ran {
+            self.after_commit.measures.push(Measure::Ran {
                 handler,
                 failed,
                 took: began.elapsed(),
@@ -534,17 +534,17 @@ impl Turn<'_> {
                 self.touch(key, work, false);
                 return Ok(());
             }
-            Answer::Done => (Ending::Succeeded, None),
-            Answer::Succeeded(event) => (Ending::Succeeded, Some(event)),
-            Answer::Skipped(event) => (Ending::Skipped, Some(event)),
+            Answer::Done => (ForwardResult::Succeeded, None),
+            Answer::Succeeded(event) => (ForwardResult::Succeeded, Some(event)),
+            Answer::Skipped(event) => (ForwardResult::Skipped, Some(event)),
             Answer::Rejected(event) => (
-                Ending::Rejected(Cause::Rejected(event.clone())),
+                ForwardResult::Rejected(Cause::Rejected(event.clone())),
                 Some(event),
             ),
-            Answer::Waits => (Ending::Waits, None),
+            Answer::Waits => (ForwardResult::Waits, None),
             Answer::Spawns(child, request) => {
                 self.spawn_child(key, &mut work, &handler, &role, child, request);
-                (Ending::Spawned, None)
+                (ForwardResult::Spawned, None)
             }
         };
         self.conclude(
@@ -563,10 +563,10 @@ impl Turn<'_> {
         self.records.delete(first_step);
         // Anyone else who started the same saga in this turn was given the same run.
         let refused = std::mem::replace(
-            &mut self.sequel.replies[asker],
+            &mut self.after_commit.replies[asker],
             Reply::Refused(error.clone()),
         );
-        for reply in &mut self.sequel.replies {
+        for reply in &mut self.after_commit.replies {
             if matches!((&*reply, &refused), (Reply::Started { run, .. }, Reply::Started { run: same, .. }) if run == same)
             {
                 *reply = Reply::Refused(error.clone());

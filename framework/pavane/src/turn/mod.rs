@@ -81,12 +81,12 @@ pub(crate) struct Turn<'t> {
     ended: BTreeSet<RunId>,
     forgotten: BTreeMap<Name, Vec<RunId>>,
     pub redo: Vec<Redo>,
-    pub sequel: Sequel,
+    pub after_commit: AfterCommit,
 }
 
 /// What follows from a turn once it is committed.
 #[derive(Default)]
-pub(crate) struct Sequel {
+pub(crate) struct AfterCommit {
     pub replies: Vec<Reply>,
     pub launches: Vec<Launch>,
     /// Jobs that wait for room: each one's handler, record, urgency and size.
@@ -101,7 +101,7 @@ pub(crate) struct Sequel {
     replay_lock: Option<tokio::sync::OwnedMutexGuard<()>>,
 }
 
-impl Sequel {
+impl AfterCommit {
     pub fn commit(&self) -> Commit {
         match (&self.written.row, self.comparisons) {
             (Some(row), _) => Commit::Wrote(row.log.id),
@@ -135,12 +135,12 @@ impl<'t> Turn<'t> {
             ended: BTreeSet::new(),
             forgotten: BTreeMap::new(),
             redo: Vec::new(),
-            sequel: Sequel::default(),
+            after_commit: AfterCommit::default(),
         }
     }
 
     pub async fn apply(&mut self, inputs: &[&Input]) -> StoreResult<()> {
-        self.sequel.replies.resize(inputs.len(), Reply::Done);
+        self.after_commit.replies.resize(inputs.len(), Reply::Done);
         for (at, input) in inputs.iter().enumerate() {
             match input {
                 Input::Event(arrival) => self.route(arrival),
@@ -161,7 +161,7 @@ impl<'t> Turn<'t> {
                     .and_then(|saga| saga.deadline)
                     .is_some_and(|at| at < self.now())
             {
-                self.sequel.expired += 1;
+                self.after_commit.expired += 1;
             }
         }
         Ok(())
@@ -176,7 +176,7 @@ impl<'t> Turn<'t> {
             self.watermark = standing
                 .watermark
                 .max(self.now() - self.shared.config.horizon);
-            self.sequel.comparisons = Some(standing.comparisons);
+            self.after_commit.comparisons = Some(standing.comparisons);
             drop(standing);
             self.shared.check_epoch(self.records.epoch)?;
         }
@@ -200,7 +200,7 @@ impl<'t> Turn<'t> {
                 asker
                     .into_iter()
                     .zip([reply])
-                    .for_each(|(asker, reply)| self.sequel.replies[asker] = reply);
+                    .for_each(|(asker, reply)| self.after_commit.replies[asker] = reply);
             }
             self.run_jobs().await?;
         }
@@ -238,25 +238,25 @@ impl<'t> Turn<'t> {
             Act::Wake => self.wake(key, None)?,
             Act::Alone(token) => self.wake(key, Some(token))?,
             Act::Return(token, result) => self.call_returned(key, token, *result).await?,
-            Act::Order(event, order) => self.obey(key, &event, order).await?,
+            Act::OperatorCommand(event, order) => self.obey(key, &event, order).await?,
             Act::Hold(held, error) => self.hold(key, &held, error),
         }
         Ok(Reply::Done)
     }
 
     /// Sends everything to the store. What is left is to commit the transaction.
-    pub async fn write(mut self) -> StoreResult<(Box<dyn Tx + 't>, Sequel)> {
+    pub async fn write(mut self) -> StoreResult<(Box<dyn Tx + 't>, AfterCommit)> {
         self.emit_leftovers();
         let row = Row {
             events: self.events,
             redo: self.redo,
             ..Row::default()
         };
-        self.sequel.written = self
+        self.after_commit.written = self
             .records
             .write((!self.shared.passive).then_some(row), Changes::default())
             .await?;
-        Ok((self.records.tx, self.sequel))
+        Ok((self.records.tx, self.after_commit))
     }
 
     /// The saga of the first event that the turn emits.

@@ -2,7 +2,8 @@
 
 use bytes::Bytes;
 use pavane_protocol::{
-    Action, Cancellation, Cause, Envelope, Intervention, Name, Notice, Order, Seen, Timestamp,
+    Action, Cancellation, Cause, Envelope, Intervention, Name, Notice, OperatorCommand,
+    Precondition, Timestamp,
 };
 use serde::{Deserialize, Serialize};
 
@@ -58,7 +59,7 @@ impl Turn<'_> {
         &mut self,
         mark: &Key,
         event: &Envelope,
-        order: Order,
+        order: OperatorCommand,
     ) -> StoreResult<()> {
         if self.records.exists(mark) {
             return Ok(());
@@ -119,7 +120,7 @@ impl Turn<'_> {
     /// Sets `origin` to the saga that the order turns out to concern, so that the answer joins its timeline.
     async fn carry_out(
         &mut self,
-        order: &Order,
+        order: &OperatorCommand,
         given: Timestamp,
         origin: &mut Origin,
     ) -> StoreResult<Answer> {
@@ -128,7 +129,7 @@ impl Turn<'_> {
             (&order.action, order.seen),
             (
                 Action::Retry(_),
-                Some(Seen::Work {
+                Some(Precondition::Work {
                     parking: Some(_),
                     ..
                 })
@@ -168,7 +169,7 @@ impl Turn<'_> {
         &mut self,
         kind: &str,
         id: &str,
-        order: &Order,
+        order: &OperatorCommand,
         origin: &mut Origin,
     ) -> StoreResult<Answer> {
         let key = Key::owner(kind, id);
@@ -179,7 +180,7 @@ impl Turn<'_> {
         ) else {
             return Ok(Err(format!("this service has no {kind} {id:?}")));
         };
-        if matches!(order.seen, Some(Seen::Run(run)) if run != record.saga.run) {
+        if matches!(order.seen, Some(Precondition::Run(run)) if run != record.saga.run) {
             return Ok(Err(format!(
                 "the {kind} {id:?} has been started again since the order was given"
             )));
@@ -247,7 +248,7 @@ impl Turn<'_> {
 }
 
 /// The cause of an abort that the order brings about.
-pub(super) fn cause_of(order: &Order) -> Cause {
+pub(super) fn cause_of(order: &OperatorCommand) -> Cause {
     Cause::Requested {
         by: cut_short(order.by.clone()),
         why: cut_short(order.why.clone()),

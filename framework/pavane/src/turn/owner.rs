@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pavane_protocol::{
-    Cancellation, Decision, Envelope, EventId, Json, Name, Owner, OwnerSays, Payload, RunId,
+    Cancellation, Envelope, EventId, Json, Name, Owner, OwnerOutput, Payload, RawVerdict, RunId,
     SagaRef, Signal,
 };
 
@@ -54,7 +54,7 @@ impl Turn<'_> {
                 ))))
             };
             match (
-                start.again && matches!(owner.decision(), Some(Decision::Abort(_))),
+                start.again && matches!(owner.decision(), Some(RawVerdict::Abort(_))),
                 ended,
             ) {
                 (true, &Some(ended)) => {
@@ -105,7 +105,9 @@ impl Turn<'_> {
         if let Some(asker) = asker.filter(|_| earlier.is_none()) {
             self.starting.insert(first, (asker, key.clone()));
         }
-        self.sequel.measures.push(Measure::Started(start.saga.kind));
+        self.after_commit
+            .measures
+            .push(Measure::Started(start.saga.kind));
         Ok(Reply::Started { run, is_new: true })
     }
 
@@ -171,7 +173,7 @@ impl Turn<'_> {
         }
         // Whoever asks again may be asking because a participant has missed the first answer.
         if record.owner.is_halting() {
-            says.push(OwnerSays::Signal(Signal::Halt(cause.clone())));
+            says.push(OwnerOutput::Signal(Signal::Halt(cause.clone())));
         }
         self.remind(&mut record);
         let answer = record
@@ -304,7 +306,7 @@ impl Turn<'_> {
         &mut self,
         key: &Key,
         mut record: SagaRecord,
-        says: Vec<OwnerSays>,
+        says: Vec<OwnerOutput>,
         cause: Option<Origin>,
     ) {
         let (event, trace) = cause.map_or_else(
@@ -319,8 +321,8 @@ impl Turn<'_> {
         };
         for said in says {
             let signal = match (said, &record.parent) {
-                (OwnerSays::Signal(signal), _) => signal,
-                (OwnerSays::Ready, parent) => {
+                (OwnerOutput::Signal(signal), _) => signal,
+                (OwnerOutput::Ready, parent) => {
                     let ready =
                         Act::ChildReady(std::mem::take(&mut record.outputs), origin.clone());
                     parent
@@ -360,7 +362,7 @@ impl Turn<'_> {
         self.save_saga(key, &record);
     }
 
-    fn end(&mut self, record: &mut SagaRecord, decision: &Decision) {
+    fn end(&mut self, record: &mut SagaRecord, decision: &RawVerdict) {
         record.ended = Some(self.now());
         record.remind_at = None;
         record.trace = Default::default();
@@ -368,8 +370,8 @@ impl Turn<'_> {
         if record.listed {
             self.task(Key::of_run(Tag::Open, record.saga.run), Act::Forget);
         }
-        let (kind, committed) = (record.saga.kind.clone(), *decision == Decision::Commit);
-        self.sequel.measures.push(Measure::Ended {
+        let (kind, committed) = (record.saga.kind.clone(), *decision == RawVerdict::Commit);
+        self.after_commit.measures.push(Measure::Ended {
             kind,
             committed,
             took: self.now().since(record.started),

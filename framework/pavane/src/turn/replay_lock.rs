@@ -39,7 +39,9 @@ impl Turn<'_> {
     /// Tells whether the turn may run `replayable` handlers.
     pub(super) async fn take_replay_lock(&mut self) -> StoreResult<bool> {
         // A store with one writer needs no lock, and a caller's transaction cannot be redone anyway.
-        if !self.shared.store.overlaps() || self.sql.is_joined || self.sequel.replay_lock.is_some()
+        if !self.shared.store.overlaps()
+            || self.sql.is_joined
+            || self.after_commit.replay_lock.is_some()
         {
             return Ok(true);
         }
@@ -60,7 +62,7 @@ impl Turn<'_> {
         }
         let version = self.records.next_version();
         self.records.put(&key, &version, None);
-        self.sequel.replay_lock = Some(guard);
+        self.after_commit.replay_lock = Some(guard);
         Ok(true)
     }
 }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use pavane_protocol::{
-    Decision, Envelope, Json, Name, Order, Payload, Role, RunId, SagaRef, Signal, Step, Topic,
+    Envelope, Json, Name, OperatorCommand, Payload, RawVerdict, Role, RunId, SagaRef, Signal, Step,
+    Topic,
 };
 
 use super::Turn;
@@ -20,8 +21,10 @@ impl Turn<'_> {
     pub(super) fn route(&mut self, arrival: &Arrival) {
         let event = &arrival.event;
         let routed = match event.topic() {
-            Topic::Order(service) if service == self.shared.name && arrival.only.is_none() => {
-                let act = |order: Order| Act::Order(event.clone(), order);
+            Topic::OperatorCommand(service)
+                if service == self.shared.name && arrival.only.is_none() =>
+            {
+                let act = |order: OperatorCommand| Act::OperatorCommand(event.clone(), order);
                 event
                     .payload
                     .body
@@ -184,7 +187,7 @@ impl Turn<'_> {
                 // An abort fences every step, which may yet get a `finish`, or a trigger that is read again.
                 (
                     Signal::Decided {
-                        decision: Decision::Commit,
+                        decision: RawVerdict::Commit,
                         settled,
                     },
                     Some(index),

@@ -17,7 +17,7 @@ const WENT_ON: &str = "the handler went on after a statement of its own had fail
 
 /// The SQL handlers that have run in a turn.
 #[derive(Default)]
-pub(super) struct SqlRuns {
+pub(crate) struct SqlRuns {
     /// The turn has several inputs, and overlaps with others.
     pub is_shared: bool,
     /// What one handler sets would reach the next, so the transaction takes only one.

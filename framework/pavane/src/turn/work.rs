@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 use pavane_protocol::{
-    Cause, Conduct, Decision, Emitter, Ending, EventId, Next, Notice, Payload, Phase, Role, Signal,
-    Topic,
+    Cause, Emitter, EventId, ForwardResult, NextAction, Notice, Payload, Phase, RawVerdict, Role,
+    Signal, Topic, VerdictMethods,
 };
 
 use super::Turn;
@@ -33,7 +33,7 @@ impl Turn<'_> {
         if matches!(
             signal,
             Some(Signal::Decided {
-                decision: Decision::Abort(_),
+                decision: RawVerdict::Abort(_),
                 ..
             })
         ) && self
@@ -70,7 +70,7 @@ impl Turn<'_> {
                 && matches!(
                     signal,
                     Some(Signal::Decided {
-                        decision: Decision::Commit,
+                        decision: RawVerdict::Commit,
                         ..
                     })
                 ) =>
@@ -100,7 +100,7 @@ impl Turn<'_> {
             work.payloads.push(event.payload.clone());
         }
         if let Some(Signal::Decided {
-            decision: Decision::Abort(cause),
+            decision: RawVerdict::Abort(cause),
             ..
         }) = signal
         {
@@ -149,17 +149,17 @@ impl Turn<'_> {
         };
         let owes = work.owes.unwrap_or_default();
         // With nobody to wait for, a guest's role shows whether there is anything to do at all.
-        let role = Role::guest(Conduct {
+        let role = Role::guest(VerdictMethods {
             compensates: owes.compensation,
             early: true,
             completes: owes.completion,
         });
         work.step.hear(&role, verdict);
-        if let Some(Next::Run(phase @ (Phase::Complete | Phase::Compensate))) =
+        if let Some(NextAction::Run(phase @ (Phase::Complete | Phase::Compensate))) =
             work.step.next(&role)
             && work.job.as_ref().is_none_or(|job| job.phase != phase)
         {
-            if let Decision::Abort(cause) = decision {
+            if let RawVerdict::Abort(cause) = decision {
                 work.abort = Some(cause.clone());
             }
             self.drop_job(key, &mut work);
@@ -188,7 +188,7 @@ impl Turn<'_> {
     pub(super) fn child_decided(
         &mut self,
         key: &Key,
-        decision: Decision,
+        decision: RawVerdict,
         ended: bool,
         origin: Origin,
     ) -> StoreResult<()> {
@@ -196,11 +196,17 @@ impl Turn<'_> {
             return Ok(());
         };
         work.origin.trace = origin.trace;
-        if let Decision::Abort(cause) = decision
+        if let RawVerdict::Abort(cause) = decision
             && work.step.is_open()
             && let Some((handler, role)) = self.part(&work)
         {
-            self.conclude(&mut work, &handler, &role, Ending::Rejected(cause), None);
+            self.conclude(
+                &mut work,
+                &handler,
+                &role,
+                ForwardResult::Rejected(cause),
+                None,
+            );
         }
         if ended {
             work.step.child_ended();
@@ -330,24 +336,28 @@ impl Turn<'_> {
         let wanted = loop {
             match work.step.next(&role) {
                 None => break None,
-                Some(Next::Run(phase)) => break Some(phase),
-                Some(Next::Reject(cause)) => {
-                    self.conclude(&mut work, &handler, &role, Ending::Rejected(cause), None)
-                }
-                Some(Next::Finish) => match work.answer.clone() {
+                Some(NextAction::Run(phase)) => break Some(phase),
+                Some(NextAction::Reject(cause)) => self.conclude(
+                    &mut work,
+                    &handler,
+                    &role,
+                    ForwardResult::Rejected(cause),
+                    None,
+                ),
+                Some(NextAction::Finish) => match work.answer.clone() {
                     Some((true, event)) => {
                         work.answer = None;
                         self.conclude(
                             &mut work,
                             &handler,
                             &role,
-                            Ending::Succeeded,
+                            ForwardResult::Succeeded,
                             Some((event, None)),
                         )
                     }
                     Some((false, event)) if work.step.may_reject(&role) => {
                         work.answer = None;
-                        let ending = Ending::Rejected(Cause::Rejected(event.clone()));
+                        let ending = ForwardResult::Rejected(Cause::Rejected(event.clone()));
                         self.conclude(&mut work, &handler, &role, ending, Some((event, None)));
                     }
                     _ => {
@@ -370,13 +380,13 @@ impl Turn<'_> {
                         return Ok(None);
                     }
                 },
-                Some(Next::TellChild(commit)) => {
+                Some(NextAction::TellChild(commit)) => {
                     work.step.told_child();
                     work.child.clone().into_iter().for_each(|child| {
                         self.task(child, Act::Inherit(commit, work.origin.clone()))
                     });
                 }
-                Some(Next::Announce(signal)) => {
+                Some(NextAction::Announce(signal)) => {
                     work.step.announced();
                     self.say(&work.origin, signal, None);
                     work.payloads.clear();
@@ -408,10 +418,10 @@ impl Turn<'_> {
         work: &mut Work,
         handler: &Handler,
         role: &Role,
-        ending: Ending,
+        ending: ForwardResult,
         event: Option<(Payload, Option<Emitter>)>,
     ) {
-        let was_answered = work.step.next(role) == Some(Next::Finish);
+        let was_answered = work.step.next(role) == Some(NextAction::Finish);
         let mut signal = work.step.end(role, ending);
         if work.step.has_succeeded() {
             work.payloads

@@ -11,8 +11,8 @@ use super::As;
 use crate::owner::Stage;
 use crate::step::{Child, Forward};
 use crate::{
-    Cause, Decision, Emitter, Envelope, EventId, Json, Mark, Name, Owner, Payload, Phase, Plan,
-    RunId, SagaRef, Step, StepIndex, StepSet, Timestamp, Trace, Version,
+    Cause, Emitter, Envelope, EventId, Json, Name, Owner, Payload, Phase, Plan, RawVerdict, RunId,
+    SagaRef, Step, StepIndex, StepOutcome, StepSet, Timestamp, Trace, Version,
 };
 
 crate::bodies! {
@@ -20,10 +20,10 @@ crate::bodies! {
     SagaRef1 => SagaRef,
     Emitter1 => Emitter,
     Trace1 => Trace,
-    Mark1 => Mark,
+    Mark1 => StepOutcome,
     Envelope1 => Envelope,
     Cause1 => Cause,
-    Decision1 => Decision,
+    Decision1 => RawVerdict,
     Phase1 => Phase,
     Child1 => Child,
 }
@@ -68,7 +68,7 @@ pub struct Trace1 {
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(remote = "Mark")]
+#[serde(remote = "StepOutcome")]
 enum Mark1 {
     Succeeded { skipped: bool, completing: StepSet },
     Rejected { begun: bool },
@@ -90,7 +90,7 @@ pub struct Envelope1 {
     #[serde(with = "As::<Option<SagaRef1>>")]
     saga: Option<SagaRef>,
     #[serde(with = "As::<Option<(super::Same, Mark1)>>")]
-    outcome: Option<(StepIndex, Mark)>,
+    outcome: Option<(StepIndex, StepOutcome)>,
     #[serde(with = "Trace1")]
     trace: Trace,
 }
@@ -107,9 +107,9 @@ pub enum Cause1 {
     Parent,
 }
 
-/// A stored [`Decision`].
+/// A stored [`RawVerdict`].
 #[derive(Serialize, Deserialize)]
-#[serde(remote = "Decision")]
+#[serde(remote = "RawVerdict")]
 #[allow(missing_docs)]
 pub enum Decision1 {
     Commit,
@@ -174,8 +174,8 @@ enum Stage1 {
     Running,
     Halting,
     Ready,
-    Decided(#[serde(with = "Decision1")] Decision),
-    Ended(#[serde(with = "Decision1")] Decision),
+    Decided(#[serde(with = "Decision1")] RawVerdict),
+    Ended(#[serde(with = "Decision1")] RawVerdict),
 }
 
 /// A stored [`Owner`].

@@ -10,8 +10,8 @@ use pavane::tools::protocol::stored::{
     self, As, Decision1, DecodeError, Envelope1, FieldReader, FieldWriter, Layout, Phase1, SagaRef1,
 };
 use pavane::tools::protocol::{
-    Contract, Decision, Envelope, EventId, EventShape, HandlerInfo, HandlerKind, Json, Manifest,
-    Name, Phase, Plan, SagaRef, StepIndex, StepSet, Timestamp, Track, bodies, parked_job,
+    Contract, Envelope, EventId, EventShape, HandlerInfo, HandlerKind, Json, Manifest, Name, Phase,
+    Plan, RawVerdict, SagaRef, StepIndex, StepSet, Timestamp, Track, bodies, parked_job,
 };
 use serde::{Deserialize, Serialize};
 use serde_with::FromInto;
@@ -135,7 +135,7 @@ struct Track1 {
     saga: SagaRef,
     started: Timestamp,
     #[serde(with = "As::<Option<Decision1>>")]
-    decision: Option<Decision>,
+    decision: Option<RawVerdict>,
     ended: Option<Timestamp>,
     services: BTreeMap<StepIndex, Name>,
     answered: BTreeMap<StepIndex, Timestamp>,

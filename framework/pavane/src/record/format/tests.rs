@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pavane_protocol::{
-    Cause, Conduct, Decision, Emitter, Ending, Envelope, EventId, Json, Mark, Owner, Payload,
-    Phase, Role, RunId, SagaRef, Signal, Step, StepSet, Timestamp, Trace, Version,
+    Cause, Emitter, Envelope, EventId, ForwardResult, Json, Owner, Payload, Phase, RawVerdict,
+    Role, RunId, SagaRef, Signal, Step, StepOutcome, StepSet, Timestamp, Trace, VerdictMethods,
+    Version,
 };
 use uuid::Uuid;
 
@@ -58,7 +59,7 @@ fn event() -> Envelope {
         saga: Some(saga()),
         outcome: Some((
             1,
-            Mark::Succeeded {
+            StepOutcome::Succeeded {
                 skipped: true,
                 completing: StepSet(2),
             },
@@ -105,7 +106,7 @@ fn saga_record() -> SagaRecord {
 
 fn work() -> Work {
     let (role, mut step) = (
-        Role::step(&saga().plan, 1, Conduct::default()),
+        Role::step(&saga().plan, 1, VerdictMethods::default()),
         Step::default(),
     );
     step.hear(
@@ -117,11 +118,11 @@ fn work() -> Work {
         },
     );
     step.hear(&role, &Signal::Halt(Cause::Deadline(Some("A".into()))));
-    step.end(&role, Ending::Spawned);
+    step.end(&role, ForwardResult::Spawned);
     step.hear(
         &role,
         &Signal::Decided {
-            decision: Decision::Abort(Cause::Parent),
+            decision: RawVerdict::Abort(Cause::Parent),
             settled: StepSet(4),
         },
     );

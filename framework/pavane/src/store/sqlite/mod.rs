@@ -62,7 +62,7 @@ enum List {
     Upsert,
     Delete,
     Append,
-    Mark,
+    SentMark,
 }
 
 pub(crate) fn pool(options: SqliteConnectOptions) -> SqlitePool {
@@ -177,7 +177,7 @@ impl Inner {
                 "INSERT INTO pavane_log SELECT column1, {UNSENT}, column2 FROM {}",
                 given("(?,?)")
             ),
-            List::Mark => format!(
+            List::SentMark => format!(
                 "UPDATE pavane_log SET sent = column2 FROM {} AND id = column1",
                 given("(?,?)")
             ),
@@ -387,7 +387,7 @@ impl Tx for SqliteTx<'_> {
         run!(List::Append, changes.rows, |query, row| query
             .bind(sql::column(row.id))
             .bind(&row.body[..]));
-        run!(List::Mark, changes.marks, |query, &(id, at)| query
+        run!(List::SentMark, changes.marks, |query, &(id, at)| query
             .bind(sql::column(id))
             .bind(UNSENT + at as i64));
         Ok(())

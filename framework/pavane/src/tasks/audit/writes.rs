@@ -10,7 +10,7 @@ use crate::record::Row;
 use crate::record::format::Layout;
 use crate::record::key::Key;
 use crate::shared::{Flaw, Shared};
-use crate::store::{Changes, Mark};
+use crate::store::{Changes, SentMark};
 use crate::turn::records::Records;
 
 /// A number that each write replaces with a new random one.
@@ -66,7 +66,7 @@ impl Writes {
     }
 
     /// Records where in the stream the events of some rows lie.
-    pub async fn mark(&mut self, shared: &Shared, marks: Vec<Mark>) -> Result<(), Error> {
+    pub async fn mark(&mut self, shared: &Shared, marks: Vec<SentMark>) -> Result<(), Error> {
         self.write(shared, Vec::new(), marks, |_| Ok(())).await
     }
 
@@ -74,7 +74,7 @@ impl Writes {
         &mut self,
         shared: &Shared,
         mut keys: Vec<Key>,
-        marks: Vec<Mark>,
+        marks: Vec<SentMark>,
         change: impl FnOnce(&mut Records<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let mut session = shared.store.session().await?;

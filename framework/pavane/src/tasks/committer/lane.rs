@@ -12,7 +12,7 @@ use crate::shared::Shared;
 use crate::store::{Isolation, KeptSession, LogRow, SILENCE, StoreError, StoreResult};
 use crate::turn::input::{Act, Held, Input};
 use crate::turn::lock_plan::LockPlan;
-use crate::turn::{Sequel, Turn};
+use crate::turn::{AfterCommit, Turn};
 use crate::{Error, handler::plain};
 
 const TURN_BYTES: usize = 4 << 20;
@@ -59,7 +59,7 @@ impl Lane {
     async fn retry_blocked(&mut self) {
         while let Some((request, since)) = self.blocked.next() {
             match self.persist(&[&request.input]).await {
-                Ok(sequel) => self.answer(vec![request], sequel).await,
+                Ok(after_commit) => self.answer(vec![request], after_commit).await,
                 Err(error @ StoreError::Conflict(_)) => {
                     self.blocked.add(request, since);
                     let overdue = self.blocked.take_older_than(PATIENCE);
@@ -98,7 +98,7 @@ impl Lane {
                 .persist(&Vec::from_iter(part.iter().map(|request| &request.input)))
                 .await
             {
-                Ok(sequel) => self.answer(part, sequel).await,
+                Ok(after_commit) => self.answer(part, after_commit).await,
                 // A turn that timed out may only have been too large for the line.
                 Err(error @ (StoreError::Unavailable(_) | StoreError::Corrupt(_)))
                     if !self.has_timed_out || part.len() == 1 =>
@@ -128,11 +128,11 @@ impl Lane {
         }
     }
 
-    async fn answer(&mut self, requests: Vec<Request>, mut sequel: Sequel) {
-        let replies = std::mem::take(&mut sequel.replies);
-        let commit = sequel.commit();
+    async fn answer(&mut self, requests: Vec<Request>, mut after_commit: AfterCommit) {
+        let replies = std::mem::take(&mut after_commit.replies);
+        let commit = after_commit.commit();
         self.shared.stalls.clear(self.part);
-        self.shared.follow_up(sequel).await;
+        self.shared.follow_up(after_commit).await;
         for (request, reply) in requests.into_iter().zip(replies) {
             let _ = request.reply.send(Ok((reply, commit)));
         }
@@ -151,7 +151,7 @@ impl Lane {
     }
 
     /// Runs the turn until it commits, or until it is clear that it will not.
-    async fn persist(&mut self, inputs: &[&Input]) -> StoreResult<Sequel> {
+    async fn persist(&mut self, inputs: &[&Input]) -> StoreResult<AfterCommit> {
         let began = Instant::now();
         let mut blame = None;
         let mut plan = LockPlan::default();
@@ -160,7 +160,7 @@ impl Lane {
             let tried = Instant::now();
             self.has_timed_out = false;
             let error = match self.attempt(inputs, blame.clone(), &mut plan).await {
-                Ok(sequel) => return Ok(sequel),
+                Ok(after_commit) => return Ok(after_commit),
                 Err(error) => error,
             };
             self.has_timed_out = self.session.is_open() && tried.elapsed() >= SILENCE;
@@ -199,7 +199,7 @@ impl Lane {
         inputs: &[&Input],
         blame: Option<String>,
         plan: &mut LockPlan,
-    ) -> StoreResult<Sequel> {
+    ) -> StoreResult<AfterCommit> {
         let store = &*self.shared.store;
         let (session, _) = self.session.get(store).await?;
         let mut tx = session.begin_at(self.isolation).await?;
@@ -211,17 +211,17 @@ impl Lane {
         turn.records.lock_plan = store.overlaps().then_some(plan);
         turn.sql.is_shared = inputs.len() > 1 && store.overlaps() && store.can_share_turns();
         turn.apply(inputs).await?;
-        let (tx, sequel) = turn.write().await?;
-        match (tx.commit().await, &sequel.written.row) {
+        let (tx, after_commit) = turn.write().await?;
+        match (tx.commit().await, &after_commit.written.row) {
             (Err(error @ StoreError::Unavailable(_)), Some(row)) => {
                 self.session.release();
                 if was_committed(&self.shared, self.part, &row.log).await {
-                    Ok(sequel)
+                    Ok(after_commit)
                 } else {
                     Err(error)
                 }
             }
-            (result, _) => result.map(|()| sequel),
+            (result, _) => result.map(|()| after_commit),
         }
     }
 }

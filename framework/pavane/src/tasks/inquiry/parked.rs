@@ -1,6 +1,6 @@
 //! A service's parked work, as its announcements told it.
 
-use pavane_protocol::{EventId, Name, Trouble};
+use pavane_protocol::{EventId, HandlerFailure, Name};
 use serde::{Deserialize, Serialize};
 
 use super::{PAGE, Page};
@@ -14,7 +14,7 @@ pub struct ParkedWork {
     /// The event that announced it.
     pub id: EventId,
     /// What that event said.
-    pub trouble: Trouble,
+    pub trouble: HandlerFailure,
     /// The kind and id of its saga.
     pub saga: Option<(Name, Name)>,
 }
@@ -35,7 +35,7 @@ pub(super) async fn list(
                 .strip_prefix('.')?;
             saga.plan.find(name)
         });
-        let trouble = Trouble {
+        let trouble = HandlerFailure {
             job: hex::encode(&key.0),
             handler: work.handler,
             step,

@@ -1,6 +1,6 @@
 //! Where sagas stand, as their owner and their steps have stored it.
 
-use pavane_protocol::{Cause, Decision, Json, Name, Payload, RunId, SagaReport, StepReport};
+use pavane_protocol::{Cause, Json, Name, Payload, RawVerdict, RunId, SagaReport, StepReport};
 
 use super::{PAGE, Page};
 use crate::model::saga::handler_name;
@@ -65,10 +65,9 @@ pub(super) async fn find(
 fn report(record: SagaRecord) -> SagaReport {
     let decision = record.owner.decision().map(|decision| match decision {
         // The body may have secret fields.
-        Decision::Abort(Cause::Rejected(event)) => Decision::Abort(Cause::Rejected(Payload::new(
-            event.name.clone(),
-            Json("null".into()),
-        ))),
+        RawVerdict::Abort(Cause::Rejected(event)) => RawVerdict::Abort(Cause::Rejected(
+            Payload::new(event.name.clone(), Json("null".into())),
+        )),
         other => other.clone(),
     });
     let settled = record.owner.settled();

@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::Identity;
 use crate::bus::{Feed, Start, Stream};
 use crate::shared::Shared;
-use crate::store::{LogRow, Mark};
+use crate::store::{LogRow, SentMark};
 use crate::{Error, record::format};
 
 /// Room for a frame's own fields, its writer's ancestors and its message's header.
@@ -21,7 +21,7 @@ const OVERHEAD_BYTES: usize = 512;
 pub(crate) enum Entry {
     /// Log rows in dependency order, and the marks of earlier ones. A row may come more than once.
     Rows {
-        sent: Vec<Mark>,
+        sent: Vec<SentMark>,
         rows: Vec<LogRow>,
     },
     /// With the journal off: only enough to tell that a store is behind.

@@ -22,7 +22,7 @@ use crate::bus::{Stream, StreamState};
 use crate::record::key::{Key, Tag};
 use crate::record::{SagaRecord, Work};
 use crate::shared::Shared;
-use crate::store::{LogRow, Mark, Record, Session, StoreError};
+use crate::store::{LogRow, Record, SentMark, Session, StoreError};
 use crate::{Error, model::value, record, record::format};
 
 /// Reads bytes as each thing that a journal holds. Whatever they are, it must not panic or allocate without bound.
@@ -66,7 +66,7 @@ pub(crate) struct Journal {
     pub identity: Identity,
     pub epoch: Option<i64>,
     /// Marks to go with the next rows.
-    sent: Vec<Mark>,
+    sent: Vec<SentMark>,
     snapshot: Option<Snapshot>,
     /// Whether anything was added since the last snapshot.
     has_grown: bool,
@@ -128,7 +128,7 @@ impl Journal {
         self.bytes_to_check == 0
     }
 
-    pub fn note_sent(&mut self, marks: &[Mark]) {
+    pub fn note_sent(&mut self, marks: &[SentMark]) {
         self.sent.extend(marks);
     }
 

@@ -15,7 +15,7 @@ use crate::record::format::Snapshot;
 use crate::record::key::Key;
 use crate::record::{self, Redo, Row};
 use crate::shared::Shared;
-use crate::store::{Changes, Fate, LogRow, Mark, Record, Session, Waits};
+use crate::store::{Changes, Fate, LogRow, Record, SentMark, Session, Waits};
 use crate::turn::answer_hash;
 use crate::turn::records::Records;
 use crate::{Context, Error, Failure, tasks::relay};
@@ -176,7 +176,7 @@ struct Batch<'a> {
     unsent: Option<BTreeSet<Version>>,
     records: Vec<Record>,
     rows: Vec<LogRow>,
-    marks: Vec<Mark>,
+    marks: Vec<SentMark>,
     bytes: usize,
     count: usize,
 }

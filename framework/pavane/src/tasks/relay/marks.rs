@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 
 use crate::Error;
 use crate::shared::Shared;
-use crate::store::{Changes, Mark, StoreError};
+use crate::store::{Changes, SentMark, StoreError};
 use crate::tasks::election::Roster;
 use crate::tasks::journal::{Identity, Journal};
 use crate::turn::records::Records;
@@ -29,13 +29,13 @@ pub(crate) struct Marks {
 
 #[derive(Clone, Default)]
 struct Pending {
-    marks: Vec<Mark>,
+    marks: Vec<SentMark>,
     /// The journal's position, and the store's epoch for which it holds.
     identity: Option<(Identity, Option<i64>)>,
 }
 
 impl Marks {
-    pub(super) fn add(&self, marks: Vec<Mark>, journal: &Journal) {
+    pub(super) fn add(&self, marks: Vec<SentMark>, journal: &Journal) {
         let mut pending = self.pending.lock();
         pending.marks.extend(marks);
         pending.identity = Some((journal.identity.clone(), journal.epoch));

@@ -7,7 +7,7 @@ use crate::{EventId, Json, Name, Phase, RunId};
 
 /// An operator's request to one service.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Order {
+pub struct OperatorCommand {
     /// Who asks.
     pub by: String,
     /// Their reason.
@@ -16,10 +16,10 @@ pub struct Order {
     pub action: Action,
     /// What they saw when they asked. Tools of release 0.1 leave it out, and services of that release ignore it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub seen: Option<Seen>,
+    pub seen: Option<Precondition>,
 }
 
-impl Order {
+impl OperatorCommand {
     /// An order. If its target is a [`parked_job`], it holds only for that phase and that parking.
     pub fn new(by: impl Into<String>, why: impl Into<String>, mut action: Action) -> Self {
         let mut seen = None;
@@ -29,7 +29,7 @@ impl Order {
             && let Target::Job(job) = target
             && let Some((bare, phase, parking)) = read_parked_job(job)
         {
-            seen = Some(Seen::Work {
+            seen = Some(Precondition::Work {
                 phase,
                 parking: Some(parking),
             });
@@ -47,7 +47,7 @@ impl Order {
 /// What an operator saw when they gave an order. The order is refused if that has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Seen {
+pub enum Precondition {
     /// For a retry, a discard or a resolve.
     Work {
         /// The phase that the work was in.
@@ -106,7 +106,7 @@ pub enum Action {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
-    /// A [`parked_job`], or a bare [`Trouble::job`](crate::Trouble::job).
+    /// A [`parked_job`], or a bare [`HandlerFailure::job`](crate::HandlerFailure::job).
     Job(String),
     /// A step of a run, failed or not.
     Step(RunId, Name),
