@@ -3,8 +3,8 @@
 use pavane::Vitals;
 use pavane::tools::ParkedWork;
 use pavane::tools::protocol::{
-    Action, Envelope, EventId, HandlerFailure, Json, Manifest, Name, Phase, RunId, Seen, Status,
-    StepSet, StepState, Timestamp, Track, parked_job,
+    Action, Envelope, EventId, HandlerFailure, Json, Manifest, Name, Phase, Precondition, RunId,
+    Status, StepSet, StepState, Timestamp, Track, parked_job,
 };
 use serde::{Deserialize, Serialize};
 
@@ -145,7 +145,7 @@ pub struct StepDetail {
     /// The steps that it comes after.
     pub after: Vec<Name>,
     /// Its phase and its parking, for an order about it.
-    pub seen: Seen,
+    pub seen: Precondition,
 }
 
 /// A step that a saga waits for.
@@ -291,7 +291,7 @@ pub struct Orders {
     pub actions: Vec<(String, Action)>,
     /// What they saw of the step or the saga that the actions name. A parked item's `job` says that by itself.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub seen: Option<Seen>,
+    pub seen: Option<Precondition>,
 }
 
 /// What came of one order.

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use pavane::Error;
 use pavane::tools::protocol::{
-    ActionTaken, Cause, Envelope, HandlerKind, Manifest, Name, Notice, Phase, RawVerdict, RunId,
-    Seen, Signal, StepIndex, Topic, Track, causal_order,
+    ActionTaken, Cause, Envelope, HandlerKind, Manifest, Name, Notice, Phase, Precondition,
+    RawVerdict, RunId, Signal, StepIndex, Topic, Track, causal_order,
 };
 
 use crate::fold::minted_at;
@@ -124,16 +124,16 @@ impl App {
             }
         };
         let seen = |step| match (parking(step), failures.get(&Some(step)), track.phase()) {
-            (Some(item), ..) => Seen::Work {
+            (Some(item), ..) => Precondition::Work {
                 phase: item.phase,
                 parking: Some(item.id),
             },
             // Only a failure shows that a step has got as far as its `then`.
-            (None, Some(failure), Phase::Forward) => Seen::Work {
+            (None, Some(failure), Phase::Forward) => Precondition::Work {
                 phase: failure.phase,
                 parking: None,
             },
-            (None, _, phase) => Seen::Work {
+            (None, _, phase) => Precondition::Work {
                 phase,
                 parking: None,
             },

@@ -6,7 +6,7 @@ use axum::extract::{Path, Query, State};
 use axum::response::Response;
 use maud::{Markup, html};
 use pavane::Error;
-use pavane::tools::protocol::{Name, RunId, Seen, Track};
+use pavane::tools::protocol::{Name, Precondition, RunId, Track};
 use serde_json::json;
 
 use super::parts::{ago, badge, parked_actions, saga_path, span};
@@ -64,7 +64,7 @@ async fn content(app: &App, kind: &str, id: &str, run: Option<RunId>) -> Result<
             h1.id { span.muted { (saga.summary.kind) " " } (saga.summary.id) }
             (badge(saga.summary.status.as_str()))
             @if let (None, Some(owner)) = (&track.decision, &saga.steps[0].service) {
-                .actions data-targets=(json!([[owner, { "kind": saga.summary.kind, "id": saga.summary.id }]])) data-seen=(json!(Seen::Run(saga.summary.run))) { button.danger data-action="abort" { "Abort" } }
+                .actions data-targets=(json!([[owner, { "kind": saga.summary.kind, "id": saga.summary.id }]])) data-seen=(json!(Precondition::Run(saga.summary.run))) { button.danger data-action="abort" { "Abort" } }
             }
         }
         p.facts {
