@@ -1,7 +1,7 @@
 //! The tracker's API.
 
 use anyhow::{Context, Result, bail};
-use pavane::tools::protocol::{Action, Json, Resolution, Seen};
+use pavane::tools::protocol::{Action, Json, Precondition, Resolution};
 use pavane_tracker::{Orders, Outcome};
 use reqwest::{Method, RequestBuilder, Url};
 use serde::Serialize;
@@ -118,7 +118,7 @@ impl Tracker {
         &self,
         Signature { why, by }: Signature,
         actions: Vec<(String, Action)>,
-        seen: Option<Seen>,
+        seen: Option<Precondition>,
     ) -> Result<Vec<Outcome>> {
         let mut outcomes = Vec::new();
         for actions in actions.chunks(ORDERS_AT_ONCE) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use pavane::tools::protocol::{Action, Seen, Status, Target};
+use pavane::tools::protocol::{Action, Precondition, Status, Target};
 use pavane_tracker::{EventDetail, SagaDetail, SagaList, SagaSummary, Search};
 
 use crate::client::{Ending, Signature, Tracker};
@@ -124,7 +124,7 @@ impl Command {
                 )];
                 output.outcomes(
                     &tracker
-                        .order(signature, actions, Some(Seen::Run(run)))
+                        .order(signature, actions, Some(Precondition::Run(run)))
                         .await?,
                 )
             }

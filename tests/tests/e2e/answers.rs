@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pavane::prelude::*;
 use pavane::sqlx;
-use pavane::tools::protocol::{Action, Order};
+use pavane::tools::protocol::{Action, OperatorCommand};
 use pavane::{Cancellation, Config, Error, Pool, Status};
 use pavane_tests::system::System;
 use pavane_tests::{eventually, with_consent};
@@ -266,7 +266,7 @@ async fn a_damaged_record_says_so_and_one_of_an_unknown_kind_is_left_alone() -> 
     })
     .await;
 
-    let abort = Order::new(
+    let abort = OperatorCommand::new(
         "test",
         "it is stuck",
         Action::Abort {

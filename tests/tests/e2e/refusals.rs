@@ -8,7 +8,7 @@ use async_nats::jetstream::{self, Context};
 use futures_util::StreamExt;
 use pavane::prelude::*;
 use pavane::sqlx::{self, Connection, SqliteConnection};
-use pavane::tools::protocol::{Action, Order, Target};
+use pavane::tools::protocol::{Action, OperatorCommand, Target};
 use pavane::{Config, Error};
 use pavane_tests::system::System;
 use pavane_tests::{eventually, with_consent};
@@ -107,7 +107,7 @@ async fn a_denied_event_is_parked_by_name_and_goes_out_on_a_retry() -> Result<()
     // A retry that comes before the server has reloaded is parked again.
     eventually("it is published", async || {
         for parked in service.parked(1).await.ok()? {
-            let order = Order::new(
+            let order = OperatorCommand::new(
                 "test",
                 "it is allowed now",
                 Action::Retry(Target::Job(parked.job)),

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::StreamExt;
 use pavane::prelude::*;
 use pavane::tools::Unanswered;
-use pavane::tools::protocol::{Action, Order, Resolution, Target};
+use pavane::tools::protocol::{Action, OperatorCommand, Resolution, Target};
 use pavane::{Config, Status};
 use pavane_tests::eventually;
 use pavane_tests::http::{self, client, get, send};
@@ -239,7 +239,7 @@ async fn a_tracker_that_was_down_for_longer_than_the_stream_learns_what_was_rele
     .await;
     system.kill(0);
     let job = Target::Job(vault.parked(1).await.unwrap().remove(0).job);
-    let order = Order::new("a", "b", Action::Resolve(job, Resolution::Done));
+    let order = OperatorCommand::new("a", "b", Action::Resolve(job, Resolution::Done));
     system
         .operator()
         .await
