@@ -1,6 +1,6 @@
 #![no_main]
 
-use pavane::tools::protocol::{Envelope, Timestamp, Track};
+use pavane::tools::protocol::{Envelope, Timestamp, TrackedSaga};
 
 /// A sound message, in which each line of the input replaces one header. The last line is the body.
 const SOUND: [(&str, &str); 10] = [
@@ -30,7 +30,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     ) else {
         return;
     };
-    let mut track = Track::new(event.saga.clone().unwrap());
+    let mut track = TrackedSaga::new(event.saga.clone().unwrap());
     track.fold(&event);
     let _ = (track.status(), track.waiting_for(), track.state(0));
     let mut headers = Vec::new();

@@ -150,14 +150,14 @@ async fn story(system: &System) -> Option<BTreeMap<(String, String), BTreeSet<uu
                 Signal::Succeeded { step, .. } | Signal::Rejected { step, .. } => {
                     Some(format!("step {step}"))
                 }
-                Signal::Decided { .. } => Some("verdict".into()),
+                Signal::Verdict { .. } => Some("verdict".into()),
                 Signal::Completed(step) | Signal::Compensated(step) if !is_repeat => {
                     Some(format!("settled {step}"))
                 }
                 _ => None,
             };
             let end = signal
-                .end(&saga.plan)
+                .settled_verdict(&saga.plan)
                 .map(|decision| format!("ended {}", *decision == RawVerdict::Commit));
             for what in what.into_iter().chain(end) {
                 story

@@ -68,7 +68,7 @@ pub struct SagaRef {
 
 /// The entity whose change an event reports.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Emitter {
+pub struct EmittingEntity {
     /// The entity's type.
     pub entity: Name,
     /// Its key.
@@ -93,7 +93,7 @@ pub struct Envelope {
     /// The key that it is addressed to.
     pub to: Option<Name>,
     /// The entity that emitted it.
-    pub emitter: Option<Emitter>,
+    pub emitter: Option<EmittingEntity>,
     /// The saga that it belongs to.
     pub saga: Option<SagaRef>,
     /// The step of that saga whose outcome it is.

@@ -134,7 +134,7 @@ pub fn check_token(token: &str) -> Result<(), IdError> {
 pub fn check_event_name(name: &str) -> Result<(), IdError> {
     if name.len() > MAX_NAME_BYTES || name.split('.').any(|token| check_token(token).is_err()) {
         Err(IdError::Name(name.into()))
-    } else if crate::Topic::of(name).is_own() {
+    } else if crate::Topic::of(name).is_internal() {
         Err(IdError::Reserved(name.into()))
     } else {
         Ok(())

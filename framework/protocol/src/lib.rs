@@ -31,7 +31,7 @@ mod wire;
 pub use command::{Action, OperatorCommand, Precondition, Resolution, Target, parked_job};
 pub use draft::{Spanned, StepDraft};
 pub use duration::{DurationError, parse_duration, parse_time_limit};
-pub use envelope::{Emitter, Envelope, Payload, SagaRef};
+pub use envelope::{EmittingEntity, Envelope, Payload, SagaRef};
 pub use id::{
     EventId, IdError, MAX_ID_BYTES, Name, RunId, Version, check_event_name, check_id, check_token,
 };
@@ -44,10 +44,10 @@ pub use owner::{Cancellation, Owner, OwnerOutput};
 pub use path::{escaped, saga_path};
 pub use plan::{MAX_STEPS, Plan, PlanError, PlanStep};
 pub use report::{SagaReport, StepProgress, StepReport};
-pub use signal::{Cause, RawVerdict, Signal, StepOutcome, Topic};
-pub use step::{Finish, ForwardResult, NextAction, Phase, Role, Step, VerdictMethods};
+pub use signal::{Cause, RawVerdict, Signal, StepOutcome, Topic, VerdictKind};
+pub use step::{Finish, ForwardResult, NextAction, Participant, Phase, Role, VerdictMethods};
 pub use step_set::{StepIndex, StepSet};
 pub use time::Timestamp;
 pub use trace::Trace;
-pub use track::{Status, StepState, Track, causal_order};
+pub use track::{Status, StepState, TrackedSaga, causal_order};
 pub use wire::{WireError, decode_attribute, encode_attribute, needs_newer_release};

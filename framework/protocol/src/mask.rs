@@ -158,8 +158,8 @@ mod tests {
             let cause = Cause::Rejected(payload("!pin", body));
             let signals = [
                 Signal::Cancel(cause.clone()),
-                Signal::Halt(cause.clone()),
-                Signal::Ended(RawVerdict::Abort(cause.clone())),
+                Signal::CancelPivot(cause.clone()),
+                Signal::Settled(RawVerdict::Abort(cause.clone())),
                 Signal::Rejected {
                     step: 1,
                     begun: false,

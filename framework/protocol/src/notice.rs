@@ -76,9 +76,11 @@ pub enum Notice {
         since: Timestamp,
     },
     /// An operator's order was carried out, or refused.
-    Answered {
+    #[serde(rename = "answered")]
+    CommandAnswered {
         /// The order's event.
-        order: EventId,
+        #[serde(rename = "order")]
+        command: EventId,
         /// Who gave it.
         by: String,
         /// Their reason.
@@ -95,13 +97,13 @@ pub enum Notice {
 
 impl Notice {
     /// The last word of the name of the event that carries this.
-    pub fn word(&self) -> &'static str {
+    pub fn name(&self) -> &'static str {
         match self {
             Self::Failed(_) => "failed",
             Self::Parked(_) => "parked",
             Self::Unparked(_) => "unparked",
             Self::Claimed { .. } => "claimed",
-            Self::Answered { .. } => "answered",
+            Self::CommandAnswered { .. } => "answered",
             Self::Manifest(_) => "manifest",
         }
     }

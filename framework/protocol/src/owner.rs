@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cause, Plan, RawVerdict, Signal, StepIndex, StepSet, Timestamp};
+use crate::{Cause, Plan, RawVerdict, Signal, StepIndex, StepSet, Timestamp, VerdictKind};
 
 /// What the owner has to pass on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -72,7 +72,7 @@ impl Owner {
             .map(|at| (None, at))
             .into_iter()
             .chain(first)
-            .filter(|_| !plan.is_firm())
+            .filter(|_| !plan.is_irrevocable())
             .collect();
         Self {
             stage: Stage::Running,
@@ -88,15 +88,15 @@ impl Owner {
     }
 
     /// The verdict, once there is one.
-    pub fn decision(&self) -> Option<&RawVerdict> {
+    pub fn verdict(&self) -> Option<&RawVerdict> {
         match &self.stage {
-            Stage::Decided(decision) | Stage::Ended(decision) => Some(decision),
+            Stage::Decided(verdict) | Stage::Ended(verdict) => Some(verdict),
             _ => None,
         }
     }
 
     /// Whether every step is settled.
-    pub fn has_ended(&self) -> bool {
+    pub fn is_settled(&self) -> bool {
         matches!(self.stage, Stage::Ended(_))
     }
 
@@ -110,7 +110,7 @@ impl Owner {
     }
 
     /// Takes in a signal of this run.
-    pub fn hear(
+    pub fn receive(
         &mut self,
         plan: &Plan,
         signal: &Signal,
@@ -175,9 +175,9 @@ impl Owner {
         now: Timestamp,
         says: &mut Vec<OwnerOutput>,
     ) -> Cancellation {
-        if matches!(self.decision(), Some(RawVerdict::Abort(_))) {
+        if matches!(self.verdict(), Some(RawVerdict::Abort(_))) {
             return Cancellation::Aborted;
-        } else if !self.is_open() || plan.is_firm() {
+        } else if !self.is_open() || plan.is_irrevocable() {
             return Cancellation::TooLate;
         }
         match plan.pivot() {
@@ -192,7 +192,7 @@ impl Owner {
                 if self.stage == Stage::Running {
                     self.stage = Stage::Halting;
                     self.overdue_at.get_or_insert(now + self.patience);
-                    says.push(OwnerOutput::Signal(Signal::Halt(cause)));
+                    says.push(OwnerOutput::Signal(Signal::CancelPivot(cause)));
                 }
                 Cancellation::Pending
             }
@@ -200,7 +200,7 @@ impl Owner {
     }
 
     /// Aborts a saga whose request has not come, so that no step has anything to do.
-    pub fn forestall(
+    pub fn abort_before_start(
         &mut self,
         plan: &Plan,
         cause: Cause,
@@ -212,14 +212,14 @@ impl Owner {
 
     /// The verdict, with the steps that are settled by now, for those who may have missed it.
     pub fn reminder(&self) -> Option<Signal> {
-        Some(Signal::Decided {
-            decision: self.decision()?.clone(),
+        Some(Signal::Verdict {
+            verdict: self.verdict()?.clone(),
             settled: self.settled,
         })
     }
 
     /// Whether the pivot has been asked to reject, and has not answered.
-    pub fn is_halting(&self) -> bool {
+    pub fn is_waiting_for_pivot(&self) -> bool {
         self.stage == Stage::Halting && !self.has_pivot_begun
     }
 
@@ -238,16 +238,16 @@ impl Owner {
     }
 
     /// Gives a child its parent's verdict.
-    pub fn inherit(
+    pub fn receive_parent_verdict(
         &mut self,
         plan: &Plan,
-        commit: bool,
+        verdict: VerdictKind,
         now: Timestamp,
         says: &mut Vec<OwnerOutput>,
     ) {
-        match (&self.stage, commit) {
-            (Stage::Ready, true) => self.commit(plan, now, says),
-            (Stage::Running | Stage::Ready, false) => {
+        match (&self.stage, verdict) {
+            (Stage::Ready, VerdictKind::Commit) => self.commit(plan, now, says),
+            (Stage::Running | Stage::Ready, VerdictKind::Abort) => {
                 self.decide(
                     plan,
                     RawVerdict::Abort(Cause::Parent),
@@ -278,7 +278,7 @@ impl Owner {
             );
         }
         if self.overdue_at.take_if(|at| *at <= now).is_some() {
-            let done = if self.decision().is_some() {
+            let done = if self.verdict().is_some() {
                 self.settled
             } else {
                 self.succeeded
@@ -303,7 +303,10 @@ impl Owner {
         let succeeded = self.succeeded;
         self.deadlines
             .retain(|&(step, _)| step.is_none_or(|step| !succeeded.contains(step)));
-        for step in (plan.all() - succeeded).iter().filter(|_| !plan.is_firm()) {
+        for step in (plan.all() - succeeded)
+            .iter()
+            .filter(|_| !plan.is_irrevocable())
+        {
             let planned = plan.step(step);
             if let Some(limit) = planned.deadline
                 && succeeded.covers(planned.parents)
@@ -336,16 +339,16 @@ impl Owner {
     fn decide(
         &mut self,
         plan: &Plan,
-        decision: RawVerdict,
+        verdict: RawVerdict,
         settled: StepSet,
         now: Timestamp,
         says: &mut Vec<OwnerOutput>,
     ) {
-        says.push(OwnerOutput::Signal(Signal::Decided {
-            decision: decision.clone(),
+        says.push(OwnerOutput::Signal(Signal::Verdict {
+            verdict: verdict.clone(),
             settled,
         }));
-        self.stage = Stage::Decided(decision);
+        self.stage = Stage::Decided(verdict);
         self.settled = settled;
         self.deadlines.clear();
         self.overdue_at = Some(now + self.patience);
@@ -353,11 +356,11 @@ impl Owner {
     }
 
     fn end_if_settled(&mut self, plan: &Plan, says: &mut Vec<OwnerOutput>) {
-        if let Stage::Decided(decision) = &self.stage
+        if let Stage::Decided(verdict) = &self.stage
             && self.settled.covers(plan.all())
         {
-            says.push(OwnerOutput::Signal(Signal::Ended(decision.clone())));
-            self.stage = Stage::Ended(decision.clone());
+            says.push(OwnerOutput::Signal(Signal::Settled(verdict.clone())));
+            self.stage = Stage::Ended(verdict.clone());
             self.overdue_at = None;
         }
     }

@@ -111,7 +111,7 @@ impl Plan {
     }
 
     /// The same plan for a child that runs past its parent's point of no return, and so may not abort itself.
-    pub fn made_firm(&self) -> Self {
+    pub fn to_irrevocable(&self) -> Self {
         let Shape {
             steps, ancestors, ..
         } = &*self.0;
@@ -125,7 +125,7 @@ impl Plan {
     }
 
     /// Whether the saga may not abort itself.
-    pub fn is_firm(&self) -> bool {
+    pub fn is_irrevocable(&self) -> bool {
         self.0.firm
     }
 
@@ -187,7 +187,7 @@ impl Plan {
 
     /// Whether a rejection by this step always comes before the point of no return.
     pub fn may_reject(&self, step: StepIndex) -> bool {
-        !self.is_firm()
+        !self.is_irrevocable()
             && self
                 .pivot()
                 .is_none_or(|pivot| pivot == step || self.ancestors(pivot).contains(step))
@@ -264,7 +264,7 @@ fn read(text: &str) -> Result<Plan, PlanError> {
     });
     let plan = Plan::new(steps.collect::<Result<_, _>>()?)?;
     Ok(if text.starts_with('!') {
-        plan.made_firm()
+        plan.to_irrevocable()
     } else {
         plan
     })

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::step::Forward;
-use crate::{EventId, Name, Owner, RawVerdict, RunId, SagaRef, Step, StepSet, Timestamp};
+use crate::{EventId, Name, Owner, Participant, RawVerdict, RunId, SagaRef, StepSet, Timestamp};
 
 /// A saga, as its owner's store holds it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,11 +13,13 @@ pub struct SagaReport {
     /// When it was started.
     pub started: Timestamp,
     /// The verdict. A rejection in it has its name alone.
-    pub decision: Option<RawVerdict>,
+    #[serde(rename = "decision")]
+    pub verdict: Option<RawVerdict>,
     /// The steps that have nothing more to do about the verdict.
     pub settled: StepSet,
     /// When every step was settled.
-    pub ended: Option<Timestamp>,
+    #[serde(rename = "ended")]
+    pub settled_at: Option<Timestamp>,
 }
 
 /// One step of one run, as its service's store holds it.
@@ -56,7 +58,7 @@ impl Owner {
     }
 }
 
-impl Step {
+impl Participant {
     /// How far its forward phase has got.
     pub fn progress(&self) -> StepProgress {
         match self.forward {

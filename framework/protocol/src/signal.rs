@@ -54,6 +54,25 @@ pub enum RawVerdict {
     Abort(Cause),
 }
 
+impl RawVerdict {
+    /// Whether this is a commit or an abort.
+    pub fn kind(&self) -> VerdictKind {
+        match self {
+            Self::Commit => VerdictKind::Commit,
+            Self::Abort(_) => VerdictKind::Abort,
+        }
+    }
+}
+
+/// A verdict without the cause of an abort.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum VerdictKind {
+    /// The saga is committed.
+    Commit,
+    /// The saga is aborted.
+    Abort,
+}
+
 /// What a user's event means for the step that emitted it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -98,11 +117,14 @@ pub enum Signal {
     /// A participant asks the owner to abort.
     Cancel(Cause),
     /// The owner asks the pivot to reject.
-    Halt(Cause),
+    #[serde(rename = "halt")]
+    CancelPivot(Cause),
     /// The owner's verdict.
-    Decided {
+    #[serde(rename = "decided")]
+    Verdict {
         /// Commit or abort.
-        decision: RawVerdict,
+        #[serde(rename = "decision")]
+        verdict: RawVerdict,
         /// The steps that have nothing to do about it.
         settled: StepSet,
     },
@@ -113,38 +135,62 @@ pub enum Signal {
     /// The saga is taking too long, and awaits these steps.
     Overdue(StepSet),
     /// Every step is settled.
-    Ended(RawVerdict),
+    #[serde(rename = "ended")]
+    Settled(RawVerdict),
 }
 
 impl Signal {
+    /// The name of [`Self::Succeeded`].
+    pub const SUCCEEDED: &'static str = "succeeded";
+    /// The name of [`Self::Rejected`].
+    pub const REJECTED: &'static str = "rejected";
+    /// The name of [`Self::Waiting`].
+    pub const WAITING: &'static str = "waiting";
+    /// The name of [`Self::Cancel`].
+    pub const CANCEL: &'static str = "cancel";
+    /// The name of [`Self::Completed`].
+    pub const COMPLETED: &'static str = "completed";
+    /// The name of [`Self::Compensated`].
+    pub const COMPENSATED: &'static str = "compensated";
+    /// The name of [`Self::Overdue`].
+    pub const OVERDUE: &'static str = "overdue";
+    /// The name of [`Self::CancelPivot`].
+    pub const CANCEL_PIVOT: &'static str = "halt";
+    /// The name of a [`Self::Verdict`] that commits.
+    pub const COMMITTED: &'static str = "committed";
+    /// The name of a [`Self::Verdict`] that aborts.
+    pub const ABORTED: &'static str = "aborted";
+    /// The name of [`Self::Settled`].
+    pub const SETTLED: &'static str = "ended";
+
     /// The last word of the name of the event that carries this.
-    pub fn word(&self) -> &'static str {
+    pub fn name(&self) -> &'static str {
         match self {
-            Self::Succeeded { .. } => "succeeded",
-            Self::Rejected { .. } => "rejected",
-            Self::Waiting { .. } => "waiting",
-            Self::Cancel(_) => "cancel",
-            Self::Halt(_) => "halt",
-            Self::Decided {
-                decision: RawVerdict::Commit,
+            Self::Succeeded { .. } => Self::SUCCEEDED,
+            Self::Rejected { .. } => Self::REJECTED,
+            Self::Waiting { .. } => Self::WAITING,
+            Self::Cancel(_) => Self::CANCEL,
+            Self::CancelPivot(_) => Self::CANCEL_PIVOT,
+            Self::Verdict {
+                verdict: RawVerdict::Commit,
                 ..
-            } => "committed",
-            Self::Decided { .. } => "aborted",
-            Self::Completed(_) => "completed",
-            Self::Compensated(_) => "compensated",
-            Self::Overdue(_) => "overdue",
-            Self::Ended(_) => "ended",
+            } => Self::COMMITTED,
+            Self::Verdict { .. } => Self::ABORTED,
+            Self::Completed(_) => Self::COMPLETED,
+            Self::Compensated(_) => Self::COMPENSATED,
+            Self::Overdue(_) => Self::OVERDUE,
+            Self::Settled(_) => Self::SETTLED,
         }
     }
 
     /// The verdict, if this says that the saga has ended. A commit that leaves no step anything to do says so itself.
-    pub fn end(&self, plan: &Plan) -> Option<&RawVerdict> {
+    pub fn settled_verdict(&self, plan: &Plan) -> Option<&RawVerdict> {
         match self {
-            Self::Decided {
-                decision: commit @ RawVerdict::Commit,
+            Self::Verdict {
+                verdict: commit @ RawVerdict::Commit,
                 settled,
             } if settled.covers(plan.all()) => Some(commit),
-            Self::Ended(decision) => Some(decision),
+            Self::Settled(verdict) => Some(verdict),
             _ => None,
         }
     }
@@ -171,10 +217,10 @@ pub enum Topic<'a> {
     Saga {
         /// The saga's kind.
         kind: &'a str,
-        /// See [`Signal::word`].
-        word: &'a str,
+        /// See [`Signal::name`].
+        signal: &'a str,
     },
-    /// `<source>.pavane.verdict.<kind>`: a [`Signal::Decided`] that is said again, for steps and guests alone.
+    /// `<source>.pavane.verdict.<kind>`: a [`Signal::Verdict`] that is said again, for steps and guests alone.
     Verdict(&'a str),
     /// `<source>.pavane.order.<service>`: an operator's [`OperatorCommand`](crate::OperatorCommand) to that service.
     OperatorCommand(&'a str),
@@ -190,7 +236,9 @@ impl<'a> Topic<'a> {
     pub fn of(name: &'a str) -> Self {
         let mut words = name.splitn(5, '.').skip(1);
         match [(); 4].map(|()| words.next()) {
-            [Some("pavane"), Some("saga"), Some(kind), Some(word)] => Self::Saga { kind, word },
+            [Some("pavane"), Some("saga"), Some(kind), Some(word)] => {
+                Self::Saga { kind, signal: word }
+            }
             [Some("pavane"), Some("verdict"), Some(kind), None] => Self::Verdict(kind),
             [Some("pavane"), Some("order"), Some(service), None] => Self::OperatorCommand(service),
             [Some("pavane"), word, ..] => Self::Notice(word.unwrap_or_default()),
@@ -199,7 +247,7 @@ impl<'a> Topic<'a> {
     }
 
     /// Whether Pavane defines the event.
-    pub fn is_own(self) -> bool {
+    pub fn is_internal(self) -> bool {
         !matches!(self, Self::User(_))
     }
 
@@ -207,7 +255,9 @@ impl<'a> Topic<'a> {
     pub fn name(self, source: &str) -> Name {
         match self {
             Self::User(name) => name.into(),
-            Self::Saga { kind, word } => format_compact!("{source}.pavane.saga.{kind}.{word}"),
+            Self::Saga { kind, signal: word } => {
+                format_compact!("{source}.pavane.saga.{kind}.{word}")
+            }
             Self::Verdict(kind) => format_compact!("{source}.pavane.verdict.{kind}"),
             Self::OperatorCommand(service) => format_compact!("{source}.pavane.order.{service}"),
             Self::Notice(word) => format_compact!("{source}.pavane.{word}"),

@@ -1,11 +1,11 @@
 //! A participant's state machine, for one step or guest of one saga.
 //!
-//! Signals only add to what a [`Step`] knows, and [`Step::next`] derives the work from that. So their order and number
+//! Signals only add to what a [`Participant`] knows, and [`Participant::next_action`] derives the work from that. So their order and number
 //! do not matter.
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cause, Plan, RawVerdict, Signal, StepIndex, StepSet};
+use crate::{Cause, Plan, RawVerdict, Signal, StepIndex, StepSet, VerdictKind};
 
 /// Which of a handler's methods.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -135,9 +135,9 @@ pub enum NextAction {
     Finish,
     /// End the forward phase with this rejection, without running anything.
     Reject(Cause),
-    /// Pass the verdict to the child saga: `true` for a commit. Then call [`Step::told_child`].
-    TellChild(bool),
-    /// Publish this. Then call [`Step::announced`].
+    /// Pass the verdict to the child saga. Then call [`Participant::verdict_sent_to_child`].
+    SendVerdictToChild(VerdictKind),
+    /// Publish this. Then call [`Participant::announced`].
     Announce(Signal),
 }
 
@@ -161,7 +161,7 @@ pub(crate) enum Child {
 
 /// What one step or guest knows of one saga.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Step {
+pub struct Participant {
     pub(crate) invited: bool,
     pub(crate) arrived: StepSet,
     pub(crate) completing: StepSet,
@@ -181,14 +181,14 @@ pub struct Step {
     pub(crate) announced: bool,
 }
 
-impl Step {
+impl Participant {
     /// The request of a first step, or the event of a guest, has come.
-    pub fn invite(&mut self) {
+    pub fn trigger(&mut self) {
         self.invited = true;
     }
 
     /// Takes in a signal of this run.
-    pub fn hear(&mut self, role: &Role, signal: &Signal) {
+    pub fn receive(&mut self, role: &Role, signal: &Signal) {
         match signal {
             &Signal::Succeeded {
                 step, completing, ..
@@ -196,11 +196,11 @@ impl Step {
                 self.arrived |= StepSet::of(step);
                 self.completing |= completing;
             }
-            Signal::Halt(cause) if role.pivot && self.halt.is_none() => {
+            Signal::CancelPivot(cause) if role.pivot && self.halt.is_none() => {
                 self.halt = Some(cause.clone())
             }
-            Signal::Decided { decision, settled } if self.committed.is_none() => {
-                self.committed = Some(*decision == RawVerdict::Commit);
+            Signal::Verdict { verdict, settled } if self.committed.is_none() => {
+                self.committed = Some(*verdict == RawVerdict::Commit);
                 self.settled |= *settled;
             }
             &Signal::Compensated(step) if role.children.contains(step) => {
@@ -211,21 +211,21 @@ impl Step {
     }
 
     /// Takes in a verdict that is said again. If the owner has missed the step's settlement, it is announced again.
-    pub fn hear_again(&mut self, role: &Role, verdict: &Signal) {
-        self.hear(role, verdict);
-        if let Signal::Decided { settled, .. } = verdict {
+    pub fn receive_reminder(&mut self, role: &Role, verdict: &Signal) {
+        self.receive(role, verdict);
+        if let Signal::Verdict { settled, .. } = verdict {
             self.settled |= *settled;
             self.announced &= role.index.is_none_or(|index| settled.contains(index));
         }
     }
 
     /// The work that is called for. Asking changes nothing, so a failed attempt is simply asked for again.
-    pub fn next(&self, role: &Role) -> Option<NextAction> {
+    pub fn next_action(&self, role: &Role) -> Option<NextAction> {
         if self.in_flight || self.announced {
             return None;
         } else if role.index.is_some_and(|index| self.settled.contains(index)) {
             // Only if another store has answered for the step can it have run, and yet be excused from an abort.
-            let must_undo = self.is_fenced() && (self.begun || self.forward == Forward::Succeeded);
+            let must_undo = self.is_aborted() && (self.begun || self.forward == Forward::Succeeded);
             return self
                 .close(role.methods.compensates, Phase::Compensate)
                 .flatten()
@@ -273,30 +273,36 @@ impl Step {
     /// What it takes to carry out the verdict, or `None` once that is done.
     fn close(&self, has_method: bool, phase: Phase) -> Option<Option<NextAction>> {
         match self.child {
-            Some(Child::Running) => Some(Some(NextAction::TellChild(phase == Phase::Complete))),
+            Some(Child::Running) => Some(Some(NextAction::SendVerdictToChild(
+                if phase == Phase::Complete {
+                    VerdictKind::Commit
+                } else {
+                    VerdictKind::Abort
+                },
+            ))),
             Some(Child::Told) => Some(None),
             _ => (has_method && !self.closed).then_some(Some(NextAction::Run(phase))),
         }
     }
 
     /// An attempt leaves the turn. This is the begun mark, and must be committed before the call.
-    pub fn depart(&mut self) {
+    pub fn start_call(&mut self) {
         self.in_flight = true;
     }
 
     /// The attempt in flight failed, timed out or was lost. It may have had an effect.
-    pub fn lose(&mut self) {
+    pub fn call_failed(&mut self) {
         self.begun |= self.in_flight && self.forward == Forward::Idle;
         self.in_flight = false;
     }
 
     /// Whether the attempt that has departed should not be made after all.
-    pub fn is_called_off(&self) -> bool {
-        self.forward == Forward::Idle && (self.is_fenced() || (self.halt.is_some() && !self.begun))
+    pub fn should_skip_call(&self) -> bool {
+        self.forward == Forward::Idle && (self.is_aborted() || (self.halt.is_some() && !self.begun))
     }
 
     /// The attempt that had departed was never made.
-    pub fn recall(&mut self) {
+    pub fn call_not_made(&mut self) {
         self.in_flight = false;
     }
 
@@ -309,7 +315,7 @@ impl Step {
     pub fn begun_pivot(&self, role: &Role) -> Option<Signal> {
         let step = role
             .index
-            .filter(|_| role.pivot && self.begun && self.is_open() && !self.is_fenced())?;
+            .filter(|_| role.pivot && self.begun && self.is_open() && !self.is_aborted())?;
         Some(Signal::Waiting {
             step,
             child: None,
@@ -329,7 +335,7 @@ impl Step {
 
     /// Whether a result from outside can no longer come to be used.
     pub fn has_no_use_for_result(&self) -> bool {
-        !self.is_open() || (self.is_fenced() && !self.begun && !self.in_flight)
+        !self.is_open() || (self.is_aborted() && !self.begun && !self.in_flight)
     }
 
     /// Whether an attempt is running outside the turn.
@@ -339,7 +345,7 @@ impl Step {
 
     /// Breaks the protocol by clearing the begun mark, to show that the checkers notice.
     #[doc(hidden)]
-    pub fn unbegin(&mut self) {
+    pub fn forget_call(&mut self) {
         self.in_flight = false;
     }
 
@@ -349,7 +355,7 @@ impl Step {
     }
 
     /// Ends the forward phase, and returns what to tell the others. A fenced step or a guest tells them nothing.
-    pub fn end(&mut self, role: &Role, ending: ForwardResult) -> Option<Signal> {
+    pub fn end_forward(&mut self, role: &Role, ending: ForwardResult) -> Option<Signal> {
         self.in_flight = false;
         self.forward = match ending {
             // An earlier attempt may have done what this one found no need for.
@@ -392,7 +398,7 @@ impl Step {
     }
 
     /// The compensation or completion has run.
-    pub fn closed(&mut self) {
+    pub fn verdict_carried_out(&mut self) {
         self.in_flight = false;
         self.closed = true;
     }
@@ -433,12 +439,12 @@ impl Step {
     }
 
     /// Whether the saga is known to be aborted.
-    pub fn is_fenced(&self) -> bool {
+    pub fn is_aborted(&self) -> bool {
         self.committed == Some(false)
     }
 
-    /// See [`NextAction::TellChild`].
-    pub fn told_child(&mut self) {
+    /// See [`NextAction::SendVerdictToChild`].
+    pub fn verdict_sent_to_child(&mut self) {
         self.child = Some(Child::Told);
     }
 
@@ -450,7 +456,7 @@ impl Step {
     }
 
     /// The child is settled.
-    pub fn child_ended(&mut self) {
+    pub fn child_settled(&mut self) {
         self.child = Some(Child::Ended);
     }
 }

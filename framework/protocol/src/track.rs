@@ -86,19 +86,19 @@ words! {
 
 /// One run of a saga, as its events tell it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Track {
+pub struct TrackedSaga {
     /// Which saga.
     pub saga: SagaRef,
     /// The time of its first event.
     pub started: Timestamp,
     /// The verdict.
-    pub decision: Option<RawVerdict>,
+    pub verdict: Option<RawVerdict>,
     /// When every step was settled.
-    pub ended: Option<Timestamp>,
+    pub settled_at: Option<Timestamp>,
     /// The service that was heard for each step.
     pub services: BTreeMap<StepIndex, Name>,
     /// When each step succeeded or rejected.
-    pub answered: BTreeMap<StepIndex, Timestamp>,
+    pub answered_at: BTreeMap<StepIndex, Timestamp>,
     /// The id of the earliest trace, with the time of the event that carried it.
     pub trace: Option<(Timestamp, Name)>,
     /// The steps that succeeded or were skipped.
@@ -121,16 +121,16 @@ pub struct Track {
     pub unparked: BTreeSet<EventId>,
 }
 
-impl Track {
+impl TrackedSaga {
     /// A run of which nothing is known.
     pub fn new(saga: SagaRef) -> Self {
         Self {
             saga,
             started: Timestamp::MAX,
-            decision: None,
-            ended: None,
+            verdict: None,
+            settled_at: None,
             services: BTreeMap::new(),
-            answered: BTreeMap::new(),
+            answered_at: BTreeMap::new(),
             trace: None,
             succeeded: StepSet::EMPTY,
             skipped: StepSet::EMPTY,
@@ -162,13 +162,13 @@ impl Track {
             if !matches!(signal, Signal::Cancel(_)) {
                 self.served(signal.step().unwrap_or(0), &event.source);
             }
-            self.hear(signal, event.time);
-        } else if let (Topic::Verdict(_), Ok(verdict @ Signal::Decided { .. })) =
+            self.receive(signal, event.time);
+        } else if let (Topic::Verdict(_), Ok(verdict @ Signal::Verdict { .. })) =
             (event.topic(), event.payload.body.parse())
         {
             // A verdict that is said again after the saga's end does not tell when that was.
-            if verdict.end(&self.saga.plan).is_none() {
-                self.hear(verdict, event.time);
+            if verdict.settled_verdict(&self.saga.plan).is_none() {
+                self.receive(verdict, event.time);
             }
         } else if let (Topic::Notice(_), Ok(notice)) = (event.topic(), event.payload.body.parse()) {
             match notice {
@@ -182,7 +182,7 @@ impl Track {
                     }
                 }
                 Notice::Unparked(parked) => _ = self.unparked.insert(parked),
-                Notice::Answered {
+                Notice::CommandAnswered {
                     intervention: Some(intervention),
                     ..
                 } => {
@@ -199,7 +199,7 @@ impl Track {
     }
 
     /// Takes in what the owner's store holds of this run.
-    pub fn recall(&mut self, owner: &Name, report: &SagaReport) {
+    pub fn merge_owner_report(&mut self, owner: &Name, report: &SagaReport) {
         if report.saga.plan != self.saga.plan {
             return;
         }
@@ -207,16 +207,16 @@ impl Track {
         self.started = self.started.min(report.started);
         self.settled |= report.settled & self.saga.plan.all();
         // A verdict from the stream is kept, since it has the rejection's body.
-        if self.decision.is_none() {
-            self.decision.clone_from(&report.decision);
+        if self.verdict.is_none() {
+            self.verdict.clone_from(&report.verdict);
         }
-        if let Some(ended) = report.ended {
-            keep_least(&mut self.ended, ended);
+        if let Some(settled_at) = report.settled_at {
+            keep_least(&mut self.settled_at, settled_at);
         }
     }
 
     /// Takes in what a service's store holds of one step of this run.
-    pub fn recall_step(&mut self, service: &Name, report: &StepReport) {
+    pub fn merge_step_report(&mut self, service: &Name, report: &StepReport) {
         let Some(step) = self.saga.plan.find(&report.step) else {
             return;
         };
@@ -246,16 +246,16 @@ impl Track {
         }
     }
 
-    fn hear(&mut self, signal: Signal, time: Timestamp) {
+    fn receive(&mut self, signal: Signal, time: Timestamp) {
         let plan = &self.saga.plan;
         if let Signal::Succeeded { step, .. } | Signal::Rejected { step, .. } = signal {
-            self.answered
+            self.answered_at
                 .entry(step)
                 .and_modify(|known| *known = time.min(*known))
                 .or_insert(time);
         }
-        if signal.end(plan).is_some() {
-            keep_least(&mut self.ended, time);
+        if signal.settled_verdict(plan).is_some() {
+            keep_least(&mut self.settled_at, time);
         }
         match signal {
             Signal::Succeeded { step, skipped, .. } => {
@@ -268,19 +268,19 @@ impl Track {
             }
             Signal::Rejected { step, .. } => self.rejected |= StepSet::of(step),
             Signal::Waiting { step, .. } => self.waiting |= StepSet::of(step),
-            Signal::Decided { decision, settled } => {
-                self.decision = Some(decision);
+            Signal::Verdict { verdict, settled } => {
+                self.verdict = Some(verdict);
                 self.settled |= settled & plan.all();
             }
             Signal::Completed(step) | Signal::Compensated(step) => {
                 self.settled |= StepSet::of(step)
             }
             Signal::Overdue(_) => self.overdue = true,
-            Signal::Ended(decision) => {
-                self.decision = Some(decision);
+            Signal::Settled(verdict) => {
+                self.verdict = Some(verdict);
                 self.settled = plan.all();
             }
-            Signal::Cancel(_) | Signal::Halt(_) => {}
+            Signal::Cancel(_) | Signal::CancelPivot(_) => {}
         }
     }
 
@@ -288,7 +288,7 @@ impl Track {
     pub fn triggered(&self, step: StepIndex) -> Option<Timestamp> {
         let mut parents = self.saga.plan.step(step).parents.iter();
         parents.try_fold(self.started, |latest, parent| {
-            Some(latest.max(*self.answered.get(&parent)?))
+            Some(latest.max(*self.answered_at.get(&parent)?))
         })
     }
 
@@ -309,7 +309,7 @@ impl Track {
 
     /// The phase of the steps that it waits for.
     pub fn phase(&self) -> Phase {
-        match self.decision {
+        match self.verdict {
             None => Phase::Forward,
             Some(RawVerdict::Commit) => Phase::Complete,
             Some(RawVerdict::Abort(_)) => Phase::Compensate,
@@ -318,7 +318,7 @@ impl Track {
 
     /// Where the saga stands.
     pub fn status(&self) -> Status {
-        match (&self.decision, self.ended) {
+        match (&self.verdict, self.settled_at) {
             (Some(RawVerdict::Commit), Some(_)) => Status::Completed,
             (Some(RawVerdict::Abort(_)), Some(_)) => Status::Compensated,
             _ if self.overdue || !self.parked().is_empty() => Status::NeedsAttention,
@@ -332,7 +332,7 @@ impl Track {
     pub fn waiting_for(&self) -> StepSet {
         let plan = &self.saga.plan;
         let unsettled = plan.all() - self.settled;
-        let ready = |step: &StepIndex| match self.decision {
+        let ready = |step: &StepIndex| match self.verdict {
             None => {
                 self.succeeded.covers(plan.step(*step).parents) && !self.succeeded.contains(*step)
             }
@@ -342,7 +342,7 @@ impl Track {
             }
         };
         match (
-            &self.decision,
+            &self.verdict,
             unsettled.iter().filter(ready).collect::<StepSet>(),
         ) {
             // With every step done or one rejected, it is the owner's move.
@@ -355,7 +355,7 @@ impl Track {
     pub fn state(&self, step: StepIndex) -> StepState {
         let has = |set: StepSet| set.contains(step);
         let ran = has(self.succeeded | self.waiting);
-        match &self.decision {
+        match &self.verdict {
             _ if has(self.parked()) => StepState::Parked,
             _ if has(self.discarded) => StepState::Discarded,
             _ if has(self.skipped) => StepState::Skipped,

@@ -9,8 +9,8 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_enco
 
 use crate::trace::TraceHeaders;
 use crate::{
-    Emitter, Envelope, EventId, Json, Payload, SagaRef, StepIndex, StepOutcome, StepSet, Timestamp,
-    Trace, Version, check_id, check_token,
+    EmittingEntity, Envelope, EventId, Json, Payload, SagaRef, StepIndex, StepOutcome, StepSet,
+    Timestamp, Trace, Version, check_id, check_token,
 };
 
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
@@ -192,7 +192,7 @@ impl Envelope {
         if let Some(to) = &self.to {
             put("ce-partitionkey", encode_attribute(to).into());
         }
-        if let Some(Emitter {
+        if let Some(EmittingEntity {
             entity,
             key,
             version,
@@ -320,11 +320,11 @@ fn read_id(text: &str) -> Result<crate::Name, crate::IdError> {
     check_id(text).map(|()| text.into())
 }
 
-fn read_emitter(text: &str) -> Option<Emitter> {
+fn read_emitter(text: &str) -> Option<EmittingEntity> {
     let mut parts = text.splitn(3, ';');
     let (entity, version, key) = (parts.next()?, parts.next()?, parts.next()?);
     check_token(entity).ok()?;
-    Some(Emitter {
+    Some(EmittingEntity {
         entity: entity.into(),
         version: Version(version.parse().ok()?),
         key: key.into(),

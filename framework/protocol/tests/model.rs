@@ -32,8 +32,8 @@ struct World {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-struct Participant {
-    step: Step,
+struct Member {
+    step: Participant,
     /// The truth in the outside world, which the step may not know.
     has_effect: bool,
     succeeded: bool,
@@ -43,7 +43,7 @@ struct Participant {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct State {
     owners: Vec<Option<Owner>>,
-    parts: Vec<Participant>,
+    parts: Vec<Member>,
     /// Sorted, so that equal sets are equal states.
     signals: Vec<(usize, Signal)>,
     breach: Option<&'static str>,
@@ -111,7 +111,7 @@ impl World {
     }
 
     fn publish(&self, state: &mut State, saga: usize, signal: Signal) {
-        let is_verdict = |signal: &Signal| matches!(signal, Signal::Decided { .. });
+        let is_verdict = |signal: &Signal| matches!(signal, Signal::Verdict { .. });
         if is_verdict(&signal)
             && state
                 .signals
@@ -122,7 +122,7 @@ impl World {
         }
         if !matches!(
             signal,
-            Signal::Waiting { .. } | Signal::Overdue(_) | Signal::Ended(_)
+            Signal::Waiting { .. } | Signal::Overdue(_) | Signal::Settled(_)
         ) {
             state.signals.push((saga, signal));
             state
@@ -147,12 +147,12 @@ impl World {
             let parent = (saga == 1).then(|| self.find(|part| part.kind == Kind::Parent));
             match (&said, parent) {
                 (OwnerOutput::Ready, Some(at)) => state.parts[at].step.child_ready(),
-                (OwnerOutput::Signal(Signal::Ended(_)), Some(at)) => {
-                    state.parts[at].step.child_ended()
+                (OwnerOutput::Signal(Signal::Settled(_)), Some(at)) => {
+                    state.parts[at].step.child_settled()
                 }
                 (
-                    OwnerOutput::Signal(Signal::Decided {
-                        decision: RawVerdict::Abort(_),
+                    OwnerOutput::Signal(Signal::Verdict {
+                        verdict: RawVerdict::Abort(_),
                         ..
                     }),
                     Some(at),
@@ -174,14 +174,14 @@ impl World {
             && part.kind != Kind::Parent;
         if ending == ForwardResult::Spawned {
             let plan = if part.role.must_succeed() {
-                self.plans[1].made_firm()
+                self.plans[1].to_irrevocable()
             } else {
                 self.plans[1].clone()
             };
             state.owners[1] = owner(&plan, true);
-            state.parts[self.find(|part| part.saga == 1)].step.invite();
+            state.parts[self.find(|part| part.saga == 1)].step.trigger();
         }
-        if let Some(signal) = state.parts[at].step.end(&part.role, ending) {
+        if let Some(signal) = state.parts[at].step.end_forward(&part.role, ending) {
             self.publish(state, part.saga, signal);
         }
     }
@@ -198,15 +198,15 @@ impl World {
     fn is_decided(&self, state: &State, saga: usize, commit: bool) -> bool {
         state.owners[saga]
             .as_ref()
-            .and_then(Owner::decision)
-            .is_some_and(|decision| (*decision == RawVerdict::Commit) == commit)
+            .and_then(Owner::verdict)
+            .is_some_and(|verdict| (*verdict == RawVerdict::Commit) == commit)
     }
 
     fn follow(&self, state: &mut State, at: usize) -> Option<()> {
         let part = &self.parts[at];
-        match state.parts[at].step.next(&part.role)? {
+        match state.parts[at].step.next_action(&part.role)? {
             NextAction::Run(Phase::Forward) if part.kind == Kind::Outside => {
-                state.parts[at].step.depart()
+                state.parts[at].step.start_call()
             }
             NextAction::Run(Phase::Forward) => return None,
             NextAction::Run(Phase::Then) | NextAction::Finish => {
@@ -238,13 +238,13 @@ impl World {
                     it.has_effect && phase == Phase::Complete,
                     phase == Phase::Complete,
                 );
-                it.step.closed();
+                it.step.verdict_carried_out();
             }
             NextAction::Reject(_) => self.end(state, at, REJECTED),
-            NextAction::TellChild(commit) => {
-                state.parts[at].step.told_child();
+            NextAction::SendVerdictToChild(commit) => {
+                state.parts[at].step.verdict_sent_to_child();
                 self.with_owner(state, 1, |owner, plan, says| {
-                    owner.inherit(plan, commit, NOW(), says)
+                    owner.receive_parent_verdict(plan, commit, NOW(), says)
                 });
             }
             NextAction::Announce(signal) => {
@@ -290,8 +290,8 @@ impl Model for World {
     type Action = Move;
 
     fn init_states(&self) -> Vec<State> {
-        let mut parts = vec![Participant::default(); self.parts.len()];
-        parts[0].step.invite();
+        let mut parts = vec![Member::default(); self.parts.len()];
+        parts[0].step.trigger();
         vec![State {
             owners: vec![owner(&self.plans[0], false), None],
             parts,
@@ -306,9 +306,7 @@ impl Model for World {
                 .map(Move::Deadline)
                 .chain((0..state.signals.len()).map(Move::ToOwner)),
         );
-        for (at, (part, Participant { step, .. })) in
-            self.parts.iter().zip(&state.parts).enumerate()
-        {
+        for (at, (part, Member { step, .. })) in self.parts.iter().zip(&state.parts).enumerate() {
             moves.extend(
                 (0..state.signals.len())
                     .filter(|&signal| state.signals[signal].0 == part.saga)
@@ -318,7 +316,7 @@ impl Model for World {
             let runs = if part.kind == Kind::Outside {
                 step.is_in_flight()
             } else {
-                step.next(&part.role) == Some(NextAction::Run(Phase::Forward))
+                step.next_action(&part.role) == Some(NextAction::Run(Phase::Forward))
             };
             let is_firm_child = part.saga == 1
                 && self.parts[self.find(|part| part.kind == Kind::Parent)]
@@ -365,7 +363,7 @@ impl Model for World {
                     return None;
                 }
                 self.with_owner(&mut state, *saga, |owner, plan, says| {
-                    owner.hear(plan, signal, NOW(), says)
+                    owner.receive(plan, signal, NOW(), says)
                 });
             }
             Move::ToPart(signal, at) => {
@@ -375,25 +373,25 @@ impl Model for World {
                     &mut state.parts[at].step,
                 );
                 match signal {
-                    Signal::Succeeded { step: 0, .. } if part.kind == Kind::Guest => step.invite(),
+                    Signal::Succeeded { step: 0, .. } if part.kind == Kind::Guest => step.trigger(),
                     // Without the fence, a step that has not started says that it is settled, and remembers nothing.
-                    Signal::Decided {
-                        decision: RawVerdict::Abort(_),
+                    Signal::Verdict {
+                        verdict: RawVerdict::Abort(_),
                         ..
-                    } if !self.has_fence && *step == Step::default() => {
+                    } if !self.has_fence && *step == Participant::default() => {
                         let settled = (part.saga, Signal::Compensated(part.role.index()?));
                         state.signals.extend(
                             Some(settled).filter(|settled| !before.signals.contains(settled)),
                         );
                     }
-                    signal => step.hear(&part.role, signal),
+                    signal => step.receive(&part.role, signal),
                 }
             }
             Move::Follow(at) => self.follow(&mut state, at)?,
             Move::End(at, ending) => self.end(&mut state, at, ending),
             Move::Lose(at) => {
                 state.parts[at].has_effect = true;
-                state.parts[at].step.lose();
+                state.parts[at].step.call_failed();
             }
             Move::Finish(at) => _ = state.parts[at].step.finish(),
         }
@@ -401,8 +399,8 @@ impl Model for World {
     }
 
     fn properties(&self) -> Vec<Property<Self>> {
-        fn has_ended(state: &State) -> bool {
-            state.owners[0].as_ref().is_some_and(Owner::has_ended)
+        fn is_settled(state: &State) -> bool {
+            state.owners[0].as_ref().is_some_and(Owner::is_settled)
         }
         vec![
             Property::always("P2 and P3 hold at each move", |_, state: &State| {
@@ -410,19 +408,19 @@ impl Model for World {
             }),
             Property::always(
                 "P3 to P5: a saga that has ended is whole or undone",
-                |world: &World, state| !has_ended(state) || world.is_all_or_undone(state, false),
+                |world: &World, state| !is_settled(state) || world.is_all_or_undone(state, false),
             ),
             // A step that waits past the pivot is waited for, and announced as overdue.
             Property::always("every saga can end", |world: &World, state| {
                 !world.is_at_rest(state)
                     || state.parts.iter().any(|it| it.step.awaits_finish())
-                    || (has_ended(state) && world.is_all_or_undone(state, true))
+                    || (is_settled(state) && world.is_all_or_undone(state, true))
             }),
             Property::sometimes("it commits", |world: &World, state| {
-                has_ended(state) && world.is_decided(state, 0, true)
+                is_settled(state) && world.is_decided(state, 0, true)
             }),
             Property::sometimes("it aborts", |world: &World, state| {
-                has_ended(state) && world.is_decided(state, 0, false)
+                is_settled(state) && world.is_decided(state, 0, false)
             }),
         ]
     }

@@ -59,7 +59,7 @@ fn story() -> Vec<Envelope> {
             source,
             &Topic::Saga {
                 kind: "checkout",
-                word: signal.word(),
+                signal: signal.name(),
             }
             .name(source),
             Json::of(&signal).unwrap(),
@@ -69,7 +69,7 @@ fn story() -> Vec<Envelope> {
         event(
             number,
             "inventory",
-            &Topic::Notice(notice.word()).name("inventory"),
+            &Topic::Notice(notice.name()).name("inventory"),
             Json::of(&notice).unwrap(),
         )
     };
@@ -95,20 +95,20 @@ fn story() -> Vec<Envelope> {
         signal(
             3,
             "orders",
-            Signal::Decided {
-                decision: abort.clone(),
+            Signal::Verdict {
+                verdict: abort.clone(),
                 settled: StepSet(0b1100),
             },
         ),
         notice(4, Notice::Parked(trouble)),
         notice(5, Notice::Unparked(EventId(Version(4).uuid(4)))),
         signal(6, "inventory", Signal::Compensated(1)),
-        signal(7, "orders", Signal::Ended(abort)),
+        signal(7, "orders", Signal::Settled(abort)),
     ]
 }
 
-fn fold(events: &[Envelope]) -> Track {
-    let mut track = Track::new(events[0].saga.clone().unwrap());
+fn fold(events: &[Envelope]) -> TrackedSaga {
+    let mut track = TrackedSaga::new(events[0].saga.clone().unwrap());
     events.iter().for_each(|event| track.fold(event));
     track
 }
@@ -208,7 +208,7 @@ proptest! {
     fn any_id_survives_the_wire_in_any_header_case(id in "(?s).{1,60}", key in "(?s).{1,60}", shout: bool) {
         let mut event = story().remove(1);
         event.saga.as_mut().unwrap().id = id.into();
-        (event.to, event.emitter) = (Some(key.as_str().into()), Some(Emitter { entity: "stock".into(), key: key.into(), version: Version(7) }));
+        (event.to, event.emitter) = (Some(key.as_str().into()), Some(EmittingEntity { entity: "stock".into(), key: key.into(), version: Version(7) }));
         let mut headers = headers(&event);
         prop_assert!(headers.iter().all(|(_, value)| value.bytes().all(|byte| byte.is_ascii_graphic())));
         prop_assert!(headers.iter().map(|(name, value)| name.len() + value.len() + 4).sum::<usize>() + 64 <= event.size_bound());

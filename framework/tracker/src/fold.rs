@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use pavane::tools::protocol::{
-    Envelope, EventId, Name, Notice, RunId, Signal, Timestamp, Topic, Track, Version,
+    Envelope, EventId, Name, Notice, RunId, Signal, Timestamp, Topic, TrackedSaga, Version,
 };
 use pavane::tools::{Fold, Recorded};
 use pavane::{Error, Sql};
@@ -47,7 +47,7 @@ pub fn minted_at(id: uuid::Uuid) -> Timestamp {
 }
 
 struct Run {
-    track: Track,
+    track: TrackedSaga,
     terms: BTreeSet<Vec<u8>>,
 }
 
@@ -104,7 +104,7 @@ impl ChangedRuns {
             run.into(),
             (*track.saga.kind).into(),
             track.status().as_str().into(),
-            track.ended.unwrap_or(Timestamp::MAX).micros().into(),
+            track.settled_at.unwrap_or(Timestamp::MAX).micros().into(),
             list(
                 track
                     .waiting_for()
@@ -142,7 +142,7 @@ struct Tallies(BTreeMap<(i64, Name, String), (i64, i64)>);
 
 impl Tallies {
     /// Adds all that a saga counts for, or with a sign of -1 takes it away.
-    fn add(&mut self, track: &Track, sign: i64) {
+    fn add(&mut self, track: &TrackedSaga, sign: i64) {
         let (plan, status) = (&track.saga.plan, track.status().as_str());
         let mut add = |minute, name: String, took: Duration| {
             let (count, micros) = self
@@ -162,10 +162,10 @@ impl Tallies {
                 Duration::ZERO,
             )
         });
-        if let Some(ended) = track.ended {
+        if let Some(ended) = track.settled_at {
             add(minute(ended), status.into(), ended.since(track.started));
         }
-        for (&step, &at) in &track.answered {
+        for (&step, &at) in &track.answered_at {
             add(
                 minute(at),
                 format!("step {}", plan.step(step).name),
@@ -231,8 +231,8 @@ async fn stream_time(db: &mut Db<'_>, events: &[&Envelope]) -> Result<Timestamp,
         .await?
         .first()
     {
-        let newest: Track = row.decode(0)?;
-        latest = latest.max(newest.ended.unwrap_or(newest.started));
+        let newest: TrackedSaga = row.decode(0)?;
+        latest = latest.max(newest.settled_at.unwrap_or(newest.started));
     }
     // A service whose clock is far ahead must not make everything expire.
     Ok(latest.min(std::time::SystemTime::now().into()))
@@ -278,7 +278,7 @@ async fn fold_sagas(
                     .any(|event| is_sign_of_life(event, id, expired)) =>
             {
                 Run {
-                    track: Track::new(saga.clone()),
+                    track: TrackedSaga::new(saga.clone()),
                     terms: BTreeSet::new(),
                 }
             }
@@ -478,7 +478,7 @@ mod tests {
             Some(signal) => Payload::new(
                 Topic::Saga {
                     kind: "rent",
-                    word: signal.word(),
+                    signal: signal.name(),
                 }
                 .name("desk"),
                 Json::of(&signal).unwrap(),
@@ -524,7 +524,7 @@ mod tests {
         };
 
         assert_eq!(
-            runs_after(event(0, 1, Some(Signal::Ended(RawVerdict::Commit)))).await,
+            runs_after(event(0, 1, Some(Signal::Settled(RawVerdict::Commit)))).await,
             1
         );
         assert_eq!(runs_after(event(500, 500, waiting())).await, 1);

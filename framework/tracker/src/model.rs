@@ -4,7 +4,7 @@ use pavane::Vitals;
 use pavane::tools::ParkedWork;
 use pavane::tools::protocol::{
     Action, Envelope, EventId, HandlerFailure, Json, Manifest, Name, Phase, Precondition, RunId,
-    Status, StepSet, StepState, Timestamp, Track, parked_job,
+    Status, StepSet, StepState, Timestamp, TrackedSaga, parked_job,
 };
 use serde::{Deserialize, Serialize};
 
@@ -64,9 +64,9 @@ pub struct SagaSummary {
 }
 
 impl SagaSummary {
-    pub(crate) fn of(track: &Track) -> Self {
+    pub(crate) fn of(track: &TrackedSaga) -> Self {
         let saga = &track.saga;
-        let cause = match &track.decision {
+        let cause = match &track.verdict {
             Some(pavane::tools::protocol::RawVerdict::Abort(cause)) => Some(cause.to_string()),
             _ => None,
         };
@@ -83,7 +83,7 @@ impl SagaSummary {
             status: track.status(),
             cause,
             started: track.started,
-            ended: track.ended,
+            ended: track.settled_at,
             awaits: names(track.waiting_for()),
             discarded: names(track.discarded),
         }

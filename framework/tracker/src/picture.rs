@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use pavane::Error;
 use pavane::tools::protocol::{
     ActionTaken, Cause, Envelope, HandlerKind, Manifest, Name, Notice, Phase, Precondition,
-    RawVerdict, RunId, Signal, StepIndex, Topic, Track, causal_order,
+    RawVerdict, RunId, Signal, StepIndex, Topic, TrackedSaga, causal_order,
 };
 
 use crate::fold::minted_at;
@@ -38,12 +38,12 @@ impl App {
         kind: &str,
         id: &str,
         run: Option<RunId>,
-    ) -> Result<(Track, SagaDetail), Error> {
-        let is_wanted = |track: &Track| run.is_none_or(|run| run == track.saga.run);
+    ) -> Result<(TrackedSaga, SagaDetail), Error> {
+        let is_wanted = |track: &TrackedSaga| run.is_none_or(|run| run == track.saga.run);
         let mut runs = self.runs(kind, id).await?;
         let known = runs.iter().find(|track| is_wanted(track));
         let mut problem = None;
-        if known.is_none_or(|track| track.ended.is_none()) {
+        if known.is_none_or(|track| track.settled_at.is_none()) {
             // The first event that the tracker saw may be a late one, so it is the run's id that tells its age.
             let started = known.map(|track| minted_at(track.saga.run.0));
             problem = self.backfill_saga(kind, id, started).await?;
@@ -164,7 +164,7 @@ impl App {
     }
 }
 
-fn describe(track: &Track, event: Envelope) -> EventDetail {
+fn describe(track: &TrackedSaga, event: Envelope) -> EventDetail {
     let plan = &track.saga.plan;
     let name = |step| &plan.step(step).name;
     let (tone, summary) = match (event.signal().ok().flatten(), notice(&event)) {
@@ -198,16 +198,18 @@ fn describe(track: &Track, event: Envelope) -> EventDetail {
             } => ("plain", format!("{} started a {kind} saga", name(step))),
             Signal::Waiting { step, .. } => ("plain", format!("{} is waiting", name(step))),
             Signal::Cancel(cause) => ("bad", format!("An abort was {cause}")),
-            Signal::Halt(cause) => ("bad", format!("The pivot was asked to reject: {cause}")),
-            Signal::Decided { .. } if signal.end(plan).is_some() => {
+            Signal::CancelPivot(cause) => {
+                ("bad", format!("The pivot was asked to reject: {cause}"))
+            }
+            Signal::Verdict { .. } if signal.settled_verdict(plan).is_some() => {
                 ("good", "Committed, and settled".into())
             }
-            Signal::Decided {
-                decision: RawVerdict::Commit,
+            Signal::Verdict {
+                verdict: RawVerdict::Commit,
                 ..
             } => ("good", "Committed".into()),
-            Signal::Decided {
-                decision: RawVerdict::Abort(cause),
+            Signal::Verdict {
+                verdict: RawVerdict::Abort(cause),
                 ..
             } => ("undo", format!("Aborted: {cause}")),
             Signal::Completed(step) if track.discarded.contains(step) => (
@@ -224,7 +226,7 @@ fn describe(track: &Track, event: Envelope) -> EventDetail {
                     name(step)
                 ),
             ),
-            Signal::Ended(_) if let Some(shortfall) = SagaSummary::of(track).shortfall() => {
+            Signal::Settled(_) if let Some(shortfall) = SagaSummary::of(track).shortfall() => {
                 ("bad", format!("Settled, but {shortfall}"))
             }
             Signal::Completed(step) => ("good", format!("{} completed", name(step))),
@@ -239,8 +241,10 @@ fn describe(track: &Track, event: Envelope) -> EventDetail {
                         .join(", ")
                 ),
             ),
-            Signal::Ended(RawVerdict::Commit) => ("good", "Settled: every step is complete".into()),
-            Signal::Ended(_) => ("undo", "Settled: every step is undone".into()),
+            Signal::Settled(RawVerdict::Commit) => {
+                ("good", "Settled: every step is complete".into())
+            }
+            Signal::Settled(_) => ("undo", "Settled: every step is undone".into()),
         },
         (_, Some(Notice::Failed(it))) => (
             "bad",
@@ -267,7 +271,7 @@ fn describe(track: &Track, event: Envelope) -> EventDetail {
         ),
         (
             _,
-            Some(Notice::Answered {
+            Some(Notice::CommandAnswered {
                 by,
                 why,
                 result: Ok(done),
@@ -288,7 +292,7 @@ fn describe(track: &Track, event: Envelope) -> EventDetail {
         }
         (
             _,
-            Some(Notice::Answered {
+            Some(Notice::CommandAnswered {
                 by,
                 why,
                 result: Err(refusal),

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use pavane::Error;
-use pavane::tools::protocol::{Envelope, EventId, Manifest, Name, RunId, Status, Timestamp, Track};
+use pavane::tools::protocol::{
+    Envelope, EventId, Manifest, Name, RunId, Status, Timestamp, TrackedSaga,
+};
 
 use crate::db::{Cell, Db, failed};
 use crate::fold::{END, minute, run_at, term};
@@ -239,7 +241,7 @@ impl App {
                     .run(&select, cells.iter().cloned().chain(rest).collect())
                     .await?
                 {
-                    tracks.push(row.decode::<Track>(0)?);
+                    tracks.push(row.decode::<TrackedSaga>(0)?);
                 }
                 tracks.sort_by_key(|track| std::cmp::Reverse(track.saga.run));
                 tracks.truncate(limit + 1);
@@ -290,9 +292,9 @@ impl App {
     }
 
     /// The runs of a saga's id, newest first.
-    pub async fn runs(&self, kind: &str, id: &str) -> Result<Vec<Track>, Error> {
+    pub async fn runs(&self, kind: &str, id: &str) -> Result<Vec<TrackedSaga>, Error> {
         let select = "SELECT track FROM tracker_run WHERE run IN (SELECT run FROM tracker_term WHERE term = ?) ORDER BY run DESC";
-        let tracks: Result<Vec<Track>, _> = self
+        let tracks: Result<Vec<TrackedSaga>, _> = self
             .db()
             .run(select, vec![term(id).into()])
             .await?
@@ -305,7 +307,7 @@ impl App {
             .collect())
     }
 
-    pub async fn run(&self, run: RunId) -> Result<Option<Track>, Error> {
+    pub async fn run(&self, run: RunId) -> Result<Option<TrackedSaga>, Error> {
         self.db()
             .run(
                 "SELECT track FROM tracker_run WHERE run = ?",
@@ -317,7 +319,7 @@ impl App {
             .transpose()
     }
 
-    pub async fn events(&self, track: &Track) -> Result<Vec<Envelope>, Error> {
+    pub async fn events(&self, track: &TrackedSaga) -> Result<Vec<Envelope>, Error> {
         let mut events = Vec::new();
         for row in self
             .db()

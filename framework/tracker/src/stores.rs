@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use pavane::tools::protocol::{Manifest, Name, RunId, SagaReport, StepReport, Timestamp, Track};
+use pavane::tools::protocol::{
+    Manifest, Name, RunId, SagaReport, StepReport, Timestamp, TrackedSaga,
+};
 use pavane::tools::{Operator, Unanswered};
 
 use crate::picture::server;
@@ -23,11 +25,11 @@ impl Recalled {
     }
 
     /// Adds it to what the run's events have told, if they have told anything.
-    pub fn merged_with(&self, known: Option<Track>) -> Track {
-        let mut track = known.unwrap_or_else(|| Track::new(self.saga.saga.clone()));
-        track.recall(&self.owner, &self.saga);
+    pub fn merged_with(&self, known: Option<TrackedSaga>) -> TrackedSaga {
+        let mut track = known.unwrap_or_else(|| TrackedSaga::new(self.saga.saga.clone()));
+        track.merge_owner_report(&self.owner, &self.saga);
         for (service, step) in &self.steps {
-            track.recall_step(service, step);
+            track.merge_step_report(service, step);
         }
         track
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use pavane::ReadFrom;
 use pavane::tools::protocol::{
-    HandlerKind, Name, RawVerdict, RunId, StepIndex, StepState, Timestamp, Track,
+    HandlerKind, Name, RawVerdict, RunId, StepIndex, StepState, Timestamp, TrackedSaga,
 };
 use pavane::tools::{Operator, Unanswered};
 use pavane_tracker::Stores;
@@ -16,7 +16,7 @@ use crate::stream::{self, Manifests};
 
 #[derive(Default)]
 pub struct InFlight {
-    pub sagas: BTreeMap<RunId, Track>,
+    pub sagas: BTreeMap<RunId, TrackedSaga>,
     /// The kinds that may have older sagas than those, each with why its owner has not listed them.
     unlisted: BTreeMap<Name, String>,
 }
@@ -36,9 +36,9 @@ impl InFlight {
                 let track = found
                     .sagas
                     .entry(saga.run)
-                    .or_insert_with(|| Track::new(saga.clone()));
+                    .or_insert_with(|| TrackedSaga::new(saga.clone()));
                 track.fold(&event);
-                if track.ended.is_some() {
+                if track.settled_at.is_some() {
                     found.sagas.remove(&saga.run);
                     ended.insert(saga.run);
                 }
@@ -166,13 +166,13 @@ struct Owed {
 }
 
 impl Owed {
-    fn by(track: &Track) -> Self {
+    fn by(track: &TrackedSaga) -> Self {
         let is_past_pivot = track
             .saga
             .plan
             .pivot()
             .is_some_and(|pivot| track.succeeded.contains(pivot));
-        match track.decision {
+        match track.verdict {
             Some(RawVerdict::Commit) => Self {
                 complete: true,
                 compensate: false,
@@ -221,7 +221,7 @@ fn dropped_methods(
     problems
 }
 
-fn guest_problems(track: &Track, running: &Manifests, after: &Manifests) -> Vec<String> {
+fn guest_problems(track: &TrackedSaga, running: &Manifests, after: &Manifests) -> Vec<String> {
     let handlers = running.values().flat_map(|manifest| &manifest.handlers);
     let guests = handlers.filter(
         |handler| matches!(&handler.kind, HandlerKind::Guest(kind) if *kind == track.saga.kind),
@@ -232,7 +232,7 @@ fn guest_problems(track: &Track, running: &Manifests, after: &Manifests) -> Vec<
 }
 
 fn step_problems(
-    track: &Track,
+    track: &TrackedSaga,
     step: StepIndex,
     running: &Manifests,
     after: &Manifests,
@@ -251,7 +251,7 @@ fn step_problems(
         owed.compensate &= !plan.is_final(step);
         problems.extend(dropped_methods(&name, owed, running, after));
     }
-    let has_yet_to_run = track.decision.is_none()
+    let has_yet_to_run = track.verdict.is_none()
         && matches!(
             track.state(step),
             StepState::Pending | StepState::Running | StepState::Parked

@@ -168,7 +168,11 @@ impl Operator {
         let gather = async {
             while answers.contains(&None) {
                 for message in reader.next().await? {
-                    if let Ok(Notice::Answered { order, result, .. }) = Json(message.body).parse()
+                    if let Ok(Notice::CommandAnswered {
+                        command: order,
+                        result,
+                        ..
+                    }) = Json(message.body).parse()
                         && let Some(&at) = places.get(&order)
                     {
                         answers[at] = Some(result);

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use pavane_protocol::{
-    Cause, Emitter, EventId, Name, Phase, RunId, SagaRef, Timestamp, Trace, Version,
+    Cause, EmittingEntity, EventId, Name, Phase, RunId, SagaRef, Timestamp, Trace, Version,
 };
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +19,7 @@ pub(crate) struct Origin {
     pub event: Option<EventId>,
     pub saga: Option<SagaRef>,
     pub to: Option<Name>,
-    pub emitter: Option<Emitter>,
+    pub emitter: Option<EmittingEntity>,
     pub trace: Trace,
 }
 

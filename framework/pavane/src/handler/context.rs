@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use pavane_protocol::{Emitter, Name, Payload, Version, check_id};
+use pavane_protocol::{EmittingEntity, Name, Payload, Version, check_id};
 use serde::Serialize;
 
 use super::call::{Call, Token};
@@ -24,7 +24,7 @@ pub(crate) type Change = Arc<dyn Fn(&mut Context) -> Result<()> + Send + Sync>;
 pub(crate) struct Effects {
     pub writes: BTreeMap<Key, Option<Bytes>>,
     /// The entities behind `writes`, in the order of their parameters.
-    pub written: Vec<(Key, Emitter)>,
+    pub written: Vec<(Key, EmittingEntity)>,
     pub changes: Vec<(Key, Change)>,
     pub events: Vec<(Option<Name>, Payload)>,
     pub timers: Vec<Timer>,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 
 use bytes::Bytes;
-use pavane_protocol::{Emitter, Name, Version};
+use pavane_protocol::{EmittingEntity, Name, Version};
 
 use super::outcome::Severity;
 use crate::model::value::entity::{self, UnknownFields};
@@ -166,7 +166,7 @@ impl<T: Entity> One<T> {
                     .as_ref()
                     .map(|(_, bytes)| entity::content(bytes))
             {
-                let emitter = Emitter {
+                let emitter = EmittingEntity {
                     entity: T::NAME.into(),
                     key: self.name,
                     version: Version::default(),

@@ -59,7 +59,7 @@ pub struct Registry {
 /// The filter that matches an event, from whichever source.
 pub(crate) fn topic(event: &EventInfo) -> Name {
     event.signal.map_or(event.name.into(), |(kind, word)| {
-        Topic::Saga { kind, word }.filter()
+        Topic::Saga { kind, signal: word }.filter()
     })
 }
 
@@ -165,7 +165,7 @@ impl Handler {
         let signal = |saga: &SagaInfo, word| {
             Topic::Saga {
                 kind: saga.kind,
-                word,
+                signal: word,
             }
             .filter()
         };
@@ -176,7 +176,7 @@ impl Handler {
                 signal: Some((kind, "ended")),
                 ..
             }) => ["committed", "ended"]
-                .map(|word| Topic::Saga { kind, word }.filter())
+                .map(|word| Topic::Saga { kind, signal: word }.filter())
                 .into(),
             Serves::Event(event) => vec![topic(&event)],
             Serves::Guest(saga, event) => {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use pavane_protocol::{
-    Envelope, EventId, Name, Owner, Payload, Phase, SagaRef, Step, Timestamp, Trace, Version,
+    Envelope, EventId, Name, Owner, Participant, Payload, Phase, SagaRef, Timestamp, Trace, Version,
 };
 
 use crate::Call;
@@ -47,7 +47,7 @@ pub(crate) struct Work {
     pub identity: Option<EventId>,
     pub scope: Scope,
     pub origin: Origin,
-    pub step: Step,
+    pub step: Participant,
     /// The events that its methods may yet need.
     pub payloads: Vec<Payload>,
     /// What `finish` brought, and whether it is a success.

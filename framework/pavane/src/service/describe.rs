@@ -58,7 +58,7 @@ impl Document {
         for event in manifest
             .events
             .iter()
-            .filter(|event| !Topic::of(&event.name).is_own())
+            .filter(|event| !Topic::of(&event.name).is_internal())
         {
             let schema = event
                 .schema

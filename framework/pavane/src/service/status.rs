@@ -38,11 +38,11 @@ pub(super) async fn progress(shared: &Shared, key: &Key) -> Result<Option<Progre
         let Some((record, version)) = read(shared, key).await? else {
             return Ok(None);
         };
-        let decision = record.owner.decision().cloned();
+        let decision = record.owner.verdict().cloned();
         let mut progress = Progress {
             saga: record.saga,
             decision,
-            is_settled: record.owner.has_ended(),
+            is_settled: record.owner.is_settled(),
         };
         if progress.decision.is_none()
             || shared.watchers.is_journalled(version)

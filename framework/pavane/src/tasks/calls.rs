@@ -153,7 +153,7 @@ async fn is_called_off(shared: &Shared, key: &Key) -> bool {
                 .map(|found| record::decode::<Work>(key, &found.value))
                 .transpose()
         }) {
-            Ok(work) => return work.is_none_or(|work| work.step.is_called_off()),
+            Ok(work) => return work.is_none_or(|work| work.step.should_skip_call()),
             Err(_) => sleep(RETRY).await,
         }
     }

@@ -25,7 +25,7 @@ const LAST_POLL: Duration = Duration::from_secs(8);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Decided {
     pub run: RunId,
-    #[serde(with = "pavane_protocol::stored::Decision1")]
+    #[serde(with = "pavane_protocol::stored::RawVerdict1")]
     pub decision: RawVerdict,
     pub ended: bool,
 }
@@ -34,8 +34,8 @@ impl Decided {
     pub fn of(record: &SagaRecord) -> Option<Self> {
         Some(Self {
             run: record.saga.run,
-            decision: record.owner.decision()?.clone(),
-            ended: record.owner.has_ended(),
+            decision: record.owner.verdict()?.clone(),
+            ended: record.owner.is_settled(),
         })
     }
 }

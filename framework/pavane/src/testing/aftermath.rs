@@ -84,7 +84,9 @@ async fn bring_back_the_past(harness: &Harness) {
     }
     let ended = harness.history().into_iter().filter_map(|event| {
         let signal = event.signal().ok()??;
-        event.saga.filter(|saga| signal.end(&saga.plan).is_some())
+        event
+            .saga
+            .filter(|saga| signal.settled_verdict(&saga.plan).is_some())
     });
     if let Some(saga) = cluster.world.pick(ended) {
         for service in cluster

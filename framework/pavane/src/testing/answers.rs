@@ -155,7 +155,12 @@ pub(super) fn check_orders(state: &State, services: &[Name]) -> Vec<String> {
         .iter()
         .filter(|event| event.topic() == Topic::Notice("answered"))
     {
-        if let Ok(Notice::Answered { order, result, .. }) = event.payload.body.parse() {
+        if let Ok(Notice::CommandAnswered {
+            command: order,
+            result,
+            ..
+        }) = event.payload.body.parse()
+        {
             answers.entry(order).or_default().push(result.is_ok());
         }
     }

@@ -87,8 +87,10 @@ impl Harness {
                     .iter()
                     .rev()
                     .find_map(|event| match event.payload.body.parse() {
-                        Ok(Notice::Answered {
-                            order: id, result, ..
+                        Ok(Notice::CommandAnswered {
+                            command: id,
+                            result,
+                            ..
                         }) if id == order.id => Some(result),
                         _ => None,
                     });

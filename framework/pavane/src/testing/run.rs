@@ -98,8 +98,12 @@ impl Run {
             (_, Ok(Some(signal))) => self.hear(signal, place, event.time),
             (Topic::Verdict(_), _) => {
                 self.was_reminded = true;
-                if let (Ok(Signal::Decided { decision, .. }), Some(first)) =
-                    (event.payload.body.parse(), &self.decision)
+                if let (
+                    Ok(Signal::Verdict {
+                        verdict: decision, ..
+                    }),
+                    Some(first),
+                ) = (event.payload.body.parse(), &self.decision)
                 {
                     self.require(
                         decision == *first,
@@ -114,7 +118,7 @@ impl Run {
                     self.has_unused_result |= trouble.handler == plain::UNUSED;
                     self.parked = Some(trouble.error);
                 }
-                Ok(Notice::Answered {
+                Ok(Notice::CommandAnswered {
                     intervention: Some(intervention),
                     ..
                 }) => {
@@ -132,7 +136,7 @@ impl Run {
 
     /// Each event is here once, so a second signal of a kind is a second decision.
     fn hear(&mut self, signal: Signal, place: usize, time: Timestamp) {
-        if signal.end(&self.saga.plan).is_some() {
+        if signal.settled_verdict(&self.saga.plan).is_some() {
             self.ended_at = Some(time);
         }
         match signal {
@@ -164,7 +168,10 @@ impl Run {
                     self.spawned |= StepSet::of(step);
                 }
             }
-            Signal::Decided { decision, settled } => {
+            Signal::Verdict {
+                verdict: decision,
+                settled,
+            } => {
                 self.require(
                     self.decision.is_none(),
                     "P2, P8",
@@ -252,7 +259,8 @@ impl Run {
                 let has_pivoted = plan
                     .pivot()
                     .is_some_and(|pivot| self.succeeded.contains(pivot));
-                let is_past_pivot = plan.is_firm() || (has_pivoted && cause != Cause::Parent);
+                let is_past_pivot =
+                    plan.is_irrevocable() || (has_pivoted && cause != Cause::Parent);
                 self.require(!is_past_pivot, "P3", None, "it was aborted past the pivot");
                 // Only the first step's own rejection leaves no step anything to do.
                 let has_begun = !self.is_verdict_bare || self.answered.contains(0);
@@ -315,7 +323,7 @@ impl Run {
     /// The steps that could run and have no result, provided that each has begun to wait and may go on waiting.
     pub fn waiting_steps(&self, now: Timestamp) -> Option<Vec<StepIndex>> {
         let plan = &self.saga.plan;
-        let has_pivoted = plan.is_firm()
+        let has_pivoted = plan.is_irrevocable()
             || plan.pivot().is_some_and(|pivot| {
                 self.succeeded.contains(pivot) || self.waiting.contains_key(&pivot)
             });

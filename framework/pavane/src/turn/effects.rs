@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use pavane_protocol::{Cause, Emitter, Envelope, EventId, Payload, Signal};
+use pavane_protocol::{Cause, EmittingEntity, Envelope, EventId, Payload, Signal};
 
 use super::Turn;
 use super::input::{Act, Arrival, Manner, Start};
@@ -100,7 +100,7 @@ impl Turn<'_> {
         &mut self,
         origin: &Origin,
         mut effects: Effects,
-    ) -> (Option<Emitter>, Vec<EventId>) {
+    ) -> (Option<EmittingEntity>, Vec<EventId>) {
         let mut emitter = effects
             .written
             .pop()

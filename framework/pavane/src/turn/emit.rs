@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use pavane_protocol::{
-    Emitter, Envelope, EventId, Json, Notice, Payload, RawVerdict, Signal, StepOutcome, Topic,
+    EmittingEntity, Envelope, EventId, Json, Notice, Payload, RawVerdict, Signal, StepOutcome,
+    Topic,
 };
 use serde::Serialize;
 
@@ -69,13 +70,13 @@ impl Turn<'_> {
         &mut self,
         origin: &Origin,
         signal: Signal,
-        event: Option<(Payload, Option<Emitter>)>,
+        event: Option<(Payload, Option<EmittingEntity>)>,
     ) -> EventId {
         let kind = origin.saga.as_ref().map_or("", |saga| &saga.kind);
         match (&signal, &origin.saga) {
             (
-                Signal::Decided {
-                    decision: RawVerdict::Commit,
+                Signal::Verdict {
+                    verdict: RawVerdict::Commit,
                     ..
                 },
                 Some(saga),
@@ -83,15 +84,15 @@ impl Turn<'_> {
                 self.commits.insert(saga.run, self.events.len());
             }
             // One event then says both, and most sagas save a message.
-            (Signal::Ended(_), Some(saga)) if let Some(at) = self.commits.remove(&saga.run) => {
-                let both = Signal::Decided {
-                    decision: RawVerdict::Commit,
+            (Signal::Settled(_), Some(saga)) if let Some(at) = self.commits.remove(&saga.run) => {
+                let both = Signal::Verdict {
+                    verdict: RawVerdict::Commit,
                     settled: saga.plan.all(),
                 };
                 let payload = self.own(
                     Topic::Saga {
                         kind,
-                        word: both.word(),
+                        signal: both.name(),
                     },
                     &both,
                 );
@@ -126,7 +127,7 @@ impl Turn<'_> {
                 self.own(
                     Topic::Saga {
                         kind,
-                        word: signal.word(),
+                        signal: signal.name(),
                     },
                     &signal,
                 ),
@@ -167,7 +168,7 @@ impl Turn<'_> {
     }
 
     pub fn notify(&mut self, origin: &Origin, notice: &Notice) -> EventId {
-        let event = self.envelope(origin, self.own(Topic::Notice(notice.word()), notice));
+        let event = self.envelope(origin, self.own(Topic::Notice(notice.name()), notice));
         let id = event.id;
         self.events.push(Arc::new(event));
         id
@@ -192,7 +193,7 @@ impl Turn<'_> {
                     self.own(
                         Topic::Saga {
                             kind: &kind,
-                            word: Topic::FORGOTTEN,
+                            signal: Topic::FORGOTTEN,
                         },
                         &runs,
                     ),

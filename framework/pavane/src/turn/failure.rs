@@ -21,10 +21,10 @@ impl Turn<'_> {
         let part = self.part(&work);
         let was_outside = work.step.is_in_flight();
         if self.shared.has(Flaw::BegunCleared) {
-            work.step.unbegin();
+            work.step.forget_call();
         }
         let had_begun = work.step.has_begun();
-        work.step.lose();
+        work.step.call_failed();
         if let Some(begun) = part
             .as_ref()
             .and_then(|(_, role)| work.step.begun_pivot(role))
@@ -61,7 +61,7 @@ impl Turn<'_> {
         let is_spent = attempts >= policy.attempts && !is_endless && asked_pause.is_none();
         let step = role.and_then(|role| role.index());
         if role.is_some_and(|role| {
-            work.step.next(&role) != Some(pavane_protocol::NextAction::Run(phase))
+            work.step.next_action(&role) != Some(pavane_protocol::NextAction::Run(phase))
         }) {
             // An abort or a `finish` has overtaken the attempt.
         } else if let Some((handler, role)) = part

@@ -79,7 +79,7 @@ impl Turn<'_> {
             // One that may be forgotten, or knows of an abort, cannot vouch for this step's still being open.
             if let Some(other) = self.records.get::<Work>(&key)?
                 && !other.forgettable
-                && !other.step.is_fenced()
+                && !other.step.is_aborted()
                 && handler.role(other.origin.saga.as_ref(), None).is_some()
             {
                 work.identity = Some(EventId(finishing.run.0));

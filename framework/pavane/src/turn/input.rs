@@ -86,7 +86,7 @@ pub(crate) enum Act {
     /// For an owner.
     Report(Arc<Envelope>, Signal),
     /// For a child's owner: whether its parent committed.
-    Inherit(bool, Origin),
+    Inherit(pavane_protocol::VerdictKind, Origin),
     /// For a step or guest.
     Hear(Arc<Handler>, Arrival, Signal),
     /// For a step or guest that this build has no handler for: the verdict.

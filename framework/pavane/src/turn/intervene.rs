@@ -105,7 +105,7 @@ impl Turn<'_> {
         };
         self.drop_job(key, &mut work);
         if is_closing {
-            work.step.closed();
+            work.step.verdict_carried_out();
         } else {
             self.conclude(
                 &mut work,
@@ -160,7 +160,7 @@ fn phase_of(work: &Work, role: Option<&Role>) -> Option<Phase> {
     let Some(role) = role else {
         return Some(work.job.as_ref().map_or(Phase::Forward, |job| job.phase));
     };
-    match work.step.next(role) {
+    match work.step.next_action(role) {
         Some(NextAction::Run(phase)) => Some(phase),
         Some(NextAction::Finish) => Some(Phase::Forward),
         None if work.step.awaits_finish() => Some(Phase::Forward),

@@ -322,7 +322,7 @@ impl Turn<'_> {
                 room,
             };
             work.set(phase, JobState::Claimed(self.claim(&key, Some(call))));
-            work.step.depart();
+            work.step.start_call();
             if phase == Phase::Forward {
                 work.promise(handler.spec.obligations());
                 work.is_at_most_once = handler.spec.policy.at_most_once;
@@ -415,7 +415,7 @@ impl Turn<'_> {
 
     pub(super) async fn recall(&mut self, key: &Key, token: u64) -> StoreResult<()> {
         if let Some((key, mut work)) = self.claimed(key, token).await? {
-            work.step.recall();
+            work.step.call_not_made();
             self.drop_job(&key, &mut work);
             self.touch(&key, work, false);
         }
@@ -530,7 +530,7 @@ impl Turn<'_> {
         self.drop_job(key, &mut work);
         let (ending, event) = match answer {
             _ if matches!(phase, Phase::Complete | Phase::Compensate) => {
-                work.step.closed();
+                work.step.verdict_carried_out();
                 self.touch(key, work, false);
                 return Ok(());
             }

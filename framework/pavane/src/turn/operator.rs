@@ -107,8 +107,8 @@ impl Turn<'_> {
         tracing::info!(service = %self.shared.name, ?by, ?why, ?result, "an operator's order");
         self.notify(
             origin,
-            &Notice::Answered {
-                order: order.id,
+            &Notice::CommandAnswered {
+                command: order.id,
                 by,
                 why,
                 result,

@@ -54,7 +54,7 @@ impl Turn<'_> {
                 ))))
             };
             match (
-                start.again && matches!(owner.decision(), Some(RawVerdict::Abort(_))),
+                start.again && matches!(owner.verdict(), Some(RawVerdict::Abort(_))),
                 ended,
             ) {
                 (true, &Some(ended)) => {
@@ -98,7 +98,7 @@ impl Turn<'_> {
             latest,
             ..Work::default()
         };
-        work.step.invite();
+        work.step.trigger();
         self.records.mint(first.clone());
         self.touch(&first, work, false);
         self.save_saga(key, &record);
@@ -112,16 +112,16 @@ impl Turn<'_> {
     }
 
     fn new_saga(&mut self, start: &Start) -> SagaRecord {
-        let (parent, is_firm) = start.parent.clone().unzip();
-        let plan = if is_firm == Some(true) {
-            start.saga.plan().made_firm()
+        let (parent, is_irrevocable) = start.parent.clone().unzip();
+        let plan = if is_irrevocable == Some(true) {
+            start.saga.plan().to_irrevocable()
         } else {
             start.saga.plan()
         };
         let (now, patience) = (self.now(), self.shared.config.overdue_after);
         let deadline = start
             .deadline
-            .filter(|_| !plan.is_firm())
+            .filter(|_| !plan.is_irrevocable())
             .map(|limit| now + limit);
         SagaRecord {
             owner: Owner::new(&plan, parent.is_some(), deadline, patience, now),
@@ -156,7 +156,7 @@ impl Turn<'_> {
             let mut record = self.new_saga(&Start::of(saga, id, Payload::new("", Json::default())));
             record
                 .owner
-                .forestall(&record.saga.plan, cause, now, &mut says);
+                .abort_before_start(&record.saga.plan, cause, now, &mut says);
             if self.shared.has(Flaw::UnknownIsAborted) {
                 self.pass_on(key, record, says, None);
                 return Ok(Cancellation::Aborted);
@@ -172,8 +172,8 @@ impl Turn<'_> {
             return Ok(Cancellation::Unknown);
         }
         // Whoever asks again may be asking because a participant has missed the first answer.
-        if record.owner.is_halting() {
-            says.push(OwnerOutput::Signal(Signal::Halt(cause.clone())));
+        if record.owner.is_waiting_for_pivot() {
+            says.push(OwnerOutput::Signal(Signal::CancelPivot(cause.clone())));
         }
         self.remind(&mut record);
         let answer = record
@@ -201,7 +201,7 @@ impl Turn<'_> {
         let mut record: Option<SagaRecord> = self.records.get(key)?;
         if let Some(record) = record
             .as_mut()
-            .filter(|record| record.owner.decision().is_some())
+            .filter(|record| record.owner.verdict().is_some())
         {
             record.decided_in = record.decided_in.or(self.records.stored_version(key));
         }
@@ -224,7 +224,7 @@ impl Turn<'_> {
             return Ok(());
         };
         if record.parent.is_some()
-            && record.owner.decision().is_none()
+            && record.owner.verdict().is_none()
             && matches!(signal, &Signal::Succeeded { step, .. } if record.saga.plan.last_steps().contains(step))
             && !record.outputs.contains(&event.payload)
         {
@@ -241,7 +241,7 @@ impl Turn<'_> {
         let before = record.owner.clone();
         record
             .owner
-            .hear(&record.saga.plan, signal, self.now(), &mut says);
+            .receive(&record.saga.plan, signal, self.now(), &mut says);
         if record.owner == before && says.is_empty() && record.parent.is_none() {
             return Ok(());
         }
@@ -249,14 +249,19 @@ impl Turn<'_> {
         Ok(())
     }
 
-    pub(super) fn inherit(&mut self, key: &Key, commit: bool, origin: Origin) -> StoreResult<()> {
+    pub(super) fn inherit(
+        &mut self,
+        key: &Key,
+        commit: pavane_protocol::VerdictKind,
+        origin: Origin,
+    ) -> StoreResult<()> {
         let Some(mut record) = self.saga(key)? else {
             return Ok(());
         };
         let mut says = Vec::new();
         record
             .owner
-            .inherit(&record.saga.plan, commit, self.now(), &mut says);
+            .receive_parent_verdict(&record.saga.plan, commit, self.now(), &mut says);
         self.pass_on(key, record, says, Some(origin));
         Ok(())
     }
@@ -334,11 +339,14 @@ impl Turn<'_> {
                 }
             };
             origin.event = Some(self.say(&origin, signal.clone(), None));
-            let (Signal::Decided { decision, .. } | Signal::Ended(decision)) = signal.clone()
+            let (Signal::Verdict {
+                verdict: decision, ..
+            }
+            | Signal::Settled(decision)) = signal.clone()
             else {
                 continue;
             };
-            let ended = matches!(signal, Signal::Ended(_));
+            let ended = matches!(signal, Signal::Settled(_));
             if ended {
                 self.end(&mut record, &decision);
             }
@@ -354,7 +362,7 @@ impl Turn<'_> {
             }
         }
         // The stream keeps events for longer than this, so it always holds the verdict of a saga that is unsettled.
-        if record.owner.decision().is_some() && record.ended.is_none() {
+        if record.owner.verdict().is_some() && record.ended.is_none() {
             record
                 .remind_at
                 .get_or_insert(self.now() + self.shared.config.outbox_retention / 2);

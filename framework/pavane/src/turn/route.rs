@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use pavane_protocol::{
-    Envelope, Json, Name, OperatorCommand, Payload, RawVerdict, Role, RunId, SagaRef, Signal, Step,
-    Topic,
+    Envelope, Json, Name, OperatorCommand, Participant, Payload, RawVerdict, Role, RunId, SagaRef,
+    Signal, Topic,
 };
 
 use super::Turn;
@@ -34,7 +34,7 @@ impl Turn<'_> {
             }
             Topic::Saga {
                 kind,
-                word: Topic::FORGOTTEN,
+                signal: Topic::FORGOTTEN,
             } => event
                 .payload
                 .body
@@ -124,7 +124,7 @@ impl Turn<'_> {
 
     /// A verdict that is said again is for steps and guests. No reaction may take it for a second one.
     pub(super) fn route_reminder(&mut self, arrival: &Arrival, verdict: Signal) {
-        let (Some(saga), Signal::Decided { settled, .. }) = (&arrival.event.saga, &verdict) else {
+        let (Some(saga), Signal::Verdict { settled, .. }) = (&arrival.event.saga, &verdict) else {
             return;
         };
         self.route_to_former_handlers(saga, &verdict);
@@ -181,27 +181,27 @@ impl Turn<'_> {
             let Some(role) = handler.role(Some(saga), None) else {
                 continue;
             };
-            let mut probe = Step::default();
-            probe.hear(&role, &signal);
+            let mut probe = Participant::default();
+            probe.receive(&role, &signal);
             let is_excused = match (&signal, role.index()) {
                 // An abort fences every step, which may yet get a `finish`, or a trigger that is read again.
                 (
-                    Signal::Decided {
-                        decision: RawVerdict::Commit,
+                    Signal::Verdict {
+                        verdict: RawVerdict::Commit,
                         settled,
                     },
                     Some(index),
                 ) => settled.contains(index),
                 _ => false,
             };
-            if probe != Step::default() && !is_excused && arrival.is_for(handler) {
+            if probe != Participant::default() && !is_excused && arrival.is_for(handler) {
                 self.task(
                     Key::step(saga.run, &handler.name),
                     Act::Hear(handler.clone(), arrival.clone(), signal.clone()),
                 );
             }
         }
-        if matches!(signal, Signal::Decided { .. }) {
+        if matches!(signal, Signal::Verdict { .. }) {
             self.route_to_former_handlers(saga, &signal);
         }
         let for_owner = match signal {
@@ -234,8 +234,15 @@ impl Turn<'_> {
 /// What an event is to reactions and views, and the topic under which they take it. A verdict comes in the form in
 /// which `Committed`, `Aborted` and `Settled` read it, and may be two of them.
 pub(super) fn readings(event: &Envelope, signal: Option<&Signal>) -> Vec<(Name, Payload)> {
-    let (Some(saga), Some(signal @ (Signal::Decided { decision, .. } | Signal::Ended(decision)))) =
-        (&event.saga, signal)
+    let (
+        Some(saga),
+        Some(
+            signal @ (Signal::Verdict {
+                verdict: decision, ..
+            }
+            | Signal::Settled(decision)),
+        ),
+    ) = (&event.saga, signal)
     else {
         return vec![(topic_of(&event.payload.name), event.payload.clone())];
     };
@@ -244,16 +251,16 @@ pub(super) fn readings(event: &Envelope, signal: Option<&Signal>) -> Vec<(Name, 
         decision: decision.clone(),
     })
     .unwrap_or_default();
-    let verdict = matches!(signal, Signal::Decided { .. }).then(|| signal.word());
+    let verdict = matches!(signal, Signal::Verdict { .. }).then(|| signal.name());
     let words = verdict
         .into_iter()
-        .chain(signal.end(&saga.plan).map(|_| "ended"));
+        .chain(signal.settled_verdict(&saga.plan).map(|_| "ended"));
     words
         .map(|word| {
             (
                 Topic::Saga {
                     kind: &saga.kind,
-                    word,
+                    signal: word,
                 }
                 .filter(),
                 Payload::new(word, body.clone()),

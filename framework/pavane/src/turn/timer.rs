@@ -74,7 +74,7 @@ impl Turn<'_> {
             forgettable: true,
             ..Work::default()
         };
-        work.step.invite();
+        work.step.trigger();
         work.set(Phase::Forward, JobState::Later(self.now() + delay));
         self.save(key, &work);
         Ok(())

@@ -187,6 +187,6 @@ fn work(handler: &Handler, scope: (Name, u32), event: &Envelope, payload: Payloa
         forgettable: true,
         ..Work::default()
     };
-    work.step.invite();
+    work.step.trigger();
     work
 }

@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 use pavane_protocol::{
-    Cause, Emitter, EventId, ForwardResult, NextAction, Notice, Payload, Phase, RawVerdict, Role,
-    Signal, Topic, VerdictMethods,
+    Cause, EmittingEntity, EventId, ForwardResult, NextAction, Notice, Payload, Phase, RawVerdict,
+    Role, Signal, Topic, VerdictMethods,
 };
 
 use super::Turn;
@@ -32,8 +32,8 @@ impl Turn<'_> {
         // A result that was accepted earlier in this turn is announced before an abort can silence the step.
         if matches!(
             signal,
-            Some(Signal::Decided {
-                decision: RawVerdict::Abort(_),
+            Some(Signal::Verdict {
+                verdict: RawVerdict::Abort(_),
                 ..
             })
         ) && self
@@ -46,7 +46,7 @@ impl Turn<'_> {
         let forgets = self.shared.has(Flaw::NoInbox)
             && !matches!(
                 signal,
-                Some(Signal::Decided { .. } | Signal::Compensated(_))
+                Some(Signal::Verdict { .. } | Signal::Compensated(_))
             );
         let mut work = match self.records.get::<Work>(key)?.filter(|_| !forgets) {
             // A record that only a late `finish` made does not show that the step has not run and been forgotten.
@@ -69,8 +69,8 @@ impl Turn<'_> {
             None if role.index().is_some()
                 && matches!(
                     signal,
-                    Some(Signal::Decided {
-                        decision: RawVerdict::Commit,
+                    Some(Signal::Verdict {
+                        verdict: RawVerdict::Commit,
                         ..
                     })
                 ) =>
@@ -86,10 +86,10 @@ impl Turn<'_> {
         let before = work.step.clone();
         match signal {
             Some(verdict) if matches!(event.topic(), Topic::Verdict(_)) => {
-                work.step.hear_again(&role, verdict)
+                work.step.receive_reminder(&role, verdict)
             }
-            Some(signal) => work.step.hear(&role, signal),
-            None => work.step.invite(),
+            Some(signal) => work.step.receive(&role, signal),
+            None => work.step.trigger(),
         }
         if work.step == before {
             return Ok(());
@@ -99,8 +99,8 @@ impl Turn<'_> {
         {
             work.payloads.push(event.payload.clone());
         }
-        if let Some(Signal::Decided {
-            decision: RawVerdict::Abort(cause),
+        if let Some(Signal::Verdict {
+            verdict: RawVerdict::Abort(cause),
             ..
         }) = signal
         {
@@ -127,11 +127,13 @@ impl Turn<'_> {
         };
         work.latest = work.latest.max(event.time).max(self.now());
         // The owner would not ask if it had heard this.
-        if let (Some(Signal::Halt(_)), Some(begun)) = (signal, work.step.begun_pivot(&role)) {
+        if let (Some(Signal::CancelPivot(_)), Some(begun)) = (signal, work.step.begun_pivot(&role))
+        {
             self.say(&work.origin, begun, None);
         }
-        let drops_fence =
-            self.shared.has(Flaw::NoFence) && work.step.is_fenced() && before == Default::default();
+        let drops_fence = self.shared.has(Flaw::NoFence)
+            && work.step.is_aborted()
+            && before == Default::default();
         self.touch(key, work, arrival.manner == Manner::Suspect);
         if drops_fence {
             self.advance(key)?;
@@ -142,8 +144,12 @@ impl Turn<'_> {
 
     /// Makes a job of what is owed, so that it waits for a build that has its handler, and is parked if none comes.
     pub(super) fn owed(&mut self, key: &Key, verdict: &Signal) -> StoreResult<()> {
-        let (Some(mut work), Signal::Decided { decision, .. }) =
-            (self.records.get::<Work>(key)?, verdict)
+        let (
+            Some(mut work),
+            Signal::Verdict {
+                verdict: decision, ..
+            },
+        ) = (self.records.get::<Work>(key)?, verdict)
         else {
             return Ok(());
         };
@@ -154,9 +160,9 @@ impl Turn<'_> {
             early: true,
             completes: owes.completion,
         });
-        work.step.hear(&role, verdict);
+        work.step.receive(&role, verdict);
         if let Some(NextAction::Run(phase @ (Phase::Complete | Phase::Compensate))) =
-            work.step.next(&role)
+            work.step.next_action(&role)
             && work.job.as_ref().is_none_or(|job| job.phase != phase)
         {
             if let RawVerdict::Abort(cause) = decision {
@@ -209,7 +215,7 @@ impl Turn<'_> {
             );
         }
         if ended {
-            work.step.child_ended();
+            work.step.child_settled();
         }
         self.touch(key, work, false);
         Ok(())
@@ -334,7 +340,7 @@ impl Turn<'_> {
         };
         let (before, had_job) = (work.step.clone(), work.job.is_some());
         let wanted = loop {
-            match work.step.next(&role) {
+            match work.step.next_action(&role) {
                 None => break None,
                 Some(NextAction::Run(phase)) => break Some(phase),
                 Some(NextAction::Reject(cause)) => self.conclude(
@@ -380,8 +386,8 @@ impl Turn<'_> {
                         return Ok(None);
                     }
                 },
-                Some(NextAction::TellChild(commit)) => {
-                    work.step.told_child();
+                Some(NextAction::SendVerdictToChild(commit)) => {
+                    work.step.verdict_sent_to_child();
                     work.child.clone().into_iter().for_each(|child| {
                         self.task(child, Act::Inherit(commit, work.origin.clone()))
                     });
@@ -419,10 +425,10 @@ impl Turn<'_> {
         handler: &Handler,
         role: &Role,
         ending: ForwardResult,
-        event: Option<(Payload, Option<Emitter>)>,
+        event: Option<(Payload, Option<EmittingEntity>)>,
     ) {
-        let was_answered = work.step.next(role) == Some(NextAction::Finish);
-        let mut signal = work.step.end(role, ending);
+        let was_answered = work.step.next_action(role) == Some(NextAction::Finish);
+        let mut signal = work.step.end_forward(role, ending);
         if work.step.has_succeeded() {
             work.payloads
                 .extend(event.as_ref().map(|(event, _)| event.clone()));

@@ -218,7 +218,7 @@ impl Shop {
 /// The bodies of Pavane's own events whose names end with this word.
 pub fn notices(test: &Harness, word: &str) -> Vec<serde_json::Value> {
     let own = test.history().into_iter().filter(|event| {
-        event.topic().is_own() && event.payload.name.ends_with(&format!(".{word}"))
+        event.topic().is_internal() && event.payload.name.ends_with(&format!(".{word}"))
     });
     own.map(|event| event.payload.body.parse::<serde_json::Value>().unwrap())
         .collect()

@@ -11,19 +11,19 @@ use super::As;
 use crate::owner::Stage;
 use crate::step::{Child, Forward};
 use crate::{
-    Cause, Emitter, Envelope, EventId, Json, Name, Owner, Payload, Phase, Plan, RawVerdict, RunId,
-    SagaRef, Step, StepIndex, StepOutcome, StepSet, Timestamp, Trace, Version,
+    Cause, EmittingEntity, Envelope, EventId, Json, Name, Owner, Participant, Payload, Phase, Plan,
+    RawVerdict, RunId, SagaRef, StepIndex, StepOutcome, StepSet, Timestamp, Trace, Version,
 };
 
 crate::bodies! {
     Payload1 => Payload,
     SagaRef1 => SagaRef,
-    Emitter1 => Emitter,
+    EmittingEntity1 => EmittingEntity,
     Trace1 => Trace,
     Mark1 => StepOutcome,
     Envelope1 => Envelope,
     Cause1 => Cause,
-    Decision1 => RawVerdict,
+    RawVerdict1 => RawVerdict,
     Phase1 => Phase,
     Child1 => Child,
 }
@@ -49,10 +49,10 @@ pub struct SagaRef1 {
     deadline: Option<Timestamp>,
 }
 
-/// A stored [`Emitter`].
+/// A stored [`EmittingEntity`].
 #[derive(Serialize, Deserialize)]
-#[serde(remote = "Emitter")]
-pub struct Emitter1 {
+#[serde(remote = "EmittingEntity")]
+pub struct EmittingEntity1 {
     entity: Name,
     key: Name,
     version: Version,
@@ -85,8 +85,8 @@ pub struct Envelope1 {
     payload: Payload,
     cause: Option<EventId>,
     to: Option<Name>,
-    #[serde(with = "As::<Option<Emitter1>>")]
-    emitter: Option<Emitter>,
+    #[serde(with = "As::<Option<EmittingEntity1>>")]
+    emitter: Option<EmittingEntity>,
     #[serde(with = "As::<Option<SagaRef1>>")]
     saga: Option<SagaRef>,
     #[serde(with = "As::<Option<(super::Same, Mark1)>>")]
@@ -111,7 +111,7 @@ pub enum Cause1 {
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "RawVerdict")]
 #[allow(missing_docs)]
-pub enum Decision1 {
+pub enum RawVerdict1 {
     Commit,
     Abort(#[serde(with = "Cause1")] Cause),
 }
@@ -146,10 +146,10 @@ enum Child1 {
     Ended,
 }
 
-/// A stored [`Step`].
+/// A stored [`Participant`].
 #[derive(Serialize, Deserialize)]
-#[serde(remote = "Step")]
-pub struct Step1 {
+#[serde(remote = "Participant")]
+pub struct Participant1 {
     invited: bool,
     arrived: StepSet,
     completing: StepSet,
@@ -174,8 +174,8 @@ enum Stage1 {
     Running,
     Halting,
     Ready,
-    Decided(#[serde(with = "Decision1")] RawVerdict),
-    Ended(#[serde(with = "Decision1")] RawVerdict),
+    Decided(#[serde(with = "RawVerdict1")] RawVerdict),
+    Ended(#[serde(with = "RawVerdict1")] RawVerdict),
 }
 
 /// A stored [`Owner`].

@@ -18,7 +18,8 @@ mod bodies;
 mod trailer;
 
 pub use bodies::{
-    Cause1, Decision1, Emitter1, Envelope1, Owner1, Payload1, Phase1, SagaRef1, Step1, Trace1,
+    Cause1, EmittingEntity1, Envelope1, Owner1, Participant1, Payload1, Phase1, RawVerdict1,
+    SagaRef1, Trace1,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;

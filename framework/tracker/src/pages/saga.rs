@@ -6,7 +6,7 @@ use axum::extract::{Path, Query, State};
 use axum::response::Response;
 use maud::{Markup, html};
 use pavane::Error;
-use pavane::tools::protocol::{Name, Precondition, RunId, Track};
+use pavane::tools::protocol::{Name, Precondition, RunId, TrackedSaga};
 use serde_json::json;
 
 use super::parts::{ago, badge, parked_actions, saga_path, span};
@@ -42,7 +42,7 @@ async fn content(app: &App, kind: &str, id: &str, run: Option<RunId>) -> Result<
     let label = |step| {
         let detail = &saga.steps[usize::from(step)];
         let took = track
-            .answered
+            .answered_at
             .get(&step)
             .zip(track.triggered(step))
             .filter(|_| step > 0)
@@ -63,7 +63,7 @@ async fn content(app: &App, kind: &str, id: &str, run: Option<RunId>) -> Result<
         .title {
             h1.id { span.muted { (saga.summary.kind) " " } (saga.summary.id) }
             (badge(saga.summary.status.as_str()))
-            @if let (None, Some(owner)) = (&track.decision, &saga.steps[0].service) {
+            @if let (None, Some(owner)) = (&track.verdict, &saga.steps[0].service) {
                 .actions data-targets=(json!([[owner, { "kind": saga.summary.kind, "id": saga.summary.id }]])) data-seen=(json!(Precondition::Run(saga.summary.run))) { button.danger data-action="abort" { "Abort" } }
             }
         }
@@ -97,7 +97,7 @@ async fn content(app: &App, kind: &str, id: &str, run: Option<RunId>) -> Result<
 /// "Waiting for payments (Charge), 40 s late, no replica running."
 async fn wait(
     app: &App,
-    track: &Track,
+    track: &TrackedSaga,
     saga: &SagaDetail,
     Awaited {
         step,
@@ -136,7 +136,7 @@ async fn wait(
             @if service.is_some() {
                 .actions data-targets=(target) data-seen=(json!(seen)) {
                     @if error.is_some() { button.primary data-action="retry" { "Retry now" } }
-                    button data-action="resolve" data-needs-outcome[track.decision.is_none()] { "Resolve" }
+                    button data-action="resolve" data-needs-outcome[track.verdict.is_none()] { "Resolve" }
                 }
             }
         }

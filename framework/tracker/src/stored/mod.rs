@@ -7,11 +7,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use pavane::Error;
 use pavane::tools::protocol::stored::{
-    self, As, Decision1, DecodeError, Envelope1, FieldReader, FieldWriter, Layout, Phase1, SagaRef1,
+    self, As, DecodeError, Envelope1, FieldReader, FieldWriter, Layout, Phase1, RawVerdict1,
+    SagaRef1,
 };
 use pavane::tools::protocol::{
     Contract, Envelope, EventId, EventShape, HandlerInfo, HandlerKind, Json, Manifest, Name, Phase,
-    Plan, RawVerdict, SagaRef, StepIndex, StepSet, Timestamp, Track, bodies, parked_job,
+    Plan, RawVerdict, SagaRef, StepIndex, StepSet, Timestamp, TrackedSaga, bodies, parked_job,
 };
 use serde::{Deserialize, Serialize};
 use serde_with::FromInto;
@@ -56,7 +57,7 @@ macro_rules! blob {
     };
 }
 
-blob!(TrackBlob, "Blob::<Track>", Track, "Track1");
+blob!(TrackBlob, "Blob::<TrackedSaga>", TrackedSaga, "Track1");
 blob!(
     EventsBlob,
     "Blob::<Vec<Envelope>>",
@@ -72,7 +73,7 @@ blob!(
 blob!(ManifestBlob, "Blob::<Manifest>", Manifest, "Manifest1");
 bodies!(HandlerInfo1 => HandlerInfo, EventShape1 => EventShape);
 
-impl Layout for Blob<Track> {
+impl Layout for Blob<TrackedSaga> {
     type Body = TrackBlob;
 
     fn write_fields(&self, fields: &mut FieldWriter) {
@@ -129,16 +130,16 @@ const DISCARDED: u8 = 2;
 const CONTRACTS: u8 = 2;
 
 #[derive(Serialize, Deserialize)]
-#[serde(remote = "Track")]
+#[serde(remote = "TrackedSaga")]
 struct Track1 {
     #[serde(with = "SagaRef1")]
     saga: SagaRef,
     started: Timestamp,
-    #[serde(with = "As::<Option<Decision1>>")]
-    decision: Option<RawVerdict>,
-    ended: Option<Timestamp>,
+    #[serde(with = "As::<Option<RawVerdict1>>")]
+    verdict: Option<RawVerdict>,
+    settled_at: Option<Timestamp>,
     services: BTreeMap<StepIndex, Name>,
-    answered: BTreeMap<StepIndex, Timestamp>,
+    answered_at: BTreeMap<StepIndex, Timestamp>,
     trace: Option<(Timestamp, Name)>,
     succeeded: StepSet,
     skipped: StepSet,

@@ -22,7 +22,7 @@ fn trailer<T: Stored>(value: T, body: &[u8]) -> String {
 
 #[test]
 fn a_track_keeps_its_body_and_has_its_discarded_steps_in_the_trailer() {
-    let mut track = Track::decode(TRACK).unwrap();
+    let mut track = TrackedSaga::decode(TRACK).unwrap();
     assert_eq!(
         (track.saga.id.as_str(), track.status()),
         ("order-6", Status::Compensated)
@@ -39,7 +39,7 @@ fn a_track_keeps_its_body_and_has_its_discarded_steps_in_the_trailer() {
 
     track.discarded = StepSet::of(0);
     assert_eq!(trailer(track.clone(), TRACK), "020201011d9c2304");
-    assert_eq!(Track::decode(&track.clone().encode()), Ok(track));
+    assert_eq!(TrackedSaga::decode(&track.clone().encode()), Ok(track));
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn a_manifest_keeps_its_body_and_has_its_contracts_in_the_trailer() {
 
 #[test]
 fn a_damaged_row_is_said_to_be_damaged() {
-    let mut blob = Track::decode(TRACK).unwrap().encode();
+    let mut blob = TrackedSaga::decode(TRACK).unwrap().encode();
     blob[12] ^= 1;
-    assert!(matches!(Track::decode(&blob), Err(Error::Damaged(_))));
+    assert!(matches!(TrackedSaga::decode(&blob), Err(Error::Damaged(_))));
 }

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use pavane_protocol::stored::{
-    As, Cause1, DecodeError, Emitter1, Envelope1, FieldReader, FieldWriter, Layout, Owner1,
-    Payload1, Phase1, SagaRef1, Same, Step1, Trace1,
+    As, Cause1, DecodeError, EmittingEntity1, Envelope1, FieldReader, FieldWriter, Layout, Owner1,
+    Participant1, Payload1, Phase1, SagaRef1, Same, Trace1,
 };
 use pavane_protocol::{
-    Cause, Emitter, Envelope, EventId, Name, Owner, Payload, Phase, SagaRef, Step, Timestamp,
-    Trace, Version,
+    Cause, EmittingEntity, Envelope, EventId, Name, Owner, Participant, Payload, Phase, SagaRef,
+    Timestamp, Trace, Version,
 };
 use serde::{Deserialize, Serialize};
 
@@ -88,8 +88,8 @@ pub(crate) struct Work1 {
     scope: Scope,
     #[serde(with = "Origin1")]
     origin: Origin,
-    #[serde(with = "Step1")]
-    step: Step,
+    #[serde(with = "Participant1")]
+    step: Participant,
     #[serde(with = "As::<Vec<Payload1>>")]
     payloads: Vec<Payload>,
     #[serde(with = "As::<Option<(Same, Payload1)>>")]
@@ -145,8 +145,8 @@ struct Origin1 {
     #[serde(with = "As::<Option<SagaRef1>>")]
     saga: Option<SagaRef>,
     to: Option<Name>,
-    #[serde(with = "As::<Option<Emitter1>>")]
-    emitter: Option<Emitter>,
+    #[serde(with = "As::<Option<EmittingEntity1>>")]
+    emitter: Option<EmittingEntity>,
     #[serde(with = "Trace1")]
     trace: Trace,
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pavane_protocol::{
-    Cause, Emitter, Envelope, EventId, ForwardResult, Json, Owner, Payload, Phase, RawVerdict,
-    Role, RunId, SagaRef, Signal, Step, StepOutcome, StepSet, Timestamp, Trace, VerdictMethods,
-    Version,
+    Cause, EmittingEntity, Envelope, EventId, ForwardResult, Json, Owner, Participant, Payload,
+    Phase, RawVerdict, Role, RunId, SagaRef, Signal, StepOutcome, StepSet, Timestamp, Trace,
+    VerdictMethods, Version,
 };
 use uuid::Uuid;
 
@@ -51,7 +51,7 @@ fn event() -> Envelope {
     Envelope {
         cause: Some(id(3)),
         to: Some("to".into()),
-        emitter: Some(Emitter {
+        emitter: Some(EmittingEntity {
             entity: "e".into(),
             key: "k".into(),
             version: Version(4),
@@ -87,7 +87,7 @@ fn saga_record() -> SagaRecord {
         begun: true,
         cause: Cause::Rejected(payload()),
     };
-    owner.hear(&saga.plan, &rejected, time(2), &mut Vec::new());
+    owner.receive(&saga.plan, &rejected, time(2), &mut Vec::new());
     SagaRecord {
         saga,
         owner,
@@ -107,9 +107,9 @@ fn saga_record() -> SagaRecord {
 fn work() -> Work {
     let (role, mut step) = (
         Role::step(&saga().plan, 1, VerdictMethods::default()),
-        Step::default(),
+        Participant::default(),
     );
-    step.hear(
+    step.receive(
         &role,
         &Signal::Succeeded {
             step: 0,
@@ -117,12 +117,15 @@ fn work() -> Work {
             completing: StepSet(1),
         },
     );
-    step.hear(&role, &Signal::Halt(Cause::Deadline(Some("A".into()))));
-    step.end(&role, ForwardResult::Spawned);
-    step.hear(
+    step.receive(
         &role,
-        &Signal::Decided {
-            decision: RawVerdict::Abort(Cause::Parent),
+        &Signal::CancelPivot(Cause::Deadline(Some("A".into()))),
+    );
+    step.end_forward(&role, ForwardResult::Spawned);
+    step.receive(
+        &role,
+        &Signal::Verdict {
+            verdict: RawVerdict::Abort(Cause::Parent),
             settled: StepSet(4),
         },
     );

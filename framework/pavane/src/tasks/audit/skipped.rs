@@ -195,7 +195,7 @@ fn input(
 /// A saga's events are routed by the plan that they carry, which may name events that this build does not.
 fn is_for(shared: &Shared, event: &Envelope) -> bool {
     let registry = &shared.registry;
-    event.topic().is_own()
+    event.topic().is_internal()
         || event
             .saga
             .as_ref()

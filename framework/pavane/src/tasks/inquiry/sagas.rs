@@ -63,7 +63,7 @@ pub(super) async fn find(
 }
 
 fn report(record: SagaRecord) -> SagaReport {
-    let decision = record.owner.decision().map(|decision| match decision {
+    let decision = record.owner.verdict().map(|decision| match decision {
         // The body may have secret fields.
         RawVerdict::Abort(Cause::Rejected(event)) => RawVerdict::Abort(Cause::Rejected(
             Payload::new(event.name.clone(), Json("null".into())),
@@ -74,9 +74,9 @@ fn report(record: SagaRecord) -> SagaReport {
     SagaReport {
         saga: record.saga,
         started: record.started,
-        decision,
+        verdict: decision,
         settled,
-        ended: record.ended,
+        settled_at: record.ended,
     }
 }
 

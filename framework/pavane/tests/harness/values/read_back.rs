@@ -146,7 +146,11 @@ async fn a_number_that_json_lacks_is_refused_wherever_it_lies() {
         Err(Error::Invalid(_))
     ));
     test.quiet().await;
-    assert!(test.history().iter().all(|event| event.topic().is_own()));
+    assert!(
+        test.history()
+            .iter()
+            .all(|event| event.topic().is_internal())
+    );
 }
 
 #[tokio::test]
