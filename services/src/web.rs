@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use pavane::ErrorKind;
 use pavane::prelude::*;
 use pavane::{Error, MAX_ID_BYTES, SagaHandle};
 
@@ -15,7 +16,9 @@ pub async fn settled_within<S: Saga>(wait: Duration, saga: Option<SagaHandle<S>>
 /// What was just started can be missing only if a failover has lost it, and then the caller should try again.
 pub fn lost_start(error: Error) -> Error {
     match error {
-        Error::NotFound(_) => Error::Store("a failover has lost the start".into()),
+        Error::NotFound(_) => {
+            Error::new(ErrorKind::StoreUnavailable, "a failover has lost the start")
+        }
         error => error,
     }
 }

@@ -15,6 +15,7 @@ use serde::Serialize;
 use crate::file::{Participant, Saga};
 use crate::reply::{Reply, following};
 use crate::signing::Signer;
+use pavane::ErrorKind;
 
 pub struct Caller {
     http: reqwest::Client,
@@ -58,10 +59,10 @@ impl Caller {
             http = http.tls_certs_only([]);
         }
         let refuse = |error| {
-            Error::Config(format!(
-                "participants cannot be called: {}",
-                Failure::from(error)
-            ))
+            Error::new(
+                ErrorKind::InvalidSetting,
+                format!("participants cannot be called: {}", Failure::from(error)),
+            )
         };
         Ok(Arc::new(Self {
             http: http.build().map_err(refuse)?,

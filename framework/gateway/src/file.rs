@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use pavane::__private::{EventInfo, Policy, SagaInfo, StepInfo};
 use pavane::Error;
+use pavane::ErrorKind;
 use pavane::tools::protocol::{
     Plan, StepDraft, StepIndex, check_event_name, check_token, parse_time_limit,
 };
@@ -142,11 +143,10 @@ impl Source<'_> {
             .nth(number)
             .and_then(|line| line.split_once('='))
             .map(|(key, _)| format!(", key `{}`", key.trim()));
-        Error::Config(format!(
-            "line {}{}: {problem}",
-            number + 1,
-            key.unwrap_or_default()
-        ))
+        Error::new(
+            ErrorKind::InvalidSetting,
+            format!("line {}{}: {problem}", number + 1, key.unwrap_or_default()),
+        )
     }
 
     fn refuse<T>(&self, at: &Text, problem: impl std::fmt::Display) -> Result<T, Error> {

@@ -14,6 +14,7 @@ mod signing;
 use std::sync::Arc;
 
 pub use file::File;
+use pavane::ErrorKind;
 use pavane::web::{self, Guard};
 use pavane::{CancellationToken, Config, Error, Service, ServiceBuilder};
 use signing::Signer;
@@ -67,11 +68,14 @@ pub async fn run(
     let guard = Guard::new(&listener, secrets.token.as_deref(), "PAVANE_GATEWAY_TOKEN")?;
     let address = listener
         .local_addr()
-        .map_err(|error| Error::Config(error.to_string()))?;
+        .map_err(|error| Error::new(ErrorKind::InvalidSetting, error.to_string()))?;
     if file.url.is_none() && address.ip().is_unspecified() {
-        return Err(Error::Config(format!(
-            "the gateway listens on {address}, so its file must say at which `url` others reach it"
-        )));
+        return Err(Error::new(
+            ErrorKind::InvalidSetting,
+            format!(
+                "the gateway listens on {address}, so its file must say at which `url` others reach it"
+            ),
+        ));
     }
     let url = file.url.clone().unwrap_or(format!("http://{address}"));
     let signer = if file.urls().next().is_some() {

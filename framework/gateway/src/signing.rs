@@ -7,6 +7,7 @@ use pavane::Error;
 use sha2::Sha256;
 
 use crate::Secrets;
+use pavane::ErrorKind;
 
 const LEAST_KEY_BYTES: usize = 16;
 /// Reads base64 as the verifying libraries do, with or without its padding.
@@ -26,8 +27,8 @@ pub struct Signer {
 impl Signer {
     pub fn new(secrets: &Secrets) -> Result<Self, Error> {
         let secret = secrets.signing.as_deref().ok_or_else(|| {
-            Error::Config(
-                "PAVANE_GATEWAY_SECRET must be set, to `whsec_` and base64: it signs the calls to participants".into(),
+            Error::new(ErrorKind::InvalidSetting,
+                "PAVANE_GATEWAY_SECRET must be set, to `whsec_` and base64: it signs the calls to participants",
             )
         })?;
         let mut signer = Self::default();
@@ -39,7 +40,8 @@ impl Signer {
     }
 
     fn add(&mut self, setting: &str, secret: &str) -> Result<(), Error> {
-        let refuse = |problem: &str| Error::Config(format!("{setting} {problem}"));
+        let refuse =
+            |problem: &str| Error::new(ErrorKind::InvalidSetting, format!("{setting} {problem}"));
         let keys = match secret.strip_prefix("whsec_") {
             Some(encoded) => {
                 let key = LENIENT_BASE64.decode(encoded);

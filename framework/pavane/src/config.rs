@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use pavane_protocol::{check_token, parse_duration};
 
+use crate::ErrorKind;
 use crate::{Error, HttpLimits};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -148,9 +149,10 @@ enum Variable {
 
 /// Falling back to the default could start a service on another store, or without its token.
 pub(crate) fn empty_setting(name: &str) -> Error {
-    Error::Config(format!(
-        "{name} is set but empty: give it a value, or unset it"
-    ))
+    Error::new(
+        ErrorKind::InvalidSetting,
+        format!("{name} is set but empty: give it a value, or unset it"),
+    )
 }
 
 impl Config {
@@ -173,7 +175,9 @@ impl Config {
             if value.is_empty() && outcome != Ok(Variable::NotOurs) {
                 return Err(empty_setting(&name));
             }
-            outcome.map_err(|problem| Error::Config(format!("{name} {problem}")))?;
+            outcome.map_err(|problem| {
+                Error::new(ErrorKind::InvalidSetting, format!("{name} {problem}"))
+            })?;
         }
         Ok(config)
     }
@@ -249,7 +253,7 @@ impl Config {
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        let refuse = |problem: String| Err(Error::Config(problem));
+        let refuse = |problem: String| Err(Error::new(ErrorKind::InvalidSetting, problem));
         let nats = &self.nats;
         // A program may fill these in from flags or variables of its own.
         let texts = [

@@ -99,7 +99,7 @@ pub use handler::outcome::{
     Child, Deferred, Failure, Outcome, Result, Stop, fatal, reject, skip, wait,
 };
 pub use handler::registry::Handlers;
-pub use model::error::Error;
+pub use model::error::{Error, ErrorKind, Problem};
 pub use model::event::{Entity, Event, Upcast};
 pub use model::foreign::{Foreign, Identity, ReadFrom};
 pub use model::http_limits::HttpLimits;

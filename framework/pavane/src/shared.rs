@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::ErrorKind;
 use crate::bus::Bus;
 use crate::handler::registry::Registry;
 use crate::handles::admission::Admission;
@@ -474,10 +475,13 @@ impl Shared {
 
     pub fn check_owns(&self, saga: &SagaInfo) -> Result<(), Error> {
         let stranger = || {
-            Error::Config(format!(
-                "`{}` does not serve the first step of `{}`, so it does not own it",
-                self.name, saga.kind
-            ))
+            Error::new(
+                ErrorKind::WrongService,
+                format!(
+                    "`{}` does not serve the first step of `{}`, so it does not own it",
+                    self.name, saga.kind
+                ),
+            )
         };
         self.registry
             .owned
@@ -489,10 +493,13 @@ impl Shared {
     pub fn check_waits(&self, handler: &str) -> Result<(), Error> {
         match self.registry.handlers.get(handler) {
             Some(handler) if handler.may_wait() => Ok(()),
-            _ => Err(Error::Config(format!(
-                "`{}` has no handler for `{handler}` that returns `Deferred`",
-                self.name
-            ))),
+            _ => Err(Error::new(
+                ErrorKind::WrongService,
+                format!(
+                    "`{}` has no handler for `{handler}` that returns `Deferred`",
+                    self.name
+                ),
+            )),
         }
     }
 

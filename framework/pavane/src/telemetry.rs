@@ -17,6 +17,7 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::Error;
+use crate::ErrorKind;
 
 /// The process's telemetry. Dropping it sends what is still buffered.
 #[derive(Debug)]
@@ -78,7 +79,10 @@ fn warn_of_unknown_exporters() {
 }
 
 fn refused(error: impl std::fmt::Display) -> Error {
-    Error::Config(format!("telemetry cannot be set up: {error}"))
+    Error::new(
+        ErrorKind::InvalidSetting,
+        format!("telemetry cannot be set up: {error}"),
+    )
 }
 
 impl Telemetry {

@@ -8,6 +8,7 @@ use pavane::sqlx::{self, AssertSqlSafe, Connection, PgConnection, PgPool, Row as
 use pavane::{Error, Pool, Sql};
 
 use crate::stored::Stored;
+use pavane::ErrorKind;
 
 /// `run` is a UUIDv7, so its order is that of the sagas' starts. `{}` stands for the schema.
 const TABLES: &str = "
@@ -153,7 +154,7 @@ pub fn encode(value: impl Stored) -> Cell {
 }
 
 pub fn failed(error: impl std::fmt::Display) -> Error {
-    Error::Store(error.to_string())
+    Error::new(ErrorKind::StoreUnavailable, error.to_string())
 }
 
 /// A connection, or a pool and the tracker's schema there.

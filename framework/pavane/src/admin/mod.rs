@@ -12,6 +12,7 @@ use pavane_protocol::{
 use serde::Serialize;
 
 pub use self::export::RawMessage;
+use crate::ErrorKind;
 use crate::bus::jetstream::JetStream;
 use crate::bus::{Bus, Feed, Message, Reply, Start, Stream};
 use crate::{Config, Error, ReadFrom, Vitals, tasks::peers};
@@ -119,7 +120,7 @@ impl Operator {
             .publish(messages)
             .await
             .map(drop)
-            .map_err(|error| Error::Broker(error.to_string()))
+            .map_err(|error| Error::new(ErrorKind::BrokerUnavailable, error.to_string()))
     }
 
     /// Asks a service how it is. `None` means that no replica answers.

@@ -14,6 +14,7 @@ use super::api::{ConsumerInfo, StreamInfo};
 use super::link::Link;
 use super::refusal::api_error;
 use crate::Error;
+use crate::ErrorKind;
 
 /// A cluster that is just forming does not know all of its nodes yet, and looks like one that has too few.
 const FORMING: Duration = Duration::from_secs(8);
@@ -43,16 +44,18 @@ impl Api {
         body: &Value,
     ) -> BusResult<Result<T, jetstream::Error>> {
         let Some(answer) = self.ask(call, body).await? else {
-            return Err(Error::Broker(format!(
-                "{call}: JetStream is not running, or has no leader"
-            )));
+            return Err(Error::new(
+                ErrorKind::BrokerUnavailable,
+                format!("{call}: JetStream is not running, or has no leader"),
+            ));
         };
         match serde_json::from_slice(&answer.payload) {
             Ok(Response::Ok(answer)) => Ok(Ok(answer)),
             Ok(Response::Err { error }) => Ok(Err(error)),
-            Err(error) => Err(Error::Broker(format!(
-                "{call}: the answer cannot be read: {error}"
-            ))),
+            Err(error) => Err(Error::new(
+                ErrorKind::BrokerUnavailable,
+                format!("{call}: the answer cannot be read: {error}"),
+            )),
         }
     }
 

@@ -8,6 +8,7 @@ use async_nats::{AuthError, ConnectErrorKind, ConnectOptions, Event, ServerAddr}
 use super::credentials::{log_in, unreadable};
 use super::link::{Incidents, Link};
 use crate::Error;
+use crate::ErrorKind;
 use crate::config::Nats;
 
 /// The client gives a connection up after three of these with no word from the server.
@@ -31,7 +32,10 @@ pub(super) async fn connect(nats: &Nats, name: &str) -> Result<Link, Error> {
     let servers: Result<Vec<ServerAddr>, _> =
         nats.url.split(',').map(|url| url.trim().parse()).collect();
     let servers = servers.map_err(|_| {
-        Error::Config("NATS_URL must be like nats://host:4222, with commas between servers".into())
+        Error::new(
+            ErrorKind::InvalidSetting,
+            "NATS_URL must be like nats://host:4222, with commas between servers",
+        )
     })?;
     let service = name.to_owned();
     let incidents = Arc::new(Incidents::new());
@@ -52,20 +56,23 @@ pub(super) async fn connect(nats: &Nats, name: &str) -> Result<Link, Error> {
         });
     let place = nats.servers();
     let client = options.connect(servers).await.map_err(|error| match error.kind() {
-        ConnectErrorKind::TimedOut if !nats.tls_first => Error::Broker(format!(
+        ConnectErrorKind::TimedOut if !nats.tls_first => Error::new(ErrorKind::BrokerUnavailable, format!(
             "{place} cannot be reached: {error}. If the server expects TLS before its greeting, set NATS_TLS_FIRST=on"
         )),
         ConnectErrorKind::Io | ConnectErrorKind::Dns | ConnectErrorKind::TimedOut if !is_about_tls(&error) => {
-            Error::Broker(format!("{place} cannot be reached: {error}"))
+            Error::new(ErrorKind::BrokerUnavailable, format!("{place} cannot be reached: {error}"))
         }
-        _ => Error::Config(format!("NATS at {place} refused the connection: {error}")),
+        _ => Error::new(ErrorKind::InvalidSetting, format!("NATS at {place} refused the connection: {error}")),
     })?;
     let (major, minor) = OLDEST_SERVER;
     if !client.is_server_compatible(major, minor, 0) {
         let version = client.server_info().version;
-        return Err(Error::Config(format!(
-            "NATS at {place} is version {version}, and Pavane needs {major}.{minor} or later"
-        )));
+        return Err(Error::new(
+            ErrorKind::InvalidSetting,
+            format!(
+                "NATS at {place} is version {version}, and Pavane needs {major}.{minor} or later"
+            ),
+        ));
     }
     Ok(Link { client, incidents })
 }

@@ -7,6 +7,7 @@ use nkeys::KeyPair;
 use percent_encoding::percent_decode_str;
 
 use crate::Error;
+use crate::ErrorKind;
 use crate::config::Nats;
 
 /// `nonce` is what the server asks a key to sign. No error quotes a file's contents.
@@ -44,8 +45,9 @@ pub(super) fn log_in(nats: &Nats, servers: &[ServerAddr], nonce: &[u8]) -> Resul
     if let Some(file) = &nats.credentials_file {
         let text = read("NATS_CREDS", file)?;
         let [jwt, seed, ..] = blocks(&text)[..] else {
-            return Err(Error::Config(
-                "NATS_CREDS must be a credentials file, with a user's JWT and seed".into(),
+            return Err(Error::new(
+                ErrorKind::InvalidSetting,
+                "NATS_CREDS must be a credentials file, with a user's JWT and seed",
             ));
         };
         auth.jwt = Some(jwt.into());
@@ -55,7 +57,10 @@ pub(super) fn log_in(nats: &Nats, servers: &[ServerAddr], nonce: &[u8]) -> Resul
 }
 
 pub(super) fn unreadable(setting: &str, error: &std::io::Error) -> Error {
-    Error::Config(format!("{setting} cannot be read: {error}"))
+    Error::new(
+        ErrorKind::InvalidSetting,
+        format!("{setting} cannot be read: {error}"),
+    )
 }
 
 fn read(setting: &str, file: &Path) -> Result<String, Error> {
@@ -65,7 +70,12 @@ fn read(setting: &str, file: &Path) -> Result<String, Error> {
 /// The public key of a seed, and its signature of the nonce.
 fn sign(setting: &str, seed: &str, nonce: &[u8]) -> Result<(String, Vec<u8>), Error> {
     let signed = KeyPair::from_seed(seed).and_then(|key| Ok((key.public_key(), key.sign(nonce)?)));
-    signed.map_err(|_| Error::Config(format!("{setting} holds no valid nkey seed")))
+    signed.map_err(|_| {
+        Error::new(
+            ErrorKind::InvalidSetting,
+            format!("{setting} holds no valid nkey seed"),
+        )
+    })
 }
 
 /// The line after each `-----BEGIN ...-----` line of a credentials file.

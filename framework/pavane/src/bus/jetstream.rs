@@ -26,6 +26,7 @@ use super::{
     Ack, Bus, BusResult, ConsumerState, Feed, Message, Refusal, Reply, Start, Stored, Stream,
     StreamState, Subscription, connect, streams,
 };
+use crate::ErrorKind;
 use crate::{Config, Error};
 
 /// How long a service may take to answer a question.
@@ -75,9 +76,10 @@ impl JetStream {
         let answer = self.api.ask(&call, &json!({})).await?;
         match (answer, server.cluster) {
             (Some(_), _) => Ok(()),
-            (None, None) => Err(Error::Config(format!(
-                "NATS at {place} has no JetStream: start it with `-js`"
-            ))),
+            (None, None) => Err(Error::new(
+                ErrorKind::UnsuitableServer,
+                format!("NATS at {place} has no JetStream: start it with `-js`"),
+            )),
             (None, Some(_)) => Err(failed(format_args!(
                 "{place} has no JetStream, and reaches none yet. Behind a leaf node, set NATS_DOMAIN to the hub's domain"
             ))),
@@ -198,9 +200,10 @@ impl Bus for JetStream {
                     .await?
             }
             None => {
-                return Err(Error::Config(format!(
-                    "the stream {name} does not exist, and PAVANE_CREATE_STREAMS is off"
-                )));
+                return Err(Error::new(
+                    ErrorKind::UnsuitableServer,
+                    format!("the stream {name} does not exist, and PAVANE_CREATE_STREAMS is off"),
+                ));
             }
         };
         if let Ok(limit @ 1..) = usize::try_from(info.config.max_msg_size) {
@@ -210,7 +213,10 @@ impl Bus for JetStream {
             .config
             .problem(config["subjects"][0].as_str().unwrap_or_default(), at_least)
         {
-            Some(problem) => Err(Error::Config(format!("the stream {name} {problem}"))),
+            Some(problem) => Err(Error::new(
+                ErrorKind::UnsuitableServer,
+                format!("the stream {name} {problem}"),
+            )),
             None => Ok(()),
         }
     }
@@ -231,7 +237,7 @@ impl Bus for JetStream {
             body,
         };
         self.publish(vec![message]).await.map_err(|refusal| match refusal {
-            Refusal::Full(_) => Error::Config(format!(
+            Refusal::Full(_) => Error::new(ErrorKind::UnsuitableServer, format!(
                 "the journal was not written: {refusal}. Or purge the journal while the store is sound, and it begins \
                  again with a new snapshot"
             )),

@@ -18,6 +18,7 @@ use super::{
     StreamState, Subscription,
 };
 use crate::Error;
+use crate::ErrorKind;
 use crate::testing::broker::{Broker, Follower, Listener, State};
 use crate::testing::world::{Mishap, Server, Site};
 
@@ -29,7 +30,7 @@ pub(crate) struct MemoryBus {
 }
 
 fn unreachable() -> Error {
-    Error::Broker("the broker cannot be reached".into())
+    Error::new(ErrorKind::BrokerUnavailable, "the broker cannot be reached")
 }
 
 impl MemoryBus {
@@ -49,7 +50,10 @@ impl MemoryBus {
         let answer = serve(&mut self.broker.state.lock())?;
         self.site.pass().await;
         if self.site.world.strikes(Mishap::AnswerLost) {
-            Err(Error::Broker("the answer was lost".into()))
+            Err(Error::new(
+                ErrorKind::BrokerUnavailable,
+                "the answer was lost",
+            ))
         } else {
             Ok(answer)
         }
@@ -117,7 +121,10 @@ impl Bus for MemoryBus {
             journal if journal.last == after => {
                 Ok(journal.push(self.broker.now(), Message::plain(String::new(), "", body)))
             }
-            _ => Err(Error::Broker("wrong last sequence".into())),
+            _ => Err(Error::new(
+                ErrorKind::BrokerUnavailable,
+                "wrong last sequence",
+            )),
         })
         .await
     }
@@ -342,7 +349,10 @@ impl MemoryFeed {
     fn take(&mut self) -> BusResult<Vec<Stored>> {
         let mut state = self.bus.broker.state.lock();
         if state.life != self.life {
-            return Err(Error::Broker("the broker restarted".into()));
+            return Err(Error::new(
+                ErrorKind::BrokerUnavailable,
+                "the broker restarted",
+            ));
         }
         let log = state.stream(&self.stream)?;
         match &mut self.from {

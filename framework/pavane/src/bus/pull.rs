@@ -14,6 +14,7 @@ use super::calls::{Api, Temporary};
 use super::link::{DenialWatch, Link};
 use super::{BusResult, Feed, Message, Refusal, Stored};
 use crate::Error;
+use crate::ErrorKind;
 
 const BATCH: usize = 512;
 const BATCH_BYTES: usize = 4 << 20;
@@ -42,7 +43,7 @@ pub(super) struct Pull {
 }
 
 pub(super) fn failed(error: impl std::fmt::Display) -> Error {
-    Error::Broker(error.to_string())
+    Error::new(ErrorKind::BrokerUnavailable, error.to_string())
 }
 
 impl Pull {

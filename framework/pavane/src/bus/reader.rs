@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use super::crawl::{IN_FLIGHT, crawl};
 use super::{Bus, BusResult, Feed, Start, Stored, Stream};
 use crate::Error;
+use crate::ErrorKind;
 
 /// How long a copy may lack what the leader has, before the reader looks for another copy.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -115,9 +116,10 @@ impl<B: Bus + 'static> Reader<B> {
     async fn move_to_another_copy(&mut self) -> BusResult<()> {
         if self.moves == MOST_MOVES {
             let sequence = self.passed + 1;
-            return Err(Error::Broker(format!(
-                "the stream's leader has message {sequence}, and no node delivers it"
-            )));
+            return Err(Error::new(
+                ErrorKind::BrokerUnavailable,
+                format!("the stream's leader has message {sequence}, and no node delivers it"),
+            ));
         }
         self.check_epoch().await?;
         self.moves += 1;
@@ -127,8 +129,9 @@ impl<B: Bus + 'static> Reader<B> {
     /// After a restart or an election, the same sequences may hold other messages.
     async fn check_epoch(&mut self) -> BusResult<()> {
         if self.bus.state(&self.stream).await?.epoch != self.epoch {
-            return Err(Error::Broker(
-                "the stream's leader changed while it was read".into(),
+            return Err(Error::new(
+                ErrorKind::BrokerUnavailable,
+                "the stream's leader changed while it was read",
             ));
         }
         Ok(())

@@ -3,6 +3,7 @@
 use async_nats::jetstream::{self, ErrorCode};
 
 use crate::Error;
+use crate::ErrorKind;
 
 /// Why a message was not taken.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -49,8 +50,10 @@ impl Refusal {
     pub fn into_error(self, attempt: &str) -> Error {
         let text = format!("{attempt}: {self}");
         match self {
-            Self::Denied(_) | Self::Deaf(_) | Self::Full(_) => Error::Config(text),
-            Self::TooLarge(_) | Self::Other(_) => Error::Broker(text),
+            Self::Denied(_) | Self::Deaf(_) | Self::Full(_) => {
+                Error::new(ErrorKind::UnsuitableServer, text)
+            }
+            Self::TooLarge(_) | Self::Other(_) => Error::new(ErrorKind::BrokerRefused, text),
         }
     }
 }
@@ -91,7 +94,10 @@ pub(super) fn api_error(call: &str, error: &jetstream::Error) -> Error {
         ErrorCode::STREAM_INVALID_CONFIG => {
             "Change the PAVANE_STREAM_ settings, or create the stream yourself"
         }
-        _ => return Error::Broker(format!("{call}: {error}")),
+        _ => return Error::new(ErrorKind::BrokerUnavailable, format!("{call}: {error}")),
     };
-    Error::Config(format!("NATS refused {call}: {error}. {remedy}"))
+    Error::new(
+        ErrorKind::UnsuitableServer,
+        format!("NATS refused {call}: {error}. {remedy}"),
+    )
 }

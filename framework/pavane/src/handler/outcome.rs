@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::time::Duration;
 
+use crate::ErrorKind;
 use crate::{Error, Never, Saga};
 
 /// Errors end up in events and records, which have limits of their own.
@@ -146,8 +147,10 @@ impl Failure {
 
     /// The failure as a caller outside any handler gets it.
     pub(crate) fn into_error(self) -> Error {
-        self.error
-            .map_or(Error::Failed(self.message), |error| *error)
+        self.error.map_or(
+            Error::new(ErrorKind::ClosureFailed, self.message),
+            |error| *error,
+        )
     }
 }
 
@@ -199,7 +202,7 @@ impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> Transient for E {
             if let Error::Recovery(message) = own {
                 return Failure {
                     severity: Severity::Fatal,
-                    message: message.clone(),
+                    message: message.to_string(),
                     error: Some(Box::new(own.clone())),
                 };
             }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use pavane_protocol::{Name, Plan, Role, SagaRef, StepIndex, StepSet, Topic, VerdictMethods};
 
 use super::spec::{Database, Method, Mode, Serves, Spec};
+use crate::ErrorKind;
 use crate::model::event::EventInfo;
 use crate::model::saga::SagaInfo;
 use crate::record::Obligations;
@@ -352,7 +353,10 @@ impl Registry {
         if problems.is_empty() {
             Ok(())
         } else {
-            Err(Error::Config(problems.join("; ")))
+            Err(Error::new(
+                ErrorKind::InvalidDefinition,
+                problems.join("; "),
+            ))
         }
     }
 

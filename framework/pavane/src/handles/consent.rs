@@ -2,10 +2,9 @@
 
 use serde::Serialize;
 
+use crate::model::error::ConsentRequest;
 use crate::shared::{Flaw, Shared};
 use crate::{Error, record};
-
-const PROMPT: &str = " To go on, start it again with PAVANE_RESUME=";
 
 /// Stands for one situation of one service, so that a code which is left in the environment agrees to nothing else.
 #[derive(Clone, Copy)]
@@ -36,7 +35,10 @@ impl Code {
             tracing::warn!(service = %shared.name, "resuming as told: {account}");
             return Ok(());
         }
-        Err(Error::Recovery(format!("{account}{PROMPT}{self}")))
+        Err(Error::consent_required(ConsentRequest {
+            explanation: account.to_owned(),
+            code: self.to_string(),
+        }))
     }
 }
 
@@ -46,30 +48,25 @@ impl std::fmt::Display for Code {
     }
 }
 
-impl Error {
-    /// If a person may overrule this refusal to start: what to set [`Config::resume`](crate::Config::resume) to.
-    pub fn resume_code(&self) -> Option<&str> {
-        split(self).map(|(_, code)| code)
-    }
-}
-
-fn split(error: &Error) -> Option<(&str, &str)> {
-    match error {
-        Error::Recovery(text) => text.rsplit_once(PROMPT),
-        _ => None,
-    }
-}
-
-/// One refusal with the accounts and codes of all of these. Any other error has to be put right first.
+/// Makes one refusal of several, so that a person can agree to all of them at once. An error that
+/// nobody may overrule is given instead, since it has to be put right first.
 pub(crate) fn join(refusals: &[Error]) -> Error {
-    if let Some(other) = refusals.iter().find(|error| error.resume_code().is_none()) {
-        return other.clone();
+    let mut explanations = Vec::new();
+    let mut codes = Vec::new();
+    for refusal in refusals {
+        let Some(request) = refusal.consent_request() else {
+            return refusal.clone();
+        };
+        explanations.push(request.explanation.as_str());
+        codes.push(request.code.as_str());
     }
-    let (accounts, codes): (Vec<_>, Vec<_>) = refusals.iter().filter_map(split).unzip();
-    let last_line = if accounts.len() > 1 { "\n" } else { "" };
-    Error::Recovery(format!(
-        "{}{last_line}{PROMPT}{}",
-        accounts.join("\n"),
-        codes.join(",")
-    ))
+
+    let mut explanation = explanations.join("\n");
+    if explanations.len() > 1 {
+        explanation.push('\n');
+    }
+    Error::consent_required(ConsentRequest {
+        explanation,
+        code: codes.join(","),
+    })
 }

@@ -8,6 +8,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Error;
+use crate::ErrorKind;
 use crate::shared::{Flaw, Shared};
 use crate::tasks::watch::FIRST_POLL;
 use crate::turn::input::{Input, Reply};
@@ -34,7 +35,10 @@ pub(crate) enum Commit {
 pub(crate) struct Barrier(Mutex<Option<Instant>>);
 
 fn went_back() -> Error {
-    Error::Store("it may have gone back before a commit reached the journal".into())
+    Error::new(
+        ErrorKind::StoreUnverified,
+        "it may have gone back before a commit reached the journal",
+    )
 }
 
 impl Shared {
@@ -50,8 +54,9 @@ impl Shared {
             .await
         {
             Some(Ok(result)) => result.map(|()| reply),
-            Some(Err(_)) => Err(Error::Broker(
-                "the change is committed, but not yet in the journal: ask again".into(),
+            Some(Err(_)) => Err(Error::new(
+                ErrorKind::NotYetDurable,
+                "the change is committed, but not yet in the journal: ask again",
             )),
             None => Err(Error::Stopped),
         }

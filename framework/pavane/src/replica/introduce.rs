@@ -6,6 +6,7 @@ use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 
 use crate::Error;
+use crate::ErrorKind;
 use crate::bus::Reply;
 use crate::shared::{RETRY, Shared};
 use crate::tasks::election::{self, Beat, Roster};
@@ -80,17 +81,21 @@ async fn ask(shared: &Shared) -> Result<Company, Error> {
         .iter()
         .all(|member| member.id != shared.replica)
     {
-        return Err(Error::Store(
-            "the start was too slow to keep its place".into(),
+        return Err(Error::new(
+            ErrorKind::StoreUnavailable,
+            "the start was too slow to keep its place",
         ));
     }
     if !vitals.ready {
         return Ok(Company::Stranger);
     }
-    Err(Error::Recovery(format!(
-        "`{}` is already running on another store than {}, and a service has one: give this replica the same \
+    Err(Error::new(
+        ErrorKind::DuplicateStore,
+        format!(
+            "`{}` is already running on another store than {}, and a service has one: give this replica the same \
          database, or stop the others to replace theirs",
-        shared.name,
-        shared.store.place().address
-    )))
+            shared.name,
+            shared.store.place().address
+        ),
+    ))
 }

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{Pool, Service, life, shutdown_signal};
+use crate::ErrorKind;
 use crate::bus::Bus;
 use crate::bus::jetstream::JetStream;
 use crate::handler::registry::{Folds, Registry};
@@ -206,8 +207,12 @@ impl ServiceBuilder {
 
     /// Starts the service in the background, and returns once it is ready. An outdated store has caught up by then.
     pub async fn spawn(mut self) -> Result<Service, Error> {
-        check_token(&self.name)
-            .map_err(|error| Error::Config(format!("the service's name {error}")))?;
+        check_token(&self.name).map_err(|error| {
+            Error::new(
+                ErrorKind::InvalidSetting,
+                format!("the service's name {error}"),
+            )
+        })?;
         self.config.check()?;
         let is_own = self.pool.is_none();
         let (pool, lent) = match self.pool.take() {
@@ -265,8 +270,9 @@ impl ServiceBuilder {
                 .values()
                 .any(|handler| handler.view.is_none())
         {
-            return Err(Error::Config(
-                "a passive service can only have views".into(),
+            return Err(Error::new(
+                ErrorKind::InvalidSetting,
+                "a passive service can only have views",
             ));
         }
         let foreign = Vec::from_iter(
@@ -436,12 +442,17 @@ async fn run_set_up(shared: &Shared, sql: &'static str) -> Result<(), Error> {
     };
     let result = tokio::time::timeout(SET_UP_TIMEOUT, statements).await;
     result
-        .map_err(|_| Error::Config("the set-up SQL took over an hour".into()))?
+        .map_err(|_| {
+            Error::new(
+                ErrorKind::InvalidSetting,
+                "the set-up SQL took over an hour",
+            )
+        })?
         .map_err(|error| match Kind::of(&error) {
-            Kind::Access | Kind::Refused => Error::Config(format!(
-                "the set-up SQL failed: {}",
-                StoreError::from(error)
-            )),
+            Kind::Access | Kind::Refused => Error::new(
+                ErrorKind::InvalidSetting,
+                format!("the set-up SQL failed: {}", StoreError::from(error)),
+            ),
             _ => StoreError::from(error).into(),
         })?;
     Ok(records.tx.commit().await?)

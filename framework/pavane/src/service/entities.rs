@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::pending::unexpected;
 use super::{Pending, Service};
+use crate::ErrorKind;
 use crate::model::event::encode;
 use crate::record::key::{Key, Scope, Tag};
 use crate::store::Record;
@@ -139,7 +140,10 @@ impl Service {
             Reply::Updated(updated, is_repeat) => {
                 let answer = updated.answer.parse().map_err(|error| {
                     let cause = value::secret::explain::<A>(&updated.answer, &error, false);
-                    Error::Failed(format!("the answer cannot be read: {cause}"))
+                    Error::new(
+                        ErrorKind::TypeMismatch,
+                        format!("the answer cannot be read: {cause}"),
+                    )
                 })?;
                 Ok(Updated {
                     answer,
@@ -261,8 +265,12 @@ impl Service {
     /// One of this service's views, to read.
     pub fn view(&self, name: &str) -> Result<ViewReader<'_>, Error> {
         let view = self.shared.registry.views.get(name);
-        let view =
-            view.ok_or_else(|| Error::Config(format!("`{}` has no view `{name}`", self.name())))?;
+        let view = view.ok_or_else(|| {
+            Error::new(
+                ErrorKind::WrongService,
+                format!("`{}` has no view `{name}`", self.name()),
+            )
+        })?;
         Ok(ViewReader {
             service: self,
             name: &view.stored_name,

@@ -3,6 +3,7 @@
 use futures_util::future::BoxFuture;
 
 use super::Service;
+use crate::ErrorKind;
 use crate::handler::call::Origin;
 use crate::record::Redo;
 use crate::record::key::Key;
@@ -70,8 +71,9 @@ impl<'a, T: 'a> IntoFuture for Pending<'a, T> {
                 .check(&service.shared.config, &act)?;
             let input = Input::Task(key, act);
             if service.shared.passive {
-                return Err(Error::Config(
-                    "a passive service changes nothing but its views".into(),
+                return Err(Error::new(
+                    ErrorKind::WrongService,
+                    "a passive service changes nothing but its views",
                 ));
             }
             finish(match transaction {
@@ -84,7 +86,10 @@ impl<'a, T: 'a> IntoFuture for Pending<'a, T> {
 }
 
 pub(super) fn unexpected(reply: Reply) -> Error {
-    Error::Failed(format!("a turn gave the wrong kind of answer: {reply:?}"))
+    Error::new(
+        ErrorKind::TypeMismatch,
+        format!("a turn gave the wrong kind of answer: {reply:?}"),
+    )
 }
 
 async fn within(service: &Service, mut sql: Sql<'_>, input: &Input) -> Result<Reply, Error> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use sqlx::sqlite::SqliteConnectOptions;
 
+use crate::ErrorKind;
 use crate::config::empty_setting;
 use crate::handler::registry::Registry;
 use crate::store::Store;
@@ -77,7 +78,12 @@ impl Pool {
     #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
     fn of_size(service: &str, config: &Config, default_size: u32) -> Result<Self, Error> {
         // The URL may hold a password, so no message quotes it.
-        let garbled = |_| Error::Config("DATABASE_URL cannot be read as a database's URL".into());
+        let garbled = |_| {
+            Error::new(
+                ErrorKind::InvalidSetting,
+                "DATABASE_URL cannot be read as a database's URL",
+            )
+        };
         let url = config.database_url.as_deref().unwrap_or_default().trim();
         match url
             .split(':')
@@ -89,10 +95,10 @@ impl Pool {
             "" if config.database_url.is_none() => {
                 let folder = config.data.join(service);
                 let unusable = |error| {
-                    Error::Config(format!(
-                        "PAVANE_DATA: {} cannot be made: {error}",
-                        folder.display()
-                    ))
+                    Error::new(
+                        ErrorKind::InvalidSetting,
+                        format!("PAVANE_DATA: {} cannot be made: {error}", folder.display()),
+                    )
                 };
                 std::fs::create_dir_all(&folder).map_err(unusable)?;
                 Ok(Self::Sqlite(sqlite::pool(
@@ -104,8 +110,9 @@ impl Pool {
                 if url.contains("memory")
                     && (url.contains(":memory:") || url.contains("mode=memory")) =>
             {
-                Err(Error::Config(
-                    "DATABASE_URL names a database in memory, which a restart would lose".into(),
+                Err(Error::new(
+                    ErrorKind::InvalidSetting,
+                    "DATABASE_URL names a database in memory, which a restart would lose",
                 ))
             }
             "sqlite" => Ok(Self::Sqlite(sqlite::pool(url.parse().map_err(garbled)?))),
@@ -116,11 +123,13 @@ impl Pool {
                 crate::store::postgres::pool(url, schema, size).map(Self::Postgres)
             }
             #[cfg(not(feature = "postgres"))]
-            "postgres" | "postgresql" => Err(Error::Config(
-                "DATABASE_URL is for PostgreSQL: turn on pavane's `postgres` feature".into(),
+            "postgres" | "postgresql" => Err(Error::new(
+                ErrorKind::InvalidSetting,
+                "DATABASE_URL is for PostgreSQL: turn on pavane's `postgres` feature",
             )),
-            _ => Err(Error::Config(
-                "DATABASE_URL must start with postgres:// or sqlite:".into(),
+            _ => Err(Error::new(
+                ErrorKind::InvalidSetting,
+                "DATABASE_URL must start with postgres:// or sqlite:",
             )),
         }
     }

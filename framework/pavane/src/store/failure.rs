@@ -4,6 +4,7 @@
 
 use super::StoreError;
 use crate::Error;
+use crate::ErrorKind;
 use crate::handler::outcome::with_causes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,17 +116,29 @@ pub(super) fn at_commit(error: sqlx::Error) -> StoreError {
 pub(super) fn at_start(error: sqlx::Error) -> Error {
     let text = with_causes(&error);
     match Kind::of(&error) {
-        Kind::Login if text.contains("unsupported startup parameter") => Error::Config(format!(
-            "the pooler refused the connection: {text}. Add that parameter to its `ignore_startup_parameters`"
-        )),
-        Kind::Login => Error::Config(format!(
-            "the database refused the connection: {text}. Check the user, the password and the database's name"
-        )),
-        Kind::Access => Error::Config(format!(
-            "the database refused: {text}. Give the service's user that right. On PostgreSQL, another user can create \
+        Kind::Login if text.contains("unsupported startup parameter") => Error::new(
+            ErrorKind::UnsuitableServer,
+            format!(
+                "the pooler refused the connection: {text}. Add that parameter to its `ignore_startup_parameters`"
+            ),
+        ),
+        Kind::Login => Error::new(
+            ErrorKind::UnsuitableServer,
+            format!(
+                "the database refused the connection: {text}. Check the user, the password and the database's name"
+            ),
+        ),
+        Kind::Access => Error::new(
+            ErrorKind::UnsuitableServer,
+            format!(
+                "the database refused: {text}. Give the service's user that right. On PostgreSQL, another user can create \
              the tables with the SQL that `pavane migrations` prints"
-        )),
-        Kind::Refused => Error::Config(format!("the database refused: {text}")),
+            ),
+        ),
+        Kind::Refused => Error::new(
+            ErrorKind::UnsuitableServer,
+            format!("the database refused: {text}"),
+        ),
         _ => StoreError::from(error).into(),
     }
 }

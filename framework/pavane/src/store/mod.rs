@@ -132,12 +132,15 @@ pub(crate) enum StoreError {
 impl From<StoreError> for crate::Error {
     fn from(error: StoreError) -> Self {
         match error {
-            StoreError::Damaged(problem) => Self::Damaged(problem),
-            StoreError::Corrupt(problem) => Self::Recovery(format!(
-                "the store's file is damaged: {problem}. Move its folder aside, and then put back a backup, or start on \
+            StoreError::Damaged(problem) => Self::new(crate::ErrorKind::Damaged, problem),
+            StoreError::Corrupt(problem) => Self::new(
+                crate::ErrorKind::CorruptStore,
+                format!(
+                    "the store's file is damaged: {problem}. Move its folder aside, and then put back a backup, or start on \
                  an empty store to rebuild it from the journal"
-            )),
-            error => Self::Store(error.to_string()),
+                ),
+            ),
+            error => Self::new(crate::ErrorKind::StoreUnavailable, error.to_string()),
         }
     }
 }

@@ -5,6 +5,7 @@ use sqlx::{AssertSqlSafe, SqlSafeStr, SqlStr, SqliteConnection};
 
 use super::watchdog::Watchdog;
 use super::{LogRow, Record, StoreResult};
+use crate::ErrorKind;
 use crate::record::key::Key;
 use crate::{Error, Failure, Result};
 
@@ -87,7 +88,7 @@ pub(super) fn check_format(found: usize, known: usize) -> Result<(), Error> {
         "the store has format {found}, and this release of Pavane knows up to {known}: upgrade it"
     );
     if found > known {
-        Err(Error::Config(newer))
+        Err(Error::new(ErrorKind::UnsuitableServer, newer))
     } else {
         Ok(())
     }

@@ -10,6 +10,7 @@ use futures_util::stream::BoxStream;
 use pavane_protocol::{Name, Timestamp, Version};
 use serde::{Deserialize, Serialize};
 
+use crate::ErrorKind;
 use crate::record::key::{Key, Tag};
 use crate::shared::Shared;
 use crate::tasks::election::Roster;
@@ -170,7 +171,12 @@ pub(crate) async fn listen(
 }
 
 pub(crate) fn read_vitals(answer: &[u8]) -> Result<Vitals, Error> {
-    let vitals: Result<Vitals, String> =
-        serde_json::from_slice(answer).map_err(|error| Error::Broker(error.to_string()))?;
-    vitals.map_err(|problem| Error::Store(format!("a running replica says that {problem}")))
+    let vitals: Result<Vitals, String> = serde_json::from_slice(answer)
+        .map_err(|error| Error::new(ErrorKind::BrokerUnavailable, error.to_string()))?;
+    vitals.map_err(|problem| {
+        Error::new(
+            ErrorKind::StoreUnavailable,
+            format!("a running replica says that {problem}"),
+        )
+    })
 }

@@ -8,6 +8,7 @@ use futures_util::future::BoxFuture;
 use pavane_protocol::{Envelope, EventId, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use crate::ErrorKind;
 use crate::bus::{Message, Start, Stored, Stream};
 use crate::handler::call::Origin;
 use crate::handler::registry::{Folds, View};
@@ -452,7 +453,7 @@ async fn clear(shared: &Shared, view: &View, generation: Option<u32>) -> Result<
         if keys.is_empty() {
             clear_tables(view, generation, &mut records)
                 .await?
-                .map_err(|failure| Error::Store(failure.message))?;
+                .map_err(|failure| Error::new(ErrorKind::StoreUnavailable, failure.message))?;
         }
         records
             .commit((!shared.passive).then(Row::default), Changes::default())

@@ -16,6 +16,7 @@ use tokio::time::Instant;
 pub(crate) use self::losses::Removal;
 use super::world::{Mishap, Site, World};
 use crate::Error;
+use crate::ErrorKind;
 use crate::bus::{
     ACK_WAIT, Ack, BusResult, ConsumerState, Message, Retention, Start, Stored, StreamState,
     Subscription, subject_matches,
@@ -87,9 +88,12 @@ pub(crate) struct Consumer {
 
 impl State {
     pub fn stream(&mut self, name: &str) -> BusResult<&mut Log> {
-        self.streams
-            .get_mut(name)
-            .ok_or_else(|| Error::Broker(format!("there is no stream {name}")))
+        self.streams.get_mut(name).ok_or_else(|| {
+            Error::new(
+                ErrorKind::BrokerUnavailable,
+                format!("there is no stream {name}"),
+            )
+        })
     }
 
     pub fn stream_or_new(&mut self, name: Name, now: Timestamp) -> &mut Log {
@@ -233,7 +237,7 @@ impl Log {
         let mut consumer = self
             .consumers
             .remove(name)
-            .ok_or_else(|| Error::Broker("the consumer is gone".into()))?;
+            .ok_or_else(|| Error::new(ErrorKind::BrokerUnavailable, "the consumer is gone"))?;
         let now = Instant::now();
         // A message that is purged or damaged is never delivered again.
         consumer

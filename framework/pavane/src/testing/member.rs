@@ -14,6 +14,7 @@ use super::cluster::Cluster;
 use super::probe::Probe;
 use super::recovery::Recovery;
 use super::world::Site;
+use crate::ErrorKind;
 use crate::bus::memory::MemoryBus;
 use crate::service::Ground;
 use crate::store::Store;
@@ -229,9 +230,10 @@ impl Member {
                     .is_empty();
                 if !self.has_run.swap(true, Ordering::Relaxed) && is_used {
                     let problem = "its database holds an earlier run's sagas, which the test would find again";
-                    return Err(Error::Config(format!(
-                        "{problem}: give each test a fresh database"
-                    )));
+                    return Err(Error::new(
+                        ErrorKind::InvalidSetting,
+                        format!("{problem}: give each test a fresh database"),
+                    ));
                 }
                 store.shift().add(cluster.broker.shift.micros());
                 store

@@ -15,6 +15,7 @@ use tokio::net::TcpListener;
 
 use super::refusal;
 use crate::Error;
+use crate::ErrorKind;
 use crate::config::empty_setting;
 
 const LEAST_TOKEN_BYTES: usize = 16;
@@ -39,15 +40,17 @@ impl Guard {
     pub fn new(listener: &TcpListener, token: Option<&str>, setting: &str) -> Result<Self, Error> {
         let address = listener
             .local_addr()
-            .map_err(|error| Error::Config(error.to_string()))?;
+            .map_err(|error| Error::new(ErrorKind::InvalidSetting, error.to_string()))?;
         match token.map(str::trim) {
             Some("") => Err(empty_setting(setting)),
-            None if !address.ip().is_loopback() => Err(Error::Config(format!(
-                "{address} is not a loopback address, so {setting} must be set"
-            ))),
-            Some(token) if token.len() < LEAST_TOKEN_BYTES => Err(Error::Config(format!(
-                "{setting} must have at least {LEAST_TOKEN_BYTES} characters"
-            ))),
+            None if !address.ip().is_loopback() => Err(Error::new(
+                ErrorKind::InvalidSetting,
+                format!("{address} is not a loopback address, so {setting} must be set"),
+            )),
+            Some(token) if token.len() < LEAST_TOKEN_BYTES => Err(Error::new(
+                ErrorKind::InvalidSetting,
+                format!("{setting} must have at least {LEAST_TOKEN_BYTES} characters"),
+            )),
             token => Ok(Self {
                 token: token.map(Arc::from),
             }),

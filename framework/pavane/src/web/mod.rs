@@ -24,6 +24,7 @@ use tokio::net::TcpListener;
 use tracing::Instrument;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
+use crate::ErrorKind;
 use crate::model::value::secret;
 use crate::{CancellationToken, Error, Health, HttpLimits, Service, model::trace};
 
@@ -214,9 +215,12 @@ pub fn probes(services: Vec<Service>) -> Router {
 
 /// Listens on an address, such as `127.0.0.1:8080`.
 pub async fn listen(address: &str) -> Result<TcpListener, Error> {
-    TcpListener::bind(address.trim())
-        .await
-        .map_err(|error| Error::Config(format!("cannot listen on {address}: {error}")))
+    TcpListener::bind(address.trim()).await.map_err(|error| {
+        Error::new(
+            ErrorKind::InvalidSetting,
+            format!("cannot listen on {address}: {error}"),
+        )
+    })
 }
 
 /// As [`serve_within`], with the default limits.

@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::FromInto;
 
 use crate::ParkedItem;
+use pavane::ErrorKind;
 
 /// A value that a table holds as a blob.
 pub trait Stored: Sized {
@@ -35,10 +36,10 @@ where
 
     fn decode(bytes: &[u8]) -> Result<Self, Error> {
         stored::decode(bytes).map(|Blob(value)| value).map_err(|error| match error {
-            DecodeError::Damaged(_) => Error::Damaged(format!(
+            DecodeError::Damaged(_) => Error::new(ErrorKind::Damaged, format!(
                 "a row of the tracker's tables {error}. A tracker with an empty store fills them again from the stream"
             )),
-            DecodeError::Newer(_) => Error::Store(format!("a row of the tracker's tables {error}")),
+            DecodeError::Newer(_) => Error::new(ErrorKind::StoreUnavailable, format!("a row of the tracker's tables {error}")),
         })
     }
 }

@@ -10,6 +10,7 @@ use std::time::SystemTime;
 use pavane_protocol::{Envelope, EventId, Name};
 
 pub(crate) use self::message::IdRule;
+use crate::ErrorKind;
 use crate::bus::{Retention, Start, Stored, Stream, StreamState, Subscription, subject_matches};
 use crate::model::event::EventInfo;
 use crate::shared::Shared;
@@ -141,7 +142,7 @@ impl Foreign {
         } else {
             return Ok(());
         };
-        Err(Error::Config(problem))
+        Err(Error::new(ErrorKind::UnsuitableServer, problem))
     }
 
     /// Refuses a stream that this subscription would harm, or could never read.
@@ -155,10 +156,10 @@ impl Foreign {
         } else {
             return Ok(());
         };
-        Err(Error::Config(format!(
-            "the stream {} is a work queue, so {problem}",
-            self.stream
-        )))
+        Err(Error::new(
+            ErrorKind::UnsuitableServer,
+            format!("the stream {} is a work queue, so {problem}", self.stream),
+        ))
     }
 
     pub(crate) fn subject(&self) -> &str {

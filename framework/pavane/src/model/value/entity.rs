@@ -7,6 +7,7 @@ use bytes::{BufMut, Bytes};
 use pavane_protocol::{Json, JsonTree};
 use serde_json::error::Category;
 
+use crate::ErrorKind;
 use crate::model::event::{unreadable, upcast};
 use crate::{Entity, Error, Failure, Result};
 
@@ -56,7 +57,7 @@ fn damaged<T: Entity>(key: &str) -> Failure {
          `Service::repair`, or put back a backup of the store from before the damage, which the journal brings up to date",
         T::NAME
     );
-    Error::Damaged(problem).into()
+    Error::new(ErrorKind::Damaged, problem).into()
 }
 
 /// `key` is for error messages.

@@ -29,6 +29,7 @@ use super::{
     Clock, IfLocked, Isolation, Loaded, LogRow, Lookout, Place, Record, SILENCE, Session, Shift,
     Sighting, Store, StoreError, StoreResult, Tx,
 };
+use crate::ErrorKind;
 use crate::handler::spec::Database;
 use crate::record::key::Key;
 use crate::{Error, Sql};
@@ -63,9 +64,10 @@ impl PostgresStore {
             } else {
                 "the pool"
             };
-            return Err(Error::Config(format!(
-                "{pool} must allow at least {LEAST_CONNECTIONS} connections"
-            )));
+            return Err(Error::new(
+                ErrorKind::InvalidSetting,
+                format!("{pool} must allow at least {LEAST_CONNECTIONS} connections"),
+            ));
         }
         let schema = quoted(name)?;
         let Findings { pooling, place } =

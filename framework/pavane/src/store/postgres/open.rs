@@ -1,6 +1,6 @@
 //! Checks at a start that a service can run on its database, and brings its tables up to date.
 
-use std::io::ErrorKind;
+use std::io;
 
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{Connection, PgConnection};
@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use super::pooler::{self, Pooling};
 use super::schema::{MIGRATIONS, migrate};
 use crate::Error;
+use crate::ErrorKind;
 use crate::store::failure::at_start;
 use crate::store::watchdog::silence;
 use crate::store::{Place, SILENCE, sql};
@@ -26,17 +27,17 @@ pub(super) async fn inspect(
     schema: &str,
 ) -> Result<Findings, Error> {
     let limit = 2 * SILENCE;
-    let silent = |_| Error::Store(silence(limit));
+    let silent = |_| Error::new(ErrorKind::StoreUnavailable, silence(limit));
     let pooling = timeout(limit, pooler::probe(options))
         .await
         .map_err(silent)?;
     let pooling = pooling.map_err(|error| cannot_connect(error, options))?;
     if pooling == Pooling::TransactionWithoutStatements {
-        return Err(Error::Config(
+        return Err(Error::new(
+            ErrorKind::UnsuitableServer,
             "the database is behind a pooler in transaction mode that does not keep prepared statements. Use PgBouncer \
              1.21 or later with `max_prepared_statements` at 200, leave the driver's statement cache on, or use \
-             session mode"
-                .into(),
+             session mode",
         ));
     }
     let place = timeout(limit, prepare(options, name, schema))
@@ -52,7 +53,7 @@ fn cannot_connect(error: sqlx::Error, options: &PgConnectOptions) -> Error {
         sqlx::Error::Io(error)
             if matches!(
                 error.kind(),
-                ErrorKind::NotFound | ErrorKind::PermissionDenied
+                io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied
             ) =>
         {
             !is_local
@@ -65,9 +66,12 @@ fn cannot_connect(error: sqlx::Error, options: &PgConnectOptions) -> Error {
     if !is_about_tls {
         return at_start(error);
     }
-    Error::Config(format!(
-        "TLS to the database failed: {error}. Check `sslmode`, and the files that `sslrootcert`, `sslcert` and `sslkey` name"
-    ))
+    Error::new(
+        ErrorKind::UnsuitableServer,
+        format!(
+            "TLS to the database failed: {error}. Check `sslmode`, and the files that `sslrootcert`, `sslcert` and `sslkey` name"
+        ),
+    )
 }
 
 async fn prepare(options: &PgConnectOptions, name: &str, schema: &str) -> Result<Place, Error> {
@@ -98,9 +102,12 @@ async fn check_rights(connection: &mut PgConnection, schema: &str) -> Result<(),
         .await
         .map_err(at_start)?;
     match missing {
-        Some(missing) => Err(Error::Config(format!(
-            "the database's user lacks rights to Pavane's tables: GRANT {missing} ON ALL TABLES IN SCHEMA {schema} to it"
-        ))),
+        Some(missing) => Err(Error::new(
+            ErrorKind::UnsuitableServer,
+            format!(
+                "the database's user lacks rights to Pavane's tables: GRANT {missing} ON ALL TABLES IN SCHEMA {schema} to it"
+            ),
+        )),
         None => Ok(()),
     }
 }

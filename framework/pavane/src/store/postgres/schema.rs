@@ -3,6 +3,7 @@
 use sqlx::{Connection, Executor, PgConnection};
 
 use crate::Error;
+use crate::ErrorKind;
 use crate::store::sql::statement;
 
 /// Each entry raises the format by one. `{}` stands for the schema.
@@ -15,9 +16,10 @@ ALTER TABLE {}.pavane_log ALTER body SET STORAGE EXTERNAL;"];
 
 pub(super) fn quoted(schema: &str) -> Result<String, Error> {
     if !(1..=63).contains(&schema.len()) || schema.contains('\0') {
-        return Err(Error::Config(format!(
-            "PAVANE_SCHEMA is {schema:?}, and must be 1 to 63 bytes of text"
-        )));
+        return Err(Error::new(
+            ErrorKind::InvalidSetting,
+            format!("PAVANE_SCHEMA is {schema:?}, and must be 1 to 63 bytes of text"),
+        ));
     }
     Ok(format!("\"{}\"", schema.replace('"', "\"\"")))
 }

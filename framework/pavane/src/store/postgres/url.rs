@@ -3,6 +3,7 @@
 use sqlx::postgres::{PgConnectOptions, PgSslMode};
 
 use crate::Error;
+use crate::ErrorKind;
 
 /// The server's name and the user's password may also come from the `PG` variables and the password file.
 pub(super) fn parse(url: &str) -> Result<PgConnectOptions, Error> {
@@ -19,10 +20,10 @@ pub(super) fn parse(url: &str) -> Result<PgConnectOptions, Error> {
         .filter_map(|parameter| parameter.strip_prefix("host="))
         .chain([hosts]);
     if host_lists.any(|hosts| hosts.contains(',')) {
-        return Err(Error::Config(
+        return Err(Error::new(
+            ErrorKind::InvalidSetting,
             "DATABASE_URL names several hosts: give it one address that follows the primary, such as your provider's \
-             writer endpoint or a proxy"
-                .into(),
+             writer endpoint or a proxy",
         ));
     }
 
@@ -30,7 +31,12 @@ pub(super) fn parse(url: &str) -> Result<PgConnectOptions, Error> {
     let trusts_system = parameters.contains(&"sslrootcert=system");
     parameters.retain(|&parameter| parameter != "sslrootcert=system");
     let url = format!("{address}?{}", parameters.join("&"));
-    let garbled = |_| Error::Config("DATABASE_URL cannot be read as a database's URL".into());
+    let garbled = |_| {
+        Error::new(
+            ErrorKind::InvalidSetting,
+            "DATABASE_URL cannot be read as a database's URL",
+        )
+    };
     let mut options: PgConnectOptions = url.parse().map_err(garbled)?;
     if trusts_system {
         options = options.ssl_mode(PgSslMode::VerifyFull);

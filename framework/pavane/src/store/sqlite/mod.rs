@@ -23,6 +23,7 @@ use super::{
     Changes, Clock, Fate, IfLocked, Isolation, Loaded, LogRow, Lookout, Place, Record, Session,
     Shift, Sighting, Store, StoreError, StoreResult, Tx, Waits,
 };
+use crate::ErrorKind;
 use crate::handler::spec::Database;
 use crate::record::key::Key;
 use crate::{Error, Sql};
@@ -115,8 +116,8 @@ impl SqliteStore {
 async fn place(connection: &mut SqliteConnection) -> Result<Place, Error> {
     let path = sqlx::query_scalar("SELECT file FROM pragma_database_list WHERE name = 'main'");
     let address: String = path.fetch_one(connection).await.map_err(StoreError::from)?;
-    let file =
-        std::fs::metadata(&address).map_err(|error| Error::Store(format!("{address}: {error}")))?;
+    let file = std::fs::metadata(&address)
+        .map_err(|error| Error::new(ErrorKind::StoreUnavailable, format!("{address}: {error}")))?;
     #[cfg(unix)]
     let number = std::os::unix::fs::MetadataExt::ino(&file);
     #[cfg(not(unix))]

@@ -2,8 +2,8 @@
 
 use sqlx::{SqliteConnection, SqlitePool};
 
-use crate::Error;
 use crate::store::failure::at_start;
+use crate::{Error, ErrorKind};
 
 /// Before this version, a checkpoint from a second connection can corrupt a database in WAL mode.
 const LEAST_VERSION: [u32; 3] = [3, 51, 3];
@@ -28,7 +28,9 @@ pub(super) async fn check(
     connection: &mut SqliteConnection,
 ) -> Result<(), Error> {
     let settings = Settings::read(connection).await.map_err(at_start)?;
-    settings.check(NEEDS_FULLFSYNC).map_err(Error::Config)
+    settings
+        .check(NEEDS_FULLFSYNC)
+        .map_err(|problem| Error::new(ErrorKind::UnsuitableServer, problem))
 }
 
 impl Settings {

@@ -8,6 +8,7 @@ use super::position::{Audit, Checkpoint};
 use super::repair::Loss;
 use super::{damage, notices};
 use crate::Error;
+use crate::ErrorKind;
 use crate::bus::{Stream, StreamState};
 use crate::shared::{Flaw, Shared};
 
@@ -160,7 +161,10 @@ pub(super) async fn check_unchanged(
     if is_unchanged {
         Ok(())
     } else {
-        Err(Error::Broker("the stream changed during an audit".into()))
+        Err(Error::new(
+            ErrorKind::BrokerUnavailable,
+            "the stream changed during an audit",
+        ))
     }
 }
 

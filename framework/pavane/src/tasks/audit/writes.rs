@@ -6,6 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::ErrorKind;
 use crate::record::Row;
 use crate::record::format::Layout;
 use crate::record::key::Key;
@@ -31,8 +32,9 @@ pub(crate) struct Writes {
 }
 
 pub(super) fn position_has_changed() -> Error {
-    Error::Store(
-        "it has restarted, or no longer holds the position that the auditor saved last".into(),
+    Error::new(
+        ErrorKind::StoreUnverified,
+        "it has restarted, or no longer holds the position that the auditor saved last",
     )
 }
 

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use parking_lot::Mutex;
 use pavane_protocol::{Name, Timestamp};
 
+use crate::ErrorKind;
 use crate::shared::{Flaw, Shared};
 use crate::tasks::election::Roster;
 use crate::tasks::peers::Note;
@@ -80,7 +81,7 @@ pub(crate) async fn after_beat(shared: &Shared, roster: &Roster, listed: &[Name]
         .find_senior(listed, (running_since, &shared.replica));
     match senior {
         _ if !is_running => {}
-        Some(senior) => shared.fail(Error::Recovery(format!(
+        Some(senior) => shared.fail(Error::new(ErrorKind::DuplicateStore, format!(
             "`{}` was already running on another database, as {senior}, and a service has one: the store at {} must \
              be a copy, so give this replica the same database as the others, or a NATS server of its own",
             shared.name,

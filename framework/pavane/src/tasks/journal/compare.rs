@@ -6,6 +6,7 @@ use super::frame::{Entry, Frame};
 use super::succession::{self, Last, Relation};
 use super::{Identity, Journal, restore, survey};
 use crate::Error;
+use crate::ErrorKind;
 use crate::bus::{Start, Stored, Stream, StreamState};
 use crate::handles::consent::Code;
 use crate::shared::Shared;
@@ -71,7 +72,7 @@ pub(crate) async fn open(shared: &Shared) -> Result<Journal, Error> {
     };
     if epoch == Some(WENT_BACK) {
         election::beat(shared, Beat::Verify(None)).await?;
-        return Err(Error::Store("it has gone back".into()));
+        return Err(Error::new(ErrorKind::StoreUnverified, "it has gone back"));
     }
     let is_empty = saved.is_none();
     let identity = saved.unwrap_or_else(|| {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::Identity;
+use crate::ErrorKind;
 use crate::bus::{Feed, Start, Stream};
 use crate::shared::Shared;
 use crate::store::{LogRow, SentMark};
@@ -113,9 +114,10 @@ fn read<T: Layout>(bytes: &[u8]) -> Result<Option<T>, Error> {
     match stored::decode(bytes) {
         Ok(value) => Ok(Some(value)),
         Err(DecodeError::Damaged(_)) => Ok(None),
-        Err(newer @ DecodeError::Newer(_)) => Err(Error::Config(format!(
-            "the journal {newer}: upgrade this service"
-        ))),
+        Err(newer @ DecodeError::Newer(_)) => Err(Error::new(
+            ErrorKind::UnsuitableServer,
+            format!("the journal {newer}: upgrade this service"),
+        )),
     }
 }
 
@@ -225,7 +227,10 @@ impl Reader {
             }
         }
         if self.items.is_empty() && self.at < self.last {
-            return Err(Error::Broker("the journal shrank while it was read".into()));
+            return Err(Error::new(
+                ErrorKind::BrokerUnavailable,
+                "the journal shrank while it was read",
+            ));
         }
         Ok(self.items.pop_front())
     }

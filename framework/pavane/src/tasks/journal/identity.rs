@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::Error;
+use crate::ErrorKind;
 use crate::record::key::Key;
 use crate::shared::Shared;
 
@@ -47,10 +48,13 @@ impl Identity {
     pub(super) fn check_owner(&self, shared: &Shared) -> Result<(), Error> {
         let owner = Self::owner_of(shared);
         if self.owner != owner {
-            return Err(Error::Config(format!(
-                "this store belongs to `{}`, and not to `{owner}`",
-                self.owner
-            )));
+            return Err(Error::new(
+                ErrorKind::UnsuitableServer,
+                format!(
+                    "this store belongs to `{}`, and not to `{owner}`",
+                    self.owner
+                ),
+            ));
         }
         Ok(())
     }

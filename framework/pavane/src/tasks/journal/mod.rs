@@ -18,6 +18,7 @@ use pavane_protocol::{Timestamp, Version};
 pub(crate) use self::compare::open;
 use self::frame::Entry;
 pub(crate) use self::identity::Identity;
+use crate::ErrorKind;
 use crate::bus::{Stream, StreamState};
 use crate::record::key::{Key, Tag};
 use crate::record::{SagaRecord, Work};
@@ -140,7 +141,10 @@ impl Journal {
             .snapshot
             .is_some_and(|(start, _)| start < state.first || state.holes() > 0);
         if state.last != self.identity.sequence || lost_snapshot {
-            return Err(Error::Broker("the journal is not as it was left".into()));
+            return Err(Error::new(
+                ErrorKind::BrokerUnavailable,
+                "the journal is not as it was left",
+            ));
         }
         let now = shared.standing.lock().store_time;
         let is_old = self

@@ -9,6 +9,7 @@ use pavane_protocol::Version;
 
 use super::frame::{Entry, Item, Reader};
 use super::survey::{Survey, describe, sql_method};
+use crate::ErrorKind;
 use crate::handler::spec::Answer;
 use crate::handles::consent::Code;
 use crate::record::format::Snapshot;
@@ -120,8 +121,9 @@ pub(super) fn check_epoch(
     expected: Option<i64>,
 ) -> Result<(), Error> {
     if found != expected || shared.standing.lock().is_comparison_void {
-        return Err(Error::Store(
-            "it has restarted or gone back while it was catching up".into(),
+        return Err(Error::new(
+            ErrorKind::StoreUnverified,
+            "it has restarted or gone back while it was catching up",
         ));
     }
     Ok(())
@@ -269,8 +271,9 @@ impl Batch<'_> {
         };
         let expected = Vec::from_iter(unsent.iter().copied());
         if !session.unsent(&expected, 1).await?.is_empty() {
-            return Err(Error::Store(
-                "a turn was committed while it was catching up".into(),
+            return Err(Error::new(
+                ErrorKind::StoreUnverified,
+                "a turn was committed while it was catching up",
             ));
         }
         Ok(())

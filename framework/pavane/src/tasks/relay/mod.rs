@@ -15,6 +15,7 @@ pub(crate) use self::marks::Marks;
 pub(crate) use self::publish::publish;
 pub(crate) use self::republish::republish;
 use crate::Error;
+use crate::ErrorKind;
 use crate::bus::Stream;
 use crate::record::key::Tag;
 use crate::record::{self, Row, SagaRecord};
@@ -60,8 +61,9 @@ pub(crate) async fn run(shared: &Shared) {
                 Err(error) = pump(shared, journal) => return Err(error),
             }
         }
-        Err(Error::Store(
-            "it has to be compared with the stream again".into(),
+        Err(Error::new(
+            ErrorKind::StoreUnverified,
+            "it has to be compared with the stream again",
         ))
     };
     shared
@@ -72,9 +74,10 @@ pub(crate) async fn run(shared: &Shared) {
 /// Later rows depend on a damaged one, and its events cannot be had from anywhere else. So there is no going round it.
 fn stop_if_damaged(error: Error) -> Error {
     match error {
-        Error::Damaged(problem) => {
-            Error::Recovery(format!("the log cannot be published, because {problem}"))
-        }
+        Error::Damaged(problem) => Error::new(
+            ErrorKind::CorruptStore,
+            format!("the log cannot be published, because {problem}"),
+        ),
         error => error,
     }
 }

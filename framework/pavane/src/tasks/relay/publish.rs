@@ -10,6 +10,7 @@ use futures_util::future::join_all;
 use pavane_protocol::{Envelope, Topic};
 use tokio::sync::Mutex;
 
+use crate::ErrorKind;
 use crate::bus::{Message, Refusal, Stream};
 use crate::record::key::Key;
 use crate::shared::Shared;
@@ -110,11 +111,11 @@ async fn park_if_hopeless(
 ) -> Result<(), Error> {
     let error = format!("`{}` cannot be published: {refusal}", event.payload.name);
     if !matches!(refusal, Refusal::TooLarge(_) | Refusal::Denied(_)) {
-        return Err(Error::Broker(error));
+        return Err(Error::new(ErrorKind::BrokerUnavailable, error));
     }
     // Parking publishes a notice, so parking that notice would never end. Nor can a store that is catching up park.
     if event.topic() == Topic::Notice("parked") || shared.standing.lock().verified.is_none() {
-        return Err(Error::Config(error));
+        return Err(Error::new(ErrorKind::UnsuitableServer, error));
     }
     let held = Act::Hold(Held::Unsendable(Box::new(event.clone())), error);
     shared
