@@ -224,7 +224,7 @@ impl Owner {
     }
 
     /// Breaks the protocol by aborting whatever the plan says, to show that the checkers notice.
-    #[doc(hidden)]
+    #[cfg(any(test, feature = "deliberate-bugs"))]
     pub fn abort_regardless(
         &mut self,
         plan: &Plan,

@@ -344,7 +344,7 @@ impl Participant {
     }
 
     /// Breaks the protocol by clearing the begun mark, to show that the checkers notice.
-    #[doc(hidden)]
+    #[cfg(any(test, feature = "deliberate-bugs"))]
     pub fn forget_call(&mut self) {
         self.in_flight = false;
     }

@@ -20,6 +20,7 @@ impl Turn<'_> {
         }
         let part = self.part(&work);
         let was_outside = work.step.is_in_flight();
+        #[cfg(feature = "testing")]
         if self.shared.has(Flaw::BegunCleared) {
             work.step.forget_call();
         }

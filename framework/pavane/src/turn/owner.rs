@@ -231,6 +231,7 @@ impl Turn<'_> {
             record.outputs.push(event.payload.clone());
         }
         let mut says = Vec::new();
+        #[cfg(feature = "testing")]
         if let (Signal::Rejected { cause, .. }, true) =
             (signal, self.shared.has(Flaw::RejectsPastPivot))
         {
