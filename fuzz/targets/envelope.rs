@@ -1,6 +1,6 @@
 #![no_main]
 
-use pavane::tools::protocol::{Envelope, Timestamp, TrackedSaga};
+use pavane::protocol::{Envelope, Timestamp, TrackedSaga};
 
 /// A sound message, in which each line of the input replaces one header. The last line is the body.
 const SOUND: [(&str, &str); 10] = [

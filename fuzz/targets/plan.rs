@@ -1,6 +1,6 @@
 #![no_main]
 
-use pavane::tools::protocol::Plan;
+use pavane::protocol::Plan;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Ok(plan) = text.parse::<Plan>() {

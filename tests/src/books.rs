@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use pavane::sqlx::{self, AssertSqlSafe};
-use pavane::tools::protocol::{RawVerdict, Signal, Topic};
+use pavane::protocol::{RawVerdict, Signal, Topic};
 use pavane::{Pool, ReadFrom};
 use serde_json::{Value, json};
 

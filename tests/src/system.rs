@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use pavane::Config;
-use pavane::tools::Operator;
+use pavane::admin::Operator;
 use pavane_dev::{Nats, Postgres, Process, Proxy, free_port};
 use tempfile::TempDir;
 

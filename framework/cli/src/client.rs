@@ -1,7 +1,7 @@
 //! The tracker's API.
 
 use anyhow::{Context, Result, bail};
-use pavane::tools::protocol::{Action, Json, Precondition, Resolution};
+use pavane::protocol::{Action, Json, Precondition, Resolution};
 use pavane_tracker::{Orders, Outcome};
 use reqwest::{Method, RequestBuilder, Url};
 use serde::Serialize;

@@ -36,7 +36,7 @@ impl New {
     pub fn run(self) -> Result<()> {
         let name = &self.name;
         let is_word = name.starts_with(|char: char| char.is_ascii_alphabetic())
-            && pavane::tools::protocol::check_token(name).is_ok();
+            && pavane::protocol::check_token(name).is_ok();
         ensure!(
             is_word,
             "the name {name:?} must be ASCII letters, digits, `_` or `-`, and start with a letter"

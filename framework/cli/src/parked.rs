@@ -1,7 +1,7 @@
 //! `pavane parked`.
 
 use anyhow::{Result, bail};
-use pavane::tools::protocol::{Action, EventId, Target};
+use pavane::protocol::{Action, EventId, Target};
 use pavane_tracker::{ParkedItem, ParkedList};
 
 use crate::client::{Ending, Signature, Tracker};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use pavane::Config;
-use pavane::tools::protocol::{Action, HandlerKind, Name, OperatorCommand};
+use pavane::protocol::{Action, HandlerKind, Name, OperatorCommand};
 use pavane_tracker::Outcome;
 
 use crate::output::Output;
@@ -52,7 +52,7 @@ impl Replay {
             .await?
             .remove(service.as_str())
             .with_context(|| format!("no service {service:?} has run"))?;
-        let target = |handler: &pavane::tools::protocol::HandlerInfo| match handler.kind {
+        let target = |handler: &pavane::protocol::HandlerInfo| match handler.kind {
             HandlerKind::View => handler
                 .name
                 .split(':')
@@ -89,7 +89,7 @@ impl Replay {
 
         let (mut count, mut from) = (0, None);
         if self.dry_run || !self.rebuild {
-            let note = |message: pavane::tools::RawMessage| {
+            let note = |message: pavane::admin::RawMessage| {
                 (count, from) = (count + 1, from.or(Some(message.sequence)));
                 Ok(())
             };
@@ -113,7 +113,7 @@ impl Replay {
             );
         };
         let answers = operator
-            .order(
+            .send_commands(
                 &[(service, OperatorCommand::new(by, why, action))],
                 Duration::from_secs(5),
             )

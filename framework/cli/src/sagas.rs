@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use pavane::tools::protocol::{Action, Precondition, Status, Target};
+use pavane::protocol::{Action, Precondition, Status, Target};
 use pavane_tracker::{EventDetail, SagaDetail, SagaList, SagaSummary, Search};
 
 use crate::client::{Ending, Signature, Tracker};

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
-use pavane::tools::protocol::Name;
-use pavane::tools::{Operator, RawMessage};
+use pavane::protocol::Name;
+use pavane::admin::{Operator, RawMessage};
 use pavane::{Config, ReadFrom};
 
 use crate::output::Output;
@@ -60,10 +60,9 @@ fn messages(mut file: &File) -> Result<impl Iterator<Item = Result<RawMessage>>>
         .filter(|(line, _)| !line.as_ref().is_ok_and(|line| line.trim().is_empty()));
     Ok(lines.map(|(line, number)| {
         let read = || {
-            anyhow::Ok(
-                serde_json::from_str::<RawMessage>(line?.trim_start_matches('\u{feff}'))?
-                    .checked()?,
-            )
+            let message: RawMessage = serde_json::from_str(line?.trim_start_matches('\u{feff}'))?;
+            message.check_publishable()?;
+            anyhow::Ok(message)
         };
         read().with_context(|| format!("line {number}"))
     }))

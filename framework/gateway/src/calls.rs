@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use pavane::__private::{
     Answer, Method, Mode, Payload, Prepared, Registry, Serves, Spec, StepInfo,
 };
-use pavane::tools::protocol::{Json, Phase, saga_path};
+use pavane::protocol::{Json, Phase, saga_path};
 use pavane::{Call, Error, Failure, Handlers, Result};
 use reqwest::{Url, redirect};
 use serde::Serialize;

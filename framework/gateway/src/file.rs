@@ -7,7 +7,7 @@ use std::time::Duration;
 use pavane::__private::{EventInfo, Policy, SagaInfo, StepInfo};
 use pavane::Error;
 use pavane::ErrorKind;
-use pavane::tools::protocol::{
+use pavane::protocol::{
     Plan, StepDraft, StepIndex, check_event_name, check_token, parse_time_limit,
 };
 use reqwest::Url;

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use pavane::__private::{Answer, EventInfo, Payload, StepInfo};
-use pavane::tools::protocol::Json;
+use pavane::protocol::Json;
 use pavane::{Failure, Result};
 use reqwest::header::{CONTENT_TYPE, DATE, HeaderMap, RETRY_AFTER};
 use reqwest::{Response, StatusCode};

@@ -63,13 +63,14 @@
 //! | declare events, entities and flows | [`derive@Event`], [`derive@Entity`], [`saga!`] |
 //! | write steps, reactions and views | [`handlers`], [`macro@view`], [`Context`] |
 //! | run a service, and start sagas | [`Service`], [`ServiceBuilder`], [`Config`] |
+//! | write a tool that reads the stream or sends operator commands | [`admin`] |
 
 #![warn(missing_docs)]
 
 // The macros name this crate, also in its own tests.
 extern crate self as pavane;
 
-mod admin;
+pub mod admin;
 mod bus;
 mod config;
 mod handler;
@@ -127,7 +128,7 @@ pub use sqlx;
 pub use store::Sql;
 #[cfg(feature = "postgres")]
 pub use store::postgres::migration_sql;
-pub use tasks::peers::Vitals;
+pub use model::vitals::Vitals;
 #[cfg(feature = "telemetry")]
 pub use telemetry::{Prometheus, Telemetry};
 pub use tokio_util::sync::CancellationToken;
@@ -142,18 +143,16 @@ pub mod prelude {
     };
 }
 
-/// For the tracker, the gateway and the `pavane` command, which are released along with this crate.
-#[doc(hidden)]
-pub mod tools {
-    pub use pavane_protocol as protocol;
-
-    pub use crate::admin::{Operator, RawMessage, StreamExtent, StreamReader};
-    pub use crate::service::{Untyped, UntypedStatus};
-    pub use crate::tasks::inquiry::{Page, ParkedWork, Unanswered};
-    pub use crate::tasks::views::{Fold, Recorded};
+/// The events, plans and reports that services exchange, as they are on the wire.
+///
+/// Tools need these types to use [`admin`]. A service's handlers do not.
+///
+/// What they describe is stable: a release reads the messages and the stored data of earlier
+/// ones. The Rust API is not. Its names, fields and variants may change in any release, so a
+/// program that uses this module should depend on one exact version of Pavane.
+pub mod protocol {
+    pub use pavane_protocol::*;
 }
-
-use tasks::views::Fold;
 
 /// For generated code alone. It can change in any release.
 #[doc(hidden)]
@@ -170,5 +169,6 @@ pub mod __private {
     pub use crate::model::event::EventInfo;
     pub use crate::model::saga::{SagaInfo, StepInfo};
     pub use crate::model::value::secret::{SecretFields, masking_errors};
+    pub use crate::service::{Untyped, UntypedStatus};
     pub use crate::store::FromSql;
 }

@@ -7,7 +7,7 @@ use axum::extract::{Path, Query, State};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use pavane::Error;
-use pavane::tools::protocol::{EventId, OperatorCommand, RunId};
+use pavane::protocol::{EventId, OperatorCommand, RunId};
 use serde::Deserialize;
 
 use crate::{App, Orders, Outcome, ParkedList, SagaDetail, SagaList, Search, ServiceDetail};
@@ -87,7 +87,7 @@ async fn orders(
     }
     let answers = app
         .operator
-        .order(&orders, ANSWER_PATIENCE)
+        .send_commands(&orders, ANSWER_PATIENCE)
         .await?
         .into_iter();
     Ok(Json(answers.map(Outcome::from).collect()))

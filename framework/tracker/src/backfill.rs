@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use pavane::tools::Unanswered;
-use pavane::tools::protocol::{Name, RunId, Status, Timestamp};
+use pavane::admin::Unanswered;
+use pavane::protocol::{Name, RunId, Status, Timestamp};
 use pavane::{Error, Pool, Sql};
 use tokio::time::{Instant, sleep, timeout};
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use pavane::tools::protocol::{
+use pavane::protocol::{
     Envelope, EventId, Name, Notice, RunId, Signal, Timestamp, Topic, TrackedSaga, Version,
 };
-use pavane::tools::{Fold, Recorded};
+use pavane::admin::{BatchView, RecordedEvent};
 use pavane::{Error, Sql};
 use tokio::sync::Notify;
 
@@ -191,10 +191,10 @@ impl Tallies {
     }
 }
 
-impl Fold for SagaFold {
-    fn fold<'a>(
+impl BatchView for SagaFold {
+    fn apply<'a>(
         &'a self,
-        events: &'a [Recorded],
+        events: &'a [RecordedEvent],
         sql: Sql<'a>,
     ) -> BoxFuture<'a, pavane::Result<()>> {
         Box::pin(async move {
@@ -462,7 +462,7 @@ async fn prune(
 mod tests {
     use pavane::Pool;
     use pavane::sqlx::{self, SqlitePool};
-    use pavane::tools::protocol::{Json, Payload, RawVerdict, SagaRef};
+    use pavane::protocol::{Json, Payload, RawVerdict, SagaRef};
 
     use super::*;
 

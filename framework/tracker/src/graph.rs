@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use pavane::tools::protocol::{HandlerKind, Manifest, Name, Plan};
+use pavane::protocol::{HandlerKind, Manifest, Name, Plan};
 
 use crate::picture::server;
 

@@ -25,7 +25,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::extract::Request;
 use axum::middleware::{self, Next};
-use pavane::tools::Operator;
+use pavane::admin::Operator;
 use pavane::web::Guard;
 use pavane::{CancellationToken, Config, Error, Pool, Service};
 use tokio::net::TcpListener;
@@ -112,7 +112,7 @@ impl Tracker {
             .passive()
             .set_up(db::set_up(&pool));
         let service = service
-            .fold("sagas", fold)
+            .batch_view("sagas", fold)
             .shutdown(shutdown.clone())
             .spawn()
             .await?;

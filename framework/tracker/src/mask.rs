@@ -1,6 +1,6 @@
 //! Hides secret fields, and finds searchable ones. A secret never reaches the tracker's tables.
 
-use pavane::tools::protocol::{Envelope, JsonTree, MASK, Payload};
+use pavane::protocol::{Envelope, JsonTree, MASK, Payload};
 
 /// Longer values are not what anyone types into a search box.
 const MAX_TERM_BYTES: usize = 256;
@@ -36,7 +36,7 @@ fn search_terms(payload: &Payload) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use pavane::tools::protocol::{EventId, Json, Timestamp};
+    use pavane::protocol::{EventId, Json, Timestamp};
 
     use super::*;
 

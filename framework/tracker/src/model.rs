@@ -1,8 +1,8 @@
 //! What the API answers and takes.
 
 use pavane::Vitals;
-use pavane::tools::ParkedWork;
-use pavane::tools::protocol::{
+use pavane::admin::{CommandOutcome, ParkedWork};
+use pavane::protocol::{
     Action, Envelope, EventId, HandlerFailure, Json, Manifest, Name, Phase, Precondition, RunId,
     Status, StepSet, StepState, Timestamp, TrackedSaga, parked_job,
 };
@@ -67,7 +67,7 @@ impl SagaSummary {
     pub(crate) fn of(track: &TrackedSaga) -> Self {
         let saga = &track.saga;
         let cause = match &track.verdict {
-            Some(pavane::tools::protocol::RawVerdict::Abort(cause)) => Some(cause.to_string()),
+            Some(pavane::protocol::RawVerdict::Abort(cause)) => Some(cause.to_string()),
             _ => None,
         };
         let names = |steps: StepSet| {
@@ -216,7 +216,7 @@ impl ParkedItem {
         Self::new(event.id, event.source.clone(), event.time, saga, trouble)
     }
 
-    pub(crate) fn from_store(service: &Name, ParkedWork { id, trouble, saga }: ParkedWork) -> Self {
+    pub(crate) fn from_store(service: &Name, ParkedWork { id, failure: trouble, saga }: ParkedWork) -> Self {
         Self::new(
             id,
             service.clone(),
@@ -306,10 +306,12 @@ pub enum Outcome {
     Sent,
 }
 
-impl From<Option<Result<String, String>>> for Outcome {
-    fn from(answer: Option<Result<String, String>>) -> Self {
-        answer.map_or(Self::Sent, |answer| {
-            answer.map_or_else(Self::Refused, Self::Done)
-        })
+impl From<CommandOutcome> for Outcome {
+    fn from(outcome: CommandOutcome) -> Self {
+        match outcome {
+            CommandOutcome::Done(account) => Self::Done(account),
+            CommandOutcome::Refused(reason) => Self::Refused(reason),
+            CommandOutcome::Sent => Self::Sent,
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use pavane::Error;
-use pavane::tools::protocol::{
+use pavane::protocol::{
     ActionTaken, Cause, Envelope, HandlerKind, Manifest, Name, Notice, Phase, Precondition,
     RawVerdict, RunId, Signal, StepIndex, Topic, TrackedSaga, causal_order,
 };
@@ -20,7 +20,7 @@ pub fn server<'a>(
     kind: &str,
     name: &str,
 ) -> Option<&'a Name> {
-    let serves = |handler: &pavane::tools::protocol::HandlerInfo| matches!(&handler.kind, HandlerKind::Step { saga, step } if saga == kind && step == name);
+    let serves = |handler: &pavane::protocol::HandlerInfo| matches!(&handler.kind, HandlerKind::Step { saga, step } if saga == kind && step == name);
     manifests
         .iter()
         .find(|(_, manifest)| manifest.handlers.iter().any(serves))

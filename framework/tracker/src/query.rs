@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use pavane::Error;
-use pavane::tools::protocol::{
+use pavane::protocol::{
     Envelope, EventId, Manifest, Name, RunId, Status, Timestamp, TrackedSaga,
 };
 

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use pavane::tools::protocol::{
+use pavane::protocol::{
     Manifest, Name, RunId, SagaReport, StepReport, Timestamp, TrackedSaga,
 };
-use pavane::tools::{Operator, Unanswered};
+use pavane::admin::{Operator, Unanswered};
 
 use crate::picture::server;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pavane::prelude::*;
 use pavane::sqlx;
-use pavane::tools::protocol::{Action, OperatorCommand};
+use pavane::protocol::{Action, OperatorCommand};
 use pavane::{Cancellation, Config, Error, Pool, Status};
 use pavane_tests::system::System;
 use pavane_tests::{eventually, with_consent};
@@ -277,10 +277,10 @@ async fn a_damaged_record_says_so_and_one_of_an_unknown_kind_is_left_alone() -> 
     let answers = system
         .operator()
         .await
-        .order(&[("card".into(), abort)], Duration::from_secs(30))
+        .send_commands(&[("card".into(), abort)], Duration::from_secs(30))
         .await?;
     assert!(
-        matches!(&answers[..], [Some(Err(text))] if text.contains("rebuild it from the journal")),
+        matches!(&answers[..], [pavane::admin::CommandOutcome::Refused(text)] if text.contains("rebuild it from the journal")),
         "{answers:?}"
     );
     Ok(service.stop().await?)

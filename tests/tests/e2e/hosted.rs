@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use async_nats::jetstream;
 use nkeys::KeyPair;
 use pavane::prelude::*;
-use pavane::tools::Operator;
+use pavane::admin::Operator;
 use pavane::{Config, Error, ReadFrom};
 use pavane_dev::{Nats, free_port};
 use pavane_tests::eventually;

@@ -8,7 +8,7 @@ use async_nats::jetstream::{self, Context};
 use futures_util::StreamExt;
 use pavane::prelude::*;
 use pavane::sqlx::{self, Connection, SqliteConnection};
-use pavane::tools::protocol::{Action, OperatorCommand, Target};
+use pavane::protocol::{Action, OperatorCommand, Target};
 use pavane::{Config, Error};
 use pavane_tests::system::System;
 use pavane_tests::{eventually, with_consent};
@@ -113,7 +113,7 @@ async fn a_denied_event_is_parked_by_name_and_goes_out_on_a_retry() -> Result<()
                 Action::Retry(Target::Job(parked.job)),
             );
             operator
-                .order(&[("bank".into(), order)], Duration::from_secs(30))
+                .send_commands(&[("bank".into(), order)], Duration::from_secs(30))
                 .await
                 .ok()?;
         }

@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use futures_util::{FutureExt, StreamExt};
 use pavane::prelude::*;
 use pavane::sqlx::{self, Connection, SqliteConnection};
-use pavane::tools::RawMessage;
+use pavane::admin::RawMessage;
 use pavane::{Error, ReadFrom};
 use pavane_tests::eventually;
 use pavane_tests::system::System;

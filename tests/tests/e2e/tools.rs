@@ -4,8 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use futures_util::StreamExt;
 use pavane::prelude::*;
-use pavane::tools::Unanswered;
-use pavane::tools::protocol::{Action, OperatorCommand, Resolution, Target};
+use pavane::admin::Unanswered;
+use pavane::protocol::{Action, OperatorCommand, Resolution, Target};
 use pavane::{Config, Status};
 use pavane_tests::eventually;
 use pavane_tests::http::{self, client, get, send};
@@ -243,7 +243,7 @@ async fn a_tracker_that_was_down_for_longer_than_the_stream_learns_what_was_rele
     system
         .operator()
         .await
-        .order(&[("vault".into(), order)], Duration::ZERO)
+        .send_commands(&[("vault".into(), order)], Duration::ZERO)
         .await
         .unwrap();
     saga.settled().await.unwrap();

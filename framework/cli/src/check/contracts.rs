@@ -1,6 +1,6 @@
 //! Steps that do not fit the plan which their owner starts, because builds or teams have copies of it that differ.
 
-use pavane::tools::protocol::{Contract, HandlerInfo, Manifest, Name, Plan, StepIndex};
+use pavane::protocol::{Contract, HandlerInfo, Manifest, Name, Plan, StepIndex};
 
 use super::{contract, servers};
 use crate::stream::Manifests;

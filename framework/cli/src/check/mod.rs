@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use pavane::Config;
-use pavane::tools::protocol::{Contract, EventShape, HandlerInfo, Json, Name};
+use pavane::protocol::{Contract, EventShape, HandlerInfo, Json, Name};
 
 pub use self::contracts::mismatched;
 use self::in_flight::InFlight;

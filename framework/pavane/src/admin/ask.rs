@@ -1,18 +1,32 @@
-//! Asks a service for what only its store knows.
+//! Asks a running service how it is, and what its store holds.
 
+use std::fmt::Display;
+
+use bytes::Bytes;
 use pavane_protocol::{EventId, RunId, SagaReport, StepReport, check_token};
 use serde::de::DeserializeOwned;
 
 use super::Operator;
 use crate::bus::Reply;
-use crate::tasks::inquiry::{PAGE, Page, ParkedWork, Question, Response, Unanswered};
-use crate::tasks::peers;
+use crate::model::error::Error;
+use crate::model::inquiry::{PAGE_SIZE, Page, ParkedWork, Question, Response, Unanswered};
+use crate::model::vitals::{Vitals, read_vitals};
 
-/// The quickest replica's answer counts, and during an upgrade that may be one which does not know the question.
-const TRIES: usize = 3;
+/// How often a question is asked. The quickest replica's answer counts, and during an upgrade that
+/// replica may not know the question.
+const ATTEMPTS: usize = 3;
 
 impl Operator {
-    /// A page of the service's parked work, oldest first.
+    /// Asks a service how it is. `None` means that no replica answers.
+    pub async fn vitals(&self, service: &str) -> Result<Option<Vitals>, Error> {
+        check_token(service)?;
+        match self.bus.ask_service(service, Bytes::new()).await? {
+            Reply::Answer(answer) => Ok(Some(read_vitals(&answer)?)),
+            Reply::Nobody | Reply::Silence => Ok(None),
+        }
+    }
+
+    /// A page of the service's parked work, oldest first. `after` is the previous page's `next`.
     pub async fn parked(
         &self,
         service: &str,
@@ -21,7 +35,8 @@ impl Operator {
         self.ask(service, &Question::Parked { after }).await
     }
 
-    /// A page of the unsettled sagas that the service owns, oldest first. Those of the last ten seconds are left out.
+    /// A page of the unsettled sagas that the service owns, oldest first. Those that started in the
+    /// last ten seconds are left out.
     pub async fn open_sagas(
         &self,
         owner: &str,
@@ -30,26 +45,23 @@ impl Operator {
         self.ask(owner, &Question::OpenSagas { after }).await
     }
 
-    /// The latest run of a saga, unless its owner has forgotten it or never knew it.
+    /// The latest run of a saga. `None` means that its owner has forgotten it or never knew it.
     pub async fn saga(
         &self,
         owner: &str,
         kind: &str,
         id: &str,
     ) -> Result<Option<SagaReport>, Unanswered> {
-        let page: Page<SagaReport, ()> = self
-            .ask(
-                owner,
-                &Question::Saga {
-                    kind: kind.into(),
-                    id: id.into(),
-                },
-            )
-            .await?;
+        let question = Question::Saga {
+            kind: kind.into(),
+            id: id.into(),
+        };
+        let page: Page<SagaReport, ()> = self.ask(owner, &question).await?;
         Ok(page.items.into_iter().next())
     }
 
-    /// How far one of the service's steps has got, in those of the runs that it has heard of.
+    /// How far one of the service's steps has got in each run. Runs that the service has not heard
+    /// of are left out.
     pub async fn steps(
         &self,
         service: &str,
@@ -58,13 +70,14 @@ impl Operator {
         runs: &[RunId],
     ) -> Result<Vec<StepReport>, Unanswered> {
         let mut reports = Vec::new();
-        for runs in runs.chunks(PAGE) {
+        for runs in runs.chunks(PAGE_SIZE) {
             let question = Question::Steps {
                 kind: kind.into(),
                 step: step.into(),
                 runs: runs.into(),
             };
-            reports.extend(self.ask::<StepReport, ()>(service, &question).await?.items);
+            let page: Page<StepReport, ()> = self.ask(service, &question).await?;
+            reports.extend(page.items);
         }
         Ok(reports)
     }
@@ -74,28 +87,60 @@ impl Operator {
         service: &str,
         question: &Question,
     ) -> Result<Page<T, C>, Unanswered> {
-        let failed = |error: &dyn std::fmt::Display| Unanswered::Failed(error.to_string());
-        check_token(service).map_err(|error| failed(&error))?;
-        let question =
-            bytes::Bytes::from(serde_json::to_vec(question).map_err(|error| failed(&error))?);
-        let mut problem = Unanswered::NotRunning;
-        for _ in 0..TRIES {
-            problem = match self
-                .bus
-                .ask_service(service, question.clone())
-                .await
-                .map_err(|error| failed(&error))?
-            {
+        check_token(service).map_err(failed)?;
+        let question = Bytes::from(serde_json::to_vec(question).map_err(failed)?);
+
+        let mut attempt = 1;
+        loop {
+            let reply = self.bus.ask_service(service, question.clone()).await;
+            let result = match reply.map_err(failed)? {
                 Reply::Nobody => return Err(Unanswered::NotRunning),
-                Reply::Silence => Unanswered::Failed("no replica answers in time".into()),
-                Reply::Answer(answer) => match serde_json::from_slice::<Response<T, C>>(&answer) {
-                    Ok(Response { page: Ok(page) }) => return Ok(page),
-                    Ok(Response { page: Err(reason) }) => Unanswered::Failed(reason),
-                    Err(_) => peers::read_vitals(&answer)
-                        .map_or_else(|error| failed(&error), |_| Unanswered::OldRelease),
-                },
+                Reply::Silence => Err(failed("no replica answers in time")),
+                Reply::Answer(answer) => read_page(&answer),
             };
+            if result.is_ok() || attempt == ATTEMPTS {
+                return result;
+            }
+            attempt += 1;
         }
-        Err(problem)
+    }
+}
+
+fn read_page<T: DeserializeOwned, C: DeserializeOwned>(
+    answer: &[u8],
+) -> Result<Page<T, C>, Unanswered> {
+    if let Ok(response) = serde_json::from_slice::<Response<T, C>>(answer) {
+        return response.page.map_err(Unanswered::Failed);
+    }
+    // A replica of release 0.1 answers every question with its vitals.
+    match read_vitals(answer) {
+        Ok(_) => Err(Unanswered::OldRelease),
+        Err(error) => Err(failed(error)),
+    }
+}
+
+fn failed(reason: impl Display) -> Unanswered {
+    Unanswered::Failed(reason.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(answer: &[u8]) -> Result<Vec<u8>, Unanswered> {
+        read_page::<u8, ()>(answer).map(|page| page.items)
+    }
+
+    #[test]
+    fn an_answer_is_a_page_or_a_reason() {
+        let page = br#"{"page":{"Ok":{"items":[7],"next":null}}}"#;
+        assert_eq!(read(page), Ok(vec![7]));
+        assert_eq!(read(br#"{"page":{"Err":"busy"}}"#), Err(failed("busy")));
+    }
+
+    #[test]
+    fn vitals_in_place_of_a_page_show_an_old_release() {
+        let vitals = serde_json::to_vec(&Ok::<_, String>(Vitals::default())).unwrap();
+        assert_eq!(read(&vitals), Err(Unanswered::OldRelease));
     }
 }

@@ -1,5 +1,6 @@
 //! What users' handlers see and return, and the registry that holds them with their types erased.
 
+pub(crate) mod batch_view;
 pub mod call;
 pub mod context;
 pub mod entities;

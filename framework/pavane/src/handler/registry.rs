@@ -11,7 +11,8 @@ use crate::model::event::EventInfo;
 use crate::model::saga::SagaInfo;
 use crate::record::Obligations;
 use crate::record::key::UNJOURNALLED;
-use crate::{Error, Fold};
+use crate::Error;
+use crate::handler::batch_view::BatchView;
 
 /// A type whose methods handle events. Implement it with [`#[handlers]`](crate::handlers) or [`#[view]`](crate::tasks::views).
 #[diagnostic::on_unimplemented(note = "put `#[pavane::handlers]` on the `impl` block of `{Self}`")]
@@ -41,7 +42,7 @@ pub(crate) enum Folds {
         by_event: BTreeMap<Name, Vec<Arc<Handler>>>,
         clear: Option<Method>,
     },
-    Batches(Box<dyn Fold>),
+    Batches(Box<dyn BatchView>),
 }
 
 #[derive(Default)]

@@ -4,6 +4,8 @@ pub(crate) mod error;
 pub(crate) mod event;
 pub(crate) mod foreign;
 pub(crate) mod http_limits;
+pub(crate) mod inquiry;
 pub(crate) mod saga;
 pub(crate) mod trace;
 pub(crate) mod value;
+pub(crate) mod vitals;

@@ -11,7 +11,7 @@ use crate::bus::Reply;
 use crate::shared::{RETRY, Shared};
 use crate::tasks::election::{self, Beat, Roster};
 use crate::tasks::journal::place;
-use crate::tasks::peers::read_vitals;
+use crate::model::vitals::read_vitals;
 
 /// After NATS restarts, a running replica takes up to a second to connect again.
 const GRACE: Duration = Duration::from_secs(3);

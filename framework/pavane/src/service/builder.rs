@@ -14,6 +14,7 @@ use super::{Pool, Service, life, shutdown_signal};
 use crate::ErrorKind;
 use crate::bus::Bus;
 use crate::bus::jetstream::JetStream;
+use crate::handler::batch_view::BatchView;
 use crate::handler::registry::{Folds, Registry};
 use crate::handler::spec::Mode;
 use crate::handles::gate::{self, Gate};
@@ -29,7 +30,7 @@ use crate::tasks::committer::Driver;
 use crate::tasks::monitor;
 use crate::turn::records::Records;
 use crate::{
-    Config, Error, Fold, Foreign, Handlers, Sql, handler::plain, handles::consent, record,
+    Config, Error, Foreign, Handlers, Sql, handler::plain, handles::consent, record,
     replica::declare, replica::introduce, tasks::consumer as intake, tasks::election as lease,
     tasks::election::clock, tasks::peers,
 };
@@ -139,11 +140,10 @@ impl ServiceBuilder {
         self
     }
 
-    /// Adds a view that takes every event, in batches.
-    #[doc(hidden)]
-    pub fn fold(mut self, name: &str, fold: impl Fold) -> Self {
+    /// Adds a view that takes every event of the namespace, in batches. It is for tools such as the tracker.
+    pub fn batch_view(mut self, name: &str, view: impl BatchView) -> Self {
         self.registry
-            .insert_view(name, 1, Folds::Batches(Box::new(fold)));
+            .insert_view(name, 1, Folds::Batches(Box::new(view)));
         self
     }
 

@@ -7,7 +7,7 @@ use crate::record::key::{Key, Tag};
 use crate::record::{self, Job, JobState, Work};
 use crate::shared::Shared;
 use crate::store::StoreResult;
-use crate::tasks::inquiry::PAGE;
+use crate::model::inquiry::PAGE_SIZE;
 use crate::turn::input::Held;
 use crate::{Error, handler::plain};
 
@@ -91,7 +91,7 @@ pub(crate) async fn records(
         .map(|each| record::decode(&each.key, &each.value))
         .collect::<StoreResult<Vec<Key>>>()?;
     let mut parked = Vec::new();
-    for keys in keys.chunks(PAGE) {
+    for keys in keys.chunks(PAGE_SIZE) {
         for found in session
             .get(keys)
             .await?

@@ -10,7 +10,7 @@ use futures_util::stream::BoxStream;
 use pavane_protocol::{Name, Timestamp, Version};
 use serde::{Deserialize, Serialize};
 
-use crate::ErrorKind;
+use crate::model::vitals::Vitals;
 use crate::record::key::{Key, Tag};
 use crate::shared::Shared;
 use crate::tasks::election::Roster;
@@ -40,29 +40,6 @@ pub(crate) enum Note {
         replica: Name,
         problem: String,
     },
-}
-
-/// How a service is doing, as one of its replicas reports it.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Vitals {
-    /// Its live replicas.
-    pub replicas: Vec<Name>,
-    /// The one that holds the lease.
-    pub leader: Option<Name>,
-    /// Whether its store has been found to match the stream.
-    pub ready: bool,
-    /// Events that it has yet to handle. `None` if NATS did not say.
-    pub lag: Option<u64>,
-    /// How long its oldest unpublished commit has waited, in seconds.
-    pub outbox_age: f64,
-    /// How long its oldest unsettled saga has been open, in seconds. Under 10 s it reads as 0.
-    pub oldest_saga_age: f64,
-    /// How much work is parked, up to 10,000.
-    pub parked: usize,
-    /// Each replica that has work on which it makes no progress, with the cause.
-    #[serde(default)]
-    pub stalls: Vec<(Name, String)>,
 }
 
 pub(crate) async fn vitals(shared: &Shared) -> Result<Vitals, Error> {
@@ -170,13 +147,3 @@ pub(crate) async fn listen(
     }
 }
 
-pub(crate) fn read_vitals(answer: &[u8]) -> Result<Vitals, Error> {
-    let vitals: Result<Vitals, String> = serde_json::from_slice(answer)
-        .map_err(|error| Error::new(ErrorKind::BrokerUnavailable, error.to_string()))?;
-    vitals.map_err(|problem| {
-        Error::new(
-            ErrorKind::StoreUnavailable,
-            format!("a running replica says that {problem}"),
-        )
-    })
-}

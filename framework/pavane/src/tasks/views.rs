@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
-use pavane_protocol::{Envelope, EventId, Timestamp};
+use pavane_protocol::{EventId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::ErrorKind;
 use crate::bus::{Message, Start, Stored, Stream};
+use crate::handler::batch_view::RecordedEvent;
 use crate::handler::call::Origin;
 use crate::handler::registry::{Folds, View};
 use crate::handler::spec::Policy;
@@ -20,7 +20,7 @@ use crate::store::{Changes, Fate, Isolation, StoreError, StoreResult, Waits};
 use crate::tasks::journal::Identity;
 use crate::turn::Turn;
 use crate::turn::records::Records;
-use crate::{Call, Context, Error, Failure, Result, Sql};
+use crate::{Call, Context, Error, Failure, Result};
 
 /// Readers that looked up the old generation just before the swap have this long to finish with it.
 const RETIRED_FOR: Duration = Duration::from_secs(5);
@@ -32,24 +32,6 @@ const CLEARED_AT_ONCE: usize = 4096;
 const CLEAR_TIMEOUT: Duration = Duration::from_secs(3600);
 /// A generation that starts below this still fits a signed 32-bit column after any number of rebuilds.
 const GENERATIONS: u64 = 1 << 30;
-
-/// An event, with its place in the stream.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Recorded {
-    /// Its sequence. After the broker has lost data, a sequence may be used again.
-    pub sequence: u64,
-    /// The event.
-    pub event: Arc<Envelope>,
-}
-
-/// A view that takes every event of the namespace in batches, for tools such as the tracker.
-///
-/// Unlike a [`#[view]`](crate::tasks::views), it may be given an event again, and must make that harmless.
-pub trait Fold: Send + Sync + 'static {
-    /// Folds events, in stream order. The view's position commits in the same transaction.
-    fn fold<'a>(&'a self, events: &'a [Recorded], sql: Sql<'a>) -> BoxFuture<'a, Result<()>>;
-}
 
 /// A failure that holds a view up.
 pub(crate) struct Stall {
@@ -303,7 +285,7 @@ impl Follower<'_> {
         let mut events = Vec::with_capacity(batch.len());
         for stored in batch.iter().filter(|stored| !is_forgotten(stored)) {
             match stored.event() {
-                Ok(event) => events.push(Recorded {
+                Ok(event) => events.push(RecordedEvent {
                     sequence: stored.sequence,
                     event,
                 }),
@@ -365,7 +347,7 @@ impl Follower<'_> {
     async fn attempt(
         &mut self,
         batch: &[Stored],
-        events: &[Recorded],
+        events: &[RecordedEvent],
         given_up: &[EventId],
         may_swap: bool,
         blame: Option<String>,

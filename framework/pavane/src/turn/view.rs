@@ -16,7 +16,8 @@ use crate::handler::registry::{Folds, Handler, View};
 use crate::record::Work;
 use crate::record::key::Key;
 use crate::store::{Fate, StoreError, StoreResult, Waits};
-use crate::tasks::views::{Fold, Recorded, Stall};
+use crate::handler::batch_view::{BatchView, RecordedEvent};
+use crate::tasks::views::Stall;
 
 /// A view's turn takes no more events after this long. On SQLite it holds the only writer, which the lease needs.
 const LONG_ENOUGH: Duration = Duration::from_millis(500);
@@ -33,7 +34,7 @@ impl Turn<'_> {
         &mut self,
         view: &View,
         generation: u32,
-        events: &[Recorded],
+        events: &[RecordedEvent],
         given_up: &[EventId],
     ) -> StoreResult<Result<usize, Stall>> {
         let by_event = match &view.folds {
@@ -67,15 +68,15 @@ impl Turn<'_> {
 
     async fn fold_batch(
         &mut self,
-        fold: &dyn Fold,
-        events: &[Recorded],
+        fold: &dyn BatchView,
+        events: &[RecordedEvent],
     ) -> StoreResult<Result<(), Failure>> {
         let Some(sql) = self.records.lend(Waits::Freely).await? else {
             return Ok(Err(Failure::fatal("this store has no SQL")));
         };
         let result = self
             .shared
-            .unless_silenced(timeout(BATCH_TIMEOUT, fold.fold(events, sql)))
+            .unless_silenced(timeout(BATCH_TIMEOUT, fold.apply(events, sql)))
             .await?;
         // A batch that is refused is tried in halves.
         let result =
@@ -91,7 +92,7 @@ impl Turn<'_> {
         view: &View,
         by_event: &BTreeMap<Name, Vec<Arc<Handler>>>,
         generation: u32,
-        events: &[Recorded],
+        events: &[RecordedEvent],
         given_up: &[EventId],
     ) -> StoreResult<Option<Stall>> {
         let mut jobs = Vec::new();
@@ -147,7 +148,7 @@ impl Turn<'_> {
         &mut self,
         view: &View,
         generation: u32,
-        events: &'e [Recorded],
+        events: &'e [RecordedEvent],
     ) -> StoreResult<Vec<&'e Envelope>> {
         let keys = Vec::from_iter(
             events
@@ -159,7 +160,7 @@ impl Turn<'_> {
             BTreeMap::<Key, std::collections::BTreeSet<EventId>>::new(),
             Vec::new(),
         );
-        for (key, Recorded { event, .. }) in keys.into_iter().zip(events) {
+        for (key, RecordedEvent { event, .. }) in keys.into_iter().zip(events) {
             if !marks.contains_key(&key) {
                 marks.insert(key.clone(), self.records.get(&key)?.unwrap_or_default());
             }

@@ -299,7 +299,7 @@ async fn an_undo_whose_whole_handler_is_gone_is_parked_and_runs_once_it_is_back(
 
 #[tokio::test]
 async fn a_step_that_ran_is_undone_though_another_store_rejected_in_its_name() {
-    use pavane::tools::protocol::StepOutcome;
+    use pavane::protocol::StepOutcome;
 
     let shop = with_a_hold().await;
     let reserved = shop

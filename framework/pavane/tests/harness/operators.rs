@@ -1,6 +1,6 @@
 //! Operators' orders.
 
-use pavane::tools::protocol::{Json, Timestamp};
+use pavane::protocol::{Json, Timestamp};
 use pavane::{EventId, Payload, Status};
 use serde_json::{Value, json};
 
@@ -114,8 +114,8 @@ async fn discarding_a_step_or_ordering_an_abort_aborts_the_saga() {
 }
 
 /// An export of a declined checkout, in which inventory answered as given.
-fn export(history: &[pavane::tools::protocol::Envelope], reserved: &str) -> String {
-    let line = |event: &pavane::tools::protocol::Envelope| {
+fn export(history: &[pavane::protocol::Envelope], reserved: &str) -> String {
+    let line = |event: &pavane::protocol::Envelope| {
         let mut headers = std::collections::BTreeMap::new();
         event.write_headers(|name, value| _ = headers.insert(name, value));
         let body = if event.payload.name == "reserved" {

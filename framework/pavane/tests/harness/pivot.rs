@@ -112,7 +112,7 @@ async fn a_cancel_is_too_late_for_a_pivot_that_has_lost_an_attempt() -> Result<(
 
 #[tokio::test]
 async fn the_owner_does_not_take_a_rejection_from_past_the_pivot() {
-    use pavane::tools::protocol::{Cause, Json, Signal};
+    use pavane::protocol::{Cause, Json, Signal};
 
     let (test, _, notes) = payout("fine").await;
     let wired = test

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use pavane::prelude::*;
 use pavane::testing::{Action, Harness, Resolution, Target};
-use pavane::tools::protocol::Json;
+use pavane::protocol::Json;
 use pavane::{Foreign, Identity, ReadFrom, ServiceBuilder, Token};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};

@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::response::Response;
 use maud::{Markup, html};
 use pavane::Error;
-use pavane::tools::protocol::Status;
+use pavane::protocol::Status;
 
 use super::parts::{escaped, number, saga_table, span};
 use crate::fold::minute;

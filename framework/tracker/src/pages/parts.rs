@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use maud::{Markup, html};
-use pavane::tools::protocol::Timestamp;
-pub use pavane::tools::protocol::{escaped, saga_path};
+use pavane::protocol::Timestamp;
+pub use pavane::protocol::{escaped, saga_path};
 
 use crate::query::now;
 use crate::{ParkedItem, SagaSummary};

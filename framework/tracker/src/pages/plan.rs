@@ -1,7 +1,7 @@
 //! A plan as a drawing.
 
 use maud::{Markup, html};
-use pavane::tools::protocol::{Plan, StepIndex};
+use pavane::protocol::{Plan, StepIndex};
 
 const WIDTH: usize = 184;
 const HEIGHT: usize = 78;

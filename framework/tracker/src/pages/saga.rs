@@ -6,7 +6,7 @@ use axum::extract::{Path, Query, State};
 use axum::response::Response;
 use maud::{Markup, html};
 use pavane::Error;
-use pavane::tools::protocol::{Name, Precondition, RunId, TrackedSaga};
+use pavane::protocol::{Name, Precondition, RunId, TrackedSaga};
 use serde_json::json;
 
 use super::parts::{ago, badge, parked_actions, saga_path, span};

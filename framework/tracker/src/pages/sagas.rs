@@ -6,7 +6,7 @@ use axum::extract::{Query, State};
 use axum::response::Response;
 use maud::{Markup, html};
 use pavane::Error;
-use pavane::tools::protocol::Status;
+use pavane::protocol::Status;
 
 use super::parts::{escaped, saga_table};
 use crate::{App, Search};

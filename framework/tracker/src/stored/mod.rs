@@ -1,16 +1,16 @@
 //! The frozen layouts of the tables' blobs. No field or variant here may be added, removed or moved.
 //!
-//! Each blob is a body as release 0.1 wrote it, and a [trailer](pavane::tools::protocol::stored) with the format's
+//! Each blob is a body as release 0.1 wrote it, and a [trailer](pavane::protocol::stored) with the format's
 //! number and all that has been added since. A tracker of that release ignores the trailer, so the two can share tables.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use pavane::Error;
-use pavane::tools::protocol::stored::{
+use pavane::protocol::stored::{
     self, As, DecodeError, Envelope1, FieldReader, FieldWriter, Layout, Phase1, RawVerdict1,
     SagaRef1,
 };
-use pavane::tools::protocol::{
+use pavane::protocol::{
     Contract, Envelope, EventId, EventShape, HandlerInfo, HandlerKind, Json, Manifest, Name, Phase,
     Plan, RawVerdict, SagaRef, StepIndex, StepSet, Timestamp, TrackedSaga, bodies, parked_job,
 };

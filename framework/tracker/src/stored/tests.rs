@@ -1,6 +1,6 @@
 //! The `.bin` files are rows that release 0.1 wrote for the shop.
 
-use pavane::tools::protocol::{Status, StepState};
+use pavane::protocol::{Status, StepState};
 
 use super::*;
 

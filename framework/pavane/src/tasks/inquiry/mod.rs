@@ -6,49 +6,12 @@ mod parked;
 mod sagas;
 
 use bytes::Bytes;
-use pavane_protocol::{EventId, Name, RunId};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-pub use self::parked::ParkedWork;
+use crate::model::inquiry::{PAGE_SIZE, Page, Question, Response};
 use crate::record::key::Key;
 use crate::shared::Shared;
 use crate::store::StoreResult;
-
-/// The most records that one question has the store list.
-pub(crate) const PAGE: usize = 200;
-
-/// A question to one service.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Question {
-    /// Its parked work, oldest first.
-    Parked { after: Option<EventId> },
-    /// The unsettled sagas that it owns, oldest first.
-    OpenSagas { after: Option<RunId> },
-    /// One saga that it owns, settled or not.
-    Saga { kind: Name, id: String },
-    /// One of its steps, in up to a [`PAGE`] of runs.
-    Steps {
-        kind: Name,
-        step: Name,
-        runs: Vec<RunId>,
-    },
-}
-
-/// What goes back to the asker. A replica of release 0.1 sends its vitals instead, which have no such field.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Response<T, C> {
-    pub page: Result<Page<T, C>, String>,
-}
-
-/// A part of a list, with cursors of type `C`.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Page<T, C> {
-    /// There may be none, and yet a next page.
-    pub items: Vec<T>,
-    /// Where the next page begins, if there may be one.
-    pub next: Option<C>,
-}
 
 impl<T: Serialize, C> Page<T, C> {
     /// Leaves the items that do not fit into `bytes` for the next page.
@@ -74,20 +37,6 @@ impl Key {
     }
 }
 
-/// Why a service's store could not be asked.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Unanswered {
-    /// No replica listens.
-    #[error("no replica is running")]
-    NotRunning,
-    /// Its replicas are of release 0.1.
-    #[error("its release of Pavane cannot list what its store holds")]
-    OldRelease,
-    /// NATS or the store failed, or no answer came in time.
-    #[error("{0}")]
-    Failed(String),
-}
-
 pub(crate) async fn answer(shared: &Shared, question: &[u8]) -> Bytes {
     let Ok(question) = serde_json::from_slice(question) else {
         return refusal("it does not know this question");
@@ -100,7 +49,7 @@ pub(crate) async fn answer(shared: &Shared, question: &[u8]) -> Bytes {
         Question::Parked { after } => respond(parked::list(shared, after, room).await),
         Question::OpenSagas { after } => respond(sagas::open(shared, after, room).await),
         Question::Saga { kind, id } => respond(sagas::find(shared, &kind, &id).await),
-        Question::Steps { runs, .. } if runs.len() > PAGE => {
+        Question::Steps { runs, .. } if runs.len() > PAGE_SIZE => {
             refusal("the question names too many runs")
         }
         Question::Steps { kind, step, runs } => {

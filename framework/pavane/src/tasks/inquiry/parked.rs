@@ -1,30 +1,18 @@
 //! A service's parked work, as its announcements told it.
 
-use pavane_protocol::{EventId, HandlerFailure, Name};
-use serde::{Deserialize, Serialize};
+use pavane_protocol::{EventId, HandlerFailure};
 
-use super::{PAGE, Page};
+use crate::model::inquiry::{PAGE_SIZE, Page, ParkedWork};
 use crate::service::parked::{self, ParkedRecord};
 use crate::shared::Shared;
 use crate::store::StoreResult;
-
-/// Work that waits for a person.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ParkedWork {
-    /// The event that announced it.
-    pub id: EventId,
-    /// What that event said.
-    pub trouble: HandlerFailure,
-    /// The kind and id of its saga.
-    pub saga: Option<(Name, Name)>,
-}
 
 pub(super) async fn list(
     shared: &Shared,
     after: Option<EventId>,
     room: usize,
 ) -> StoreResult<Page<ParkedWork, EventId>> {
-    let (records, next) = parked::records(shared, after, PAGE).await?;
+    let (records, next) = parked::records(shared, after, PAGE_SIZE).await?;
     let mut items = Vec::new();
     for ParkedRecord { id, key, work, job } in records {
         let saga = work.origin.saga;
@@ -35,7 +23,7 @@ pub(super) async fn list(
                 .strip_prefix('.')?;
             saga.plan.find(name)
         });
-        let trouble = HandlerFailure {
+        let failure = HandlerFailure {
             job: hex::encode(&key.0),
             handler: work.handler,
             step,
@@ -45,7 +33,7 @@ pub(super) async fn list(
         };
         items.push(ParkedWork {
             id,
-            trouble,
+            failure,
             saga: saga.map(|saga| (saga.kind, saga.id)),
         });
     }

@@ -2,7 +2,7 @@
 
 use pavane_protocol::{Cause, Json, Name, Payload, RawVerdict, RunId, SagaReport, StepReport};
 
-use super::{PAGE, Page};
+use crate::model::inquiry::{PAGE_SIZE, Page};
 use crate::model::saga::handler_name;
 use crate::record::key::{Key, Tag};
 use crate::record::{self, SagaRecord, Work};
@@ -18,14 +18,14 @@ pub(super) async fn open(
     let all = Key::all(Tag::Open);
     let from = after.map_or(all.clone(), |run| Key::of_run(Tag::Open, run).successor());
     let mut session = shared.store.session().await?;
-    let listed = session.scan(&from, &all.prefix_end(), PAGE).await?;
+    let listed = session.scan(&from, &all.prefix_end(), PAGE_SIZE).await?;
     let runs = Vec::from_iter(listed.iter().filter_map(|each| each.key.uuid()).map(RunId));
 
     // An `Open` record names only the run. The saga's kind and id are in the record of its first step, which is here.
     let mut owners = Vec::new();
     for &run in &runs {
         let steps = Key::of_run(Tag::Step, run);
-        for found in session.scan(&steps, &steps.prefix_end(), PAGE).await? {
+        for found in session.scan(&steps, &steps.prefix_end(), PAGE_SIZE).await? {
             if found.value.is_empty() {
                 continue;
             }
@@ -46,7 +46,7 @@ pub(super) async fn open(
         }
     }
     items.sort_by_key(|report| report.saga.run);
-    let next = runs.last().copied().filter(|_| listed.len() == PAGE);
+    let next = runs.last().copied().filter(|_| listed.len() == PAGE_SIZE);
     Ok(Page { items, next }.fitting(room, |report| report.saga.run))
 }
 

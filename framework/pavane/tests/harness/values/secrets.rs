@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use pavane::Payload;
-use pavane::tools::protocol::{Envelope, EventId, Json};
+use pavane::protocol::{Envelope, EventId, Json};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
