@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use pavane::prelude::*;
-use pavane::testing::{Fault, Harness};
 use pavane::protocol::{Action, Json, Resolution, Target};
+use pavane::testing::{Fault, Harness};
 use pavane::{Phase, Step};
 use pavane_examples::shop::flow::*;
 use pavane_examples::shop::inventory::{self, Inventory, Product};

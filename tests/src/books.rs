@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use pavane::sqlx::{self, AssertSqlSafe};
 use pavane::protocol::{RawVerdict, Signal, Topic};
+use pavane::sqlx::{self, AssertSqlSafe};
 use pavane::{Pool, ReadFrom};
 use serde_json::{Value, json};
 

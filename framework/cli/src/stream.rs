@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use pavane::protocol::{Manifest, Name, Notice, Timestamp, Topic};
 use pavane::admin::{Operator, RawMessage};
+use pavane::protocol::{Manifest, Name, Notice, Timestamp, Topic};
 use pavane::{Config, ReadFrom};
 
 pub type Manifests = BTreeMap<Name, Manifest>;

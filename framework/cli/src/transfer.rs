@@ -7,8 +7,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
-use pavane::protocol::Name;
 use pavane::admin::{Operator, RawMessage};
+use pavane::protocol::Name;
 use pavane::{Config, ReadFrom};
 
 use crate::output::Output;

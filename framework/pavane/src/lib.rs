@@ -106,6 +106,7 @@ pub use model::foreign::{Foreign, Identity, ReadFrom};
 pub use model::http_limits::HttpLimits;
 pub use model::saga::{Abort, Aborted, Committed, Never, Saga, Settled, Status, Step, Verdict};
 pub use model::trace::continue_trace;
+pub use model::vitals::Vitals;
 #[doc = include_str!("macros/entity.md")]
 pub use pavane_macros::Entity;
 #[doc = include_str!("macros/event.md")]
@@ -128,7 +129,6 @@ pub use sqlx;
 pub use store::Sql;
 #[cfg(feature = "postgres")]
 pub use store::postgres::migration_sql;
-pub use model::vitals::Vitals;
 #[cfg(feature = "telemetry")]
 pub use telemetry::{Prometheus, Telemetry};
 pub use tokio_util::sync::CancellationToken;

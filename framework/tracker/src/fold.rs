@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use pavane::admin::{BatchView, RecordedEvent};
 use pavane::protocol::{
     Envelope, EventId, Name, Notice, RunId, Signal, Timestamp, Topic, TrackedSaga, Version,
 };
-use pavane::admin::{BatchView, RecordedEvent};
 use pavane::{Error, Sql};
 use tokio::sync::Notify;
 
@@ -461,8 +461,8 @@ async fn prune(
 #[cfg(test)]
 mod tests {
     use pavane::Pool;
-    use pavane::sqlx::{self, SqlitePool};
     use pavane::protocol::{Json, Payload, RawVerdict, SagaRef};
+    use pavane::sqlx::{self, SqlitePool};
 
     use super::*;
 

@@ -216,7 +216,14 @@ impl ParkedItem {
         Self::new(event.id, event.source.clone(), event.time, saga, trouble)
     }
 
-    pub(crate) fn from_store(service: &Name, ParkedWork { id, failure: trouble, saga }: ParkedWork) -> Self {
+    pub(crate) fn from_store(
+        service: &Name,
+        ParkedWork {
+            id,
+            failure: trouble,
+            saga,
+        }: ParkedWork,
+    ) -> Self {
         Self::new(
             id,
             service.clone(),

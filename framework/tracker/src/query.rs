@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use pavane::Error;
-use pavane::protocol::{
-    Envelope, EventId, Manifest, Name, RunId, Status, Timestamp, TrackedSaga,
-};
+use pavane::protocol::{Envelope, EventId, Manifest, Name, RunId, Status, Timestamp, TrackedSaga};
 
 use crate::db::{Cell, Db, failed};
 use crate::fold::{END, minute, run_at, term};

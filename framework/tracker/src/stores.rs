@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use pavane::protocol::{
-    Manifest, Name, RunId, SagaReport, StepReport, Timestamp, TrackedSaga,
-};
 use pavane::admin::{Operator, Unanswered};
+use pavane::protocol::{Manifest, Name, RunId, SagaReport, StepReport, Timestamp, TrackedSaga};
 
 use crate::picture::server;
 

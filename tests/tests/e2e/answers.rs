@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use pavane::prelude::*;
-use pavane::sqlx;
 use pavane::protocol::{Action, OperatorCommand};
+use pavane::sqlx;
 use pavane::{Cancellation, Config, Error, Pool, Status};
 use pavane_tests::system::System;
 use pavane_tests::{eventually, with_consent};

@@ -4,8 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use async_nats::jetstream;
 use nkeys::KeyPair;
-use pavane::prelude::*;
 use pavane::admin::Operator;
+use pavane::prelude::*;
 use pavane::{Config, Error, ReadFrom};
 use pavane_dev::{Nats, free_port};
 use pavane_tests::eventually;

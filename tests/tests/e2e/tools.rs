@@ -3,8 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use futures_util::StreamExt;
-use pavane::prelude::*;
 use pavane::admin::Unanswered;
+use pavane::prelude::*;
 use pavane::protocol::{Action, OperatorCommand, Resolution, Target};
 use pavane::{Config, Status};
 use pavane_tests::eventually;

@@ -5,10 +5,10 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use pavane::ReadFrom;
+use pavane::admin::{Operator, Unanswered};
 use pavane::protocol::{
     HandlerKind, Name, RawVerdict, RunId, StepIndex, StepState, Timestamp, TrackedSaga,
 };
-use pavane::admin::{Operator, Unanswered};
 use pavane_tracker::Stores;
 
 use super::{contract, servers, shapes};

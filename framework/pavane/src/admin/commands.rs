@@ -83,7 +83,9 @@ async fn collect_answers(
 
     while outcomes.contains(&CommandOutcome::Sent) {
         for message in reader.next().await? {
-            if let Ok(Notice::CommandAnswered { command, result, .. }) = Json(message.body).parse()
+            if let Ok(Notice::CommandAnswered {
+                command, result, ..
+            }) = Json(message.body).parse()
                 && let Some(&index) = index_by_id.get(&command)
             {
                 outcomes[index] = match result {

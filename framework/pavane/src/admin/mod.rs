@@ -111,7 +111,9 @@ impl Operator {
     async fn publish(&self, messages: Vec<Message>) -> Result<(), Error> {
         match self.bus.publish(messages).await {
             Ok(_) => Ok(()),
-            Err(error) => Err(Error::new(ErrorKind::BrokerUnavailable, error.to_string()).with_source(error)),
+            Err(error) => {
+                Err(Error::new(ErrorKind::BrokerUnavailable, error.to_string()).with_source(error))
+            }
         }
     }
 }

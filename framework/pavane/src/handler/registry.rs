@@ -6,13 +6,13 @@ use std::sync::Arc;
 use pavane_protocol::{Name, Plan, Role, SagaRef, StepIndex, StepSet, Topic, VerdictMethods};
 
 use super::spec::{Database, Method, Mode, Serves, Spec};
+use crate::Error;
 use crate::ErrorKind;
+use crate::handler::batch_view::BatchView;
 use crate::model::event::EventInfo;
 use crate::model::saga::SagaInfo;
 use crate::record::Obligations;
 use crate::record::key::UNJOURNALLED;
-use crate::Error;
-use crate::handler::batch_view::BatchView;
 
 /// A type whose methods handle events. Implement it with [`#[handlers]`](crate::handlers) or [`#[view]`](crate::tasks::views).
 #[diagnostic::on_unimplemented(note = "put `#[pavane::handlers]` on the `impl` block of `{Self}`")]

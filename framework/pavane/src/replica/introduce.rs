@@ -8,10 +8,10 @@ use tokio::time::{Instant, sleep};
 use crate::Error;
 use crate::ErrorKind;
 use crate::bus::Reply;
+use crate::model::vitals::read_vitals;
 use crate::shared::{RETRY, Shared};
 use crate::tasks::election::{self, Beat, Roster};
 use crate::tasks::journal::place;
-use crate::model::vitals::read_vitals;
 
 /// After NATS restarts, a running replica takes up to a second to connect again.
 const GRACE: Duration = Duration::from_secs(3);

@@ -3,11 +3,11 @@
 use pavane_protocol::{EventId, Payload, Phase, parked_job};
 
 use super::Service;
+use crate::model::inquiry::PAGE_SIZE;
 use crate::record::key::{Key, Tag};
 use crate::record::{self, Job, JobState, Work};
 use crate::shared::Shared;
 use crate::store::StoreResult;
-use crate::model::inquiry::PAGE_SIZE;
 use crate::turn::input::Held;
 use crate::{Error, handler::plain};
 

@@ -10,13 +10,13 @@ use tokio::time::{Instant, timeout};
 use super::Turn;
 use super::route::readings;
 use crate::Failure;
+use crate::handler::batch_view::{BatchView, RecordedEvent};
 use crate::handler::call::Origin;
 use crate::handler::outcome::Severity;
 use crate::handler::registry::{Folds, Handler, View};
 use crate::record::Work;
 use crate::record::key::Key;
 use crate::store::{Fate, StoreError, StoreResult, Waits};
-use crate::handler::batch_view::{BatchView, RecordedEvent};
 use crate::tasks::views::Stall;
 
 /// A view's turn takes no more events after this long. On SQLite it holds the only writer, which the lease needs.

@@ -7,6 +7,7 @@ mod compare;
 pub mod frame;
 mod identity;
 pub mod place;
+mod progress;
 mod restore;
 mod succession;
 mod survey;

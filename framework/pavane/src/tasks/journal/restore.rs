@@ -4,10 +4,10 @@
 
 use std::collections::BTreeSet;
 
-use indicatif::{ProgressBar, ProgressStyle};
 use pavane_protocol::Version;
 
 use super::frame::{Entry, Item, Reader};
+use super::progress::Progress;
 use super::survey::{Survey, describe, sql_method};
 use crate::ErrorKind;
 use crate::handler::spec::Answer;
@@ -50,11 +50,7 @@ pub(super) async fn restore(
         wipe(shared, epoch).await?;
     }
 
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}% {eta}")
-        .unwrap_or_else(|_| ProgressStyle::default_bar());
-    let progress = ProgressBar::new(last + 1 - from)
-        .with_style(style)
-        .with_message(format!("{} is catching up", shared.name));
+    let mut progress = Progress::new(&shared.name, last + 1 - from);
     let mut batch = Batch {
         shared,
         epoch,
@@ -103,11 +99,10 @@ pub(super) async fn restore(
         }
         if batch.bytes >= BATCH_BYTES || batch.records.len() >= BATCH_RECORDS {
             batch.apply().await?;
-            progress.set_position(reader.at + 1 - from);
+            progress.report(reader.at + 1 - from);
         }
     }
     batch.apply().await?;
-    progress.finish_and_clear();
     // Left to the relay they would be journalled again, out of their order.
     relay::republish(shared, &Vec::from_iter(unpublished)).await?;
     tracing::warn!(service = %shared.name, records = batch.count, "the store has caught up");
