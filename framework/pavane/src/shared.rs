@@ -44,49 +44,14 @@ use crate::{Config, Error, tasks::calls as outside};
 pub(crate) const RETRY: Duration = Duration::from_millis(250);
 const READ_PATIENCE: Duration = Duration::from_secs(5);
 
-/// A safeguard taken out on purpose, to show that the simulator notices. Only the simulator can set one.
-#[doc(hidden)]
+/// A deliberate bug in a turn's decisions, to show that the simulator notices. Only the simulator can set one. It plants
+/// all other bugs by wrapping the store or the bus.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flaw {
-    NoInbox,
-    NoFence,
-    AckBeforeCommit,
-    BegunCleared,
-    NoAuditor,
-    /// A step does about a verdict whatever the running build has methods for.
-    ObligationsForgotten,
-    /// An empty, copied or replaced store takes over without asking.
-    NoConsent,
-    /// Only a new epoch shows that a store has gone back.
-    NoWitness,
-    /// An event is acknowledged once it is committed, before it is in the journal.
-    AckBeforeJournal,
-    /// An absent entity or timer is not locked.
-    AbsentKeysUnlocked,
-    /// `cancel`, `finish` and `status` answer from commits that are not in the journal.
-    AnswersBeforeJournal,
+pub(crate) enum Flaw {
     /// A cancel of an unknown id is announced as an abort.
     UnknownIsAborted,
     /// An `at_most_once` step rejects past the pivot, and the owner lets it.
     RejectsPastPivot,
-    /// Every reading of the store's clock is believed, and the watermark follows it.
-    TrustsClock,
-    /// Marks expire as they were written, and no watermark is journalled.
-    HorizonRevives,
-    /// The auditor takes the end of a follower's copy for the end of the stream.
-    TrustsFollowers,
-    /// The auditor takes a purge for expiry, and puts nothing back.
-    PurgeIsExpiry,
-    /// The auditor passes over damaged messages without asking for them again.
-    DamageIgnored,
-    /// The auditor saves its position without checking that the store still holds the last one.
-    BlindAuditSave,
-    /// Foreign streams are never read a second time, whatever their consumers skipped.
-    NoForeignAuditor,
-    /// A consumer that is made again gets only this build's filters.
-    FiltersForgotten,
-    /// A leader that cannot publish keeps the lease.
-    NoRelief,
 }
 
 #[cfg(feature = "testing")]

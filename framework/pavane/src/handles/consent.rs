@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::model::error::ConsentRequest;
-use crate::shared::{Flaw, Shared};
+use crate::shared::Shared;
 use crate::{Error, record};
 
 /// Stands for one situation of one service, so that a code which is left in the environment agrees to nothing else.
@@ -31,7 +31,7 @@ impl Code {
 
     /// Fails with the account and the code, unless the code has been given.
     pub fn require(self, shared: &Shared, account: &str) -> Result<(), Error> {
-        if self.is_given(shared) || shared.has(Flaw::NoConsent) {
+        if self.is_given(shared) {
             tracing::warn!(service = %shared.name, "resuming as told: {account}");
             return Ok(());
         }

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::Error;
 use crate::ErrorKind;
-use crate::shared::{Flaw, Shared};
+use crate::shared::Shared;
 use crate::tasks::watch::FIRST_POLL;
 use crate::turn::input::{Input, Reply};
 
@@ -45,9 +45,6 @@ impl Shared {
     /// Applies an input, and replies only once no loss of the store can make the reply untrue.
     pub async fn submit_durably(&self, input: Input) -> Result<Reply, Error> {
         let (reply, commit) = self.commit(input).await?;
-        if self.has(Flaw::AnswersBeforeJournal) {
-            return Ok(reply);
-        }
         match self
             .killed
             .run_until_cancelled(timeout(PATIENCE, self.durable([commit])))

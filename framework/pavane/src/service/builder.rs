@@ -1,7 +1,6 @@
 //! Puts a service together, and starts it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -290,12 +289,6 @@ impl ServiceBuilder {
         } else {
             Isolation::ReadCommitted
         };
-        if flaw == Some(Flaw::NoWitness) {
-            store.lookout().is_blind.store(true, Ordering::Relaxed);
-        }
-        if flaw == Some(Flaw::TrustsClock) {
-            store.clock().is_gullible.store(true, Ordering::Relaxed);
-        }
         plain::register(&mut self.registry, bus.clone());
         let outside = self.registry.handlers.values().filter(|handler| {
             handler

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use crate::Error;
 use crate::record::key::Key;
 use crate::record::{self, SagaRecord};
-use crate::shared::{Flaw, Shared};
+use crate::shared::Shared;
 
 /// A commit normally reaches the journal in milliseconds, and a caller would rather wait for that than be behind.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -44,10 +44,7 @@ pub(super) async fn progress(shared: &Shared, key: &Key) -> Result<Option<Progre
             decision,
             is_settled: record.owner.is_settled(),
         };
-        if progress.decision.is_none()
-            || shared.watchers.is_journalled(version)
-            || shared.has(Flaw::AnswersBeforeJournal)
-        {
+        if progress.decision.is_none() || shared.watchers.is_journalled(version) {
             return Ok(Some(progress));
         }
         let is_whole = shared.is_journalled(version).await?

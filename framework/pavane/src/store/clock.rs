@@ -3,7 +3,6 @@
 //! Deadlines, timers and expiries cannot be taken back. So a reading that is far from what the time since the last one
 //! allows is not believed at first, and this process counts on from the last good reading.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -20,8 +19,6 @@ const PROBATION: Duration = Duration::from_secs(300);
 #[derive(Default)]
 pub(crate) struct Clock {
     state: Mutex<Option<State>>,
-    /// Only the simulator sets this, to show that it notices.
-    pub is_gullible: AtomicBool,
 }
 
 struct State {
@@ -44,10 +41,7 @@ impl Clock {
     pub fn check(&self, reading: Timestamp) -> Timestamp {
         let now = Instant::now();
         let mut state = self.state.lock();
-        if let Some(state) = state
-            .as_mut()
-            .filter(|_| !self.is_gullible.load(Ordering::Relaxed))
-        {
+        if let Some(state) = state.as_mut() {
             let expected = state.believed + (now - state.believed_at);
             let ahead_micros = reading.micros() - expected.micros();
             // After `set_back`, the time that is expected comes from another machine's clock.

@@ -14,8 +14,6 @@ pub(crate) const WENT_BACK: i64 = i64::MIN;
 pub(crate) struct Lookout {
     witness: AtomicU64,
     went_back: AtomicBool,
-    /// Only the simulator sets this, to show that it notices.
-    pub is_blind: AtomicBool,
 }
 
 /// What a read found in the log.
@@ -56,8 +54,7 @@ impl Lookout {
 
     /// A row that was committed is missing.
     pub fn raise_alarm(&self) {
-        self.went_back
-            .store(!self.is_blind.load(Ordering::Relaxed), Ordering::SeqCst);
+        self.went_back.store(true, Ordering::SeqCst);
     }
 
     /// Starts afresh, once the store itself records that it has to be compared with its journal.

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use crate::bus::{Ack, Stored, Subscription};
 use crate::handles::durable::Commit;
 use crate::record::key::Key;
-use crate::shared::{Flaw, Shared, Ticket};
+use crate::shared::{Shared, Ticket};
 use crate::turn::input::{Act, Held, Input, Manner};
 use crate::{Error, handler::plain};
 
@@ -99,12 +99,6 @@ async fn pump(
                 shared.metrics.consumed(batch.len());
                 let (mut held, mut passed_over) = (Vec::with_capacity(batch.len()), Vec::new());
                 for stored in batch {
-                    if shared.has(Flaw::AckBeforeCommit) {
-                        shared
-                            .bus
-                            .acknowledge(stored.receipt.iter().cloned().collect(), Ack::Done)
-                            .await;
-                    }
                     let manner = if stored.deliveries >= SUSPECT_DELIVERIES {
                         Manner::Suspect
                     } else {
@@ -167,10 +161,7 @@ async fn apply(
 
 /// What is not acknowledged here is delivered again.
 async fn acknowledge(shared: &Shared, applied: Vec<(Subject, Commit)>, mut done: Vec<Subject>) {
-    let (receipts, mut commits): (Vec<_>, Vec<_>) = applied.into_iter().unzip();
-    if shared.has(Flaw::AckBeforeJournal) {
-        commits.clear();
-    }
+    let (receipts, commits): (Vec<_>, Vec<_>) = applied.into_iter().unzip();
     let mut journalled = std::pin::pin!(shared.durable(commits));
     loop {
         match timeout(STILL_WORKING, &mut journalled).await {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::bus::{ConsumerState, Message, Start, Stream, Subscription};
 use crate::record::key::{Key, Tag};
-use crate::shared::{Flaw, Shared};
+use crate::shared::Shared;
 
 /// The subjects that any build of the service has subscribed to.
 #[derive(Default, Serialize, Deserialize)]
@@ -48,7 +48,7 @@ pub(crate) fn of(shared: &Shared, is_new: bool) -> Subscription {
 /// The subscription with the filters of every build.
 pub(crate) async fn with_stored_filters(shared: &Shared) -> Result<Subscription, Error> {
     let mut subscription = of(shared, false);
-    if !shared.passive && !shared.has(Flaw::FiltersForgotten) {
+    if !shared.passive {
         let stored: StoredFilters = shared
             .read(&StoredFilters::key())
             .await?

@@ -9,13 +9,13 @@ use pavane_protocol::{Name, Timestamp};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use super::Flaw;
 use super::Hazard;
 use super::broker::Broker;
 use super::member::{Member, Recipe};
 use super::probe::Notes;
 use super::world::World;
 use crate::record::key::Key;
-use crate::shared::Flaw;
 use crate::tasks::audit::Repair;
 use crate::tasks::views::ViewState;
 use crate::{Config, Service};

@@ -219,7 +219,7 @@ impl Member {
             world: cluster.world.clone(),
             killed: cluster.ended.child_token(),
         });
-        let store: Arc<dyn Store> = match &builder.pool {
+        let mut store: Arc<dyn Store> = match &builder.pool {
             Some(pool) => {
                 let store = pool.open(&self.name, &builder.config, false).await?;
                 let is_used = !store
@@ -240,16 +240,21 @@ impl Member {
             }
             None => Arc::new(MemoryStore::new(disk, site.clone())),
         };
+        let mut bus: Arc<dyn crate::bus::Bus> = Arc::new(MemoryBus {
+            broker: cluster.broker.clone(),
+            site: site.clone(),
+            service: self.name.clone(),
+        });
+        if let Some(flaw) = cluster.flaw {
+            store = flaw.plant_in_store(store);
+            bus = flaw.plant_in_bus(bus);
+        }
         let ground = Ground {
             store,
-            bus: Arc::new(MemoryBus {
-                broker: cluster.broker.clone(),
-                site: site.clone(),
-                service: self.name.clone(),
-            }),
+            bus,
             seed: cluster.world.below(u64::MAX),
             killed: site.killed.clone(),
-            flaw: cluster.flaw,
+            flaw: cluster.flaw.and_then(super::Flaw::in_turn),
             probe: Some(Arc::new(Probe::new(
                 cluster.notes.clone(),
                 &builder.registry,

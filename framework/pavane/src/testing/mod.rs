@@ -7,14 +7,17 @@ mod answers;
 pub(crate) mod broker;
 mod callers;
 mod cluster;
+mod flaws;
 mod harness;
 mod hazard;
+mod hooked_store;
 mod member;
 pub(crate) mod probe;
 mod promises;
 mod recovery;
 mod run;
 mod simulation;
+mod stored_keys;
 mod storm;
 mod timeline;
 mod weather;
@@ -26,6 +29,6 @@ pub use probe::Fault;
 pub use simulation::{Report, Simulation};
 
 #[doc(hidden)]
-pub use self::hazard::Hazard;
+pub use self::{flaws::Flaw, hazard::Hazard};
 #[doc(hidden)]
-pub use crate::{shared::Flaw, tasks::journal::read_journal_bytes};
+pub use crate::tasks::journal::read_journal_bytes;

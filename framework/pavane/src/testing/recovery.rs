@@ -13,7 +13,6 @@ use crate::record::{self, Row};
 use crate::store::Record;
 use crate::store::memory::Tables;
 use crate::tasks::election::Roster;
-use crate::tasks::journal::Identity;
 
 pub(crate) struct Recovery {
     service: Name,
@@ -80,7 +79,7 @@ impl Member {
     /// Puts a backup in place of a store that is at rest, and requires it to catch up to the same records.
     pub(super) fn restore(&self, backup: Backup) {
         self.kill();
-        let identity = version_of(&backup.tables, &Identity::key());
+        let identity = version_of(&backup.tables, &super::stored_keys::identity());
         if let Some(lost) = self.put_back(backup).filter(|_| !self.is_passive()) {
             self.recovery.state.lock().rebuild = Some(Rebuild {
                 expected: Some(lost),
@@ -126,9 +125,9 @@ impl Recovery {
     /// Looks at the store after a commit.
     pub fn observe(&self, tables: &Tables) {
         let mut state = self.state.lock();
-        let rebuilt = state
-            .rebuild
-            .take_if(|rebuild| version_of(tables, &Identity::key()) != rebuild.identity);
+        let rebuilt = state.rebuild.take_if(|rebuild| {
+            version_of(tables, &super::stored_keys::identity()) != rebuild.identity
+        });
         if let Some(difference) =
             rebuilt.and_then(|rebuilt| first_difference(&rebuilt.expected?, tables))
         {

@@ -7,12 +7,12 @@ use std::sync::atomic::Ordering;
 use futures_util::FutureExt;
 use serde::Serialize;
 
+use super::Flaw;
 use super::cluster::Cluster;
 use super::promises::{self, Findings};
 use super::world::World;
 use super::{Harness, Hazard, aftermath, timeline};
 use crate::handler::outcome::panic_text;
-use crate::shared::Flaw;
 use crate::{Config, record};
 
 const MOST_VIOLATIONS: usize = 20;

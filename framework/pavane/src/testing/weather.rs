@@ -164,9 +164,10 @@ impl Weather<'_> {
             self.cut_off(member, Server::Broker, self.world.up_to(LONGEST_OUTAGE));
         }
         let build = member.slots.lock()[0].build.clone();
+        let mut consent = None;
         for _ in 0..=self.world.below(2) {
             let Ok((stray, starting)) = member
-                .launch(self.cluster, &build, disk.clone(), None)
+                .launch(self.cluster, &build, disk.clone(), consent.clone())
                 .await
             else {
                 return;
@@ -187,6 +188,9 @@ impl Weather<'_> {
                         "{kind} could not start as {}: {error}",
                         member.name
                     ));
+                }
+                Some(Err(refusal)) if self.cluster.flaw == Some(super::Flaw::NoConsent) => {
+                    consent = refusal.resume_code().map(String::from);
                 }
                 _ => {}
             }

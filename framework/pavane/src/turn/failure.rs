@@ -20,10 +20,6 @@ impl Turn<'_> {
         }
         let part = self.part(&work);
         let was_outside = work.step.is_in_flight();
-        #[cfg(feature = "testing")]
-        if self.shared.has(Flaw::BegunCleared) {
-            work.step.forget_call();
-        }
         let had_begun = work.step.has_begun();
         work.step.call_failed();
         if let Some(begun) = part

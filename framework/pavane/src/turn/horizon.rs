@@ -10,7 +10,7 @@ use pavane_protocol::Timestamp;
 
 use super::Turn;
 use crate::record::key::{Key, Tag};
-use crate::shared::{Flaw, Shared};
+use crate::shared::Shared;
 use crate::store::StoreResult;
 
 fn key() -> Key {
@@ -37,7 +37,7 @@ impl Turn<'_> {
         let written = version.time();
         // A version is taken a little after the time that its turn goes by.
         let slack = (horizon / 8).min(Duration::from_secs(60));
-        if self.expiry(written) > self.now() + slack && !self.shared.has(Flaw::HorizonRevives) {
+        if self.expiry(written) > self.now() + slack {
             self.records
                 .postpone(key, self.expiry(written.max(self.now())));
         } else {
@@ -58,9 +58,7 @@ impl Turn<'_> {
         let Some(time) = self.forgotten_up_to.take() else {
             return Ok(());
         };
-        if time > self.shared.standing.lock().forgotten_up_to
-            && !self.shared.has(Flaw::HorizonRevives)
-        {
+        if time > self.shared.standing.lock().forgotten_up_to {
             self.load(vec![key()]).await?;
             let stored: Timestamp = self.records.get(&key())?.unwrap_or_default();
             self.records.put(&key(), &stored.max(time), None);

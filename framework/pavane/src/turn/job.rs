@@ -18,7 +18,6 @@ use crate::handles::gate::{Room, Urgency};
 use crate::metrics::Measure;
 use crate::record::key::{Key, Tag};
 use crate::record::{Claim, Job, JobState, Work};
-use crate::shared::Flaw;
 use crate::store::StoreResult;
 use crate::tasks::calls::{Launch, OutsideCall};
 use crate::{Call, Context, Error, Failure, Result, model::trace};
@@ -219,9 +218,6 @@ impl Turn<'_> {
                 "`{name}` owes its {phase} phase, and this build has no method for it"
             )));
         };
-        if self.shared.has(Flaw::ObligationsForgotten) {
-            return Ok(method);
-        }
         if phase == Phase::Forward
             && work
                 .origin

@@ -43,7 +43,7 @@ use crate::handles::durable::Commit;
 use crate::handles::gate::Urgency;
 use crate::record::key::Key;
 use crate::record::{Redo, Row};
-use crate::shared::{Flaw, Shared};
+use crate::shared::Shared;
 use crate::store::{Changes, StoreResult, Tx};
 use crate::tasks::calls::Launch;
 
@@ -113,8 +113,7 @@ impl AfterCommit {
 
 impl<'t> Turn<'t> {
     pub fn new(shared: &'t Arc<Shared>, tx: Box<dyn Tx + 't>) -> Self {
-        let mut records = Records::new(tx);
-        records.reserves = !shared.has(Flaw::AbsentKeysUnlocked);
+        let records = Records::new(tx);
         let mut sql = SqlRuns::default();
         sql.takes_one = !shared.store.can_share_turns();
         Self {

@@ -38,8 +38,6 @@ pub(crate) struct Records<'t> {
     lent: Option<Vec<Key>>,
     /// Given if the transaction can start over. Without it, a load always waits.
     pub lock_plan: Option<&'t mut LockPlan>,
-    /// Only the simulator clears this, to show that it notices.
-    pub reserves: bool,
 }
 
 /// A log row, as it was written and as it reads.
@@ -70,7 +68,6 @@ impl<'t> Records<'t> {
             last_row: None,
             lent: None,
             lock_plan: None,
-            reserves: true,
         }
     }
 
@@ -92,11 +89,7 @@ impl<'t> Records<'t> {
             .unwrap_or(IfLocked::Wait);
         self.slots.reserve(keys.len());
         // Unless these are locked even when absent, a later write could get a lower version than an earlier delete.
-        let reserve = Vec::from_iter(
-            keys.iter()
-                .filter(|key| self.reserves && key.may_come_and_go())
-                .cloned(),
-        );
+        let reserve = Vec::from_iter(keys.iter().filter(|key| key.may_come_and_go()).cloned());
         let loaded = self.tx.load(&keys, &reserve, if_locked).await?;
         if self.epoch.is_none() {
             self.epoch = Some(loaded.epoch);

@@ -15,7 +15,6 @@ use crate::handler::registry::{Handler, topic_of};
 use crate::handler::spec::Serves;
 use crate::model::saga::Announcement;
 use crate::record::key::Key;
-use crate::shared::Flaw;
 
 impl Turn<'_> {
     pub(super) fn route(&mut self, arrival: &Arrival) {
@@ -225,9 +224,7 @@ impl Turn<'_> {
 
     /// Whether the store may have forgotten having handled the event.
     pub(super) fn is_too_old(&self, arrival: &Arrival) -> bool {
-        arrival.manner != Manner::Trusted
-            && arrival.event.time < self.watermark
-            && !self.shared.has(Flaw::NoInbox)
+        arrival.manner != Manner::Trusted && arrival.event.time < self.watermark
     }
 }
 

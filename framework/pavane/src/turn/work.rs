@@ -12,7 +12,6 @@ use crate::handler::call::Origin;
 use crate::handler::registry::Handler;
 use crate::record::key::{Key, Tag};
 use crate::record::{Job, JobState, Work};
-use crate::shared::Flaw;
 use crate::store::StoreResult;
 use crate::{Failure, handler::plain};
 
@@ -43,15 +42,10 @@ impl Turn<'_> {
         {
             self.advance(key)?;
         }
-        let forgets = self.shared.has(Flaw::NoInbox)
-            && !matches!(
-                signal,
-                Some(Signal::Verdict { .. } | Signal::Compensated(_))
-            );
-        let mut work = match self.records.get::<Work>(key)?.filter(|_| !forgets) {
+        let mut work = match self.records.get::<Work>(key)? {
             // A record that only a late `finish` made does not show that the step has not run and been forgotten.
             Some(work) if work.identity.is_some() || !self.is_too_old(arrival) => work,
-            None if self.records.exists(key) && !forgets => return Ok(()),
+            None if self.records.exists(key) => return Ok(()),
             _ if self.is_too_old(arrival) => {
                 if arrival.manner != Manner::History {
                     let error = format!(
@@ -131,14 +125,7 @@ impl Turn<'_> {
         {
             self.say(&work.origin, begun, None);
         }
-        let drops_fence = self.shared.has(Flaw::NoFence)
-            && work.step.is_aborted()
-            && before == Default::default();
         self.touch(key, work, arrival.manner == Manner::Suspect);
-        if drops_fence {
-            self.advance(key)?;
-            self.records.delete(key);
-        }
         Ok(())
     }
 
@@ -310,12 +297,9 @@ impl Turn<'_> {
     /// The work's handler and its role, if this build has the one and the work knows the other.
     pub(super) fn part(&self, work: &Work) -> Option<(std::sync::Arc<Handler>, Role)> {
         let handler = self.shared.registry.handlers.get(&work.handler)?;
-        let owes = work
-            .owes
-            .filter(|_| !self.shared.has(Flaw::ObligationsForgotten));
         Some((
             handler.clone(),
-            handler.role(work.origin.saga.as_ref(), owes)?,
+            handler.role(work.origin.saga.as_ref(), work.owes)?,
         ))
     }
 

@@ -44,7 +44,7 @@ fn an_ack_before_the_commit_is_caught() {
 #[test]
 fn a_loss_that_nobody_repairs_is_caught() {
     assert_caught(
-        Flaw::NoAuditor,
+        Flaw::NoRepair,
         "was lost, and not put back",
         &[BrokerLoss],
         bank::trade,
@@ -145,7 +145,7 @@ fn an_absent_entity_that_is_not_locked_is_caught() {
 #[test]
 fn an_ack_before_the_journal_is_caught() {
     assert_caught(
-        Flaw::AckBeforeJournal,
+        Flaw::JournalNotAwaited,
         "the books say",
         &[Failover, StoreLoss],
         bank::take_deposits,
@@ -155,7 +155,7 @@ fn an_ack_before_the_journal_is_caught() {
 #[test]
 fn an_answer_before_the_journal_is_caught() {
     assert_caught(
-        Flaw::AnswersBeforeJournal,
+        Flaw::JournalNotAwaited,
         "a result was accepted, and not used",
         &[Failover],
         bank::trade,

@@ -16,7 +16,7 @@ use super::{DISTRUST, ROUND, notices, writes};
 use crate::bus::{ConsumerState, Retention, Start, Stored, StreamState, Subscription};
 use crate::model::foreign::{Foreign, IdRule};
 use crate::record::key::{Key, Tag};
-use crate::shared::{Flaw, Shared};
+use crate::shared::Shared;
 use crate::turn::input::{Arrival, Input, Manner};
 use crate::{Error, tasks::consumer as intake};
 
@@ -221,7 +221,7 @@ impl Auditor<'_> {
             .map(|reader| progress.read_to[reader])
             .min()
             .unwrap_or_default();
-        let to = if is_trusted || shared.has(Flaw::NoForeignAuditor) {
+        let to = if is_trusted {
             progress.id_rules = vec![foreign.id_rule()];
             acknowledged_to(shared, &subscription, &consumer, &state, from, state.last).await?
         } else {
@@ -417,7 +417,7 @@ impl Auditor<'_> {
             return Ok(());
         }
         let replace = |stored: &mut Progress, _, _| {
-            let is_unchanged = *stored == self.saved || self.shared.has(Flaw::BlindAuditSave);
+            let is_unchanged = *stored == self.saved;
             if is_unchanged {
                 stored.clone_from(&progress);
             }

@@ -10,7 +10,7 @@ use super::{damage, notices};
 use crate::Error;
 use crate::ErrorKind;
 use crate::bus::{Stream, StreamState};
-use crate::shared::{Flaw, Shared};
+use crate::shared::Shared;
 
 /// A purge of messages that were this close to expiring is taken for expiry, which saves a scan of the stream.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(60);
@@ -34,9 +34,7 @@ pub(super) async fn find(
 ) -> Result<Option<Loss>, Error> {
     let unreadable = damage::asked_for(shared, audit.newest().sequence, state.last).await?;
     let mut removed = Vec::from_iter(unreadable.iter().map(|sequences| *sequences.start()));
-    if has_lost_head(audit, state, shared.config.outbox_retention, now)
-        && !shared.has(Flaw::PurgeIsExpiry)
-    {
+    if has_lost_head(audit, state, shared.config.outbox_retention, now) {
         removed.push(1);
     } else if state.holes() > audit.holes {
         removed.push(shared.bus.first_hole(state).await?);

@@ -35,7 +35,7 @@ use self::skipped::Doubt;
 pub(crate) use self::writes::Writes;
 use crate::bus::{ConsumerState, Stream, StreamState, Subscription};
 use crate::record::key::Key;
-use crate::shared::{Flaw, Shared};
+use crate::shared::Shared;
 use crate::tasks::views::ViewState;
 use crate::{Error, tasks::subscription};
 
@@ -76,9 +76,7 @@ struct Auditor<'a> {
 impl<'a> Auditor<'a> {
     async fn open(shared: &'a Shared) -> Result<Self, Error> {
         let writes = Writes::open(shared).await?;
-        if !shared.has(Flaw::BlindAuditSave) {
-            shared.check_epoch(writes.epoch)?;
-        }
+        shared.check_epoch(writes.epoch)?;
         let saved = shared.read(&Audit::key()).await?.unwrap_or_default();
         Ok(Self {
             shared,
@@ -117,10 +115,8 @@ impl<'a> Auditor<'a> {
         subscription::store_filters(shared, &subscription, &consumer).await?;
         self.warn_if_nearly_full(&state);
 
-        let is_audited = !shared.has(Flaw::NoAuditor);
         let has_changed = state.epoch != audit.epoch || state.holes() > audit.holes;
-        let is_upset = is_audited
-            && (has_changed || state.epoch.is_none() || state.last < audit.newest().sequence);
+        let is_upset = has_changed || state.epoch.is_none() || state.last < audit.newest().sequence;
         let mut tail = None;
         if is_upset {
             let whole_to = self.go_back(&mut audit, &state, &consumer, now).await?;
@@ -138,7 +134,7 @@ impl<'a> Auditor<'a> {
         let mut read_to = state.last;
         if !shared.passive {
             self.repairer.conditions = conditions(shared, &state, &consumer, now);
-            if is_audited && let Some(loss) = loss::find(shared, &audit, &state, tail, now).await? {
+            if let Some(loss) = loss::find(shared, &audit, &state, tail, now).await? {
                 self.repairer.begin(shared, &mut self.writes, loss).await?;
             }
             let doubt = if self.is_first || has_changed {
@@ -238,7 +234,7 @@ impl<'a> Auditor<'a> {
         }
         let shared = self.shared;
         let replace = |stored: &mut Audit| {
-            if *stored != self.saved && !shared.has(Flaw::BlindAuditSave) {
+            if *stored != self.saved {
                 return Err(writes::position_has_changed());
             }
             stored.clone_from(&audit);

@@ -2,7 +2,7 @@
 
 use crate::Error;
 use crate::bus::{Feed, Start, Stored, Stream};
-use crate::shared::{Flaw, Shared};
+use crate::shared::Shared;
 
 /// Batches are joined up to this size, since each may cost a wait for the journal.
 const BATCH_MESSAGES: usize = 4096;
@@ -19,17 +19,6 @@ impl Scan {
     pub async fn events(shared: &Shared, after: u64, last: u64) -> Result<Self, Error> {
         if after >= last {
             return Ok(Self { feed: None, last });
-        }
-        if shared.has(Flaw::TrustsFollowers) {
-            return Ok(Self {
-                feed: Some(
-                    shared
-                        .bus
-                        .read_any_copy(&Stream::Events, after, &[])
-                        .await?,
-                ),
-                last,
-            });
         }
         Self::open(
             shared,

@@ -9,7 +9,7 @@ use super::position::{Audit, Distrust};
 use super::scan::Scan;
 use super::{DISTRUST, notices};
 use crate::bus::{ConsumerState, Stored, StreamState, Subscription, first_match, subject_matches};
-use crate::shared::{Flaw, Shared};
+use crate::shared::Shared;
 use crate::turn::input::{Input, Manner};
 use crate::{Error, tasks::consumer as intake};
 
@@ -53,7 +53,7 @@ pub(super) async fn read(
         && uncovered_after.is_none()
         && consumer.created == audit.consumer
         && !audit.distrust.is_active();
-    if is_trusted || shared.has(Flaw::NoAuditor) {
+    if is_trusted {
         // The consumer was asked before the stream, so an empty backlog speaks only for the round before.
         let read_to = acknowledged_to(
             shared,
@@ -104,10 +104,7 @@ pub(super) async fn read(
             shared.submit_all_durably(inputs).await?;
         }
     }
-    // A request would also bring back what a follower had left out.
-    if !shared.has(Flaw::DamageIgnored) && !shared.has(Flaw::TrustsFollowers) {
-        gaps.report(shared, checked_to, state, now).await?;
-    }
+    gaps.report(shared, checked_to, state, now).await?;
 
     let Distrust { until, sequence } = audit.distrust;
     // A stream that has lost its tail and gone quiet may never reach its old length.

@@ -10,7 +10,7 @@ use crate::ErrorKind;
 use crate::record::Row;
 use crate::record::format::Layout;
 use crate::record::key::Key;
-use crate::shared::{Flaw, Shared};
+use crate::shared::Shared;
 use crate::store::{Changes, SentMark};
 use crate::turn::records::Records;
 
@@ -84,8 +84,7 @@ impl Writes {
         keys.push(Stamp::key());
         records.load(keys).await?;
         let stored: Stamp = records.get(&Stamp::key())?.unwrap_or_default();
-        if (stored != self.last || records.epoch != self.epoch) && !shared.has(Flaw::BlindAuditSave)
-        {
+        if stored != self.last || records.epoch != self.epoch {
             return Err(position_has_changed());
         }
         change(&mut records)?;

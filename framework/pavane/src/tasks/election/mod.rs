@@ -18,7 +18,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::record::key::Key;
-use crate::shared::{Flaw, Shared};
+use crate::shared::Shared;
 use crate::store::{StoreResult, WENT_BACK};
 use crate::tasks::peers::Note;
 use crate::{
@@ -47,7 +47,7 @@ pub(crate) struct Roster {
     /// When the last two replicas were found to have gone without leaving.
     deaths: [Timestamp; 2],
     /// The leader cannot publish.
-    wants_relief: bool,
+    pub wants_relief: bool,
 }
 
 /// The roster's frozen layout.
@@ -138,11 +138,7 @@ impl Roster {
                 until: now + LEASE,
             });
         }
-        self.watermark = if shared.has(Flaw::TrustsClock) {
-            self.watermark.max(now - shared.config.horizon)
-        } else {
-            self.watermark.min(now)
-        };
+        self.watermark = self.watermark.min(now);
         self.deaths = self.deaths.map(|death| death.min(now));
         match beat {
             Beat::Doubt { .. } => self.verified = None,
@@ -187,7 +183,7 @@ impl Roster {
             }
         }
         if self.leader.as_ref() == Some(&shared.replica) {
-            self.wants_relief = has_stalled && !shared.has(Flaw::NoRelief);
+            self.wants_relief = has_stalled;
         }
     }
 }

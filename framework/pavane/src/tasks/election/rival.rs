@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use pavane_protocol::{Name, Timestamp};
 
 use crate::ErrorKind;
-use crate::shared::{Flaw, Shared};
+use crate::shared::Shared;
 use crate::tasks::election::Roster;
 use crate::tasks::peers::Note;
 use crate::{Error, record};
@@ -65,10 +65,7 @@ pub(crate) async fn after_beat(shared: &Shared, roster: &Roster, listed: &[Name]
     // A store that is not verified does no work, and may be one that has been replaced.
     let is_running = {
         let standing = shared.standing.lock();
-        standing.is_declared
-            && standing.verified.is_some()
-            && !shared.passive
-            && !shared.has(Flaw::NoConsent)
+        standing.is_declared && standing.verified.is_some() && !shared.passive
     };
     let running_since = roster
         .replicas
