@@ -102,7 +102,7 @@ async fn assert_works(config: Config) -> Result<()> {
 
 async fn refusal(config: Config) -> String {
     match bank::spawn(config).await {
-        Err(Error::Config(refusal)) => refusal,
+        Err(Error::Config(refusal)) => refusal.to_string(),
         other => panic!("it was not refused: {other:?}"),
     }
 }

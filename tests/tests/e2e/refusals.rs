@@ -258,7 +258,7 @@ async fn a_journal_with_a_size_trims_itself_and_still_rebuilds_the_store() -> Re
 
 async fn refusal(config: Config) -> String {
     match tokio::time::timeout(Duration::from_secs(50), bank::spawn(config)).await {
-        Ok(Err(Error::Config(refusal))) => refusal,
+        Ok(Err(Error::Config(refusal))) => refusal.to_string(),
         other => panic!("it was not refused: {other:?}"),
     }
 }
