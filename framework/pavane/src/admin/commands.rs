@@ -9,8 +9,8 @@ use pavane_protocol::{
 
 use super::{Operator, StreamReader};
 use crate::bus::Message;
+use crate::foreign::ReadFrom;
 use crate::model::error::Error;
-use crate::model::foreign::ReadFrom;
 
 /// What became of an operator command.
 #[derive(Clone, Debug, PartialEq, Eq)]

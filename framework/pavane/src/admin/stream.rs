@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::{Operator, RawMessage};
 use crate::bus::{Bus, Feed, Message, Start, Stream};
+use crate::foreign::ReadFrom;
 use crate::model::error::Error;
-use crate::model::foreign::ReadFrom;
 
 /// Which messages the event stream holds.
 #[derive(Clone, Debug, Serialize)]

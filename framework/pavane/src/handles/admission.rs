@@ -68,13 +68,14 @@ async fn count(shared: &Shared) -> StoreResult<()> {
         has_too_many_sagas,
     } = &shared.admission;
     let is_full = shared
+        .database
         .read_session()
         .await?
-        .has_unsent(shared.config.max_outbox)
+        .has_unsent(shared.service.config.max_outbox)
         .await?;
     is_outbox_full.store(is_full, Ordering::Relaxed);
     has_too_many_sagas.store(
-        has_open_sagas(shared, shared.config.max_open_sagas).await?,
+        has_open_sagas(shared, shared.service.config.max_open_sagas).await?,
         Ordering::Relaxed,
     );
     Ok(())
@@ -87,6 +88,7 @@ async fn has_open_sagas(shared: &Shared, mut count: u64) -> StoreResult<bool> {
     while count > 0 {
         let page = count.min(COUNTED_AT_ONCE);
         let Some(last) = shared
+            .database
             .read_session()
             .await?
             .nth_key(&from, &until, page - 1)

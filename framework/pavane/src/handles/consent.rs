@@ -12,7 +12,11 @@ pub(crate) struct Code(u32);
 
 impl Code {
     pub fn new(shared: &Shared, situation: &impl Serialize) -> Self {
-        let bytes = record::encode(&(&shared.config.namespace, &shared.name, situation));
+        let bytes = record::encode(&(
+            &shared.service.config.namespace,
+            &shared.service.name,
+            situation,
+        ));
         Self(xxhash_rust::xxh3::xxh3_64(&bytes) as u32)
     }
 
@@ -23,7 +27,7 @@ impl Code {
 
     fn is_given(self, shared: &Shared) -> bool {
         let codes = [self, self.further(), self.further().further()].map(|code| code.to_string());
-        let given = shared.config.resume.as_deref().unwrap_or_default();
+        let given = shared.service.config.resume.as_deref().unwrap_or_default();
         given
             .split(',')
             .any(|given| codes.contains(&given.trim().to_lowercase()))
@@ -32,7 +36,7 @@ impl Code {
     /// Fails with the account and the code, unless the code has been given.
     pub fn require(self, shared: &Shared, account: &str) -> Result<(), Error> {
         if self.is_given(shared) {
-            tracing::warn!(service = %shared.name, "resuming as told: {account}");
+            tracing::warn!(service = %shared.service.name, "resuming as told: {account}");
             return Ok(());
         }
         Err(Error::consent_required(ConsentRequest {

@@ -52,7 +52,15 @@ pub(crate) async fn watch(shared: Arc<Shared>) {
         };
         sleep((age / 2).clamp(LEAST_PAUSE, MOST_PAUSE)).await;
         let ids = Vec::from_iter(joined.rows.lock().keys().copied());
-        let Ok(committed) = async { session.get(&*shared.store).await?.0.known(&ids).await }.await
+        let Ok(committed) = async {
+            session
+                .get(&*shared.database.store)
+                .await?
+                .0
+                .known(&ids)
+                .await
+        }
+        .await
         else {
             session.release();
             continue;
@@ -62,7 +70,7 @@ pub(crate) async fn watch(shared: Arc<Shared>) {
                 .iter()
                 .filter_map(|id| joined.rows.lock().remove(id)?.1)
                 .min();
-            shared.announce_commit(None, earliest_due).await;
+            shared.outbox.announce_commit(None, earliest_due).await;
         }
     }
 }

@@ -86,17 +86,6 @@ impl Stalls {
         self.parts.lock().remove(part);
     }
 
-    /// Clears the part when the guard is dropped. A task that has ended or been given up has not stalled.
-    pub fn clear_on_drop<'a>(&'a self, part: &'a str) -> impl Drop + 'a {
-        struct Guard<'a>(&'a Stalls, &'a str);
-        impl Drop for Guard<'_> {
-            fn drop(&mut self) {
-                self.0.clear(self.1);
-            }
-        }
-        Guard(self, part)
-    }
-
     pub fn has_stalled(&self, part: &str) -> bool {
         self.parts
             .lock()

@@ -2,7 +2,7 @@
 
 pub(crate) mod error;
 pub(crate) mod event;
-pub(crate) mod foreign;
+
 pub(crate) mod http_limits;
 pub(crate) mod inquiry;
 pub(crate) mod saga;

@@ -25,10 +25,10 @@ struct Declared {
 /// Returns whether the service is new. `is_start` is false for the repeats that outlast the stream's retention.
 pub(crate) async fn declare(shared: &Arc<Shared>, is_start: bool) -> Result<bool, Error> {
     let key = Key::new(Tag::Meta, &[b"handlers"]);
-    let mut session = shared.store.session().await?;
+    let mut session = shared.database.store.session().await?;
     let mut turn = Turn::new(shared, session.begin().await?);
     let mut keys = vec![key.clone(), StoredFilters::key()];
-    keys.extend(shared.foreign.iter().map(Progress::key));
+    keys.extend(shared.service.foreign.iter().map(Progress::key));
     turn.load(keys).await?;
     let (now, declared) = (turn.now(), turn.records.get::<Declared>(&key)?);
     let is_new = declared.is_none();
@@ -36,12 +36,13 @@ pub(crate) async fn declare(shared: &Arc<Shared>, is_start: bool) -> Result<bool
 
     // A new service reads the stream from its start, and so does a new step, which runs only where a plan names it.
     // A reaction that is added later must not fire for all of history.
-    for handler in shared.registry.handlers.values() {
+    for handler in shared.service.registry.handlers.values() {
         let reads_history = match handler.spec.serves {
             Serves::Step { .. } => true,
             Serves::Event(event) => {
                 is_new
                     || shared
+                        .service
                         .foreign
                         .iter()
                         .any(|foreign| foreign.event.name == event.name)
@@ -57,7 +58,7 @@ pub(crate) async fn declare(shared: &Arc<Shared>, is_start: bool) -> Result<bool
                 now
             });
     }
-    for foreign in &shared.foreign {
+    for foreign in &shared.service.foreign {
         if let Entry::Vacant(since) = declared.since.entry(foreign.name()) {
             since.insert(now);
             turn.records.put(
@@ -72,12 +73,14 @@ pub(crate) async fn declare(shared: &Arc<Shared>, is_start: bool) -> Result<bool
     turn.records.put(&StoredFilters::key(), &filters, None);
 
     let (build, at) = declared.announced;
-    if (is_start && build != shared.build) || now.since(at) >= shared.config.outbox_retention / 2 {
-        declared.announced = (shared.build, now);
+    if (is_start && build != shared.service.build)
+        || now.since(at) >= shared.service.config.outbox_retention / 2
+    {
+        declared.announced = (shared.service.build, now);
         turn.notify(
             &Default::default(),
             &Notice::Manifest(fitting(
-                shared.registry.manifest(),
+                shared.service.registry.manifest(),
                 shared.bus.max_payload() / 2,
             )),
         );
@@ -85,11 +88,11 @@ pub(crate) async fn declare(shared: &Arc<Shared>, is_start: bool) -> Result<bool
     turn.records.put(&key, &declared, None);
     let (tx, after_commit) = turn.write().await?;
     tx.commit().await?;
-    shared.standing.lock().since = declared.since;
+    shared.history.set_first_seen(declared.since);
     shared.follow_up(after_commit).await;
     drop(session);
     if is_start {
-        for each in &shared.foreign {
+        for each in &shared.service.foreign {
             foreign::prepare(shared, each).await?;
         }
     }
@@ -110,11 +113,11 @@ fn fitting(mut manifest: Manifest, bytes: usize) -> Manifest {
 pub(crate) async fn repeat(shared: Arc<Shared>) {
     loop {
         tokio::time::sleep(
-            (shared.config.outbox_retention / 8).max(std::time::Duration::from_secs(1)),
+            (shared.service.config.outbox_retention / 8).max(std::time::Duration::from_secs(1)),
         )
         .await;
         if let Err(error) = declare(&shared, false).await {
-            tracing::warn!(service = %shared.name, %error, "the manifest was not published again");
+            tracing::warn!(service = %shared.service.name, %error, "the manifest was not published again");
         }
     }
 }

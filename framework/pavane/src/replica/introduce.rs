@@ -8,8 +8,9 @@ use tokio::time::{Instant, sleep};
 use crate::Error;
 use crate::ErrorKind;
 use crate::bus::Reply;
+use crate::handles::supervisor::RETRY;
 use crate::model::vitals::read_vitals;
-use crate::shared::{RETRY, Shared};
+use crate::shared::Shared;
 use crate::tasks::election::{self, Beat, Roster};
 use crate::tasks::journal::place;
 
@@ -31,7 +32,7 @@ enum Company {
 
 /// Joins the roster. A replica that is running finds this one there only if the two share a store.
 pub(crate) async fn introduce(shared: &Shared) -> Result<(), Error> {
-    let may_be_a_copy = !shared.passive && place::may_be_a_copy(shared).await?;
+    let may_be_a_copy = !shared.service.is_passive && place::may_be_a_copy(shared).await?;
     let began = Instant::now();
     let company = loop {
         election::beat(shared, Beat::Enrol).await?;
@@ -46,7 +47,7 @@ pub(crate) async fn introduce(shared: &Shared) -> Result<(), Error> {
         }
         sleep(RETRY).await;
     };
-    if !shared.passive {
+    if !shared.service.is_passive {
         place::settle(shared, company == Company::Vouches).await?;
     }
     let beat = match company {
@@ -64,14 +65,14 @@ async fn ask(shared: &Shared) -> Result<Company, Error> {
         Reply::Silence => return Ok(Company::Silence),
         Reply::Answer(answer) => read_vitals(&answer)?,
     };
-    if vitals.replicas.contains(&shared.replica) {
+    if vitals.replicas.contains(&shared.membership.replica) {
         return Ok(if vitals.ready {
             Company::Vouches
         } else {
             Company::Unready
         });
     }
-    if shared.passive {
+    if shared.service.is_passive {
         return Ok(Company::Unready);
     }
     // A replica that stalls for longer than a lease is struck off, also in a store that it does share.
@@ -79,7 +80,7 @@ async fn ask(shared: &Shared) -> Result<Company, Error> {
         .await?
         .replicas
         .iter()
-        .all(|member| member.id != shared.replica)
+        .all(|member| member.id != shared.membership.replica)
     {
         return Err(Error::new(
             ErrorKind::StoreUnavailable,
@@ -94,8 +95,8 @@ async fn ask(shared: &Shared) -> Result<Company, Error> {
         format!(
             "`{}` is already running on another store than {}, and a service has one: give this replica the same \
          database, or stop the others to replace theirs",
-            shared.name,
-            shared.store.place().address
+            shared.service.name,
+            shared.database.store.place().address
         ),
     ))
 }

@@ -16,16 +16,29 @@ use crate::bus::jetstream::JetStream;
 use crate::handler::batch_view::BatchView;
 use crate::handler::registry::{Folds, Registry};
 use crate::handler::spec::Mode;
-use crate::handles::gate::{self, Gate};
-use crate::handles::reads::Reads;
-use crate::handles::stalls::Stalls;
+use crate::turn::gate::{self, Gate};
+
+use crate::definition::Interceptor;
+use crate::definition::ServiceDefinition;
+use crate::flaw::Flaw;
+use crate::handles::database::Database;
+use crate::handles::durability::Durability;
+use crate::handles::handover::Handover;
+use crate::handles::lifecycle::Lifecycle;
+use crate::handles::membership::Membership;
+use crate::handles::outbox::Outbox;
+use crate::handles::peers::Peers;
+use crate::handles::supervisor::RETRY;
+use crate::handles::timers::Timers;
+use crate::handles::turns::Turns;
+use crate::handles::verification::Verification;
 use crate::metrics::Metrics;
 use crate::model::event::EventInfo;
+use crate::random::Random;
 use crate::record::key::Key;
-use crate::shared::{Flaw, Probe, RETRY, Shared};
+use crate::shared::Shared;
 use crate::store::failure::Kind;
 use crate::store::{Isolation, Store, StoreError, Waits};
-use crate::tasks::committer::Driver;
 use crate::tasks::monitor;
 use crate::turn::records::Records;
 use crate::{
@@ -62,7 +75,7 @@ pub(crate) struct Ground {
     pub seed: u64,
     pub killed: CancellationToken,
     pub flaw: Option<Flaw>,
-    pub probe: Option<Arc<Probe>>,
+    pub probe: Option<Arc<dyn Interceptor>>,
 }
 
 impl Service {
@@ -304,55 +317,72 @@ impl ServiceBuilder {
                 )
             })
             .collect();
-        let mut random = fastrand::Rng::with_seed(seed);
-        let (driver, queues) = Driver::new();
-        let (standing, beating, wake, handover, marks, pace, watchers, tasks, in_flight) =
-            Default::default();
+        let random = Arc::new(Random::with_seed(seed));
+        let replica = format!("{}-{:08x}", self.name, random.u32());
+        let stopping = self.shutdown.unwrap_or_default().child_token();
+        let lifecycle = Arc::new(Lifecycle::new(self.name.clone(), stopping, killed.clone()));
+        let membership = Arc::new(Membership::new(replica.into()));
+        let handover = Arc::new(Handover::default());
+        let verification = Verification::new(membership.clone());
+        let relay = (!self.passive).then(|| handover.clone());
+        let database = Arc::new(Database::new(store, verification, relay, killed.clone()));
+        let durability = Arc::new(Durability::new(database.clone(), killed));
+        let (turns, queues) = Turns::new(durability.clone());
+        let peers = Peers::new(bus.clone());
+        let timers = Arc::new(Timers::default());
+        let outbox = Outbox::new(
+            membership.clone(),
+            peers.clone(),
+            handover.clone(),
+            timers.clone(),
+        );
         let shared = Arc::new(Shared {
-            replica: format!("{}-{:08x}", self.name, random.u32(..)).into(),
-            metrics: Metrics::new(&self.name),
-            stalls: Stalls::new(self.name.clone()),
-            reads: Reads::new(store.clone()),
-            stopping: self.shutdown.unwrap_or_default().child_token(),
-            name: self.name,
-            config: self.config,
-            registry: self.registry,
-            foreign: self.foreign,
-            passive: self.passive,
-            random: random.into(),
-            build,
-            store,
-            isolation,
+            metrics: Arc::new(Metrics::new(&self.name)),
+            service: Arc::new(ServiceDefinition {
+                name: self.name,
+                config: self.config,
+                registry: self.registry,
+                foreign: self.foreign,
+                is_passive: self.passive,
+                build,
+                flaw,
+                interceptor: probe,
+            }),
             bus,
-            queues,
+            peers,
+            random,
+            lifecycle,
+            membership,
+            database,
+            durability,
+            handover,
+            timers,
+            isolation,
+            gates,
+            history: Default::default(),
+            turns: Arc::new(turns),
+            outbox: Arc::new(outbox),
+            audit_wanted: Default::default(),
+            view_advanced: Default::default(),
             admission: Default::default(),
             joined: Default::default(),
             expired: Default::default(),
-            standing,
-            beating,
-            wake,
-            handover,
-            marks,
-            pace,
-            watchers,
-            barrier: Default::default(),
+            pace: Default::default(),
             replay_lock: Default::default(),
+            marks: Default::default(),
             rivals: Default::default(),
-            gates,
-            flaw,
-            probe,
-            killed,
-            tasks,
-            in_flight,
+            beating: Default::default(),
+            could_not_publish: Default::default(),
         });
         let service = Service {
             shared: shared.clone(),
             pool: self.pool,
         };
         let starting = async move {
-            let guard = shared.killed.clone().drop_guard();
-            driver.spawn(&shared);
+            let guard = shared.lifecycle.killed.clone().drop_guard();
+            crate::tasks::committer::spawn(&shared, queues);
             match shared
+                .lifecycle
                 .stopping
                 .run_until_cancelled(start(&shared, &self.set_up))
                 .await
@@ -362,12 +392,7 @@ impl ServiceBuilder {
                     Ok(())
                 }
                 Some(Err(error)) => Err(error),
-                None => Err(shared
-                    .standing
-                    .lock()
-                    .failure
-                    .clone()
-                    .unwrap_or(Error::Stopped)),
+                None => Err(shared.lifecycle.failure().unwrap_or(Error::Stopped)),
             }
         };
         Ok((service, starting))
@@ -375,50 +400,59 @@ impl ServiceBuilder {
 }
 
 async fn start(shared: &Arc<Shared>, set_up: &[&'static str]) -> Result<(), Error> {
-    let name = &shared.name;
+    let name = &shared.service.name;
     patiently(name, || clock::check_at_start(shared)).await?;
     for sql in set_up {
         patiently(name, || run_set_up(shared, sql)).await?;
     }
-    shared.spawn(peers::listen(shared.clone(), shared.bus.listen().await?));
+    shared
+        .lifecycle
+        .spawn(peers::listen(shared.clone(), shared.bus.listen().await?));
     patiently(name, || introduce::introduce(shared)).await?;
-    shared.spawn(lease::run(shared.clone()));
-    shared.until_verified(true).await;
-    if !shared.passive {
+    shared.lifecycle.spawn(lease::run(shared.clone()));
+    shared.database.verification.until_verified().await;
+    if !shared.service.is_passive {
         let is_new = patiently(name, || declare::declare(shared, true)).await?;
         let subscription = crate::tasks::subscription::of(shared, is_new);
         patiently(name, || shared.bus.subscribe(&subscription)).await?;
-        shared.spawn_work(intake::run(
+        shared.lifecycle.spawn_work(intake::run(
             shared.clone(),
             crate::tasks::subscription::of(shared, false),
             Arc::new(intake::translate),
         ));
-        for foreign in &shared.foreign {
-            shared.spawn_work(intake::run(
+        for foreign in &shared.service.foreign {
+            shared.lifecycle.spawn_work(intake::run(
                 shared.clone(),
                 foreign.subscription(shared),
                 foreign.clone().translator(),
             ));
         }
+        shared.gates.keys().for_each(|handler| {
+            shared
+                .lifecycle
+                .spawn(gate::admit(shared.clone(), handler.clone()))
+        });
+        shared.lifecycle.spawn(declare::repeat(shared.clone()));
         shared
-            .gates
-            .keys()
-            .for_each(|handler| shared.spawn(gate::admit(shared.clone(), handler.clone())));
-        shared.spawn(declare::repeat(shared.clone()));
-        shared.spawn(crate::handles::admission::watch(shared.clone()));
-        shared.spawn(crate::handles::joined::watch(shared.clone()));
+            .lifecycle
+            .spawn(crate::handles::admission::watch(shared.clone()));
+        shared
+            .lifecycle
+            .spawn(crate::handles::joined::watch(shared.clone()));
     }
-    shared.standing.lock().is_declared = true;
-    shared.wake.verified.notify_waiters();
-    shared.spawn(monitor::run(shared.clone()));
-    shared.spawn(life::drain_when_told(shared.clone()));
-    tracing::info!(service = %name, replica = %shared.replica, "ready");
+    shared.lifecycle.set_started();
+
+    shared.lifecycle.spawn(monitor::run(shared.clone()));
+    shared
+        .lifecycle
+        .spawn(life::drain_when_told(shared.clone()));
+    tracing::info!(service = %name, replica = %shared.membership.replica, "ready");
     Ok(())
 }
 
 async fn run_set_up(shared: &Shared, sql: &'static str) -> Result<(), Error> {
     let key = Key::local("set-up");
-    let mut session = shared.store.session().await?;
+    let mut session = shared.database.store.session().await?;
     let mut records = Records::new(session.begin().await?);
     // Writing the record first makes replicas take turns.
     records.load(vec![key.clone()]).await?;

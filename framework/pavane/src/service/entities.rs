@@ -209,7 +209,11 @@ impl Service {
         key: &str,
     ) -> Result<Option<Versioned<T>>, Error> {
         let stored = Key::entity(scope, T::NAME, key)?;
-        let found = self.shared.look(std::slice::from_ref(&stored)).await?;
+        let found = self
+            .shared
+            .database
+            .lookup_verified(std::slice::from_ref(&stored))
+            .await?;
         found
             .first()
             .map(|record| versioned(stored.0.len() - key.len(), record))
@@ -247,8 +251,8 @@ impl Service {
         let mut from = after.map_or(all.clone(), |after| {
             Key::entities(scope, T::NAME, &[prefix, after].concat()).successor()
         });
-        self.shared.look(&[]).await?;
-        let (mut session, mut entities) = (self.shared.read_session().await?, Vec::new());
+        self.shared.database.confirm_verified().await?;
+        let (mut session, mut entities) = (self.shared.database.read_session().await?, Vec::new());
         while entities.len() < limit {
             let page = session
                 .scan(&from, &all.prefix_end(), PAGE.min(limit - entities.len()))
@@ -264,7 +268,7 @@ impl Service {
 
     /// One of this service's views, to read.
     pub fn view(&self, name: &str) -> Result<ViewReader<'_>, Error> {
-        let view = self.shared.registry.views.get(name);
+        let view = self.shared.service.registry.views.get(name);
         let view = view.ok_or_else(|| {
             Error::new(
                 ErrorKind::WrongService,
@@ -291,6 +295,7 @@ impl ViewReader<'_> {
         let state = self
             .service
             .shared
+            .database
             .read::<ViewState>(&Key::view_state(self.name))
             .await?;
         Ok(state
@@ -340,8 +345,9 @@ impl ViewReader<'_> {
     pub async fn seen(&self, event: EventId) -> Result<(), Error> {
         let shared = &self.service.shared;
         loop {
-            let folded = shared.wake.folded.notified();
+            let folded = shared.view_advanced.notified();
             let marks = shared
+                .database
                 .read::<BTreeSet<EventId>>(&Key::view_marks(
                     self.name,
                     self.generation().await?,
@@ -350,7 +356,7 @@ impl ViewReader<'_> {
                 .await?;
             if marks.is_some_and(|marks| marks.contains(&event)) {
                 return Ok(());
-            } else if shared.killed.is_cancelled() {
+            } else if shared.lifecycle.killed.is_cancelled() {
                 return Err(Error::Stopped);
             }
             let _ = tokio::time::timeout(VIEW_POLL, folded).await;

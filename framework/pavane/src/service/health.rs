@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use crate::Error;
+use crate::handles::membership::LEASE;
 use crate::shared::Shared;
-use crate::tasks::election::LEASE;
 
 /// A replica whose store has neither answered nor failed for this long is stuck, and a restart may help.
 const STUCK: Duration = Duration::from_secs(120);
@@ -25,29 +24,27 @@ pub struct Health {
 
 impl Shared {
     pub fn health(&self) -> Health {
-        let standing = self.standing.lock();
-        let (silence, beat_error) = match &standing.last_beat {
-            Some((at, error)) => (at.elapsed(), error.as_ref()),
+        let (silence, beat_error) = match self.membership.last_heartbeat() {
+            Some(heartbeat) => (heartbeat.at.elapsed(), heartbeat.error),
             None => (Duration::ZERO, None),
         };
-        let why_unready = if let Some(error) = standing.failure.as_ref().or(beat_error) {
+        let why_unready = if let Some(error) = self.lifecycle.failure().or(beat_error) {
             Some(error.to_string())
-        } else if self.stopping.is_cancelled() {
+        } else if self.lifecycle.is_stopping() {
             Some("it is shutting down".into())
         } else if silence > LEASE {
             Some("the store does not answer".into())
-        } else if standing.verified.is_none() {
+        } else if !self.database.verification.is_verified() {
             Some("the store is being compared with the stream".into())
         } else {
             None
         };
-        drop(standing);
 
         let ready = why_unready.is_none();
         let connected = self.bus.is_connected();
         let mut problems = Vec::from_iter(why_unready);
         if connected {
-            problems.extend(self.stalls.own());
+            problems.extend(self.lifecycle.stalls.own());
         } else {
             // It explains all the others.
             problems.push("NATS cannot be reached".into());
@@ -55,17 +52,9 @@ impl Shared {
         let problem = (!problems.is_empty()).then(|| problems.join("; "));
         Health {
             ready,
-            live: !self.killed.is_cancelled() && silence < STUCK,
+            live: !self.lifecycle.killed.is_cancelled() && silence < STUCK,
             connected,
             problem,
-        }
-    }
-
-    /// Takes note that a part of the service has failed. What only a person can put right stops the service.
-    pub fn note_failure(&self, part: &str, error: &Error) {
-        match error {
-            Error::Recovery(_) => self.fail(error.clone()),
-            _ => self.stalls.note_failure(part, error),
         }
     }
 }

@@ -47,39 +47,34 @@ impl Service {
 
     /// Takes no more events, finishes the work in flight, hands its lease on, and stops.
     pub async fn stop(&self) -> Result<(), Error> {
-        self.shared.stopping.cancel();
+        self.shared.lifecycle.stopping.cancel();
         self.stopped().await
     }
 
     /// Waits until the service has stopped. An error tells why it stopped by itself, and should end the process.
     pub async fn stopped(&self) -> Result<(), Error> {
-        self.shared.killed.cancelled().await;
-        self.shared.tasks.close();
-        self.shared.tasks.wait().await;
-        self.shared
-            .standing
-            .lock()
-            .failure
-            .clone()
-            .map_or(Ok(()), Err)
+        self.shared.lifecycle.until_stopped().await
     }
 }
 
 pub(super) async fn drain_when_told(shared: Arc<Shared>) {
-    shared.stopping.cancelled().await;
-    shared.in_flight.close();
-    if timeout(shared.config.drain, shared.in_flight.wait())
-        .await
-        .is_err()
+    shared.lifecycle.stopping.cancelled().await;
+
+    if timeout(
+        shared.service.config.drain,
+        shared.lifecycle.until_work_is_done(),
+    )
+    .await
+    .is_err()
     {
-        tracing::warn!(service = %shared.name, "work in flight is left for another replica to retry");
+        tracing::warn!(service = %shared.service.name, "work in flight is left for another replica to retry");
     }
     if shared.bus.is_connected() {
-        let _ = timeout(LAST_WORDS, shared.published()).await;
+        let _ = timeout(LAST_WORDS, shared.durability.until_all_published()).await;
     }
-    shared.standing.lock().is_drained = true;
+    shared.lifecycle.set_drained();
     // If this fails, the lease runs out by itself.
     let _ = timeout(LAST_WORDS, election::beat(&shared, Beat::Leave)).await;
     shared.bus.flush().await;
-    shared.killed.cancel();
+    shared.lifecycle.killed.cancel();
 }

@@ -37,7 +37,7 @@ pub struct Service {
 impl Service {
     /// Its name.
     pub fn name(&self) -> &str {
-        &self.shared.name
+        &self.shared.service.name
     }
 
     /// A connection pool on the database of its store, for the user's own tables. A store in memory has none.
@@ -49,8 +49,8 @@ impl Service {
 impl std::fmt::Debug for Service {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Service")
-            .field("name", &self.shared.name)
-            .field("replica", &self.shared.replica)
+            .field("name", &self.shared.service.name)
+            .field("replica", &self.shared.membership.replica)
             .finish()
     }
 }

@@ -78,7 +78,7 @@ pub(crate) async fn records(
     let from = after.map_or(all.clone(), |id| {
         Key::new(Tag::Parked, &[id.0.as_bytes()]).successor()
     });
-    let mut session = shared.read_session().await?;
+    let mut session = shared.database.read_session().await?;
     let listed = session.scan(&from, &all.prefix_end(), limit).await?;
     let next = listed
         .last()

@@ -68,9 +68,9 @@ impl<'a, T: 'a> IntoFuture for Pending<'a, T> {
             service
                 .shared
                 .admission
-                .check(&service.shared.config, &act)?;
+                .check(&service.shared.service.config, &act)?;
             let input = Input::Task(key, act);
-            if service.shared.passive {
+            if service.shared.service.is_passive {
                 return Err(Error::new(
                     ErrorKind::WrongService,
                     "a passive service changes nothing but its views",
@@ -78,8 +78,8 @@ impl<'a, T: 'a> IntoFuture for Pending<'a, T> {
             }
             finish(match transaction {
                 Some(sql) => Box::pin(within(service, sql, &input)).await?,
-                None if is_final => service.shared.submit_durably(input).await?,
-                None => service.shared.submit(input).await?,
+                None if is_final => service.shared.turns.submit_durably(input).await?,
+                None => service.shared.turns.submit(input).await?,
             })
         })
     }
@@ -98,7 +98,7 @@ async fn within(service: &Service, mut sql: Sql<'_>, input: &Input) -> Result<Re
     loop {
         tries += 1;
         let attempt = async {
-            let mut turn = Turn::new(shared, shared.store.join(sql.reborrow()).await?);
+            let mut turn = Turn::new(shared, shared.database.store.join(sql.reborrow()).await?);
             turn.set_joined();
             turn.apply(&[input]).await?;
             // The rest of the transaction is in no journal, so a recovery must say that it is lost.

@@ -8,15 +8,15 @@ use pavane_protocol::{Cancellation, Cause, Finish, RunId, check_id};
 use super::pending::unexpected;
 use super::{Pending, Service, status};
 use crate::handler::outcome::cut_short;
+use crate::handles::saga_watch::{Milestone, SagaWatch, Wanted};
 use crate::model::saga::SagaInfo;
 use crate::record::key::Key;
-use crate::tasks::watch::Watch;
 use crate::turn::input::{Act, Cancel, Finishing, Reply, Start};
 use crate::{Error, Saga, Status, Step, Token, Verdict, model::trace};
 
 /// One run of a saga. Dropping it changes nothing.
 pub struct SagaHandle<S> {
-    pub(crate) watch: Watch,
+    pub(crate) watch: SagaWatch,
     pub(crate) run: RunId,
     pub(crate) is_new: bool,
     saga: PhantomData<S>,
@@ -35,14 +35,28 @@ impl<S: Saga> SagaHandle<S> {
     /// Waits for the verdict. Once this returns, no loss of the store can change it.
     pub async fn verdict(&self) -> Result<Verdict<S>, Error> {
         Ok(Verdict::of(
-            &self.watch.until(self.run, false, self.is_new).await?,
+            &self
+                .watch
+                .until(Wanted {
+                    run: self.run,
+                    milestone: Milestone::Verdict,
+                    is_new: self.is_new,
+                })
+                .await?,
         ))
     }
 
     /// Waits until every step has completed or been compensated.
     pub async fn settled(&self) -> Result<Verdict<S>, Error> {
         Ok(Verdict::of(
-            &self.watch.until(self.run, true, self.is_new).await?,
+            &self
+                .watch
+                .until(Wanted {
+                    run: self.run,
+                    milestone: Milestone::Settled,
+                    is_new: self.is_new,
+                })
+                .await?,
         ))
     }
 
@@ -92,7 +106,7 @@ impl Service {
         start: Result<Start, Error>,
     ) -> Pending<'_, SagaHandle<S>> {
         let task = start.and_then(|start| {
-            self.shared.check_owns(start.saga)?;
+            self.shared.service.check_owns(start.saga)?;
             match (start.request.body.0.len(), self.shared.bus.max_payload()) {
                 (bytes, limit) if bytes > limit => Err(Error::TooLarge {
                     name: start.request.name,
@@ -108,7 +122,7 @@ impl Service {
                 )),
             }
         });
-        let watch = Watch::new(&self.shared, Key::owner(kind, id));
+        let watch = SagaWatch::new(self.shared.durability.clone(), Key::owner(kind, id));
         Pending::new(self, task, move |reply| match reply {
             Reply::Started { run, is_new } => Ok(SagaHandle {
                 watch,
@@ -123,7 +137,7 @@ impl Service {
     /// Finds a saga that this service owns, to wait for it.
     pub async fn saga<S: Saga>(&self, id: &str) -> Result<Option<SagaHandle<S>>, Error> {
         let key = self.owner_key(S::INFO, id)?;
-        let watch = Watch::new(&self.shared, key.clone());
+        let watch = SagaWatch::new(self.shared.durability.clone(), key.clone());
         let saga = status::saga(&self.shared, &key).await?;
         Ok(saga.map(|saga| SagaHandle {
             watch,
@@ -134,7 +148,7 @@ impl Service {
     }
 
     pub(super) fn owner_key(&self, saga: &SagaInfo, id: &str) -> Result<Key, Error> {
-        self.shared.check_owns(saga)?;
+        self.shared.service.check_owns(saga)?;
         check_id(id)?;
         Ok(Key::owner(saga.kind, id))
     }
@@ -169,7 +183,7 @@ impl Service {
         why: &str,
     ) -> Pending<'_, Cancellation> {
         let cause = Cause::Requested {
-            by: self.shared.name.to_string(),
+            by: self.shared.service.name.to_string(),
             why: cut_short(why.into()),
         };
         let task = self.owner_key(saga, id).map(|key| {
@@ -207,6 +221,7 @@ impl Service {
     pub(crate) fn finish_as(&self, finishing: Result<Finishing, Error>) -> Pending<'_, Finish> {
         let task = finishing.and_then(|finishing| {
             self.shared
+                .service
                 .check_waits(&finishing.handler)
                 .map(|()| (finishing.key(), Act::Finish(finishing)))
         });

@@ -21,7 +21,12 @@ pub(crate) struct Progress {
 
 /// A saga's record and its version. One that holds only a cancel is no saga.
 async fn read(shared: &Shared, key: &Key) -> Result<Option<(SagaRecord, Version)>, Error> {
-    let Some(found) = shared.look(std::slice::from_ref(key)).await?.pop() else {
+    let Some(found) = shared
+        .database
+        .lookup_verified(std::slice::from_ref(key))
+        .await?
+        .pop()
+    else {
         return Ok(None);
     };
     let record: SagaRecord = record::decode(key, &found.value)?;
@@ -34,7 +39,7 @@ pub(super) async fn saga(shared: &Shared, key: &Key) -> Result<Option<SagaRef>, 
 
 pub(super) async fn progress(shared: &Shared, key: &Key) -> Result<Option<Progress>, Error> {
     loop {
-        let comparisons = shared.standing.lock().comparisons;
+        let comparisons = shared.database.verification.generation();
         let Some((record, version)) = read(shared, key).await? else {
             return Ok(None);
         };
@@ -44,18 +49,22 @@ pub(super) async fn progress(shared: &Shared, key: &Key) -> Result<Option<Progre
             decision,
             is_settled: record.owner.is_settled(),
         };
-        if progress.decision.is_none() || shared.watchers.is_journalled(version) {
+        if progress.decision.is_none() || shared.durability.watchers.is_journalled(version) {
             return Ok(Some(progress));
         }
-        let is_whole = shared.is_journalled(version).await?
+        let is_whole = shared.durability.is_journalled(version).await?
             || (shared.bus.is_connected()
-                && timeout(PATIENCE, shared.watchers.until_journalled(version))
-                    .await
-                    .is_ok())
-            || shared.is_journalled(version).await?;
+                && timeout(
+                    PATIENCE,
+                    shared.durability.watchers.until_journalled(version),
+                )
+                .await
+                .is_ok())
+            || shared.durability.is_journalled(version).await?;
         if !is_whole {
             progress.is_settled = false;
             if !shared
+                .durability
                 .is_journalled(record.decided_in.unwrap_or(version))
                 .await?
             {
@@ -63,8 +72,8 @@ pub(super) async fn progress(shared: &Shared, key: &Key) -> Result<Option<Progre
             }
         }
         // A database that went back meanwhile has nothing unsent either.
-        shared.look(&[]).await?;
-        if shared.standing.lock().comparisons == comparisons {
+        shared.database.confirm_verified().await?;
+        if shared.database.verification.generation() == comparisons {
             return Ok(Some(progress));
         }
     }

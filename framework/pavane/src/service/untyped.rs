@@ -5,10 +5,10 @@ use std::time::Duration;
 use pavane_protocol::{Cancellation, Finish, Json, Payload, RawVerdict, RunId, StepIndex};
 
 use super::{Service, status};
+use crate::handles::saga_watch::{Milestone, SagaWatch, Wanted};
 use crate::model::saga::SagaInfo;
 use crate::record::Work;
 use crate::record::key::Key;
-use crate::tasks::watch::Watch;
 use crate::turn::input::{Act, Finishing, Input, Reply, Start};
 use crate::{Error, Failure};
 
@@ -42,8 +42,15 @@ impl<'a> Untyped<'a> {
             .service
             .start_as::<()>(self.saga.kind, id, Ok(start))
             .await?;
-        let settled =
-            tokio::time::timeout(wait, handle.watch.until(handle.run, true, handle.is_new)).await;
+        let settled = tokio::time::timeout(
+            wait,
+            handle.watch.until(Wanted {
+                run: handle.run,
+                milestone: Milestone::Settled,
+                is_new: handle.is_new,
+            }),
+        )
+        .await;
         let status = match settled.ok().and_then(Result::ok) {
             Some(decision) => UntypedStatus {
                 run: handle.run,
@@ -58,7 +65,7 @@ impl<'a> Untyped<'a> {
     pub async fn status(&self, id: &str, wait: Duration) -> Result<UntypedStatus, Error> {
         let key = self.service.owner_key(self.saga, id)?;
         let shared = &self.service.shared;
-        let watch = Watch::new(shared, key.clone());
+        let watch = SagaWatch::new(shared.durability.clone(), key.clone());
         let find = async || {
             status::progress(shared, &key)
                 .await?
@@ -66,7 +73,15 @@ impl<'a> Untyped<'a> {
         };
         let mut progress = find().await?;
         if !wait.is_zero() && !progress.is_settled {
-            let _ = tokio::time::timeout(wait, watch.until(progress.saga.run, true, false)).await;
+            let _ = tokio::time::timeout(
+                wait,
+                watch.until(Wanted {
+                    run: progress.saga.run,
+                    milestone: Milestone::Settled,
+                    is_new: false,
+                }),
+            )
+            .await;
             progress = find().await?;
         }
         Ok(UntypedStatus {
@@ -104,6 +119,7 @@ impl<'a> Untyped<'a> {
         let work = self
             .service
             .shared
+            .database
             .read::<Work>(&Key::step(run, &handler))
             .await?;
         for sent in work.iter().flat_map(|work| &work.payloads) {
@@ -130,14 +146,15 @@ impl<'a> Untyped<'a> {
         event: Payload,
     ) -> Result<Finish, Error> {
         let shared = &self.service.shared;
-        let mut saga = if shared.check_owns(self.saga).is_ok() {
+        let mut saga = if shared.service.check_owns(self.saga).is_ok() {
             status::saga(shared, &self.service.owner_key(self.saga, id)?).await?
         } else {
             None
         };
-        for handler in &shared.registry.participants[self.saga.kind] {
+        for handler in &shared.service.registry.participants[self.saga.kind] {
             if let Some(run) = run.filter(|&run| saga.as_ref().is_none_or(|saga| saga.run != run)) {
                 saga = shared
+                    .database
                     .read::<Work>(&Key::step(run, &handler.name))
                     .await?
                     .and_then(|work| work.origin.saga);
@@ -151,7 +168,7 @@ impl<'a> Untyped<'a> {
             Key::step(saga.run, &handler),
             Act::Join(handler.into(), saga, event),
         );
-        match shared.submit_durably(Input::Task(key, act)).await? {
+        match shared.turns.submit_durably(Input::Task(key, act)).await? {
             Reply::Finished(answer) => Ok(answer),
             reply => Err(super::pending::unexpected(reply)),
         }

@@ -9,12 +9,13 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tracing::Instrument;
 
 use crate::handler::spec::Prepared;
-use crate::handles::gate::Room;
+use crate::handles::supervisor::RETRY;
 use crate::metrics::Measure;
 use crate::record::key::{Key, Tag};
 use crate::record::{self, Work};
-use crate::shared::{RETRY, Shared};
+use crate::shared::Shared;
 use crate::turn::CLAIM;
+use crate::turn::gate::Room;
 use crate::turn::input::{Act, Input, Reply};
 use crate::{Context, model::trace};
 
@@ -44,13 +45,15 @@ pub(crate) fn launch(shared: &Arc<Shared>, launches: Vec<Launch>, row: Option<Ve
     let waiter = shared.clone();
     let is_journalled = async move {
         match row {
-            Some(row) => waiter.journalled(row).await.is_ok(),
+            Some(row) => waiter.durability.until_journalled(row).await.is_ok(),
             None => true,
         }
     };
     let is_journalled = is_journalled.boxed().shared();
     for launch in launches {
-        shared.spawn_work(launch.run(shared.clone(), is_journalled.clone()));
+        shared
+            .lifecycle
+            .spawn_work(launch.run(shared.clone(), is_journalled.clone()));
     }
 }
 
@@ -58,6 +61,7 @@ impl Launch {
     async fn run(mut self, shared: Arc<Shared>, is_journalled: impl Future<Output = bool>) {
         let Some(call) = self.call.take() else {
             let _ = shared
+                .turns
                 .submit(Input::Task(self.key, Act::Alone(self.token)))
                 .await;
             return;
@@ -78,8 +82,11 @@ impl Launch {
         let Some(act) = act else { return };
         // If the store stays down the claim lapses, and the attempt counts as lost.
         let mut recording = std::pin::pin!(async {
-            let ticket = shared.enqueue(Input::Task(self.key.clone(), act)).await;
-            shared.redeem(vec![ticket], 8).await;
+            let ticket = shared
+                .turns
+                .enqueue(Input::Task(self.key.clone(), act))
+                .await;
+            shared.turns.wait_with_retries(vec![ticket], 8).await;
         });
         // The result may have to wait behind other inputs, so the claim is kept meanwhile.
         tokio::select! { biased;
@@ -99,7 +106,7 @@ impl Launch {
         if is_forward && self.key.is(Tag::Step) && is_called_off(shared, &self.key).await {
             return Act::Recall(self.token);
         }
-        let span = trace::enter(&shared.name, &mut cx.call);
+        let span = trace::enter(&shared.service.name, &mut cx.call);
         let began = Instant::now();
         let result = prepared
             .run_within(timeout, &mut cx, None)
@@ -134,7 +141,7 @@ impl Launch {
                     bytes,
                 },
             );
-            match timeout_at(expires, shared.submit(renewal)).await {
+            match timeout_at(expires, shared.turns.submit(renewal)).await {
                 Ok(Ok(Reply::Renewed(true))) => expires = asked + CLAIM,
                 Ok(Err(_)) if Instant::now() + RETRY < expires => sleep(RETRY).await,
                 _ => return,
@@ -146,7 +153,10 @@ impl Launch {
 /// The wait for the journal may have been long, so a step looks at its record once more before its call leaves.
 async fn is_called_off(shared: &Shared, key: &Key) -> bool {
     loop {
-        let found = shared.look(std::slice::from_ref(key)).await;
+        let found = shared
+            .database
+            .lookup_verified(std::slice::from_ref(key))
+            .await;
         match found.and_then(|found| {
             found
                 .first()

@@ -10,9 +10,10 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use crate::bus::{Ack, Stored, Subscription};
-use crate::handles::durable::Commit;
+use crate::handles::turns::Ticket;
 use crate::record::key::Key;
-use crate::shared::{Shared, Ticket};
+use crate::shared::Shared;
+use crate::turn::Commit;
 use crate::turn::input::{Act, Held, Input, Manner};
 use crate::{Error, handler::plain};
 
@@ -60,9 +61,9 @@ pub(crate) async fn run(shared: Arc<Shared>, subscription: Subscription, transla
     let room = Arc::new(Room::default());
     let part = format!("reading of the consumer `{}`", subscription.name);
     shared
-        .supervise(&part, || {
-            pump(&shared, &part, &subscription, &translate, &room)
-        })
+        .lifecycle
+        .supervisor(&part)
+        .supervise(|| pump(&shared, &part, &subscription, &translate, &room))
         .await;
 }
 
@@ -73,19 +74,19 @@ async fn pump(
     translate: &Translate,
     room: &Arc<Room>,
 ) -> Result<(), Error> {
-    if shared.stopping.is_cancelled() {
+    if shared.lifecycle.is_stopping() {
         return Ok(());
     }
     shared.bus.subscribe(subscription).await?;
     let mut feed = shared.bus.pull(subscription).await?;
     loop {
-        let is_stopping = shared.stopping.is_cancelled();
+        let is_stopping = shared.lifecycle.is_stopping();
         let has_room = !is_stopping && room.held.load(Ordering::Relaxed) < HELD_BYTES;
         let batch = feed
             .next(has_room)
             .await
-            .inspect_err(|_| shared.wake.auditor.notify_one())?;
-        shared.stalls.clear(part);
+            .inspect_err(|_| shared.audit_wanted.notify_one())?;
+        shared.lifecycle.stalls.clear(part);
         match (batch.is_empty(), has_room) {
             (true, _) if is_stopping => return Ok(()),
             (true, false) => room.freed.notified().await,
@@ -108,12 +109,14 @@ async fn pump(
                         continue;
                     }
                     match translate(shared, &stored, manner) {
-                        Some(input) => held.push((shared.enqueue(input).await, stored.receipt)),
+                        Some(input) => {
+                            held.push((shared.turns.enqueue(input).await, stored.receipt))
+                        }
                         None => passed_over.extend(stored.receipt),
                     }
                 }
                 let (owner, room) = (shared.clone(), room.clone());
-                shared.spawn_work(async move {
+                shared.lifecycle.spawn_work(async move {
                     let (tickets, receipts): (Vec<_>, Vec<_>) = held.into_iter().unzip();
                     let applied = apply(&owner, tickets, receipts).await;
                     room.held.fetch_sub(bytes, Ordering::Relaxed);
@@ -127,7 +130,7 @@ async fn pump(
 
 /// During a deploy, an event that this release does not understand is left to be delivered again.
 fn is_for_a_newer_replica(shared: &Shared, stored: &Stored) -> bool {
-    shared.standing.lock().is_mixed
+    shared.membership.has_mixed_builds()
         && stored.event().is_err()
         && needs_newer_release(stored.message().pairs())
 }
@@ -140,7 +143,7 @@ async fn apply(
 ) -> Vec<(Subject, Commit)> {
     /// Outlasts a database's restart. After that the broker's redelivery takes over.
     const TRIES: usize = 4;
-    let mut applying = std::pin::pin!(shared.redeem(tickets, TRIES));
+    let mut applying = std::pin::pin!(shared.turns.wait_with_retries(tickets, TRIES));
     let results = loop {
         match timeout(STILL_WORKING, &mut applying).await {
             Ok(results) => break results,
@@ -162,12 +165,12 @@ async fn apply(
 /// What is not acknowledged here is delivered again.
 async fn acknowledge(shared: &Shared, applied: Vec<(Subject, Commit)>, mut done: Vec<Subject>) {
     let (receipts, commits): (Vec<_>, Vec<_>) = applied.into_iter().unzip();
-    let mut journalled = std::pin::pin!(shared.durable(commits));
+    let mut journalled = std::pin::pin!(shared.durability.until_durable(commits));
     loop {
         match timeout(STILL_WORKING, &mut journalled).await {
             Ok(Ok(())) => break done.extend(receipts),
             Ok(Err(_)) => break,
-            Err(_) if shared.stopping.is_cancelled() => break,
+            Err(_) if shared.lifecycle.is_stopping() => break,
             Err(_) => shared.bus.acknowledge(receipts.clone(), Ack::Working).await,
         }
     }

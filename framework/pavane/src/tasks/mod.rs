@@ -14,4 +14,3 @@ pub(crate) mod relay;
 pub(crate) mod scheduler;
 pub(crate) mod subscription;
 pub(crate) mod views;
-pub(crate) mod watch;

@@ -8,8 +8,9 @@ use opentelemetry::KeyValue;
 use opentelemetry::metrics::Gauge;
 use tokio::time::{Instant, sleep};
 
+use crate::handles::peers::Note;
 use crate::shared::Shared;
-use crate::tasks::peers::{self, Note};
+use crate::tasks::peers;
 use crate::{Error, record, tasks::subscription};
 
 const PERIOD: Duration = Duration::from_secs(5);
@@ -35,18 +36,18 @@ async fn report(shared: &Shared) {
         "",
         "1 while the replica's health names a problem",
     );
-    let service = [KeyValue::new("service", shared.name.to_string())];
+    let service = [KeyValue::new("service", shared.service.name.to_string())];
     loop {
         let problem = shared
             .health()
             .problem
-            .filter(|_| !shared.stopping.is_cancelled());
+            .filter(|_| !shared.lifecycle.is_stopping());
         stalled.record(if problem.is_some() { 1.0 } else { 0.0 }, &service);
         // A store that is being compared is every replica's own news, and is over in a moment.
-        let stalls = shared.stalls.own();
+        let stalls = shared.lifecycle.stalls.own();
         if !stalls.is_empty() {
             let note = Note::Stalled {
-                replica: shared.replica.clone(),
+                replica: shared.membership.replica.clone(),
                 problem: stalls.join("; "),
             };
             shared.bus.tell(record::encode(&note)).await;
@@ -56,7 +57,7 @@ async fn report(shared: &Shared) {
 }
 
 async fn measure(shared: &Shared) {
-    if shared.passive {
+    if shared.service.is_passive {
         return;
     }
     let parked = gauge("pavane.parked", "", "Work that waits for a person");
@@ -75,7 +76,7 @@ async fn measure(shared: &Shared) {
         "",
         "Events that the service has yet to handle",
     );
-    let service = [KeyValue::new("service", shared.name.to_string())];
+    let service = [KeyValue::new("service", shared.service.name.to_string())];
     let mut queues = Queues::default();
     loop {
         if let Ok(vitals) = peers::vitals(shared).await {
@@ -87,7 +88,7 @@ async fn measure(shared: &Shared) {
             }
         }
         // If a server fails, the tasks that need it say so.
-        let leads = shared.standing.lock().leads_until.is_some();
+        let leads = shared.membership.is_leader();
         if !leads || queues.check(shared).await.is_err() {
             queues = Queues::default();
         }
@@ -101,7 +102,7 @@ struct Queues(BTreeMap<String, (u64, Instant)>);
 
 impl Queues {
     async fn check(&mut self, shared: &Shared) -> Result<(), Error> {
-        let unsent = shared.read_session().await?.unsent_range().await?;
+        let unsent = shared.database.read_session().await?.unsent_range().await?;
         self.observe(
             shared,
             "outbox",
@@ -109,7 +110,7 @@ impl Queues {
             "its oldest commit",
         );
 
-        let (now, first) = shared.read_session().await?.due(1).await?;
+        let (now, first) = shared.database.read_session().await?.due(1).await?;
         let overdue = first
             .first()
             .filter(|&&(_, due)| due <= now)
@@ -124,6 +125,7 @@ impl Queues {
         );
 
         let foreign = shared
+            .service
             .foreign
             .iter()
             .map(|foreign| foreign.subscription(shared));
@@ -149,7 +151,7 @@ impl Queues {
             .map_or_else(Instant::now, |(_, since)| since);
         self.0.insert(part.into(), (first, since));
         if since.elapsed() >= STANDSTILL {
-            shared.stalls.note_stall(
+            shared.lifecycle.stalls.note_stall(
                 part,
                 format_args!("{item} has waited for {} s", since.elapsed().as_secs()),
             );

@@ -50,7 +50,11 @@ pub(crate) async fn run(shared: &Shared) {
             }
         }
     };
-    shared.supervise("reader of live sagas", rounds).await;
+    shared
+        .lifecycle
+        .supervisor("reader of live sagas")
+        .supervise(rounds)
+        .await;
 }
 
 /// The consumer's position, if it is far behind and is meeting expired sagas.
@@ -79,9 +83,10 @@ async fn read_ahead(shared: &Shared, delivered: u64) -> Result<(), Error> {
     let start = Start::Sequence(delivered.max(last.saturating_sub(SEARCHED)) + 1);
     let filters = Vec::from_iter(subscription::of(shared, false).filters);
     let mut feed = shared.bus.read(&Stream::Events, start, &filters).await?;
-    while !shared.stopping.is_cancelled() {
+    while !shared.lifecycle.is_stopping() {
         let batch = feed.next(true).await?;
         shared
+            .turns
             .submit_all(
                 batch
                     .iter()
@@ -97,7 +102,7 @@ fn live_input(shared: &Shared, stored: &Stored) -> Option<Input> {
     let event = stored.event().ok()?;
     let deadline = event.saga.as_ref()?.deadline?;
     // An event that may be what ends the process is left to the consumer, which counts its deliveries.
-    let is_live = deadline > shared.standing.lock().store_time;
-    (is_live && !shared.may_have_crashed_on(stored.time))
+    let is_live = deadline > shared.membership.store_time();
+    (is_live && !shared.membership.may_have_crashed_on(stored.time))
         .then(|| Input::event(event, Manner::Usual))
 }

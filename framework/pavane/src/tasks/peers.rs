@@ -7,44 +7,23 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
-use pavane_protocol::{Name, Timestamp, Version};
-use serde::{Deserialize, Serialize};
+use pavane_protocol::Timestamp;
 
 use crate::model::vitals::Vitals;
 use crate::record::key::{Key, Tag};
 use crate::shared::Shared;
 use crate::tasks::election::Roster;
-use crate::tasks::watch::Decided;
+
 use crate::{Error, record, tasks::inquiry};
 
 /// Counting stops here, to keep a look at the vitals cheap.
 const MOST_PARKED_COUNTED: usize = 10_000;
 
-/// Replicas of two releases exchange these, and pass over a variant that they lack. So add variants, and only at the end.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Note {
-    /// For the leader: there is a row to publish, and perhaps a record that is due at this time.
-    Committed {
-        due: Option<Timestamp>,
-    },
-    /// From the leader: these rows are in the journal, and with them these verdicts.
-    Journalled(Vec<Version>, Vec<(Key, Decided)>),
-    RosterChanged,
-    /// A replica has just renewed its place in the roster of its store.
-    Renewed {
-        replica: Name,
-        running_since: Timestamp,
-    },
-    /// A replica has work on which it makes no progress.
-    Stalled {
-        replica: Name,
-        problem: String,
-    },
-}
+use crate::handles::peers::Note;
 
 pub(crate) async fn vitals(shared: &Shared) -> Result<Vitals, Error> {
     let roster = Roster::read(shared).await?;
-    let mut session = shared.read_session().await?;
+    let mut session = shared.database.read_session().await?;
     let (now, _) = session.due(0).await?;
     let unsent = session
         .unsent_range()
@@ -61,7 +40,7 @@ pub(crate) async fn vitals(shared: &Shared) -> Result<Vitals, Error> {
         .len();
     drop(session);
     let can_ask =
-        !shared.passive && shared.bus.is_connected() && shared.standing.lock().is_declared;
+        !shared.service.is_passive && shared.bus.is_connected() && shared.lifecycle.has_started();
     let consumer = if can_ask {
         shared
             .bus
@@ -72,13 +51,14 @@ pub(crate) async fn vitals(shared: &Shared) -> Result<Vitals, Error> {
         None
     };
     let age = |time: Option<Timestamp>| time.map_or(0.0, |time| now.since(time).as_secs_f64());
-    let mut stalls = shared.stalls.of_peers();
+    let mut stalls = shared.lifecycle.stalls.of_peers();
     stalls.extend(
         shared
+            .lifecycle
             .stalls
             .own()
             .into_iter()
-            .map(|problem| (shared.replica.clone(), problem)),
+            .map(|problem| (shared.membership.replica.clone(), problem)),
     );
     Ok(Vitals {
         replicas: roster
@@ -87,7 +67,7 @@ pub(crate) async fn vitals(shared: &Shared) -> Result<Vitals, Error> {
             .map(|member| member.id)
             .collect(),
         leader: roster.leader,
-        ready: shared.standing.lock().verified.is_some(),
+        ready: shared.database.verification.is_verified(),
         lag: consumer.map(|consumer| consumer.backlog),
         outbox_age: age(unsent),
         oldest_saga_age: age(oldest),
@@ -108,7 +88,7 @@ pub(crate) async fn listen(
                 continue;
             };
             let answerer = shared.clone();
-            shared.spawn(async move {
+            shared.lifecycle.spawn(async move {
                 let answer = if message.is_empty() {
                     let vitals = vitals(&answerer)
                         .await
@@ -124,24 +104,20 @@ pub(crate) async fn listen(
         }
         match record::decode("a note", &message) {
             Ok(Note::Committed { due }) => {
-                shared.handover.miss();
-                if due.is_some_and(|due| {
-                    shared
-                        .standing
-                        .lock()
-                        .next_due
-                        .is_none_or(|next| due < next)
-                }) {
-                    shared.wake.scheduler.notify_one();
-                }
+                shared.outbox.wake_local_tasks(None, due);
             }
-            Ok(Note::Journalled(rows, sagas)) => shared.watchers.announce(&rows, sagas),
-            Ok(Note::RosterChanged) => shared.wake.lease.notify_one(),
+            Ok(Note::Journalled {
+                rows,
+                verdicts: sagas,
+            }) => shared.durability.watchers.announce(&rows, sagas),
+            Ok(Note::RosterChanged) => shared.membership.request_heartbeat(),
             Ok(Note::Renewed {
                 replica,
                 running_since,
             }) => shared.rivals.hear(replica, running_since),
-            Ok(Note::Stalled { replica, problem }) => shared.stalls.hear(replica, problem),
+            Ok(Note::Stalled { replica, problem }) => {
+                shared.lifecycle.stalls.hear(replica, problem)
+            }
             Err(_) => {}
         }
     }

@@ -20,17 +20,22 @@ const PATIENCE: Duration = Duration::from_millis(250);
 const MOST_UNDER_WAY: usize = 2 * BATCH;
 
 pub(crate) async fn run(shared: &Shared) {
-    shared.supervise(PART, || schedule(shared)).await;
+    shared
+        .lifecycle
+        .supervisor(PART)
+        .supervise(|| schedule(shared))
+        .await;
 }
 
 async fn schedule(shared: &Shared) -> Result<(), Error> {
     let mut limit = 1;
     let mut under_way = BTreeSet::new();
     let mut results = FuturesUnordered::new();
-    while !shared.stopping.is_cancelled() {
+    while !shared.lifecycle.is_stopping() {
         // While this is unset every commit with a due time wakes the scheduler, so none slips past the read.
-        shared.standing.lock().next_due = None;
+        shared.timers.set_next_look(None);
         let (now, mut records) = shared
+            .database
             .store
             .session()
             .await?
@@ -48,15 +53,15 @@ async fn schedule(shared: &Shared) -> Result<(), Error> {
 
         if records.is_empty() {
             if under_way.is_empty() {
-                shared.stalls.clear(PART);
+                shared.lifecycle.stalls.clear(PART);
             }
-            shared.standing.lock().next_due = Some(next);
+            shared.timers.set_next_look(Some(next));
             tokio::select! { biased;
                 Some((key, result)) = results.next() => {
                     under_way.remove(&key);
                     Result::<_, Error>::map(result, drop)?;
                 }
-                () = shared.wake.scheduler.notified() => {}
+                () = shared.timers.until_woken() => {}
                 () = sleep(next.since(now)) => {}
             }
             limit = 1;
@@ -64,7 +69,10 @@ async fn schedule(shared: &Shared) -> Result<(), Error> {
             limit = BATCH;
         } else {
             for (key, _) in records {
-                let ticket = shared.enqueue(Input::Task(key.clone(), Act::Due)).await;
+                let ticket = shared
+                    .turns
+                    .enqueue(Input::Task(key.clone(), Act::Due))
+                    .await;
                 under_way.insert(key.clone());
                 results.push(async move { (key, ticket.applied().await) });
             }

@@ -27,10 +27,10 @@ impl StoredFilters {
 /// Only a new service's consumer starts at the beginning. One that is made again starts at the end. The auditor gives
 /// it the stored filters, and reads what lies between, from where the store says that it had got to.
 pub(crate) fn of(shared: &Shared, is_new: bool) -> Subscription {
-    let filters = shared.registry.filters(&shared.name);
+    let filters = shared.service.registry.filters(&shared.service.name);
     let filters = filters
         .iter()
-        .map(|name| Message::subject_of(&shared.config.namespace, name))
+        .map(|name| Message::subject_of(&shared.service.config.namespace, name))
         .collect();
     let start = if is_new {
         Start::Sequence(1)
@@ -39,7 +39,7 @@ pub(crate) fn of(shared: &Shared, is_new: bool) -> Subscription {
     };
     Subscription {
         stream: Stream::Events,
-        name: shared.name.to_string(),
+        name: shared.service.name.to_string(),
         filters,
         start,
     }
@@ -48,8 +48,9 @@ pub(crate) fn of(shared: &Shared, is_new: bool) -> Subscription {
 /// The subscription with the filters of every build.
 pub(crate) async fn with_stored_filters(shared: &Shared) -> Result<Subscription, Error> {
     let mut subscription = of(shared, false);
-    if !shared.passive {
+    if !shared.service.is_passive {
         let stored: StoredFilters = shared
+            .database
             .read(&StoredFilters::key())
             .await?
             .unwrap_or_default();
@@ -67,7 +68,7 @@ pub(crate) async fn store_filters(
     if !consumer.filters.is_subset(&known.filters) {
         let add =
             |stored: &mut StoredFilters, _, _| stored.0.extend(consumer.filters.iter().cloned());
-        shared.edit(&StoredFilters::key(), add).await?;
+        shared.database.edit(&StoredFilters::key(), add).await?;
     }
     Ok(())
 }

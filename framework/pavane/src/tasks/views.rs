@@ -157,29 +157,34 @@ pub(crate) async fn run(shared: &Arc<Shared>, name: &str, view: &View) {
             }
         }
     };
-    shared.supervise(&part(name), keep).await;
+    shared
+        .lifecycle
+        .supervisor(&part(name))
+        .supervise(keep)
+        .await;
 }
 
 async fn open(shared: &Shared, name: &str, view: &View) -> Result<ViewState, Error> {
     let is_whole = shared.bus.state(&Stream::Events).await?.first <= 1;
     let key = Key::view_state(&view.stored_name);
     // The user's tables may hold the rows of another store's generations. Those are neither added to nor deleted.
-    let has_predecessor = shared.passive
+    let has_predecessor = shared.service.is_passive
         || shared
+            .database
             .read::<Identity>(&Identity::key())
             .await?
             .is_some_and(|it| it.is_chosen);
-    let state = shared.edit(&key, |state: &mut ViewState, _, _| {
+    let state = shared.database.edit(&key, |state: &mut ViewState, _, _| {
         if state.generations == 0 && has_predecessor && view.runs_sql() {
-            state.generations = (shared.random() % GENERATIONS) as u32;
+            state.generations = (shared.random.u64() % GENERATIONS) as u32;
         }
         match state.building.or(state.live) {
             Some(newest) if newest.version >= view.version => {}
             Some(_) if !is_whole => tracing::error!(
-                service = %shared.name,
+                service = %shared.service.name,
                 "the view `{name}` has a new version, but is not rebuilt: the stream has lost its oldest events to \
                  retention, and the result would lack them. To rebuild it anyway: pavane replay {} {name} --rebuild --force",
-                shared.name
+                shared.service.name
             ),
             _ => state.rebuild(view.version),
         }
@@ -208,7 +213,7 @@ impl Follower<'_> {
     /// Returns when the view's state has changed under it.
     async fn run(mut self) -> Result<(), Error> {
         let shared = self.shared;
-        let filters = self.view.filters(&shared.config.namespace);
+        let filters = self.view.filters(&shared.service.config.namespace);
         let mut feed = shared
             .bus
             .read(
@@ -233,6 +238,7 @@ impl Follower<'_> {
             let is_building = self.numbers[1] == Some(self.at.number);
             let stands = if batch.is_empty() && !is_building {
                 let state = shared
+                    .database
                     .read::<ViewState>(&Key::view_state(&self.view.stored_name))
                     .await?;
                 state.is_some_and(|mut state| self.stands(&mut state))
@@ -278,7 +284,8 @@ impl Follower<'_> {
         let (shared, name) = (self.shared, self.name);
         let batch = self.unfolded(batch);
         // After a rewind, an event whose mark may have expired has been seen before.
-        let ((sequence, time), watermark) = (self.at.seen_to, shared.standing.lock().watermark);
+        let ((sequence, time), watermark) =
+            (self.at.seen_to, shared.history.watermarks().effective);
         let is_forgotten = |stored: &Stored| {
             stored.sequence <= sequence && stored.time <= time && stored.time < watermark
         };
@@ -289,11 +296,12 @@ impl Follower<'_> {
                     sequence: stored.sequence,
                     event,
                 }),
-                Err(error) if shared.passive => {
-                    tracing::warn!(service = %shared.name, "message {} is passed over: {error}", stored.sequence)
+                Err(error) if shared.service.is_passive => {
+                    tracing::warn!(service = %shared.service.name, "message {} is passed over: {error}", stored.sequence)
                 }
                 Err(error) => {
                     _ = shared
+                        .turns
                         .submit(crate::tasks::consumer::unreadable(stored, error))
                         .await?
                 }
@@ -328,14 +336,14 @@ impl Follower<'_> {
                     1
                 },
             );
-            tracing::warn!(service = %shared.name, view = name, attempts = attempts.1, error = ?failure.message, "a view is held up");
-            shared.stalls.note_failure(&part(name), &failure);
+            tracing::warn!(service = %shared.service.name, view = name, attempts = attempts.1, error = ?failure.message, "a view is held up");
+            shared.lifecycle.stalls.note_failure(&part(name), &failure);
             match event {
                 Some((event, limit)) if attempts.1 >= limit => given_up.push(event),
                 _ => {
                     tokio::time::sleep(
                         Policy::DEFAULT
-                            .pause(attempts.1, shared.jitter())
+                            .pause(attempts.1, shared.random.jitter())
                             .min(Duration::from_secs(5)),
                     )
                     .await
@@ -354,7 +362,7 @@ impl Follower<'_> {
     ) -> StoreResult<Result<bool, Stall>> {
         let (key, mut session) = (
             Key::view_state(&self.view.stored_name),
-            self.shared.store.session().await?,
+            self.shared.database.store.session().await?,
         );
         let isolation = if self.view.runs_sql() {
             Isolation::AsConfigured
@@ -404,9 +412,9 @@ impl Follower<'_> {
         let (tx, after_commit) = turn.write().await?;
         tx.commit().await?;
         self.at = at;
-        self.shared.stalls.clear(&part(self.name));
+        self.shared.lifecycle.stalls.clear(&part(self.name));
         self.shared.follow_up(after_commit).await;
-        self.shared.wake.folded.notify_waiters();
+        self.shared.view_advanced.notify_waiters();
         Ok(Ok(!swaps))
     }
 }
@@ -419,7 +427,7 @@ async fn clear(shared: &Shared, view: &View, generation: Option<u32>) -> Result<
     tokio::time::sleep(RETIRED_FOR).await;
     let (prefix, mut session) = (
         Key::in_view(&view.stored_name, generation, &[]),
-        shared.store.session().await?,
+        shared.database.store.session().await?,
     );
     loop {
         let keys = Vec::from_iter(
@@ -438,7 +446,10 @@ async fn clear(shared: &Shared, view: &View, generation: Option<u32>) -> Result<
                 .map_err(|failure| Error::new(ErrorKind::StoreUnavailable, failure.message))?;
         }
         records
-            .commit((!shared.passive).then(Row::default), Changes::default())
+            .commit(
+                (!shared.service.is_passive).then(Row::default),
+                Changes::default(),
+            )
             .await?;
         shared.handover.miss();
         if keys.is_empty() {
@@ -447,6 +458,7 @@ async fn clear(shared: &Shared, view: &View, generation: Option<u32>) -> Result<
                 state.retired.retain(|&retired| retired != generation)
             };
             return Ok(shared
+                .database
                 .edit(&Key::view_state(&view.stored_name), forget)
                 .await?);
         }

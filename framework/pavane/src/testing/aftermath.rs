@@ -94,7 +94,13 @@ async fn bring_back_the_past(harness: &Harness) {
             .iter()
             .filter_map(|member| member.ready().pop())
         {
-            if let Some(info) = service.shared.registry.owned.get(saga.kind.as_str()) {
+            if let Some(info) = service
+                .shared
+                .service
+                .registry
+                .owned
+                .get(saga.kind.as_str())
+            {
                 harness.try_cancel(&service, info, &saga.id).await;
             }
         }
@@ -139,6 +145,7 @@ mod tests {
                 .replica("clock")
                 .await
                 .shared
+                .database
                 .store
                 .session()
                 .await

@@ -133,6 +133,7 @@ impl Harness {
             let service = self.server_of(handler).await;
             match service
                 .shared
+                .lifecycle
                 .killed
                 .run_until_cancelled(call(&service))
                 .await
@@ -151,6 +152,7 @@ impl Harness {
     pub(super) async fn try_cancel(&self, owner: &Service, saga: &'static SagaInfo, id: &str) {
         let _ = owner
             .shared
+            .lifecycle
             .killed
             .run_until_cancelled(self.ask_to_cancel(owner, saga, id))
             .await;
@@ -175,6 +177,7 @@ impl Harness {
             let untyped = Untyped::new(&owner, saga);
             let status = owner
                 .shared
+                .lifecycle
                 .killed
                 .run_until_cancelled(untyped.status(id, Duration::ZERO))
                 .await;

@@ -116,8 +116,9 @@ impl Cluster {
             let replicas = member.ready();
             // Each has one task for each of its consumers. Any other is a batch or an outside call.
             let is_busy = |service: &Service| {
-                service.shared.in_flight.len()
-                    > usize::from(!service.shared.passive) + service.shared.foreign.len()
+                service.shared.lifecycle.work_in_flight()
+                    > usize::from(!service.shared.service.is_passive)
+                        + service.shared.service.foreign.len()
             };
             if !member.is_ready() || replicas.iter().any(is_busy) {
                 return None;
@@ -132,20 +133,22 @@ impl Cluster {
     async fn rest_of(&self, service: &Service) -> Option<Duration> {
         let shared = &service.shared;
         let look = async {
-            let mut session = shared.store.session().await.ok()?;
+            let mut session = shared.database.store.session().await.ok()?;
             let (now, due) = session.due(1).await.ok()?;
             let next = due.first().map_or(Timestamp::MAX, |&(_, due)| due);
             (next > now && session.unsent_range().await.ok()?.is_none()).then_some(())?;
             drop(session);
             shared
+                .database
                 .read::<Option<Repair>>(&Repair::key())
                 .await
                 .ok()?
                 .flatten()
                 .is_none()
                 .then_some(())?;
-            for view in shared.registry.views.values() {
+            for view in shared.service.registry.views.values() {
                 let state: ViewState = shared
+                    .database
                     .read(&Key::view_state(&view.stored_name))
                     .await
                     .ok()??;
@@ -165,7 +168,7 @@ impl Cluster {
             }
             Some(next.since(now))
         };
-        shared.killed.run_until_cancelled(look).await?
+        shared.lifecycle.killed.run_until_cancelled(look).await?
     }
 
     /// Jumps ahead. If events expire, it stops on the way, so that none does before the auditors have seen it.
@@ -194,10 +197,11 @@ impl Cluster {
             member.disk.shift.add(micros);
             for Service { shared, .. } in member.ready() {
                 shared
+                    .database
                     .store
                     .database()
-                    .inspect(|_| shared.store.shift().add(micros));
-                shared.wake.scheduler.notify_one();
+                    .inspect(|_| shared.database.store.shift().add(micros));
+                shared.timers.wake();
             }
         }
     }

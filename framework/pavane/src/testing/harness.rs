@@ -143,7 +143,7 @@ impl Harness {
 
     /// Kills the service's replicas, and returns one that has started again.
     pub async fn crash(&self, name: &str) -> Service {
-        self.replica(name).await.shared.killed.cancel();
+        self.replica(name).await.shared.lifecycle.killed.cancel();
         self.replica(name).await
     }
 
@@ -191,9 +191,14 @@ impl Harness {
         loop {
             let members = self.cluster.running();
             let ready = Vec::from_iter(members.iter().flat_map(|member| member.ready()));
-            let servers = ready
-                .iter()
-                .filter(|service| service.shared.registry.handlers.contains_key(handler));
+            let servers = ready.iter().filter(|service| {
+                service
+                    .shared
+                    .service
+                    .registry
+                    .handlers
+                    .contains_key(handler)
+            });
             if let Some(service) = self.cluster.world.pick(servers) {
                 return service.clone();
             }

@@ -59,7 +59,9 @@ pub(crate) struct Replica {
 impl Replica {
     pub fn is_ready(&self) -> bool {
         let shared = &self.service.shared;
-        self.has_started && !shared.killed.is_cancelled() && !shared.stopping.is_cancelled()
+        self.has_started
+            && !shared.lifecycle.killed.is_cancelled()
+            && !shared.lifecycle.is_stopping()
     }
 }
 
@@ -118,7 +120,7 @@ impl Member {
     pub fn is_passive(&self) -> bool {
         self.replicas()
             .iter()
-            .any(|replica| replica.service.shared.passive)
+            .any(|replica| replica.service.shared.service.is_passive)
     }
 
     pub fn kill(&self) {

@@ -83,8 +83,9 @@ impl Probe {
             obligations: obligations.collect(),
         }
     }
-
-    pub fn wrap(self: &Arc<Self>, mode: Mode, inner: Prepared) -> Prepared {
+}
+impl crate::definition::Interceptor for Probe {
+    fn wrap(self: Arc<Self>, mode: Mode, inner: Prepared) -> Prepared {
         let probe = self.clone();
         Prepared::new(inner.keys.clone(), move |cx, sql| {
             Box::pin(async move {

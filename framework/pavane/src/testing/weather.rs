@@ -224,9 +224,7 @@ impl Weather<'_> {
         else {
             return;
         };
-        let leads = |replica: &Replica| {
-            replica.service.shared.standing.lock().leads_until > Some(Instant::now())
-        };
+        let leads = |replica: &Replica| replica.service.shared.membership.lease_end().is_some();
         let Some(leader) = member.replicas().into_iter().find(leads) else {
             return;
         };
@@ -300,7 +298,7 @@ impl Weather<'_> {
             if self.world.one_in(4) {
                 replica.site.killed.cancel();
             }
-            replica.service.shared.stopping.cancel();
+            replica.service.shared.lifecycle.stopping.cancel();
             replica.site.killed.cancelled().await;
             self.lasts(Duration::from_secs(4)).await;
         }
@@ -331,7 +329,7 @@ impl Weather<'_> {
         else {
             return;
         };
-        let registry = &service.shared.registry;
+        let registry = &service.shared.service.registry;
         let steps = registry
             .participants
             .values()

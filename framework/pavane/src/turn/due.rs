@@ -28,7 +28,7 @@ impl Turn<'_> {
         };
         match result {
             Err(problem @ (StoreError::Damaged(_) | StoreError::Newer(_))) => {
-                tracing::error!(service = %self.shared.name, "a record that is due is left as it is: {problem}");
+                tracing::error!(service = %self.shared.service.name, "a record that is due is left as it is: {problem}");
                 self.records.postpone(key, self.now() + LOOK_AGAIN);
                 Ok(())
             }

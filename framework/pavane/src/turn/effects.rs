@@ -52,7 +52,7 @@ impl Turn<'_> {
     }
 
     fn check(&mut self, cx: &Context, answer: Option<&Payload>) -> Result<()> {
-        let (registry, effects) = (&self.shared.registry, &cx.effects);
+        let (registry, effects) = (&self.shared.service.registry, &cx.effects);
         if let Some(timer) = effects
             .timers
             .iter()
@@ -66,11 +66,11 @@ impl Turn<'_> {
         effects
             .starts
             .iter()
-            .try_for_each(|start| self.shared.check_owns(start.saga))?;
+            .try_for_each(|start| self.shared.service.check_owns(start.saga))?;
         effects
             .finishes
             .iter()
-            .try_for_each(|finish| self.shared.check_waits(&finish.handler))?;
+            .try_for_each(|finish| self.shared.service.check_waits(&finish.handler))?;
 
         let events = effects
             .events
@@ -147,7 +147,7 @@ impl Turn<'_> {
             self.task(finish.key(), Act::Finish(finish));
         }
         for message in effects.messages {
-            let handler = self.shared.registry.handlers[plain::PUBLISH].clone();
+            let handler = self.shared.service.registry.handlers[plain::PUBLISH].clone();
             let event = Arc::new(self.envelope(origin, message));
             self.task(
                 Key::inbox(event.id, plain::PUBLISH),
@@ -165,7 +165,7 @@ impl Turn<'_> {
             self.say(
                 origin,
                 Signal::Cancel(Cause::Requested {
-                    by: self.shared.name.to_string(),
+                    by: self.shared.service.name.to_string(),
                     why,
                 }),
                 None,

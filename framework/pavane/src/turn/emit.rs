@@ -22,7 +22,7 @@ impl Turn<'_> {
     pub(super) fn envelope(&mut self, origin: &Origin, payload: Payload) -> Envelope {
         let event = Envelope::new(
             self.mint_id(),
-            self.shared.name.clone(),
+            self.shared.service.name.clone(),
             self.now(),
             payload,
         );
@@ -36,7 +36,7 @@ impl Turn<'_> {
 
     fn own(&self, topic: Topic<'_>, body: &impl Serialize) -> Payload {
         Payload::new(
-            topic.name(&self.shared.name),
+            topic.name(&self.shared.service.name),
             Json::of(body).expect("Pavane's own events always encode"),
         )
     }

@@ -5,12 +5,12 @@ use pavane_protocol::{Cause, ForwardResult, HandlerFailure, Notice, Phase, Role,
 use super::work::parked_key;
 use super::{Turn, timer};
 use crate::Failure;
+use crate::flaw::Flaw;
 use crate::handler::outcome::{Severity, cut_short};
 use crate::handler::registry::Handler;
 use crate::handler::spec::Policy;
 use crate::record::key::Key;
 use crate::record::{Job, JobState, Work};
-use crate::shared::Flaw;
 
 impl Turn<'_> {
     pub(super) fn fail(&mut self, key: &Key, mut work: Work, phase: Phase, failure: Failure) {
@@ -45,7 +45,7 @@ impl Turn<'_> {
         });
         let saga = work.origin.saga.as_ref().map(|saga| saga.id.as_str());
         if asked_pause.is_none() || is_first_failure {
-            tracing::warn!(service = %self.shared.name, handler = %work.handler, %phase, saga, attempts, error = ?failure.message, "an attempt failed");
+            tracing::warn!(service = %self.shared.service.name, handler = %work.handler, %phase, saga, attempts, error = ?failure.message, "an attempt failed");
         }
 
         let policy = part.as_ref().map_or(&Policy::PUT_OFF, |(handler, _)| {
@@ -75,7 +75,9 @@ impl Turn<'_> {
         } else if let Some(pause) = asked_pause {
             work.set(
                 phase,
-                JobState::Later(self.now() + pause.mul_f64(1.0 + self.shared.jitter() / 5.0)),
+                JobState::Later(
+                    self.now() + pause.mul_f64(1.0 + self.shared.random.jitter() / 5.0),
+                ),
             );
             if is_first_failure {
                 let trouble = HandlerFailure {
@@ -88,7 +90,7 @@ impl Turn<'_> {
         } else {
             work.set(
                 phase,
-                JobState::Later(self.now() + policy.pause(attempts, self.shared.jitter())),
+                JobState::Later(self.now() + policy.pause(attempts, self.shared.random.jitter())),
             );
             if attempts <= Policy::DEFAULT.attempts || attempts.is_power_of_two() {
                 self.notify(
@@ -110,7 +112,7 @@ impl Turn<'_> {
         role: &Role,
         error: String,
     ) {
-        if work.step.may_reject(role) || self.shared.has(Flaw::RejectsPastPivot) {
+        if work.step.may_reject(role) || self.shared.service.has_flaw(Flaw::RejectsPastPivot) {
             let cause = Cause::Failed {
                 step: handler.step.clone(),
                 error,
@@ -149,7 +151,7 @@ impl Turn<'_> {
         });
         let trouble = trouble(key, work, phase, step);
         let saga = work.origin.saga.as_ref().map(|saga| saga.id.as_str());
-        tracing::error!(service = %self.shared.name, handler = %work.handler, %phase, saga, error = ?trouble.error, "work is parked");
+        tracing::error!(service = %self.shared.service.name, handler = %work.handler, %phase, saga, error = ?trouble.error, "work is parked");
         let parked = self.notify(&work.origin, &Notice::Parked(trouble));
         work.set(phase, JobState::Parked(parked));
         self.records.mint(parked_key(parked));

@@ -61,6 +61,7 @@ impl Turn<'_> {
     async fn work_for_early_result(&mut self, finishing: &Finishing) -> StoreResult<Work> {
         let handlers = self
             .shared
+            .service
             .registry
             .participants
             .get(finishing.kind)
@@ -74,7 +75,7 @@ impl Turn<'_> {
             latest: self.now(),
             ..Work::default()
         };
-        let handler = &self.shared.registry.handlers[&finishing.handler];
+        let handler = &self.shared.service.registry.handlers[&finishing.handler];
         for key in keys {
             // One that may be forgotten, or knows of an abort, cannot vouch for this step's still being open.
             if let Some(other) = self.records.get::<Work>(&key)?

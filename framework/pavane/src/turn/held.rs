@@ -20,7 +20,7 @@ impl Turn<'_> {
         }
         // An order that was parked could be carried out long after its operator has given up on it.
         if let Ok(event) = held.event()
-            && event.topic() == Topic::OperatorCommand(&self.shared.name)
+            && event.topic() == Topic::OperatorCommand(&self.shared.service.name)
         {
             // The order's own mark also keeps a build that can read it from carrying it out after this refusal.
             let mark = Key::inbox(event.id, plain::ORDER);

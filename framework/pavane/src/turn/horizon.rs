@@ -19,13 +19,13 @@ fn key() -> Key {
 
 /// Events from before this time may have been forgotten.
 pub(crate) async fn forgotten_up_to(shared: &Shared) -> StoreResult<Timestamp> {
-    Ok(shared.read(&key()).await?.unwrap_or_default())
+    Ok(shared.database.read(&key()).await?.unwrap_or_default())
 }
 
 impl Turn<'_> {
     /// When a record of something that happened at `time` can go.
     pub(super) fn expiry(&self, time: Timestamp) -> Timestamp {
-        time + self.shared.config.horizon
+        time + self.shared.service.config.horizon
     }
 
     /// Deletes a mark or an answer that is due, unless the horizon has been raised since it was written.
@@ -33,7 +33,7 @@ impl Turn<'_> {
         let Some((version, _)) = self.records.raw(key) else {
             return;
         };
-        let horizon = self.shared.config.horizon;
+        let horizon = self.shared.service.config.horizon;
         let written = version.time();
         // A version is taken a little after the time that its turn goes by.
         let slack = (horizon / 8).min(Duration::from_secs(60));
@@ -58,7 +58,7 @@ impl Turn<'_> {
         let Some(time) = self.forgotten_up_to.take() else {
             return Ok(());
         };
-        if time > self.shared.standing.lock().forgotten_up_to {
+        if time > self.shared.history.watermarks().stored {
             self.load(vec![key()]).await?;
             let stored: Timestamp = self.records.get(&key())?.unwrap_or_default();
             self.records.put(&key(), &stored.max(time), None);

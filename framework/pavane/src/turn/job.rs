@@ -14,12 +14,12 @@ use crate::handler::context::Effects;
 use crate::handler::outcome::Severity;
 use crate::handler::registry::Handler;
 use crate::handler::spec::{Answer, Method, Mode, Prepared};
-use crate::handles::gate::{Room, Urgency};
 use crate::metrics::Measure;
 use crate::record::key::{Key, Tag};
 use crate::record::{Claim, Job, JobState, Work};
 use crate::store::StoreResult;
 use crate::tasks::calls::{Launch, OutsideCall};
+use crate::turn::gate::{Room, Urgency};
 use crate::{Call, Context, Error, Failure, Result, model::trace};
 
 /// How long a claim lasts unless it is renewed, and so how long a dead replica's calls wait.
@@ -81,7 +81,7 @@ impl Turn<'_> {
             )
             .await?;
         }
-        if self.shared.store.overlaps() {
+        if self.shared.database.store.overlaps() {
             // Or a second copy of an event would run its handler alongside, only to be rolled back.
             let with_sql = jobs.iter().filter(|job| matches!(job.mode, Mode::Sql(_)));
             self.records
@@ -153,9 +153,13 @@ impl Turn<'_> {
         }
         let call = self.call(&work, phase);
         let probed = |prepared| {
-            self.shared.probe.iter().fold(prepared, |prepared, probe| {
-                probe.wrap(method.mode, prepared)
-            })
+            self.shared
+                .service
+                .interceptor
+                .iter()
+                .fold(prepared, |prepared, probe| {
+                    probe.clone().wrap(method.mode, prepared)
+                })
         };
         match method.prepare(&call, &work.payloads).map(probed) {
             Ok(prepared) => Some(Box::new(Ready {
@@ -261,7 +265,7 @@ impl Turn<'_> {
     }
 
     fn claim(&mut self, key: &Key, call: Option<OutsideCall>) -> Claim {
-        let token = self.shared.random();
+        let token = self.shared.random.u64();
         self.after_commit.launches.push(Launch {
             key: key.clone(),
             token,
@@ -270,7 +274,7 @@ impl Turn<'_> {
         });
         Claim {
             token,
-            holder: self.shared.replica.clone(),
+            holder: self.shared.membership.replica.clone(),
             since: self.now(),
             until: self.now() + CLAIM,
         }
@@ -358,7 +362,7 @@ impl Turn<'_> {
         payloads: &[pavane_protocol::Payload],
     ) -> StoreResult<Result<Answer>> {
         let (span, began) = (
-            trace::enter(&self.shared.name, &mut cx.call),
+            trace::enter(&self.shared.service.name, &mut cx.call),
             std::time::Instant::now(),
         );
         let result = match mode {
@@ -479,7 +483,7 @@ impl Turn<'_> {
         result: Result<Answer>,
     ) -> StoreResult<()> {
         let phase = cx.call.phase;
-        if let Some(handler) = self.shared.registry.handlers.get(&work.handler)
+        if let Some(handler) = self.shared.service.registry.handlers.get(&work.handler)
             && phase == Phase::Forward
             && result.is_ok()
         {

@@ -9,6 +9,7 @@ mod effects;
 mod emit;
 mod failure;
 mod finish;
+pub mod gate;
 mod held;
 mod horizon;
 pub mod input;
@@ -17,6 +18,7 @@ mod job;
 pub mod lock_plan;
 mod operator;
 mod owner;
+pub mod pace;
 pub mod records;
 pub mod replay_lock;
 mod route;
@@ -39,13 +41,13 @@ pub(crate) use self::operator::Replays;
 use self::records::{Records, Written};
 use self::sql::SqlRuns;
 pub(crate) use self::sql::answer_hash;
-use crate::handles::durable::Commit;
-use crate::handles::gate::Urgency;
+
 use crate::record::key::Key;
 use crate::record::{Redo, Row};
 use crate::shared::Shared;
 use crate::store::{Changes, StoreResult, Tx};
 use crate::tasks::calls::Launch;
+use crate::turn::gate::Urgency;
 
 struct Task {
     key: Key,
@@ -95,17 +97,24 @@ pub(crate) struct AfterCommit {
     pub expired: usize,
     pub measures: Vec<crate::metrics::Measure>,
     pub written: Written,
-    /// See [`Standing::comparisons`](crate::shared::Standing::comparisons). It is set by the turn's first read.
-    comparisons: Option<u64>,
+    generation: Option<u64>,
     /// Held until the turn has committed.
     replay_lock: Option<tokio::sync::OwnedMutexGuard<()>>,
 }
 
+/// What the outcome of a turn rests on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Commit {
+    Wrote(pavane_protocol::Version),
+    Read { generation: u64 },
+    Nothing,
+}
+
 impl AfterCommit {
     pub fn commit(&self) -> Commit {
-        match (&self.written.row, self.comparisons) {
+        match (&self.written.row, self.generation) {
             (Some(row), _) => Commit::Wrote(row.log.id),
-            (None, Some(comparisons)) => Commit::Read { comparisons },
+            (None, Some(generation)) => Commit::Read { generation },
             (None, None) => Commit::Nothing,
         }
     }
@@ -115,12 +124,12 @@ impl<'t> Turn<'t> {
     pub fn new(shared: &'t Arc<Shared>, tx: Box<dyn Tx + 't>) -> Self {
         let records = Records::new(tx);
         let mut sql = SqlRuns::default();
-        sql.takes_one = !shared.store.can_share_turns();
+        sql.takes_one = !shared.database.store.can_share_turns();
         Self {
             shared,
             records,
             began: tokio::time::Instant::now(),
-            detached: shared.stopping.is_cancelled(),
+            detached: shared.lifecycle.is_stopping(),
             blame: None,
             sql,
             watermark: Timestamp::default(),
@@ -171,13 +180,14 @@ impl<'t> Turn<'t> {
         let is_first = self.records.epoch.is_none();
         self.records.load(keys).await?;
         if is_first {
-            let standing = self.shared.standing.lock();
-            self.watermark = standing
-                .watermark
-                .max(self.now() - self.shared.config.horizon);
-            self.after_commit.comparisons = Some(standing.comparisons);
-            drop(standing);
-            self.shared.check_epoch(self.records.epoch)?;
+            self.after_commit.generation = Some(
+                self.shared
+                    .database
+                    .verification
+                    .check(self.records.epoch)?,
+            );
+            let watermark = self.shared.history.watermarks().effective;
+            self.watermark = watermark.max(self.now() - self.shared.service.config.horizon);
         }
         Ok(())
     }
@@ -253,7 +263,10 @@ impl<'t> Turn<'t> {
         };
         self.after_commit.written = self
             .records
-            .write((!self.shared.passive).then_some(row), Changes::default())
+            .write(
+                (!self.shared.service.is_passive).then_some(row),
+                Changes::default(),
+            )
             .await?;
         Ok((self.records.tx, self.after_commit))
     }
@@ -276,7 +289,7 @@ impl<'t> Turn<'t> {
     }
 
     fn mint_id(&mut self) -> EventId {
-        EventId(self.records.next_version().uuid(self.shared.random()))
+        EventId(self.records.next_version().uuid(self.shared.random.u64()))
     }
 }
 

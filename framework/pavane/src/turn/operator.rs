@@ -104,7 +104,7 @@ impl Turn<'_> {
             Ok(done) => (Ok(cut_short(done.account)), done.intervention),
             Err(refusal) => (Err(cut_short(refusal)), None),
         };
-        tracing::info!(service = %self.shared.name, ?by, ?why, ?result, "an operator's order");
+        tracing::info!(service = %self.shared.service.name, ?by, ?why, ?result, "an operator's order");
         self.notify(
             origin,
             &Notice::CommandAnswered {
@@ -175,7 +175,7 @@ impl Turn<'_> {
         let key = Key::owner(kind, id);
         self.load(vec![key.clone()]).await?;
         let (Some(&saga), Some(record)) = (
-            self.shared.registry.owned.get(kind),
+            self.shared.service.registry.owned.get(kind),
             self.records.get::<SagaRecord>(&key)?,
         ) else {
             return Ok(Err(format!("this service has no {kind} {id:?}")));
@@ -210,7 +210,7 @@ impl Turn<'_> {
         name: &str,
         edit: impl FnOnce(&mut ViewState, u32),
     ) -> StoreResult<Answer> {
-        let Some(view) = self.shared.registry.views.get(name) else {
+        let Some(view) = self.shared.service.registry.views.get(name) else {
             return Ok(Err(format!("there is no view `{name}`")));
         };
         let key = Key::view_state(&view.stored_name);
@@ -229,6 +229,7 @@ impl Turn<'_> {
     ) -> StoreResult<Answer> {
         if self
             .shared
+            .service
             .registry
             .handlers
             .get(&handler)

@@ -10,12 +10,12 @@ use pavane_protocol::{
 use super::Turn;
 use super::input::{Act, Cancel, Reply, Start};
 use crate::Error;
+use crate::flaw::Flaw;
 use crate::handler::call::Origin;
 use crate::metrics::Measure;
 use crate::model::saga::handler_name;
 use crate::record::key::{Key, Tag};
 use crate::record::{SagaRecord, Work};
-use crate::shared::Flaw;
 use crate::store::StoreResult;
 
 /// A saga that is open for this long gets a record by which the oldest can be found. Most never do.
@@ -118,7 +118,7 @@ impl Turn<'_> {
         } else {
             start.saga.plan()
         };
-        let (now, patience) = (self.now(), self.shared.config.overdue_after);
+        let (now, patience) = (self.now(), self.shared.service.config.overdue_after);
         let deadline = start
             .deadline
             .filter(|_| !plan.is_irrevocable())
@@ -157,7 +157,7 @@ impl Turn<'_> {
             record
                 .owner
                 .abort_before_start(&record.saga.plan, cause, now, &mut says);
-            if self.shared.has(Flaw::UnknownIsAborted) {
+            if self.shared.service.has_flaw(Flaw::UnknownIsAborted) {
                 self.pass_on(key, record, says, None);
                 return Ok(Cancellation::Aborted);
             }
@@ -233,7 +233,7 @@ impl Turn<'_> {
         let mut says = Vec::new();
         #[cfg(feature = "testing")]
         if let (Signal::Rejected { cause, .. }, true) =
-            (signal, self.shared.has(Flaw::RejectsPastPivot))
+            (signal, self.shared.service.has_flaw(Flaw::RejectsPastPivot))
         {
             record
                 .owner
@@ -366,7 +366,7 @@ impl Turn<'_> {
         if record.owner.verdict().is_some() && record.ended.is_none() {
             record
                 .remind_at
-                .get_or_insert(self.now() + self.shared.config.outbox_retention / 2);
+                .get_or_insert(self.now() + self.shared.service.config.outbox_retention / 2);
         }
         self.save_saga(key, &record);
     }

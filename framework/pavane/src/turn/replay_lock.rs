@@ -39,7 +39,7 @@ impl Turn<'_> {
     /// Tells whether the turn may run `replayable` handlers.
     pub(super) async fn take_replay_lock(&mut self) -> StoreResult<bool> {
         // A store with one writer needs no lock, and a caller's transaction cannot be redone anyway.
-        if !self.shared.store.overlaps()
+        if !self.shared.database.store.overlaps()
             || self.sql.is_joined
             || self.after_commit.replay_lock.is_some()
         {

@@ -21,7 +21,7 @@ impl Turn<'_> {
         let event = &arrival.event;
         let routed = match event.topic() {
             Topic::OperatorCommand(service)
-                if service == self.shared.name && arrival.only.is_none() =>
+                if service == self.shared.service.name && arrival.only.is_none() =>
             {
                 let act = |order: OperatorCommand| Act::OperatorCommand(event.clone(), order);
                 event
@@ -52,7 +52,7 @@ impl Turn<'_> {
                 .map_err(|error| error.to_string()),
         };
         if let Err(error) = routed {
-            let message = Message::of(&self.shared.config.namespace, event);
+            let message = Message::of(&self.shared.service.config.namespace, event);
             self.task(
                 Key::inbox(event.id, plain::HELD),
                 Act::Hold(Held::unreadable(&message, event.time), error),
@@ -63,6 +63,7 @@ impl Turn<'_> {
     pub(super) fn route_forgotten(&mut self, kind: &str, runs: &[RunId]) {
         for handler in self
             .shared
+            .service
             .registry
             .participants
             .get(kind)
@@ -75,7 +76,7 @@ impl Turn<'_> {
     }
 
     fn route_event(&mut self, arrival: &Arrival, signal: Option<Signal>) {
-        let (registry, event) = (&self.shared.registry, &arrival.event);
+        let (registry, event) = (&self.shared.service.registry, &arrival.event);
         if let Some(saga) = &event.saga {
             for handler in registry
                 .participants
@@ -111,7 +112,7 @@ impl Turn<'_> {
 
     fn invite(&mut self, key: Key, handler: &Arc<Handler>, arrival: &Arrival) {
         // A handler that is added to a running service starts with the events from then on.
-        let is_new = || self.shared.since(&handler.name) <= arrival.event.time;
+        let is_new = || self.shared.history.first_seen(&handler.name) <= arrival.event.time;
         if arrival
             .only
             .as_ref()
@@ -129,6 +130,7 @@ impl Turn<'_> {
         self.route_to_former_handlers(saga, &verdict);
         for handler in self
             .shared
+            .service
             .registry
             .participants
             .get(saga.kind.as_str())
@@ -150,13 +152,12 @@ impl Turn<'_> {
         let is_former = |name: &&Name| {
             name.strip_prefix(saga.kind.as_str())
                 .is_some_and(|rest| rest.starts_with(['.', ':']))
-                && !self.shared.registry.handlers.contains_key(*name)
+                && !self.shared.service.registry.handlers.contains_key(*name)
         };
         let former = Vec::from_iter(
             self.shared
-                .standing
-                .lock()
-                .since
+                .history
+                .all_first_seen()
                 .keys()
                 .filter(is_former)
                 .cloned(),
@@ -168,7 +169,7 @@ impl Turn<'_> {
 
     /// Routes by the plan that the event carries, so a saga keeps its plan through any deploy.
     pub(super) fn route_signal(&mut self, arrival: &Arrival, signal: Signal) {
-        let (registry, Some(saga)) = (&self.shared.registry, &arrival.event.saga) else {
+        let (registry, Some(saga)) = (&self.shared.service.registry, &arrival.event.saga) else {
             return;
         };
         for handler in registry

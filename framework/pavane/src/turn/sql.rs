@@ -10,7 +10,7 @@ use crate::handler::registry::Handler;
 use crate::handler::spec::{Answer, Prepared};
 use crate::record::{self, Redo, Replay};
 use crate::store::{Fate, SHARED_TURN, STALLED_TURN, StoreError, StoreResult, Waits};
-use crate::tasks::committer::pace::MOST_HANDLERS;
+use crate::turn::pace::MOST_HANDLERS;
 use crate::{Context, Failure, Result};
 
 const WENT_ON: &str = "the handler went on after a statement of its own had failed";
@@ -63,7 +63,7 @@ impl Turn<'_> {
     pub fn set_joined(&mut self) {
         self.detached = true;
         self.sql.is_joined = true;
-        self.sql.takes_one = self.shared.store.overlaps();
+        self.sql.takes_one = self.shared.database.store.overlaps();
     }
 
     /// In a shared turn, a failure that is a `Conflict` or `Crowded` is no attempt, and the job is to run in another turn.
@@ -79,7 +79,7 @@ impl Turn<'_> {
         }
         let policy = &handler.spec.policy;
         let (waits, limit) = match (self.sql.is_shared, self.sql.count) {
-            (false, _) if !self.shared.store.overlaps() => {
+            (false, _) if !self.shared.database.store.overlaps() => {
                 (Waits::Freely, policy.timeout.min(STALLED_TURN))
             }
             (false, _) => (Waits::Freely, policy.timeout),

@@ -51,7 +51,7 @@ impl Turn<'_> {
                         .map(|job| job.error.clone());
                     self.drop_job(key, &mut replaced);
                     if let Some(error) = failed {
-                        let orphan = orphan_key(self.shared.random());
+                        let orphan = orphan_key(self.shared.random.u64());
                         let error = format!(
                             "its timer was changed after a call that may have had its effect: {error}"
                         );

@@ -58,7 +58,9 @@ impl Turn<'_> {
             }
             count += chunk.len();
             if began.elapsed() >= LONG_ENOUGH
-                || self.sql.is_over_for_view(self.shared.store.overlaps())
+                || self
+                    .sql
+                    .is_over_for_view(self.shared.database.store.overlaps())
             {
                 break;
             }

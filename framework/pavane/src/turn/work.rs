@@ -247,7 +247,7 @@ impl Turn<'_> {
                 ..
             }) => {
                 // Work that fell due before this process started may be what ended the last one.
-                let trusted = attempts == 0 && !self.shared.may_have_crashed_on(due);
+                let trusted = attempts == 0 && !self.shared.membership.may_have_crashed_on(due);
                 work.set(phase, JobState::Ready { trusted });
                 self.touch(key, work, false);
             }
@@ -296,7 +296,7 @@ impl Turn<'_> {
 
     /// The work's handler and its role, if this build has the one and the work knows the other.
     pub(super) fn part(&self, work: &Work) -> Option<(std::sync::Arc<Handler>, Role)> {
-        let handler = self.shared.registry.handlers.get(&work.handler)?;
+        let handler = self.shared.service.registry.handlers.get(&work.handler)?;
         Some((
             handler.clone(),
             handler.role(work.origin.saga.as_ref(), work.owes)?,
@@ -314,7 +314,14 @@ impl Turn<'_> {
                 .is_none_or(|job| matches!(job.state, JobState::Ready { .. }))
         };
         let Some((handler, role)) = self.part(&work) else {
-            if !self.shared.registry.handlers.contains_key(&work.handler) && is_ready(&work) {
+            if !self
+                .shared
+                .service
+                .registry
+                .handlers
+                .contains_key(&work.handler)
+                && is_ready(&work)
+            {
                 let phase = work.job.as_ref().map_or(Phase::Forward, |job| job.phase);
                 let unknown =
                     Failure::newer(format_args!("this build has no handler `{}`", work.handler));
@@ -454,7 +461,7 @@ impl Turn<'_> {
                 &Notice::Unparked(parked),
             );
             self.task(parked_key(parked), Act::Forget);
-            tracing::info!(service = %self.shared.name, ?key, "parked work is released");
+            tracing::info!(service = %self.shared.service.name, ?key, "parked work is released");
         }
     }
 }

@@ -261,7 +261,12 @@ pub async fn serve_with(
     let shared = &service.shared;
     tokio::join!(
         service.stopped(),
-        serve_within(listener, routes, shared.config.http, shared.killed.clone())
+        serve_within(
+            listener,
+            routes,
+            shared.service.config.http,
+            shared.lifecycle.killed.clone()
+        )
     )
     .0
 }

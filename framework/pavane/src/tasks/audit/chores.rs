@@ -34,7 +34,7 @@ async fn prune(
     needed: Option<Version>,
     now: Timestamp,
 ) -> Result<(), Error> {
-    let retention = shared.config.outbox_retention;
+    let retention = shared.service.config.outbox_retention;
     let settled = audit
         .checkpoints
         .iter()
@@ -45,6 +45,7 @@ async fn prune(
         let sequence = settled.sequence.max(1);
         let began = tokio::time::Instant::now();
         while shared
+            .database
             .store
             .session()
             .await?
@@ -59,7 +60,11 @@ async fn prune(
 
 /// Carries out the first replay that is waiting.
 async fn replay(shared: &Shared) -> Result<(), Error> {
-    let replays: Replays = shared.read(&Replays::key()).await?.unwrap_or_default();
+    let replays: Replays = shared
+        .database
+        .read(&Replays::key())
+        .await?
+        .unwrap_or_default();
     let Some(replay) = replays.0.first() else {
         return Ok(());
     };
@@ -81,7 +86,7 @@ async fn replay(shared: &Shared) -> Result<(), Error> {
             }
         }
         if !inputs.is_empty() {
-            shared.submit_all_durably(inputs).await?;
+            shared.turns.submit_all_durably(inputs).await?;
         }
     }
     let strike_off = |replays: &mut Replays, _, _| {
@@ -90,5 +95,5 @@ async fn replay(shared: &Shared) -> Result<(), Error> {
             replays.0.remove(0);
         }
     };
-    Ok(shared.edit(&Replays::key(), strike_off).await?)
+    Ok(shared.database.edit(&Replays::key(), strike_off).await?)
 }

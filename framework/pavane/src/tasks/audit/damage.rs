@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 use super::notices;
 use crate::Error;
 use crate::bus::{Message, Start, Stored, Stream, StreamState};
-use crate::handles::durable::Commit;
 use crate::record::Row;
 use crate::shared::Shared;
 use crate::store::Changes;
+use crate::turn::Commit;
 use crate::turn::records::Records;
 
 const TOPIC: Topic<'static> = Topic::Notice("missing");
@@ -103,9 +103,9 @@ impl Gaps {
                 .iter()
                 .map(|gap| gap.sequences.clone().into_inner()),
         );
-        tracing::warn!(service = %shared.name, ?missing, "the stream cannot deliver some events, which are asked for again");
+        tracing::warn!(service = %shared.service.name, ?missing, "the stream cannot deliver some events, which are asked for again");
         ask(shared, &Request { missing }, now).await?;
-        if broker_time.since(oldest.before) > shared.config.outbox_retention {
+        if broker_time.since(oldest.before) > shared.service.config.outbox_retention {
             notices::damaged(shared, &oldest.sequences, oldest.before, now).await?;
         }
         Ok(())
@@ -115,23 +115,24 @@ impl Gaps {
 /// Publishes a request through the outbox, so that it is put back if the stream loses it too.
 async fn ask(shared: &Shared, request: &Request, now: Timestamp) -> Result<(), Error> {
     let payload = Payload::new(
-        TOPIC.name(&shared.name),
+        TOPIC.name(&shared.service.name),
         Json::of(request).expect("numbers always encode"),
     );
-    let id = EventId(pavane_protocol::Version::at(now).uuid(shared.random()));
+    let id = EventId(pavane_protocol::Version::at(now).uuid(shared.random.u64()));
     let row = Row {
-        events: vec![Envelope::new(id, shared.name.clone(), now, payload).into()],
+        events: vec![Envelope::new(id, shared.service.name.clone(), now, payload).into()],
         ..Row::default()
     };
-    let mut session = shared.store.session().await?;
+    let mut session = shared.database.store.session().await?;
     let mut records = Records::new(session.begin().await?);
     records.load(Vec::new()).await?;
-    shared.check_epoch(records.epoch)?;
+    shared.database.verification.check(records.epoch)?;
     let written = records.commit(Some(row), Changes::default()).await?;
     drop(session);
     shared.handover.miss();
     shared
-        .durable(written.row.map(|row| Commit::Wrote(row.log.id)))
+        .durability
+        .until_durable(written.row.map(|row| Commit::Wrote(row.log.id)))
         .await
 }
 
@@ -141,7 +142,7 @@ pub(super) async fn asked_for(
     mut after: u64,
     last: u64,
 ) -> Result<Vec<RangeInclusive<u64>>, Error> {
-    let filter = Message::subject_of(&shared.config.namespace, &TOPIC.filter());
+    let filter = Message::subject_of(&shared.service.config.namespace, &TOPIC.filter());
     let mut asked = Vec::new();
     while after < last
         && let Some(stored) = shared

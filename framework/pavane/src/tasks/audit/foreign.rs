@@ -14,7 +14,7 @@ use super::scan::Scan;
 use super::skipped::acknowledged_to;
 use super::{DISTRUST, ROUND, notices, writes};
 use crate::bus::{ConsumerState, Retention, Start, Stored, StreamState, Subscription};
-use crate::model::foreign::{Foreign, IdRule};
+use crate::foreign::{Foreign, IdRule};
 use crate::record::key::{Key, Tag};
 use crate::shared::Shared;
 use crate::turn::input::{Arrival, Input, Manner};
@@ -30,6 +30,7 @@ struct Reader {
 /// This build's readers of a subscription.
 fn readers(shared: &Shared, foreign: &Foreign) -> Vec<Reader> {
     let handlers = shared
+        .service
         .registry
         .reactions
         .get(foreign.event.name)
@@ -115,7 +116,7 @@ impl Progress {
 /// hold up the start: the consumer waits for it, and the auditor then does the rest.
 pub(crate) async fn prepare(shared: &Shared, foreign: &Foreign) -> Result<(), Error> {
     let key = Progress::key(foreign);
-    let progress: Progress = shared.read(&key).await?.unwrap_or_default();
+    let progress: Progress = shared.database.read(&key).await?.unwrap_or_default();
     match look(
         shared,
         foreign,
@@ -128,7 +129,7 @@ pub(crate) async fn prepare(shared: &Shared, foreign: &Foreign) -> Result<(), Er
             let enrol = |stored: &mut Progress, _, _| {
                 stored.enrol(&readers, foreign.id_rule(), &consumer, &state)
             };
-            shared.edit(&key, enrol).await?;
+            shared.database.edit(&key, enrol).await?;
             foreign.note_position_is_stored();
         }
         Err(Error::Broker(_)) if progress.is_audited() => foreign.note_position_is_stored(),
@@ -148,7 +149,7 @@ async fn look(
     // A stream that was not there to be refused at the start stops the service now.
     foreign
         .check_stream(&state)
-        .inspect_err(|refusal| shared.fail(refusal.clone()))?;
+        .inspect_err(|refusal| shared.lifecycle.fail(refusal.clone()))?;
     Ok((state, shared.bus.subscribe(subscription).await?))
 }
 
@@ -156,6 +157,7 @@ pub(super) async fn run(shared: &Shared, foreign: &Foreign) {
     let part = format!("auditor of `{}`", foreign.name());
     let rounds = || async {
         let saved: Progress = shared
+            .database
             .read(&Progress::key(foreign))
             .await?
             .unwrap_or_default();
@@ -174,11 +176,11 @@ pub(super) async fn run(shared: &Shared, foreign: &Foreign) {
         };
         loop {
             auditor.round().await?;
-            shared.stalls.clear(&part);
+            shared.lifecycle.stalls.clear(&part);
             tokio::time::sleep(ROUND).await;
         }
     };
-    shared.supervise(&part, rounds).await;
+    shared.lifecycle.supervisor(&part).supervise(rounds).await;
 }
 
 struct Auditor<'a> {
@@ -208,7 +210,7 @@ impl Auditor<'_> {
         }
         let readers = readers(shared, foreign);
         progress.enrol(&readers, foreign.id_rule(), &consumer, &state);
-        if shared.standing.lock().is_mixed {
+        if shared.membership.has_mixed_builds() {
             self.distrusted_until = Instant::now() + DISTRUST;
         }
         let is_trusted = !self.is_first
@@ -312,7 +314,7 @@ impl Auditor<'_> {
         {
             return Ok(());
         }
-        let now = self.shared.standing.lock().store_time;
+        let now = self.shared.membership.store_time();
         let sequences = read_to + 1..=state.first - 1;
         notices::foreign_left_unread(self.shared, &self.foreign.name(), sequences, created, now)
             .await
@@ -360,7 +362,7 @@ impl Auditor<'_> {
                     && stored.sequence <= consumer.acknowledged;
                 let manner = if was_taken {
                     Manner::History
-                } else if shared.may_have_crashed_on(stored.time) {
+                } else if shared.membership.may_have_crashed_on(stored.time) {
                     Manner::Suspect
                 } else {
                     Manner::Usual
@@ -384,7 +386,7 @@ impl Auditor<'_> {
                 }
             }
             if !inputs.is_empty() {
-                shared.submit_all_durably(inputs).await?;
+                shared.turns.submit_all_durably(inputs).await?;
             }
         }
         Ok(())
@@ -404,6 +406,7 @@ impl Auditor<'_> {
         let keys = Vec::from_iter(ids.into_iter().map(|id| Key::inbox(id, handler)));
         Ok(!self
             .shared
+            .database
             .store
             .session()
             .await?
@@ -425,6 +428,7 @@ impl Auditor<'_> {
         };
         if !self
             .shared
+            .database
             .edit(&Progress::key(self.foreign), replace)
             .await?
         {

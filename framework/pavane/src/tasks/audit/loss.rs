@@ -34,7 +34,7 @@ pub(super) async fn find(
 ) -> Result<Option<Loss>, Error> {
     let unreadable = damage::asked_for(shared, audit.newest().sequence, state.last).await?;
     let mut removed = Vec::from_iter(unreadable.iter().map(|sequences| *sequences.start()));
-    if has_lost_head(audit, state, shared.config.outbox_retention, now) {
+    if has_lost_head(audit, state, shared.service.config.outbox_retention, now) {
         removed.push(1);
     } else if state.holes() > audit.holes {
         removed.push(shared.bus.first_hole(state).await?);
@@ -58,7 +58,7 @@ pub(super) async fn find(
     if removed_after.is_some() {
         // The server remembers a removed message's id. If the relay sends that row again, it is told that the event
         // is stored, so such rows must be marked before the search begins.
-        shared.published().await;
+        shared.durability.until_all_published().await;
     }
     shared.save_all_marks().await?;
     let is_certain = removed_after.is_some() || tail.is_some_and(|tail| tail.is_certain);
@@ -133,7 +133,7 @@ pub(super) async fn drop_fallen_checkpoints(
     } else {
         return Ok(());
     };
-    let retention = shared.config.outbox_retention;
+    let retention = shared.service.config.outbox_retention;
     if lost_by.since(caught_up_at) > retention {
         notices::beyond_repair(shared, caught_up_at, lost_by - retention, now).await?;
     }

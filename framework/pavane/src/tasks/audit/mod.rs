@@ -55,11 +55,17 @@ pub(crate) async fn run(shared: &Shared, audited: oneshot::Sender<()>) {
         loop {
             auditor.round(|| drop(audited.lock().take())).await?;
             auditor.repair_until_next_round().await?;
-            shared.stalls.clear("auditor");
+            shared.lifecycle.stalls.clear("auditor");
         }
     };
-    let foreign = join_all(shared.foreign.iter().map(|each| foreign::run(shared, each)));
-    tokio::join!(biased; shared.supervise("auditor", rounds), foreign);
+    let foreign = join_all(
+        shared
+            .service
+            .foreign
+            .iter()
+            .map(|each| foreign::run(shared, each)),
+    );
+    tokio::join!(biased; shared.lifecycle.supervisor("auditor").supervise( rounds), foreign);
 }
 
 struct Auditor<'a> {
@@ -76,8 +82,12 @@ struct Auditor<'a> {
 impl<'a> Auditor<'a> {
     async fn open(shared: &'a Shared) -> Result<Self, Error> {
         let writes = Writes::open(shared).await?;
-        shared.check_epoch(writes.epoch)?;
-        let saved = shared.read(&Audit::key()).await?.unwrap_or_default();
+        shared.database.verification.check(writes.epoch)?;
+        let saved = shared
+            .database
+            .read(&Audit::key())
+            .await?
+            .unwrap_or_default();
         Ok(Self {
             shared,
             writes,
@@ -94,7 +104,7 @@ impl<'a> Auditor<'a> {
             let next_step = self.repairer.due().filter(|&due| due < next_round);
             let is_woken = timeout_at(
                 next_step.unwrap_or(next_round),
-                self.shared.wake.auditor.notified(),
+                self.shared.audit_wanted.notified(),
             )
             .await
             .is_ok();
@@ -107,7 +117,7 @@ impl<'a> Auditor<'a> {
 
     async fn round(&mut self, views_may_start: impl Fn()) -> Result<(), Error> {
         let shared = self.shared;
-        let (now, _) = shared.store.session().await?.due(0).await?;
+        let (now, _) = shared.database.store.session().await?.due(0).await?;
         let mut audit = self.saved.clone();
         audit.forget_times_after(now);
         let subscription = subscription::with_stored_filters(shared).await?;
@@ -132,7 +142,7 @@ impl<'a> Auditor<'a> {
         views_may_start();
 
         let mut read_to = state.last;
-        if !shared.passive {
+        if !shared.service.is_passive {
             self.repairer.conditions = conditions(shared, &state, &consumer, now);
             if let Some(loss) = loss::find(shared, &audit, &state, tail, now).await? {
                 self.repairer.begin(shared, &mut self.writes, loss).await?;
@@ -169,11 +179,11 @@ impl<'a> Auditor<'a> {
             checkpoint,
             &state,
             &consumer,
-            shared.config.outbox_retention,
+            shared.service.config.outbox_retention,
         );
         self.save(audit).await?;
         self.is_first = false;
-        if !shared.passive {
+        if !shared.service.is_passive {
             chores(
                 shared,
                 &self.saved,
@@ -192,7 +202,7 @@ impl<'a> Auditor<'a> {
                 .is_none_or(|at| at.elapsed() >= WARNING_INTERVAL)
         {
             let percent = (100.0 * state.fullness).floor();
-            tracing::warn!(service = %self.shared.name, "the event stream is {percent}% full, and sagas stop when it is full: raise its limit, or lower its `max_age`");
+            tracing::warn!(service = %self.shared.service.name, "the event stream is {percent}% full, and sagas stop when it is full: raise its limit, or lower its `max_age`");
             self.warned_at = Some(Instant::now());
         }
     }
@@ -216,7 +226,7 @@ impl<'a> Auditor<'a> {
         }
         loss::drop_fallen_checkpoints(shared, audit, state, now).await?;
         let standing = audit.newest().sequence;
-        for view in shared.registry.views.values() {
+        for view in shared.service.registry.views.values() {
             let rewind = |view: &mut ViewState| {
                 view.rewind(standing);
                 Ok(())
@@ -252,7 +262,7 @@ async fn look(
     subscription: &Subscription,
 ) -> Result<(ConsumerState, StreamState), Error> {
     let ask = async {
-        let consumer = if shared.passive {
+        let consumer = if shared.service.is_passive {
             ConsumerState::default()
         } else {
             shared.bus.subscribe(subscription).await?
@@ -274,8 +284,8 @@ fn conditions(
 ) -> Conditions {
     let kept_for = state
         .max_age
-        .unwrap_or(shared.config.stream_retention)
-        .min(shared.config.stream_retention);
+        .unwrap_or(shared.service.config.stream_retention)
+        .min(shared.service.config.stream_retention);
     let oldest_row = Version::at(earlier_clock(state, now) - kept_for);
     Conditions {
         now,

@@ -93,14 +93,15 @@ pub(super) async fn foreign_left_unread(
 
 /// A notice is parked once for each `cause`, however many rounds find it.
 async fn park(shared: &Shared, cause: &str, text: String, now: Timestamp) -> Result<(), Error> {
-    if shared.passive {
+    if shared.service.is_passive {
         // It has no turns, and so nowhere to park anything.
-        tracing::error!(service = %shared.name, "{text}");
+        tracing::error!(service = %shared.service.name, "{text}");
         return Ok(());
     }
     let key = Key::inbox(EventId::derived("missed", cause.as_bytes()), plain::HELD);
     let held = Held::unreadable(&Message::plain(String::new(), "", Default::default()), now);
     shared
+        .turns
         .submit_all_durably(vec![Input::Task(key, Act::Hold(held, text))])
         .await
 }

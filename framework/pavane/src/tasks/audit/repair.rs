@@ -122,7 +122,7 @@ pub(super) struct Repairer {
 
 impl Repairer {
     pub async fn open(shared: &Shared) -> Result<Self, Error> {
-        let saved: Option<Repair> = shared.read(&Repair::key()).await?.flatten();
+        let saved: Option<Repair> = shared.database.read(&Repair::key()).await?.flatten();
         Ok(Self {
             repair: saved.clone(),
             saved,
@@ -150,7 +150,13 @@ impl Repairer {
         writes: &mut Writes,
         loss: Loss,
     ) -> Result<(), Error> {
-        let Some((first, newest)) = shared.store.session().await?.sent_range(loss.after).await?
+        let Some((first, newest)) = shared
+            .database
+            .store
+            .session()
+            .await?
+            .sent_range(loss.after)
+            .await?
         else {
             return Ok(());
         };
@@ -307,7 +313,7 @@ impl Repairer {
         if self.repair.is_none() {
             self.published_to = None;
             if let count @ 1.. = std::mem::take(&mut self.count) {
-                tracing::warn!(service = %shared.name, "{count} events were not found in the stream, and were published again");
+                tracing::warn!(service = %shared.service.name, "{count} events were not found in the stream, and were published again");
             }
         }
         Ok(())

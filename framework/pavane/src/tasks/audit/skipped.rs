@@ -45,7 +45,7 @@ pub(super) async fn read(
         .await?;
     }
     let uncovered_after = cover_new_handlers(shared, audit);
-    if shared.standing.lock().is_mixed {
+    if shared.membership.has_mixed_builds() {
         audit.distrust.until = now + DISTRUST;
     }
     let floor = newest.read_to.max(state.first.saturating_sub(1));
@@ -91,8 +91,8 @@ pub(super) async fn read(
         let passed = batch.iter().filter(|stored| stored.sequence <= to);
         let inputs = Vec::from_iter(passed.filter_map(|stored| {
             // An event that was delivered and never acknowledged may be what keeps ending the process.
-            let is_suspect =
-                stored.sequence > consumer.acknowledged && shared.may_have_crashed_on(stored.time);
+            let is_suspect = stored.sequence > consumer.acknowledged
+                && shared.membership.may_have_crashed_on(stored.time);
             input(
                 shared,
                 subscription,
@@ -101,7 +101,7 @@ pub(super) async fn read(
             )
         }));
         if !inputs.is_empty() {
-            shared.submit_all_durably(inputs).await?;
+            shared.turns.submit_all_durably(inputs).await?;
         }
     }
     gaps.report(shared, checked_to, state, now).await?;
@@ -119,6 +119,7 @@ pub(super) async fn read(
 fn cover_new_handlers(shared: &Shared, audit: &mut Audit) -> Option<u64> {
     let mut covered = BTreeSet::new();
     for handler in shared
+        .service
         .registry
         .handlers
         .values()
@@ -133,7 +134,7 @@ fn cover_new_handlers(shared: &Shared, audit: &mut Audit) -> Option<u64> {
     }
     let since = covered
         .difference(&audit.covered)
-        .map(|(handler, _)| shared.since(handler))
+        .map(|(handler, _)| shared.history.first_seen(handler))
         .min();
     audit.covered = covered;
     let since = since?;
@@ -191,7 +192,7 @@ fn input(
 
 /// A saga's events are routed by the plan that they carry, which may name events that this build does not.
 fn is_for(shared: &Shared, event: &Envelope) -> bool {
-    let registry = &shared.registry;
+    let registry = &shared.service.registry;
     event.topic().is_internal()
         || event
             .saga

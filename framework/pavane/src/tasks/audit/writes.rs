@@ -41,7 +41,7 @@ pub(super) fn position_has_changed() -> Error {
 impl Writes {
     /// Begins a series from what the store holds now.
     pub async fn open(shared: &Shared) -> Result<Self, Error> {
-        let mut session = shared.store.session().await?;
+        let mut session = shared.database.store.session().await?;
         let mut records = Records::new(session.begin().await?);
         records.load(vec![Stamp::key()]).await?;
         Ok(Self {
@@ -79,7 +79,7 @@ impl Writes {
         marks: Vec<SentMark>,
         change: impl FnOnce(&mut Records<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut session = shared.store.session().await?;
+        let mut session = shared.database.store.session().await?;
         let mut records = Records::new(session.begin().await?);
         keys.push(Stamp::key());
         records.load(keys).await?;
@@ -88,9 +88,9 @@ impl Writes {
             return Err(position_has_changed());
         }
         change(&mut records)?;
-        let next = Stamp(shared.random());
+        let next = Stamp(shared.random.u64());
         records.put(&Stamp::key(), &next, None);
-        let row = (!shared.passive).then(Row::default);
+        let row = (!shared.service.is_passive).then(Row::default);
         if records
             .commit(
                 row,

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::Request;
 use super::blocked::{Blocked, LONG_WAIT};
+use crate::handles::turns::{Applied, Request, Unapplied};
 use crate::record::key::Key;
 use crate::shared::Shared;
 use crate::store::{Isolation, KeptSession, LogRow, SILENCE, StoreError, StoreResult};
@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub(super) struct Lane {
     shared: Arc<Shared>,
     /// What health calls its work.
-    part: &'static str,
+    supervisor: crate::handles::supervisor::Supervisor,
     isolation: Isolation,
     /// The last attempt reached the database, and then waited in vain for an answer.
     has_timed_out: bool,
@@ -33,8 +33,8 @@ pub(super) struct Lane {
 impl Lane {
     pub fn new(shared: Arc<Shared>, part: &'static str, isolation: Isolation) -> Self {
         Self {
+            supervisor: shared.lifecycle.supervisor(part),
             shared,
-            part,
             isolation,
             has_timed_out: false,
             session: KeptSession::default(),
@@ -131,22 +131,23 @@ impl Lane {
     async fn answer(&mut self, requests: Vec<Request>, mut after_commit: AfterCommit) {
         let replies = std::mem::take(&mut after_commit.replies);
         let commit = after_commit.commit();
-        self.shared.stalls.clear(self.part);
+        self.supervisor.note_progress();
         self.shared.follow_up(after_commit).await;
         for (request, reply) in requests.into_iter().zip(replies) {
-            let _ = request.reply.send(Ok((reply, commit)));
+            let _ = request.reply.send(Ok(Applied { reply, commit }));
         }
     }
 
     fn give_back(&self, requests: Vec<Request>, error: StoreError) {
         let error = Error::from(error);
         if !requests.is_empty() {
-            self.shared.note_failure(self.part, &error);
+            self.supervisor.note_failure(&error);
         }
         for request in requests {
-            let _ = request
-                .reply
-                .send(Err(Box::new((request.input, error.clone()))));
+            let _ = request.reply.send(Err(Box::new(Unapplied {
+                input: request.input,
+                error: error.clone(),
+            })));
         }
     }
 
@@ -178,7 +179,7 @@ impl Lane {
                     plan.restart()
                 }
                 StoreError::Unavailable(_)
-                    if began.elapsed() < PATIENCE && !self.shared.is_drained() =>
+                    if began.elapsed() < PATIENCE && !self.shared.lifecycle.is_drained() =>
                 {
                     plan = LockPlan::default();
                 }
@@ -189,7 +190,7 @@ impl Lane {
                 }
                 _ => return Err(error),
             }
-            sleep(pause.mul_f64(self.shared.jitter())).await;
+            sleep(pause.mul_f64(self.shared.random.jitter())).await;
             pause = (pause * 2).min(Duration::from_millis(200));
         }
     }
@@ -200,7 +201,7 @@ impl Lane {
         blame: Option<String>,
         plan: &mut LockPlan,
     ) -> StoreResult<AfterCommit> {
-        let store = &*self.shared.store;
+        let store = &*self.shared.database.store;
         let (session, _) = self.session.get(store).await?;
         let mut tx = session.begin_at(self.isolation).await?;
         if self.blocked.is_hurried() {
@@ -215,7 +216,7 @@ impl Lane {
         match (tx.commit().await, &after_commit.written.row) {
             (Err(error @ StoreError::Unavailable(_)), Some(row)) => {
                 self.session.release();
-                if was_committed(&self.shared, self.part, &row.log).await {
+                if was_committed(&self.shared, &self.supervisor, &row.log).await {
                     Ok(after_commit)
                 } else {
                     Err(error)
@@ -227,11 +228,25 @@ impl Lane {
 }
 
 /// The answer to a commit was lost. Not every input can safely be applied twice, so find out, however long it takes.
-async fn was_committed(shared: &Shared, part: &str, row: &LogRow) -> bool {
+async fn was_committed(
+    shared: &Shared,
+    supervisor: &crate::handles::supervisor::Supervisor,
+    row: &LogRow,
+) -> bool {
     loop {
-        match async { shared.store.session().await?.was_committed(row).await }.await {
+        match async {
+            shared
+                .database
+                .store
+                .session()
+                .await?
+                .was_committed(row)
+                .await
+        }
+        .await
+        {
             Ok(committed) => return committed,
-            Err(error) => shared.note_failure(part, &error.into()),
+            Err(error) => supervisor.note_failure(&error.into()),
         }
         sleep(Duration::from_millis(200)).await;
     }

@@ -2,23 +2,18 @@
 
 pub(crate) mod blocked;
 pub(crate) mod lane;
-pub(crate) mod pace;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Mutex, mpsc, oneshot};
+use tokio::sync::{Mutex, mpsc};
 use tokio::time::{sleep, timeout};
 
 use self::lane::Lane;
-use crate::Error;
-use crate::handles::durable::Commit;
+use crate::handles::turns::{Queues, Request};
 use crate::shared::Shared;
 use crate::store::Isolation;
-use crate::turn::input::{Input, Reply};
 
-/// Callers wait once this many inputs do.
-const QUEUE: usize = 8192;
 /// A turn takes whatever piled up during the last one, up to this.
 const TURN_INPUTS: usize = 512;
 /// How long a turn that took all there was runs before another lane may start one.
@@ -27,49 +22,23 @@ const HEAD_START: Duration = Duration::from_millis(20);
 const RENEWAL_PAUSE: Duration = Duration::from_millis(200);
 const TURN_RENEWALS: usize = 4096;
 
-/// An input that was not applied comes back with the error.
-pub(crate) type Applied = Result<(Reply, Commit), Box<(Input, Error)>>;
-
-pub(crate) struct Request {
-    pub input: Input,
-    pub reply: oneshot::Sender<Applied>,
-}
-
-/// Where inputs are handed in. Renewals of claims have a queue of their own, so that no backlog makes a claim lapse.
-pub(crate) struct Queues {
-    pub inputs: mpsc::Sender<Request>,
-    pub renewals: mpsc::Sender<Request>,
-}
-
-/// The other ends of the [`Queues`].
-pub(crate) struct Driver {
-    inputs: mpsc::Receiver<Request>,
-    renewals: mpsc::Receiver<Request>,
-}
-
-impl Driver {
-    pub fn new() -> (Self, Queues) {
-        let (input_sender, inputs) = mpsc::channel(QUEUE);
-        let (renewal_sender, renewals) = mpsc::channel(QUEUE);
-        (
-            Self { inputs, renewals },
-            Queues {
-                inputs: input_sender,
-                renewals: renewal_sender,
-            },
-        )
+pub(crate) fn spawn(shared: &Arc<Shared>, queues: Queues) {
+    let inputs = Arc::new(Mutex::new(queues.inputs));
+    // Users' statements take any time, so where turns can overlap a slow one leaves other lanes free.
+    let overlaps = shared.service.registry.runs_sql() && shared.database.store.overlaps();
+    let lanes = if overlaps {
+        shared.database.store.lanes()
+    } else {
+        1
+    };
+    for _ in 0..lanes {
+        shared
+            .lifecycle
+            .spawn(serve_inputs(shared.clone(), inputs.clone(), overlaps));
     }
-
-    pub fn spawn(self, shared: &Arc<Shared>) {
-        let inputs = Arc::new(Mutex::new(self.inputs));
-        // Users' statements take any time, so where turns can overlap a slow one leaves other lanes free.
-        let overlaps = shared.registry.runs_sql() && shared.store.overlaps();
-        let lanes = if overlaps { shared.store.lanes() } else { 1 };
-        for _ in 0..lanes {
-            shared.spawn(serve_inputs(shared.clone(), inputs.clone(), overlaps));
-        }
-        shared.spawn(serve_renewals(shared.clone(), self.renewals));
-    }
+    shared
+        .lifecycle
+        .spawn(serve_renewals(shared.clone(), queues.renewals));
 }
 
 async fn serve_inputs(
@@ -86,7 +55,7 @@ async fn serve_inputs(
         let mut waiting = Vec::new();
         let receive = async {
             let mut queue = requests.lock().await;
-            let limit = match (overlaps, shared.store.can_share_turns()) {
+            let limit = match (overlaps, shared.database.store.can_share_turns()) {
                 (false, _) => TURN_INPUTS,
                 (true, true) => shared.pace.inputs(),
                 (true, false) => 1,

@@ -19,14 +19,20 @@ pub(crate) async fn check_at_start(shared: &Shared) -> Result<(), Error> {
     let Some(brokers) = shared.bus.state(&Stream::Events).await?.now else {
         return Ok(());
     };
-    let loaded = shared.store.session().await?.look(&[Roster::key()]).await?;
+    let loaded = shared
+        .database
+        .store
+        .session()
+        .await?
+        .look(&[Roster::key()])
+        .await?;
     let own = loaded.now;
     // If the service was going by this time when it last ran, then it is the broker's clock that is off.
     let last_beat = loaded.records.first().map(|roster| roster.version.time());
     let has_run_on = last_beat.is_some_and(|last| own.since(last) < FAR_AHEAD);
     if own.since(brokers) > FAR_AHEAD && !has_run_on {
-        tracing::warn!(service = %shared.name, "the store's clock says {own} and the broker's {brokers}: going by the earlier for now");
-        shared.store.clock().set_back(own.since(brokers));
+        tracing::warn!(service = %shared.service.name, "the store's clock says {own} and the broker's {brokers}: going by the earlier for now");
+        shared.database.store.clock().set_back(own.since(brokers));
     }
     Ok(())
 }
@@ -38,7 +44,7 @@ pub(crate) fn follow_others(
     now: Timestamp,
     mut others: impl Iterator<Item = Timestamp>,
 ) -> Timestamp {
-    let clock = shared.store.clock();
+    let clock = shared.database.store.clock();
     match clock.doubted(now) {
         Some(reading)
             if others.any(|beat| beat.since(reading).max(reading.since(beat)) < SAME_TIME) =>

@@ -17,10 +17,10 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use crate::handles::peers::Note;
 use crate::record::key::Key;
 use crate::shared::Shared;
 use crate::store::{StoreResult, WENT_BACK};
-use crate::tasks::peers::Note;
 use crate::{
     record, tasks::audit, tasks::overtake, tasks::relay, tasks::scheduler, tasks::views as view,
     turn,
@@ -28,8 +28,8 @@ use crate::{
 
 const BEAT: Duration = Duration::from_millis(1500);
 const LEAST_PAUSE: Duration = Duration::from_millis(50);
-/// With one beat to notice, a dead leader is replaced within 8 s.
-pub(crate) const LEASE: Duration = Duration::from_secs(6);
+use crate::handles::history::Watermarks;
+use crate::handles::membership::{LEASE, RosterView};
 const AHEAD: Duration = Duration::from_secs(120);
 /// Two deaths this close together look like a crash loop.
 const CRASH_LOOP: Duration = Duration::from_secs(600);
@@ -111,11 +111,15 @@ impl Roster {
     }
 
     pub async fn read(shared: &Shared) -> StoreResult<Self> {
-        Ok(shared.read(&Self::key()).await?.unwrap_or_default())
+        Ok(shared
+            .database
+            .read(&Self::key())
+            .await?
+            .unwrap_or_default())
     }
 
     fn beat(&mut self, shared: &Shared, beat: Beat, now: Timestamp) {
-        let (me, before) = (&shared.replica, self.replicas.len());
+        let (me, before) = (&shared.membership.replica, self.replicas.len());
         let alone = beat == Beat::Doubt { alone: true };
         // A place that lasts far longer than a lease was taken while the clock was ahead.
         let is_alive = |member: &Member| member.until > now && member.until.since(now) < AHEAD;
@@ -133,7 +137,7 @@ impl Roster {
         if beat != Beat::Leave {
             self.replicas.push(Member {
                 id: me.clone(),
-                build: shared.build,
+                build: shared.service.build,
                 started,
                 until: now + LEASE,
             });
@@ -153,14 +157,12 @@ impl Roster {
     fn choose_leader(&mut self, shared: &Shared, is_leaving: bool) {
         let has_stalled = relay::has_stalled(shared);
         let is_fit = {
-            let mut standing = shared.standing.lock();
+            let mut could_not_publish = shared.could_not_publish.lock();
             if has_stalled {
-                standing.could_not_publish = Some(Instant::now());
+                *could_not_publish = Some(Instant::now());
             }
             shared.bus.is_connected()
-                && standing
-                    .could_not_publish
-                    .is_none_or(|at| at.elapsed() >= UNFIT_FOR)
+                && could_not_publish.is_none_or(|at| at.elapsed() >= UNFIT_FOR)
         };
         // The lease goes to the build that was rolled out last, since only it knows all the work that is waiting.
         let newest = self
@@ -168,21 +170,24 @@ impl Roster {
             .iter()
             .max_by_key(|member| (member.started, &member.id))
             .map(|member| member.build);
-        let is_newest = newest == Some(shared.build);
+        let is_newest = newest == Some(shared.service.build);
         match self
             .replicas
             .iter()
             .find(|member| Some(&member.id) == self.leader.as_ref())
         {
-            None => self.leader = (is_newest && !is_leaving).then(|| shared.replica.clone()),
+            None => {
+                self.leader = (is_newest && !is_leaving).then(|| shared.membership.replica.clone())
+            }
             Some(leader) => {
-                let is_better = self.wants_relief || (is_newest && leader.build != shared.build);
+                let is_better =
+                    self.wants_relief || (is_newest && leader.build != shared.service.build);
                 if is_better && is_fit && !is_leaving {
-                    self.leader = Some(shared.replica.clone());
+                    self.leader = Some(shared.membership.replica.clone());
                 }
             }
         }
-        if self.leader.as_ref() == Some(&shared.replica) {
+        if self.leader.as_ref() == Some(&shared.membership.replica) {
             self.wants_relief = has_stalled;
         }
     }
@@ -194,60 +199,66 @@ pub(crate) async fn beat(shared: &Shared, beat: Beat) -> StoreResult<()> {
     let _turn = shared.beating.lock().await;
     let asked = Instant::now();
     let key = Roster::key();
-    let result = shared.try_edit(&key, |roster: &mut Roster, now, epoch| {
-        let listed = Vec::from_iter(roster.replicas.iter().map(|member| member.id.clone()));
-        let others = roster
-            .replicas
-            .iter()
-            .filter(|member| member.id != shared.replica);
-        let now = clock::follow_others(shared, now, others.map(|member| member.until - LEASE));
-        roster.beat(shared, beat, now);
-        let is_void = matches!(beat, Beat::Verify(_)) && shared.standing.lock().is_comparison_void;
-        if epoch == Some(WENT_BACK) || is_void {
-            roster.verified = None;
-        }
-        Ok((roster.clone(), listed, now, epoch))
-    });
+    let result = shared
+        .database
+        .edit_unverified(&key, |roster: &mut Roster, now, epoch| {
+            let listed = Vec::from_iter(roster.replicas.iter().map(|member| member.id.clone()));
+            let others = roster
+                .replicas
+                .iter()
+                .filter(|member| member.id != shared.membership.replica);
+            let now = clock::follow_others(shared, now, others.map(|member| member.until - LEASE));
+            roster.beat(shared, beat, now);
+            let is_void = matches!(beat, Beat::Verify(_))
+                && shared.database.verification.is_comparison_void();
+            if epoch == Some(WENT_BACK) || is_void {
+                roster.verified = None;
+            }
+            Ok((roster.clone(), listed, now, epoch))
+        });
     let result = result.await;
-    shared.standing.lock().last_beat = Some((
-        Instant::now(),
-        result.as_ref().err().cloned().map(Into::into),
-    ));
+    shared
+        .membership
+        .note_heartbeat(result.as_ref().err().cloned().map(Into::into));
     let (roster, listed, now, epoch) = result?;
     let went_back = epoch == Some(WENT_BACK);
     if went_back {
-        tracing::warn!(service = %shared.name, "the store has lost commits, and will be compared with its journal");
-        shared.standing.lock().is_comparison_void = true;
-        shared.set_verified(None);
-        shared.store.lookout().reset();
+        tracing::warn!(service = %shared.service.name, "the store has lost commits, and will be compared with its journal");
+        shared.database.verification.void_comparison();
+        shared.database.verification.set_epoch(None);
+        shared.database.store.lookout().reset();
     }
     if beat == Beat::Enrol {
         return Ok(());
     }
     // This is read after the roster, so it is as new as the catch-up that made the store verified.
     let forgotten_up_to = turn::forgotten_up_to(shared).await?;
-    {
-        let mut standing = shared.standing.lock();
-        standing.leads_until =
-            (roster.leader.as_ref() == Some(&shared.replica)).then_some(asked + LEASE);
-        standing.has_peers = roster.replicas.len() > 1;
-        standing.is_mixed = roster
+    let [earlier_death, later_death] = roster.deaths;
+    shared.membership.update(RosterView {
+        leads_until: (roster.leader.as_ref() == Some(&shared.membership.replica))
+            .then_some(asked + LEASE),
+        has_peers: roster.replicas.len() > 1,
+        has_mixed_builds: roster
             .replicas
             .iter()
-            .any(|member| member.build != shared.build);
-        standing.store_time = now;
-        standing.forgotten_up_to = forgotten_up_to;
-        standing.watermark = forgotten_up_to
-            .max(roster.watermark)
-            .max(now - shared.config.horizon);
-        let [earlier, later] = roster.deaths;
-        standing.crashing = if now.since(earlier) < CRASH_LOOP {
-            later
+            .any(|member| member.build != shared.service.build),
+        store_time: now,
+        last_crash_in_loop: if now.since(earlier_death) < CRASH_LOOP {
+            later_death
         } else {
             Timestamp::default()
-        };
-    }
-    shared.set_verified(roster.verified.filter(|&verified| Some(verified) == epoch));
+        },
+    });
+    shared.history.set_watermarks(Watermarks {
+        effective: forgotten_up_to
+            .max(roster.watermark)
+            .max(now - shared.service.config.horizon),
+        stored: forgotten_up_to,
+    });
+    shared
+        .database
+        .verification
+        .set_epoch(roster.verified.filter(|&verified| Some(verified) == epoch));
     if beat != Beat::Usual || went_back {
         shared.bus.tell(record::encode(&Note::RosterChanged)).await;
     } else {
@@ -258,53 +269,49 @@ pub(crate) async fn beat(shared: &Shared, beat: Beat) -> StoreResult<()> {
 
 pub(crate) async fn run(shared: Arc<Shared>) {
     // Dropping the sender ends the term.
+    let supervisor = shared.lifecycle.supervisor("lease");
     let mut term: Option<oneshot::Sender<()>> = None;
     loop {
-        let leads = shared.standing.lock().leads_until.is_some();
+        let leads = shared.membership.is_leader();
         term = term.filter(|term| leads && !term.is_closed());
         if leads && term.is_none() {
             let (sender, ended) = oneshot::channel();
             term = Some(sender);
-            shared.spawn(lead(shared.clone(), ended));
+            shared.lifecycle.spawn(lead(shared.clone(), ended));
         }
         // Each read that finds the store unverified asks for a beat, and the leader needs the roster to verify it.
-        if shared.standing.lock().verified.is_none() {
+        if shared.database.verification.epoch().is_none() {
             tokio::time::sleep(LEAST_PAUSE).await;
         }
-        let _ = tokio::time::timeout(BEAT, shared.wake.lease.notified()).await;
-        if shared.is_drained() {
+        let _ = tokio::time::timeout(BEAT, shared.membership.until_heartbeat_is_requested()).await;
+        if shared.lifecycle.is_drained() {
             return;
         }
         match beat(&shared, Beat::Usual).await {
-            Ok(()) => shared.stalls.clear("lease"),
-            Err(error) => shared.note_failure("lease", &error.into()),
+            Ok(()) => supervisor.note_progress(),
+            Err(error) => supervisor.note_failure(&error.into()),
         }
     }
 }
 
 async fn lead(shared: Arc<Shared>, ended: oneshot::Receiver<()>) {
-    tracing::debug!(service = %shared.name, replica = %shared.replica, "leading");
+    tracing::debug!(service = %shared.service.name, replica = %shared.membership.replica, "leading");
     let lapse = async {
-        let still_leads = || {
-            let mut standing = shared.standing.lock();
-            standing.leads_until = standing.leads_until.filter(|&until| until > Instant::now());
-            standing.leads_until
-        };
-        while let Some(until) = still_leads() {
+        while let Some(until) = shared.membership.lease_end() {
             tokio::time::sleep_until(until).await;
         }
     };
     let duties = async {
         loop {
-            shared
-                .until(|standing| standing.verified.is_some() && standing.is_declared)
-                .await;
+            shared.lifecycle.until_started().await;
+            shared.database.verification.until_verified().await;
             let (audited, first_audit) = oneshot::channel();
             let views = async {
                 // The auditor may have to take them back first.
                 let _ = first_audit.await;
                 join_all(
                     shared
+                        .service
                         .registry
                         .views
                         .iter()
@@ -316,7 +323,7 @@ async fn lead(shared: Arc<Shared>, ended: oneshot::Receiver<()>) {
                 tokio::join!(biased; scheduler::run(&shared), audit::run(&shared, audited), views, overtake::run(&shared))
             };
             tokio::select! { biased;
-                () = shared.until_verified(false) => {}
+                () = shared.database.verification.until_in_doubt() => {}
                 _ = duties => return,
             }
         }

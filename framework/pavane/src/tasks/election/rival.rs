@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 use pavane_protocol::{Name, Timestamp};
 
 use crate::ErrorKind;
+use crate::handles::peers::Note;
 use crate::shared::Shared;
 use crate::tasks::election::Roster;
-use crate::tasks::peers::Note;
 use crate::{Error, record};
 
 /// A stall or a failover can make a true replica miss the roster once or twice.
@@ -64,8 +64,9 @@ impl Rivals {
 pub(crate) async fn after_beat(shared: &Shared, roster: &Roster, listed: &[Name]) {
     // A store that is not verified does no work, and may be one that has been replaced.
     let is_running = {
-        let standing = shared.standing.lock();
-        standing.is_declared && standing.verified.is_some() && !shared.passive
+        shared.lifecycle.has_started()
+            && shared.database.verification.is_verified()
+            && !shared.service.is_passive
     };
     let running_since = roster
         .replicas
@@ -75,19 +76,19 @@ pub(crate) async fn after_beat(shared: &Shared, roster: &Roster, listed: &[Name]
         .unwrap_or_default();
     let senior = shared
         .rivals
-        .find_senior(listed, (running_since, &shared.replica));
+        .find_senior(listed, (running_since, &shared.membership.replica));
     match senior {
         _ if !is_running => {}
-        Some(senior) => shared.fail(Error::new(ErrorKind::DuplicateStore, format!(
+        Some(senior) => shared.lifecycle.fail(Error::new(ErrorKind::DuplicateStore, format!(
             "`{}` was already running on another database, as {senior}, and a service has one: the store at {} must \
              be a copy, so give this replica the same database as the others, or a NATS server of its own",
-            shared.name,
-            shared.store.place().address
+            shared.service.name,
+            shared.database.store.place().address
         ))),
         // A replica that goes by another time than its peers is struck off by them, also in a store that they share.
-        None if shared.store.clock().doubted(running_since).is_some() => {}
+        None if shared.database.store.clock().doubted(running_since).is_some() => {}
         None => {
-            let note = Note::Renewed { replica: shared.replica.clone(), running_since };
+            let note = Note::Renewed { replica: shared.membership.replica.clone(), running_since };
             shared.bus.tell(record::encode(&note)).await;
         }
     }

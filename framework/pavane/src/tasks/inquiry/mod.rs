@@ -41,7 +41,7 @@ pub(crate) async fn answer(shared: &Shared, question: &[u8]) -> Bytes {
     let Ok(question) = serde_json::from_slice(question) else {
         return refusal("it does not know this question");
     };
-    if shared.standing.lock().verified.is_none() {
+    if shared.database.verification.epoch().is_none() {
         return refusal("its store is still being compared with the stream");
     }
     let room = shared.bus.max_payload() / 2;

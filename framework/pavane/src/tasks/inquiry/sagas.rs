@@ -17,7 +17,7 @@ pub(super) async fn open(
 ) -> StoreResult<Page<SagaReport, RunId>> {
     let all = Key::all(Tag::Open);
     let from = after.map_or(all.clone(), |run| Key::of_run(Tag::Open, run).successor());
-    let mut session = shared.store.session().await?;
+    let mut session = shared.database.store.session().await?;
     let listed = session.scan(&from, &all.prefix_end(), PAGE_SIZE).await?;
     let runs = Vec::from_iter(listed.iter().filter_map(|each| each.key.uuid()).map(RunId));
 
@@ -55,7 +55,10 @@ pub(super) async fn find(
     kind: &str,
     id: &str,
 ) -> StoreResult<Page<SagaReport, ()>> {
-    let record = shared.read::<SagaRecord>(&Key::owner(kind, id)).await?;
+    let record = shared
+        .database
+        .read::<SagaRecord>(&Key::owner(kind, id))
+        .await?;
     Ok(Page {
         items: Vec::from_iter(record.map(report)),
         next: None,
@@ -90,7 +93,7 @@ pub(super) async fn steps(
     let handler = handler_name(kind, &step);
     let keys = Vec::from_iter(runs.iter().map(|&run| Key::step(run, &handler)));
     let mut items = Vec::new();
-    for found in shared.store.session().await?.get(&keys).await? {
+    for found in shared.database.store.session().await?.get(&keys).await? {
         let Some(run) = found
             .key
             .uuid()

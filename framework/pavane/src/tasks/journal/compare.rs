@@ -61,7 +61,7 @@ async fn frame_at(shared: &Shared, sequence: u64) -> Result<Option<Frame>, Error
 pub(crate) async fn open(shared: &Shared) -> Result<Journal, Error> {
     shared.bus.prepare(&Stream::Journal).await?;
     let (saved, epoch, now) = {
-        let mut session = shared.store.session().await?;
+        let mut session = shared.database.store.session().await?;
         let mut records = Records::new(session.begin().await?);
         records.load(vec![Identity::key()]).await?;
         (
@@ -78,7 +78,7 @@ pub(crate) async fn open(shared: &Shared) -> Result<Journal, Error> {
     let identity = saved.unwrap_or_else(|| {
         let mut identity = Identity {
             owner: Identity::owner_of(shared),
-            is_whole: shared.config.journal,
+            is_whole: shared.service.config.journal,
             ..Identity::default()
         };
         identity.renew(shared, now, Vec::new());
@@ -99,9 +99,9 @@ pub(crate) async fn open(shared: &Shared) -> Result<Journal, Error> {
         None => false,
     };
     let mut identity = comparison.identity;
-    let is_sound = is_sound && identity.is_whole == shared.config.journal;
+    let is_sound = is_sound && identity.is_whole == shared.service.config.journal;
     identity.sequence = state.last;
-    identity.is_whole = shared.config.journal;
+    identity.is_whole = shared.service.config.journal;
     identity.snapshot = identity.snapshot.filter(|_| is_sound);
 
     let mut journal = Journal {
@@ -117,17 +117,17 @@ pub(crate) async fn open(shared: &Shared) -> Result<Journal, Error> {
     journal.make_room(shared, &state).await?;
     if !is_sound {
         if !is_empty {
-            tracing::warn!(service = %shared.name, "the journal cannot rebuild the store as it stands, so a snapshot is being taken");
+            tracing::warn!(service = %shared.service.name, "the journal cannot rebuild the store as it stands, so a snapshot is being taken");
         }
         journal.begin_snapshot(shared).await?;
         // A new store's first snapshot is empty, so a recovery can start from nothing and go row by row.
-        let mut session = shared.store.session().await?;
+        let mut session = shared.database.store.session().await?;
         while is_empty && journal.is_snapshotting() {
             journal
                 .continue_snapshot(shared, &mut *session, None)
                 .await?;
         }
-    } else if shared.standing.lock().verified != epoch {
+    } else if shared.database.verification.epoch() != epoch {
         // After this, neither a store that was replaced nor an append that is still on its way can add to the journal.
         journal.append(shared, &Entry::Ids(Vec::new())).await?;
         shared.save_position(&journal).await?;
@@ -162,7 +162,7 @@ impl Comparison<'_> {
                 own,
                 last.frame.store,
                 last.frame.count,
-                shared.store.place().address,
+                shared.database.store.place().address,
             ),
         );
         let has_snapshot = self
@@ -189,7 +189,16 @@ impl Comparison<'_> {
         // What was surveyed across a failover is true of neither database.
         restore::check_epoch(
             shared,
-            Some(shared.store.session().await?.look(&[]).await?.epoch),
+            Some(
+                shared
+                    .database
+                    .store
+                    .session()
+                    .await?
+                    .look(&[])
+                    .await?
+                    .epoch,
+            ),
             self.epoch,
         )?;
         let mut is_sound = has_snapshot && survey.is_contiguous;
@@ -236,7 +245,7 @@ impl Comparison<'_> {
     async fn take_back(&mut self, last: &Last, code: Code) -> Result<(), Error> {
         let shared = self.shared;
         if succession::may_take_back(shared, &last.frame) {
-            tracing::error!(service = %shared.name, "another store started while the journal was empty, and is being stopped: what it has done is not taken over");
+            tracing::error!(service = %shared.service.name, "another store started while the journal was empty, and is being stopped: what it has done is not taken over");
         } else {
             election::beat(shared, Beat::Verify(None)).await?;
             code.require(

@@ -42,7 +42,11 @@ impl Identity {
     }
 
     pub(super) fn owner_of(shared: &Shared) -> Name {
-        format!("{}.{}", shared.config.namespace, shared.name).into()
+        format!(
+            "{}.{}",
+            shared.service.config.namespace, shared.service.name
+        )
+        .into()
     }
 
     pub(super) fn check_owner(&self, shared: &Shared) -> Result<(), Error> {
@@ -62,7 +66,7 @@ impl Identity {
     /// Takes a new id, by which every ancestor can tell that it has been replaced.
     pub(super) fn renew(&mut self, shared: &Shared, now: Timestamp, mut ancestors: Vec<Uuid>) {
         ancestors.drain(..ancestors.len().saturating_sub(MOST_ANCESTORS));
-        self.store = Version::at(now).uuid(shared.random());
+        self.store = Version::at(now).uuid(shared.random.u64());
         self.ancestors = ancestors;
     }
 

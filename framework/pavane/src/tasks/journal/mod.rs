@@ -147,11 +147,11 @@ impl Journal {
                 "the journal is not as it was left",
             ));
         }
-        let now = shared.standing.lock().store_time;
+        let now = shared.membership.store_time();
         let is_old = self
             .identity
             .snapshot
-            .is_some_and(|(_, at)| now.since(at) >= shared.config.outbox_retention);
+            .is_some_and(|(_, at)| now.since(at) >= shared.service.config.outbox_retention);
         let needs_room = state.fullness >= SNAPSHOT_FULLNESS && self.spare_below(&state).is_none();
         self.make_room(shared, &state).await?;
         if (is_old || needs_room)
@@ -187,7 +187,7 @@ impl Journal {
         self.append(shared, &Entry::Begin).await?;
         // A store that is not outdated must never meet a snapshot that began after its own position.
         shared.save_position(self).await?;
-        let began = (self.identity.sequence, shared.standing.lock().store_time);
+        let began = (self.identity.sequence, shared.membership.store_time());
         let stage = if self.identity.is_whole {
             Stage::Scanning(Key::default())
         } else {
@@ -223,9 +223,9 @@ impl Journal {
                 if let Some(damaged) = records.iter().find(|record| is_damaged(record))
                     && self.identity.snapshot.is_some()
                 {
-                    tracing::error!(service = %shared.name, key = ?damaged.key, "a record is damaged, so the journal keeps its old snapshot and goes on growing");
+                    tracing::error!(service = %shared.service.name, key = ?damaged.key, "a record is damaged, so the journal keeps its old snapshot and goes on growing");
                     self.no_snapshot_before =
-                        began.1 + SNAPSHOT_RETRY.min(shared.config.outbox_retention);
+                        began.1 + SNAPSHOT_RETRY.min(shared.service.config.outbox_retention);
                     return Ok(());
                 }
                 if !records.is_empty() {

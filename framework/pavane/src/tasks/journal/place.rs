@@ -38,19 +38,24 @@ impl Places {
 
 /// Whether the store has run before, and is not for certain the same database as then.
 pub(crate) async fn may_be_a_copy(shared: &Shared) -> Result<bool, Error> {
-    let places: Option<Places> = shared.read(&Places::key()).await?;
-    let is_same =
-        places.is_some_and(|places| places.fingerprint == shared.store.place().fingerprint);
-    Ok(!is_same && shared.read::<Identity>(&Identity::key()).await?.is_some())
+    let places: Option<Places> = shared.database.read(&Places::key()).await?;
+    let is_same = places
+        .is_some_and(|places| places.fingerprint == shared.database.store.place().fingerprint);
+    Ok(!is_same
+        && shared
+            .database
+            .read::<Identity>(&Identity::key())
+            .await?
+            .is_some())
 }
 
 /// Records where the store is. `is_vouched_for` says that a running replica has the same store.
 pub(crate) async fn settle(shared: &Shared, is_vouched_for: bool) -> Result<(), Error> {
     shared.bus.prepare(&Stream::Journal).await?;
     let has_journal = shared.bus.state(&Stream::Journal).await?.messages > 0;
-    let place = shared.store.place();
+    let place = shared.database.store.place();
 
-    let mut session = shared.store.session().await?;
+    let mut session = shared.database.store.session().await?;
     let mut records = Records::new(session.begin().await?);
     records.load(vec![Identity::key(), Places::key()]).await?;
     let mut places: Places = records.get(&Places::key())?.unwrap_or_default();
@@ -64,7 +69,7 @@ pub(crate) async fn settle(shared: &Shared, is_vouched_for: bool) -> Result<(), 
                 "the store of `{}` is at {}, but it last ran at {}. If this is a copy, such as one for staging, it \
                  needs a NATS server or account of its own. If the database has been moved, this one can \
                  take over: it catches up from the journal, and the one at the old address no longer runs.",
-                shared.name,
+                shared.service.name,
                 place.address,
                 places.addresses.last().map_or("", String::as_str)
             );

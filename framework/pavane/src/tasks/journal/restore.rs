@@ -45,12 +45,12 @@ pub(super) async fn restore(
         snapshot.is_none().then_some(stretch.1),
         stretch.2,
     );
-    tracing::warn!(service = %shared.name, "the store is behind the stream, and is catching up from {} journal messages", last + 1 - from);
+    tracing::warn!(service = %shared.service.name, "the store is behind the stream, and is catching up from {} journal messages", last + 1 - from);
     if snapshot.is_some() {
         wipe(shared, epoch).await?;
     }
 
-    let mut progress = Progress::new(&shared.name, last + 1 - from);
+    let mut progress = Progress::new(&shared.service.name, last + 1 - from);
     let mut batch = Batch {
         shared,
         epoch,
@@ -84,7 +84,7 @@ pub(super) async fn restore(
                     unpublished.insert(row.id);
                     batch.bytes += 4 * row.body.len();
                     // What one handler sets for its transaction would otherwise reach the next.
-                    let is_alone = !shared.store.can_share_turns()
+                    let is_alone = !shared.database.store.can_share_turns()
                         && !record::unpack::<Row>(row.id, &row.body)?.redo.is_empty();
                     batch.rows.push(row);
                     if is_alone {
@@ -105,7 +105,7 @@ pub(super) async fn restore(
     batch.apply().await?;
     // Left to the relay they would be journalled again, out of their order.
     relay::republish(shared, &Vec::from_iter(unpublished)).await?;
-    tracing::warn!(service = %shared.name, records = batch.count, "the store has caught up");
+    tracing::warn!(service = %shared.service.name, records = batch.count, "the store has caught up");
     Ok(())
 }
 
@@ -115,7 +115,7 @@ pub(super) fn check_epoch(
     found: Option<i64>,
     expected: Option<i64>,
 ) -> Result<(), Error> {
-    if found != expected || shared.standing.lock().is_comparison_void {
+    if found != expected || shared.database.verification.is_comparison_void() {
         return Err(Error::new(
             ErrorKind::StoreUnverified,
             "it has restarted or gone back while it was catching up",
@@ -126,7 +126,7 @@ pub(super) fn check_epoch(
 
 /// Makes way for a snapshot, which does not say what was deleted before it.
 async fn wipe(shared: &Shared, epoch: Option<i64>) -> Result<(), Error> {
-    let (mut session, mut from) = (shared.store.session().await?, Key::default());
+    let (mut session, mut from) = (shared.database.store.session().await?, Key::default());
     check_epoch(shared, Some(session.look(&[]).await?.epoch), epoch)?;
     loop {
         let found = session
@@ -180,7 +180,7 @@ struct Batch<'a> {
 
 impl Batch<'_> {
     async fn apply(&mut self) -> Result<(), Error> {
-        let mut session = self.shared.store.session().await?;
+        let mut session = self.shared.database.store.session().await?;
         let mut log = std::mem::take(&mut self.rows);
         let known = session
             .known(&Vec::from_iter(log.iter().map(|row| row.id)))
@@ -198,7 +198,7 @@ impl Batch<'_> {
         (self.count, self.bytes) = (self.count + writes.len() + deletes.len(), 0);
 
         // This is taken first, so that nothing waits for a connection while it holds locks.
-        let mut onlooker = self.shared.store.session().await?;
+        let mut onlooker = self.shared.database.store.session().await?;
         // Within a batch the highest version wins, whatever the order.
         let mut records = Records::new(session.begin().await?);
         records
@@ -238,7 +238,7 @@ impl Batch<'_> {
                     "the store of `{}` is behind its journal, and {description} could not be redone: {failure}. Put \
                      back a newer backup, or mend the data by hand. Going on passes over this change, and over any later one \
                      that fails too: each is logged.",
-                    self.shared.name
+                    self.shared.service.name
                 );
                 self.code.require(self.shared, &account)?;
             }
@@ -254,7 +254,7 @@ impl Batch<'_> {
                 },
             )
             .await?;
-        self.shared.store.lookout().saw(newest);
+        self.shared.database.store.lookout().saw(newest);
         Ok(())
     }
 

@@ -47,8 +47,7 @@ pub(super) fn relation(saved: Option<&Identity>, last: &Frame, stands: bool) -> 
 
 /// A store that found the journal empty took the service over without knowing it. The one that was running stays.
 pub(super) fn may_take_back(shared: &Shared, last: &Frame) -> bool {
-    shared.standing.lock().is_declared
-        && last.writer.as_ref().is_some_and(|writer| !writer.is_chosen)
+    shared.lifecycle.has_started() && last.writer.as_ref().is_some_and(|writer| !writer.is_chosen)
 }
 
 /// What was found, and what going on would do. `survey` is that of the catch-up, if there would be one.
@@ -60,8 +59,8 @@ pub(super) fn account(
 ) -> String {
     let store = format!(
         "the store of `{}` at {}",
-        shared.name,
-        shared.store.place().address
+        shared.service.name,
+        shared.database.store.place().address
     );
     let written = last.time;
     let mut account = match relation {
@@ -89,7 +88,14 @@ pub(super) fn account(
             survey.redone_count
         );
     }
-    if relation == Relation::Empty && shared.registry.views.values().any(|view| view.runs_sql()) {
+    if relation == Relation::Empty
+        && shared
+            .service
+            .registry
+            .views
+            .values()
+            .any(|view| view.runs_sql())
+    {
         account += " Its views on SQL start again as a new generation, from the events that the stream still holds.";
     }
     if let Some(problem) = survey.problem() {

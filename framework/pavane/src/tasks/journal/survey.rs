@@ -54,6 +54,7 @@ pub(super) fn describe(call: &Call) -> String {
 /// The method that can make a call's changes again, if this build has it.
 pub(super) fn sql_method<'s>(shared: &'s Shared, call: &Call) -> Option<&'s Method> {
     let method = shared
+        .service
         .registry
         .handlers
         .get(&call.handler)?
@@ -82,6 +83,7 @@ pub(super) async fn survey(
     // A row is journalled before any that depends on it. So one of ours that is not, under an unknown row, is a fork.
     let mut unsent = BTreeMap::<Key, Version>::new();
     let rows = shared
+        .database
         .store
         .session()
         .await?
@@ -113,11 +115,20 @@ pub(super) async fn survey(
                 }
             }
             Item::Entry(_, Entry::Ids(ids)) => {
-                is_gap = shared.store.session().await?.known(&ids).await?.len() < ids.len();
+                is_gap = shared
+                    .database
+                    .store
+                    .session()
+                    .await?
+                    .known(&ids)
+                    .await?
+                    .len()
+                    < ids.len();
                 survey.is_outdated |= is_gap;
             }
             Item::Entry(_, Entry::Rows { rows, .. }) => {
                 let known = shared
+                    .database
                     .store
                     .session()
                     .await?

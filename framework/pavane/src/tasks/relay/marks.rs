@@ -78,23 +78,23 @@ impl Shared {
         else {
             return Ok(());
         };
-        let mut session = self.store.session().await?;
+        let mut session = self.database.store.session().await?;
         // Rows commit out of order, so the witness alone does not show that all of these are still there.
         let ids = Vec::from_iter(BTreeSet::from_iter(marks.iter().map(|&(id, _)| id)));
-        if self.store.overlaps() && session.known(&ids).await?.len() < ids.len() {
-            self.store.lookout().raise_alarm();
+        if self.database.store.overlaps() && session.known(&ids).await?.len() < ids.len() {
+            self.database.store.lookout().raise_alarm();
         }
         let mut records = Records::new(session.begin().await?);
         records.load(vec![Identity::key(), Roster::key()]).await?;
         // A later leader may have audited a loss since these were acknowledged, and not seen them.
         if records
             .get::<Roster>(&Roster::key())?
-            .is_none_or(|roster| roster.leader.as_ref() != Some(&self.replica))
+            .is_none_or(|roster| roster.leader.as_ref() != Some(&self.membership.replica))
         {
             return Err(StoreError::Unavailable("the lease has moved".into()).into());
         }
         // A newer position, written into a store that has gone back, would hide that it has. Its epoch may be the same.
-        if records.epoch != epoch || self.standing.lock().is_comparison_void {
+        if records.epoch != epoch || self.database.verification.is_comparison_void() {
             return Err(
                 StoreError::Unavailable("the database has restarted or gone back".into()).into(),
             );

@@ -1,6 +1,5 @@
 //! Takes committed rows from the log to the journal, and then their events to the stream.
 
-mod handover;
 mod marks;
 mod publish;
 mod republish;
@@ -10,21 +9,20 @@ use std::time::Duration;
 use pavane_protocol::Version;
 use tokio::time::{Instant, timeout_at};
 
-pub(crate) use self::handover::Handover;
 pub(crate) use self::marks::Marks;
 pub(crate) use self::publish::publish;
 pub(crate) use self::republish::republish;
 use crate::Error;
 use crate::ErrorKind;
 use crate::bus::Stream;
+use crate::handles::peers::Note;
+use crate::handles::watchers::Decided;
 use crate::record::key::Tag;
 use crate::record::{self, Row, SagaRecord};
 use crate::shared::Shared;
 use crate::store::{KeptSession, LogRow, READ_BYTES, Session, StoreError, StoreResult};
 use crate::tasks::election::{self, Beat};
 use crate::tasks::journal::{self, Journal};
-use crate::tasks::peers::Note;
-use crate::tasks::watch::Decided;
 
 const BATCH: usize = 512;
 /// Finds a commit whose wake-up was lost, and a loss in an idle journal.
@@ -35,7 +33,7 @@ const RELAY: &str = "relay";
 const PUBLISHER: &str = "publisher";
 
 pub(crate) fn has_stalled(shared: &Shared) -> bool {
-    shared.stalls.has_stalled(RELAY) || shared.stalls.has_stalled(PUBLISHER)
+    shared.lifecycle.stalls.has_stalled(RELAY) || shared.lifecycle.stalls.has_stalled(PUBLISHER)
 }
 
 pub(crate) async fn run(shared: &Shared) {
@@ -43,20 +41,29 @@ pub(crate) async fn run(shared: &Shared) {
     shared.marks.clear();
     let relay = || async {
         shared.bus.prepare(&Stream::Events).await?;
-        if shared.passive {
-            shared.standing.lock().is_comparison_void = false;
-            let epoch = Some(shared.store.session().await?.look(&[]).await?.epoch);
+        if shared.service.is_passive {
+            shared.database.verification.begin_comparison();
+            let epoch = Some(
+                shared
+                    .database
+                    .store
+                    .session()
+                    .await?
+                    .look(&[])
+                    .await?
+                    .epoch,
+            );
             election::beat(shared, Beat::Verify(epoch)).await?;
-            shared.until_verified(false).await;
+            shared.database.verification.until_in_doubt().await;
         } else {
             // Marks that cannot be saved are dropped, and their rows published again.
             let _ = shared.save_marks().await;
             shared.marks.clear();
-            shared.standing.lock().is_comparison_void = false;
+            shared.database.verification.begin_comparison();
             let journal = journal::open(shared).await?;
             election::beat(shared, Beat::Verify(journal.epoch)).await?;
             tokio::select! { biased;
-                () = shared.until_verified(false) => {}
+                () = shared.database.verification.until_in_doubt() => {}
                 Err(error) = marks::keep(shared) => return Err(error),
                 Err(error) = pump(shared, journal) => return Err(error),
             }
@@ -67,7 +74,9 @@ pub(crate) async fn run(shared: &Shared) {
         ))
     };
     shared
-        .supervise(RELAY, || async { relay().await.map_err(stop_if_damaged) })
+        .lifecycle
+        .supervisor(RELAY)
+        .supervise(|| async { relay().await.map_err(stop_if_damaged) })
         .await;
 }
 
@@ -107,7 +116,7 @@ async fn pump(shared: &Shared, mut journal: Journal) -> Result<(), Error> {
         if checked.elapsed() >= POLL || journal.is_filling() {
             session.idle(journal.check(shared)).await?;
             if checked.elapsed() >= POLL {
-                shared.stalls.clear(RELAY);
+                shared.lifecycle.stalls.clear(RELAY);
             }
             checked = Instant::now();
             shared.handover.miss();
@@ -129,7 +138,7 @@ async fn connected<'s>(
     session: &'s mut KeptSession,
     epoch: Option<i64>,
 ) -> StoreResult<&'s mut dyn Session> {
-    let (session, is_new) = session.get(&*shared.store).await?;
+    let (session, is_new) = session.get(&*shared.database.store).await?;
     if is_new && Some(session.look(&[]).await?.epoch) != epoch {
         return Err(StoreError::Unavailable(
             "the database has restarted or gone back".into(),
@@ -157,6 +166,7 @@ async fn relay(
     let (log, rows): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
     let ids = Vec::from_iter(log.iter().map(|row| row.id));
     shared
+        .database
         .store
         .lookout()
         .saw(ids.iter().copied().max().unwrap_or_default());
@@ -181,10 +191,10 @@ async fn relay(
 
 /// Tells those who wait, here and on the other replicas, what is now in the journal.
 async fn announce(shared: &Shared, ids: &[Version], rows: &[Row]) {
-    let has_peers = shared.standing.lock().has_peers;
+    let has_peers = shared.membership.has_peers();
     let sagas = rows.iter().flat_map(|row| &row.writes);
     let sagas = sagas.filter(|write| {
-        write.key.is(Tag::Owner) && (has_peers || shared.watchers.is_watched(&write.key))
+        write.key.is(Tag::Owner) && (has_peers || shared.durability.watchers.is_watched(&write.key))
     });
     let sagas = sagas.filter_map(|write| {
         let record: SagaRecord = record::decode(&write.key, &write.value).ok()?;
@@ -195,17 +205,20 @@ async fn announce(shared: &Shared, ids: &[Version], rows: &[Row]) {
         let mut parts = sagas.chunks(VERDICTS_PER_NOTE);
         shared
             .bus
-            .tell(record::encode(&Note::Journalled(
-                ids.into(),
-                parts.next().unwrap_or_default().into(),
-            )))
+            .tell(record::encode(&Note::Journalled {
+                rows: ids.into(),
+                verdicts: parts.next().unwrap_or_default().into(),
+            }))
             .await;
         for part in parts {
             shared
                 .bus
-                .tell(record::encode(&Note::Journalled(Vec::new(), part.into())))
+                .tell(record::encode(&Note::Journalled {
+                    rows: Vec::new(),
+                    verdicts: part.into(),
+                }))
                 .await;
         }
     }
-    shared.watchers.announce(ids, sagas);
+    shared.durability.watchers.announce(ids, sagas);
 }

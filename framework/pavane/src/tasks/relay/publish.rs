@@ -43,9 +43,12 @@ pub(crate) async fn publish(
         salt,
         last: 1,
     });
-    Box::pin(shared.supervise(super::PUBLISHER, || async {
-        unsent.lock().await.send(shared).await
-    }))
+    Box::pin(
+        shared
+            .lifecycle
+            .supervisor(super::PUBLISHER)
+            .supervise(|| async { unsent.lock().await.send(shared).await }),
+    )
     .await;
     let unsent = unsent.into_inner();
     if unsent.events.is_empty() {
@@ -56,7 +59,7 @@ pub(crate) async fn publish(
 }
 
 fn message(shared: &Shared, event: &Envelope, salt: Option<u64>) -> Message {
-    Message::of(&shared.config.namespace, event).salted(salt)
+    Message::of(&shared.service.config.namespace, event).salted(salt)
 }
 
 struct Unsent {
@@ -114,11 +117,12 @@ async fn park_if_hopeless(
         return Err(Error::new(ErrorKind::BrokerUnavailable, error));
     }
     // Parking publishes a notice, so parking that notice would never end. Nor can a store that is catching up park.
-    if event.topic() == Topic::Notice("parked") || shared.standing.lock().verified.is_none() {
+    if event.topic() == Topic::Notice("parked") || shared.database.verification.epoch().is_none() {
         return Err(Error::new(ErrorKind::UnsuitableServer, error));
     }
     let held = Act::Hold(Held::Unsendable(Box::new(event.clone())), error);
     shared
+        .turns
         .submit(Input::Task(Key::inbox(event.id, plain::HELD), held))
         .await
         .map(drop)

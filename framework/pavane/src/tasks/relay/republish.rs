@@ -14,7 +14,7 @@ pub(crate) async fn republish(shared: &Shared, mut ids: &[Version]) -> Result<()
     let mut writes = Writes::open(shared).await?;
     while !ids.is_empty() {
         let asked = &ids[..ids.len().min(BATCH)];
-        let found = shared.store.session().await?.rows(asked).await?;
+        let found = shared.database.store.session().await?.rows(asked).await?;
         ids = &ids[found.last().map_or(asked.len(), |last| {
             asked.partition_point(|&id| id <= last.id)
         })..];

@@ -73,10 +73,10 @@ impl Flaw {
     }
 
     /// The flaws that change a decision inside a turn, where no wrapper can reach.
-    pub(super) fn in_turn(self) -> Option<crate::shared::Flaw> {
+    pub(super) fn in_turn(self) -> Option<crate::flaw::Flaw> {
         match self {
-            Self::UnknownIsAborted => Some(crate::shared::Flaw::UnknownIsAborted),
-            Self::RejectsPastPivot => Some(crate::shared::Flaw::RejectsPastPivot),
+            Self::UnknownIsAborted => Some(crate::flaw::Flaw::UnknownIsAborted),
+            Self::RejectsPastPivot => Some(crate::flaw::Flaw::RejectsPastPivot),
             _ => None,
         }
     }

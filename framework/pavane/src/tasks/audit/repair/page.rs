@@ -17,7 +17,11 @@ const MOST_ROWS: usize = 256;
 /// A page ends with the row that brings it to this many events, which a consumer gets through in a fraction of a second.
 pub(super) fn size(shared: &Shared) -> usize {
     // A simulated run is short, and should have repairs of many steps too.
-    if shared.probe.is_some() { 16 } else { 1000 }
+    if shared.service.interceptor.is_some() {
+        16
+    } else {
+        1000
+    }
 }
 
 pub(super) struct SentRow {
@@ -45,6 +49,7 @@ impl Page {
         direction: Direction,
     ) -> Result<Self, Error> {
         let found = shared
+            .database
             .store
             .session()
             .await?
@@ -102,7 +107,7 @@ impl Page {
                 .into_iter()
                 .cloned(),
         );
-        let records = shared.store.session().await?.get(&keys).await?;
+        let records = shared.database.store.session().await?.get(&keys).await?;
         let open =
             BTreeSet::from_iter(records.into_iter().filter(is_open).map(|record| record.key));
         rows.retain(|row| row.sagas.iter().any(|key| open.contains(key)));

@@ -63,7 +63,7 @@ impl Search {
                     marks.insert(row.mark);
                     wanted.insert(event.id);
                     subjects.insert(Message::subject_of(
-                        &shared.config.namespace,
+                        &shared.service.config.namespace,
                         &event.payload.name,
                     ));
                 }
@@ -82,7 +82,7 @@ impl Search {
                 {
                     for stored in batch {
                         if let Ok(event) = stored.event()
-                            && event.source == shared.name
+                            && event.source == shared.service.name
                             && !self
                                 .unreadable
                                 .iter()

@@ -180,7 +180,8 @@ impl Foreign {
 
     /// Where reading begins, the first time.
     pub(crate) fn start(&self, shared: &Shared) -> Start {
-        self.from.start(Start::Time(shared.since(&self.name())))
+        self.from
+            .start(Start::Time(shared.history.first_seen(&self.name())))
     }
 
     pub(crate) fn note_position_is_stored(&self) {
@@ -202,8 +203,8 @@ impl Foreign {
             stream: Stream::Foreign(self.stream.clone()),
             name: format!(
                 "{}-{}-{}",
-                shared.config.namespace,
-                shared.name,
+                shared.service.config.namespace,
+                shared.service.name,
                 self.consumer()
             ),
             filters: [self.subject.clone()].into(),
@@ -224,7 +225,8 @@ impl Foreign {
 
     /// Until the subscription is as old as the horizon, nothing that it handled can have been forgotten.
     pub(crate) fn manner(&self, shared: &Shared, otherwise: Manner) -> Manner {
-        let is_young = shared.since(&self.name()) > shared.standing.lock().watermark;
+        let is_young =
+            shared.history.first_seen(&self.name()) > shared.history.watermarks().effective;
         if is_young && otherwise != Manner::Suspect {
             Manner::Trusted
         } else {

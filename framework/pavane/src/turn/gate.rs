@@ -203,7 +203,7 @@ impl Gate {
 /// Wakes a handler's queued jobs as room comes free.
 pub(crate) async fn admit(shared: Arc<Shared>, handler: Name) {
     let gate = &shared.gates[&handler];
-    while !shared.stopping.is_cancelled() {
+    while !shared.lifecycle.is_stopping() {
         let inputs = Vec::from_iter(
             gate.take()
                 .into_iter()
@@ -216,7 +216,7 @@ pub(crate) async fn admit(shared: Arc<Shared>, handler: Name) {
             }
         } else {
             // Jobs that this fails to wake are found again by their due time.
-            let _ = timeout(WAKE_PATIENCE, shared.submit_all(inputs)).await;
+            let _ = timeout(WAKE_PATIENCE, shared.turns.submit_all(inputs)).await;
         }
     }
 }

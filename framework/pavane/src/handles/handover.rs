@@ -47,12 +47,12 @@ impl Handover {
         self.changed.notify_one();
     }
 
-    pub(super) async fn changed(&self) {
+    pub async fn changed(&self) {
         self.changed.notified().await;
     }
 
     /// The rows after `last`, unless the store has to be read.
-    pub(super) fn take(&self, last: Option<Version>) -> Option<Vec<(LogRow, Row)>> {
+    pub fn take(&self, last: Option<Version>) -> Option<Vec<(LogRow, Row)>> {
         let Waiting {
             rows, is_partial, ..
         } = std::mem::take(&mut *self.waiting.lock());

@@ -53,7 +53,7 @@ mod tests {
     use proptest::prelude::*;
 
     use crate::bus::{Message, Stored};
-    use crate::model::foreign::IdRule;
+    use crate::foreign::IdRule;
 
     const POINTER: &str = "/a~1b/1/id";
 

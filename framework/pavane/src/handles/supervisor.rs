@@ -1,0 +1,61 @@
+//! Runs a task again after it fails, and tells health when it keeps failing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::lifecycle::Lifecycle;
+use crate::Error;
+
+/// The pause before something that failed is tried again.
+pub(crate) const RETRY: Duration = Duration::from_millis(250);
+
+/// One task's line to the replica's health.
+///
+/// Dropping it ends the task's stall, since a task that has ended or been given up has not stalled.
+pub(crate) struct Supervisor {
+    lifecycle: Arc<Lifecycle>,
+    name: String,
+}
+
+impl Supervisor {
+    pub(super) fn new(lifecycle: Arc<Lifecycle>, name: String) -> Self {
+        Self { lifecycle, name }
+    }
+
+    /// Runs `attempt` until it succeeds.
+    pub async fn supervise<F>(&self, mut attempt: impl FnMut() -> F)
+    where
+        F: Future<Output = Result<(), Error>>,
+    {
+        while let Err(error) = attempt().await {
+            // Once the replica has started, a stream that is missing or misconfigured is waited
+            // for, like a server that is down.
+            if matches!(error, Error::Config(_)) && !self.lifecycle.has_started() {
+                self.lifecycle.fail(error);
+                return;
+            }
+            self.note_failure(&error);
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    /// Takes note that the task has failed. What only a person can put right stops the replica.
+    pub fn note_failure(&self, error: &Error) {
+        if let Error::Recovery(_) = error {
+            self.lifecycle.fail(error.clone());
+        } else {
+            self.lifecycle.stalls.note_failure(&self.name, error);
+        }
+    }
+
+    /// Takes note that the task works, whatever has failed before.
+    pub fn note_progress(&self) {
+        self.lifecycle.stalls.clear(&self.name);
+    }
+}
+
+impl Drop for Supervisor {
+    fn drop(&mut self) {
+        self.note_progress();
+    }
+}
