@@ -65,7 +65,8 @@ pub(crate) async fn run(shared: &Shared, audited: oneshot::Sender<()>) {
             .iter()
             .map(|each| foreign::run(shared, each)),
     );
-    tokio::join!(biased; shared.lifecycle.supervisor("auditor").supervise( rounds), foreign);
+    let supervisor = shared.lifecycle.supervisor("auditor");
+    tokio::join!(biased; supervisor.supervise(rounds), foreign);
 }
 
 struct Auditor<'a> {
