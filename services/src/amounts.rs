@@ -2,28 +2,29 @@
 
 use pavane::prelude::*;
 
-/// Moves an amount from one count to another, or changes neither.
+/// Moves an amount from one count to another. If that is impossible, it changes neither and
+/// returns a fatal failure, which makes Pavane park the work for an operator.
 ///
-/// A step's event does not prove that the step ran, since an operator may have resolved it by hand. So what the event
-/// names may not be there to move, and then the work is parked for that operator to finish.
+/// This check is needed even where a step's event says that the amount was held. An operator may
+/// have resolved the step by hand, and then its handler never ran and there is nothing to move.
 pub fn transfer(amount: u64, from: &mut u64, to: &mut u64) -> Result<()> {
     let Some(left) = from.checked_sub(amount) else {
-        return fatal(format_args!(
+        return fatal(format!(
             "{amount} cannot be taken from {from}: was the step resolved by hand?"
         ));
     };
     let Some(sum) = to.checked_add(amount) else {
-        return fatal(format_args!("{amount} more than {to} is too much to count"));
+        return fatal(format!("{amount} more than {to} is too much to count"));
     };
+
     *from = left;
     *to = sum;
     Ok(())
 }
 
-/// Whether the amounts together can still be counted, so that any of them can be moved to another.
-pub fn fit_together(amounts: &[u64]) -> bool {
-    amounts
-        .iter()
-        .try_fold(0u64, |sum, &amount| sum.checked_add(amount))
-        .is_some()
+/// Whether the sum of these counts fits in a `u64`. If it does, no [`transfer`] between them can
+/// overflow.
+pub fn sum_fits(counts: &[u64]) -> bool {
+    let sum: u128 = counts.iter().copied().map(u128::from).sum();
+    sum <= u128::from(u64::MAX)
 }

@@ -1,50 +1,12 @@
-//! What the examples' routes share.
+//! What the HTTP routes of both examples share.
+//!
+//! A route can return [`pavane::Error`], which answers with a fitting status and a JSON body.
 
-use std::time::Duration;
-
-use pavane::ErrorKind;
 use pavane::prelude::*;
-use pavane::{Error, MAX_ID_BYTES, SagaHandle};
+use pavane::{Error, ErrorKind, MAX_ID_BYTES, Versioned};
 
-/// Waits until the saga is settled, or the time is over.
-pub async fn settled_within<S: Saga>(wait: Duration, saga: Option<SagaHandle<S>>) {
-    if let Some(saga) = saga.filter(|_| !wait.is_zero()) {
-        let _ = tokio::time::timeout(wait, saga.settled()).await;
-    }
-}
-
-/// What was just started can be missing only if a failover has lost it, and then the caller should try again.
-pub fn lost_start(error: Error) -> Error {
-    match error {
-        Error::NotFound(_) => {
-            Error::new(ErrorKind::StoreUnavailable, "a failover has lost the start")
-        }
-        error => error,
-    }
-}
-
-pub fn require(holds: bool, problem: impl Into<String>) -> Result<(), Error> {
-    if holds {
-        Ok(())
-    } else {
-        Err(Error::Invalid(problem.into()))
-    }
-}
-
-pub fn require_id(name: &str, id: &str) -> Result<(), Error> {
-    require(
-        (1..=MAX_ID_BYTES).contains(&id.len()),
-        format!("{name} must be 1 to {MAX_ID_BYTES} bytes long"),
-    )
-}
-
-/// The entity, or a 404.
-pub async fn found<T: Entity>(service: &Service, key: &str) -> Result<pavane::Versioned<T>, Error> {
-    service
-        .get(key)
-        .await?
-        .ok_or_else(|| Error::NotFound(format!("there is no {} {key:?}", T::NAME)))
-}
+/// The most entries that a route lists.
+pub const LIST_LIMIT: usize = 1000;
 
 /// How an order or a trip has turned out.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -56,12 +18,25 @@ pub enum Status {
     Cancelled,
 }
 
-/// The reason for an abort, given the words for the saga's own rejections.
-pub fn reason<S: Saga>(call: &Call, rejection: fn(S::Rejection) -> &'static str) -> Option<String> {
-    let reason = match call.aborted_by::<S>()? {
-        Abort::Rejected(rejected) => rejection(rejected),
-        Abort::Deadline => "deadline",
-        _ => "requested",
-    };
-    Some(reason.into())
+/// Reads an entity with [`Service::get`], and answers 404 if it does not exist.
+pub async fn get_or_404<T: Entity>(service: &Service, key: &str) -> Result<Versioned<T>, Error> {
+    match service.get(key).await? {
+        Some(entity) => Ok(entity),
+        None => Err(Error::NotFound(format!("there is no {} {key:?}", T::NAME))),
+    }
+}
+
+/// The error for a saga that was just started, and whose entity is missing. That happens only if
+/// a database failover has lost the start. It answers 503, so that the caller tries again.
+pub fn start_was_lost() -> Error {
+    Error::new(ErrorKind::StoreUnavailable, "a failover has lost the start")
+}
+
+/// Refuses a field of a request whose value could not be an entity's key.
+pub fn validate_key(field: &str, value: &str) -> Result<(), Error> {
+    if value.is_empty() || value.len() > MAX_ID_BYTES {
+        let problem = format!("{field} must be 1 to {MAX_ID_BYTES} bytes long");
+        return Err(Error::Invalid(problem));
+    }
+    Ok(())
 }

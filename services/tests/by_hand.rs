@@ -44,8 +44,8 @@ impl Shop {
         let payments = test
             .service("payments", |service| service.handle(Payments))
             .await;
-        inventory::list(&inventory, "tea", 100, 10).await?;
-        payments::fund(&payments, "ann", 1000).await?;
+        inventory::set_product(&inventory, "tea", 100, 10).await?;
+        payments::set_balance(&payments, "ann", 1000).await?;
         Ok(Self {
             test,
             orders,
@@ -54,7 +54,8 @@ impl Shop {
         })
     }
 
-    /// Places an order whose step does not run in time, and resolves that step with `event`. Then places an ordinary order.
+    /// Places an order, delays one of its steps, and meanwhile resolves that step by hand with
+    /// `event`. Then it places an ordinary order, which must be confirmed.
     async fn resolve<T: Step>(
         &self,
         service: &Service,
@@ -80,12 +81,9 @@ impl Shop {
             )
             .await?;
         self.test.quiet().await;
-        assert!(
-            self.test
-                .run::<Checkout>("ordinary", &order())
-                .await
-                .is_committed()
-        );
+
+        let verdict = self.test.run::<Checkout>("ordinary", &order()).await;
+        assert!(verdict.is_committed());
         Ok(())
     }
 }
@@ -93,34 +91,24 @@ impl Shop {
 #[tokio::test]
 async fn money_that_was_never_held_is_not_captured() -> Result<()> {
     let shop = Shop::open().await?;
-    shop.resolve(
-        &shop.payments,
-        Checkout::Charge,
-        "checkout.Charge",
-        PaymentHeld {
-            customer: "ann".into(),
-            cents: 100,
-        },
-    )
-    .await?;
-    let account = shop
-        .payments
-        .get::<Account>("ann")
-        .await?
-        .map(|account| account.value);
-    assert_eq!(
-        account,
-        Some(Account {
-            available_cents: 900,
-            held_cents: 0,
-            spent_cents: 100
-        })
-    );
-    assert!(
-        shop.payments.parked(1).await?[0]
-            .error
-            .contains("resolved by hand")
-    );
+    let held = PaymentHeld {
+        customer: "ann".into(),
+        cents: 100,
+    };
+    shop.resolve(&shop.payments, Checkout::Charge, "checkout.Charge", held)
+        .await?;
+
+    // Only the ordinary order has been paid for.
+    let account = shop.payments.get::<Account>("ann").await?.unwrap();
+    let expected = Account {
+        available_cents: 900,
+        held_cents: 0,
+        spent_cents: 100,
+    };
+    assert_eq!(account.value, expected);
+
+    let parked = shop.payments.parked(1).await?;
+    assert!(parked[0].error.contains("resolved by hand"));
     Ok(())
 }
 
@@ -139,19 +127,15 @@ async fn stock_that_was_never_held_is_not_sold() -> Result<()> {
         reserved,
     )
     .await?;
-    let product = shop
-        .inventory
-        .get::<Product>("tea")
-        .await?
-        .map(|product| product.value);
-    assert_eq!(
-        product,
-        Some(Product {
-            price_cents: 100,
-            available: 9,
-            held: 0,
-            sold: 1
-        })
-    );
+
+    // Only the ordinary order has been sold.
+    let product = shop.inventory.get::<Product>("tea").await?.unwrap();
+    let expected = Product {
+        price_cents: 100,
+        available: 9,
+        held: 0,
+        sold: 1,
+    };
+    assert_eq!(product.value, expected);
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! The shop and the trip in the simulator, and proof that the simulator notices when a safeguard is gone.
+//! The shop and the trip keep their books in the simulator, and the simulator notices when a
+//! safeguard is taken out or a handler is wrong.
 
 use pavane::prelude::*;
 use pavane::testing::{Flaw, Harness, Report, Simulation};
@@ -9,12 +10,12 @@ use pavane_examples::{shop, trip};
 const SAGAS: usize = 20;
 
 async fn shop(test: &Harness) {
-    shop::simulation::open(test).await;
-    shop::simulation::trade(test, SAGAS).await;
+    shop::simulation::start_services(test).await;
+    shop::simulation::place_orders_and_check(test, SAGAS).await;
 }
 
 async fn trip(test: &Harness) {
-    trip::simulation::trade(test, SAGAS).await;
+    trip::simulation::book_trips_and_check(test, SAGAS).await;
 }
 
 #[test]
@@ -41,24 +42,44 @@ fn the_same_seed_gives_the_same_run() {
     }
 }
 
-/// Runs seeds until one reports this violation. Crashes and delays are enough for these.
+/// Runs seeds until one reports this violation. It turns the optional hazards off, since crashes
+/// and delays are enough to expose the flaws in this file.
 fn assert_caught(violation: &str, run: impl Fn(Simulation) -> Report) {
-    let is_caught = |seed| {
-        run(Simulation::new(seed).with_hazards(&[]))
+    for seed in 0..200 {
+        let report = run(Simulation::new(seed).with_hazards(&[]));
+        if report
             .violations
             .iter()
             .any(|found| found.contains(violation))
-    };
-    assert!((0..200).any(is_caught), "no seed reports {violation}");
+        {
+            return;
+        }
+    }
+    panic!("no seed reports {violation}");
 }
 
 #[test]
-fn it_catches_each_safeguard_taken_out() {
-    assert_caught("P1", |it| it.with_flaw(Flaw::NoInbox).run(shop));
-    assert_caught("P4", |it| it.with_flaw(Flaw::NoFence).run(trip));
-    assert_caught("P5", |it| it.with_flaw(Flaw::BegunCleared).run(trip));
+fn the_simulator_catches_a_missing_inbox() {
+    assert_caught("P1", |simulation| {
+        simulation.with_flaw(Flaw::NoInbox).run(shop)
+    });
 }
 
+#[test]
+fn the_simulator_catches_a_step_that_runs_after_its_abort() {
+    assert_caught("P4", |simulation| {
+        simulation.with_flaw(Flaw::NoFence).run(trip)
+    });
+}
+
+#[test]
+fn the_simulator_catches_a_failed_outside_call_that_is_not_compensated() {
+    assert_caught("P5", |simulation| {
+        simulation.with_flaw(Flaw::BegunCleared).run(trip)
+    });
+}
+
+/// Behaves as `Payments` does, but releases one cent too little.
 struct ShortChange;
 
 #[pavane::handlers]
@@ -85,24 +106,22 @@ impl ShortChange {
         held: &PaymentHeld,
         #[key(&held.customer)] account: &mut One<Account>,
     ) -> Result<()> {
-        Payments.release(
-            &PaymentHeld {
-                customer: held.customer.clone(),
-                cents: held.cents - 1,
-            },
-            account,
-        )
+        let short = PaymentHeld {
+            customer: held.customer.clone(),
+            cents: held.cents - 1,
+        };
+        Payments.release(&short, account)
     }
 }
 
 #[test]
-fn it_catches_a_refund_of_the_wrong_amount() {
+fn the_simulator_catches_a_refund_of_the_wrong_amount() {
     assert_caught("and should have", |simulation| {
         simulation.run(async |test| {
-            shop::simulation::open(test).await;
+            shop::simulation::start_services(test).await;
             test.service("payments", |service| service.handle(ShortChange))
                 .await;
-            shop::simulation::trade(test, SAGAS).await;
+            shop::simulation::place_orders_and_check(test, SAGAS).await;
         })
     });
 }

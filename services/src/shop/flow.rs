@@ -1,8 +1,28 @@
-//! The shop's events, and the flow that they make.
+//! The checkout saga and the shop's events. This file is all that the services share.
+//!
+//! Four services take part in a checkout, and none of them calls another. Each has one step, which
+//! reacts to an event and answers with an event:
+//!
+//! | Step      | Service     | What it does    | After a commit     | After an abort     |
+//! |-----------|-------------|-----------------|--------------------|--------------------|
+//! | `Place`   | `orders`    | Stores an order | Confirms it        | Cancels it         |
+//! | `Reserve` | `inventory` | Holds the stock | Sells the stock    | Releases the stock |
+//! | `Charge`  | `payments`  | Holds the money | Captures the money | Releases the money |
+//! | `Ship`    | `shipping`  | Books a parcel  |                    | Unbooks the parcel |
+//!
+//! The service of the first step owns the saga, and gives the verdict. It commits the saga once
+//! every step has succeeded, and then each step completes its work. It aborts the saga if a step
+//! rejects, the deadline passes or the customer cancels, and then each step that succeeded
+//! compensates for its work.
+//!
+//! The text in `#[event("..")]` is an event's name on the wire. Deriving `JsonSchema` is optional,
+//! and puts the event's schema into the output of `shop asyncapi`.
 
 use pavane::prelude::*;
 use schemars::JsonSchema;
 
+// Each line reads `Step: trigger => success | rejection`. `Ship` needs the country, which is in
+// `OrderPlaced`, and `after Charge` makes it wait for the payment as well.
 saga! {
     /// Holds the stock and the money, and books the parcel. Only then do the holds become sales.
     pub Checkout(deadline = "30s") {
@@ -19,10 +39,12 @@ pub struct Line {
     pub quantity: u64,
 }
 
+/// The product of each line. Handlers use these as the keys of their entities.
 pub fn skus(lines: &[Line]) -> impl Iterator<Item = &String> {
     lines.iter().map(|line| &line.sku)
 }
 
+// The request that starts a checkout. Only `orders` sees it, since a request is not published.
 #[derive(Clone, Debug, PartialEq, Event, Serialize, Deserialize, JsonSchema)]
 #[event("orders.requested")]
 pub struct PlaceOrder {
@@ -34,12 +56,14 @@ pub struct PlaceOrder {
 #[derive(Debug, Event, Serialize, Deserialize, JsonSchema)]
 #[event("orders.placed")]
 pub struct OrderPlaced {
+    // The tracker can find a saga by a searchable field.
     #[event(searchable)]
     pub customer: String,
     pub country: String,
     pub lines: Vec<Line>,
 }
 
+// This event belongs to no step. `orders` emits it after a commit, for whoever wants to react.
 #[derive(Debug, Event, Serialize, Deserialize, JsonSchema)]
 #[event("orders.confirmed")]
 pub struct OrderConfirmed {
@@ -64,6 +88,7 @@ pub enum StockRefused {
     OutOfStock { sku: String },
 }
 
+// This event belongs to no saga. Its key is the product's SKU.
 #[derive(Debug, Event, Serialize, Deserialize, JsonSchema)]
 #[event("inventory.listed")]
 pub struct ProductListed {
@@ -97,10 +122,12 @@ pub struct AddressRefused {
     pub country: String,
 }
 
+// This event belongs to no saga. Its key is the customer's id.
 #[derive(Debug, Event, Serialize, Deserialize, JsonSchema)]
 #[event("customers.changed")]
 pub struct CustomerChanged {
     pub name: String,
+    // The tracker, exports and error messages mask a secret field.
     #[event(secret)]
     pub email: String,
 }

@@ -1,4 +1,10 @@
-//! Prices an order, and holds every line of it or none.
+//! The `inventory` service prices an order, and holds the stock for every line of it or for none.
+//!
+//! It serves the step `Reserve`. Held stock is sold if the saga is committed, and becomes available
+//! again if the saga is aborted. This file shows a step that changes many entities at once, and
+//! entities that belong to a pair of keys.
+
+use std::collections::BTreeMap;
 
 use axum::extract::{Path, State};
 use axum::routing::{get, put};
@@ -8,10 +14,10 @@ use pavane::web::Body;
 use pavane::{Error, partner};
 
 use super::flow::*;
-use crate::amounts::{fit_together, transfer};
-use crate::launch::Setting;
-use crate::web::{found, require};
+use crate::amounts::{sum_fits, transfer};
+use crate::web::{LIST_LIMIT, get_or_404};
 
+/// A product's price and stock. Its key is the SKU.
 #[derive(Clone, Debug, Default, PartialEq, Entity, Serialize, Deserialize)]
 #[entity("product")]
 pub struct Product {
@@ -21,42 +27,57 @@ pub struct Product {
     pub sold: u64,
 }
 
-/// How much of one product one order holds.
+/// How much of one product one order holds. Its key is `partner(sku, order_id)`, which joins the
+/// two so that [`Service::partners`] can list all the holds on a product.
 #[derive(Debug, Default, Entity, Serialize, Deserialize)]
 #[entity("hold")]
-pub struct Hold(pub u64);
+#[serde(transparent)]
+pub struct Hold {
+    pub quantity: u64,
+}
 
-fn holds_of<'a>(lines: &'a [Line], order: &'a Call) -> impl Iterator<Item = String> + 'a {
-    skus(lines).map(|sku| partner(sku, order.saga_id()))
+fn hold_keys(lines: &[Line], order_id: &str) -> Vec<String> {
+    skus(lines).map(|sku| partner(sku, order_id)).collect()
 }
 
 pub struct Inventory;
 
 #[pavane::handlers]
 impl Inventory {
+    /// Holds the stock. Pavane loads the entities that `#[keys]` names before it calls this, and
+    /// no other handler can change them in between.
     #[step(Checkout::Reserve, complete = sell, compensate = release)]
     fn reserve(
         &self,
         order: &OrderPlaced,
         #[keys(skus(&order.lines))] products: &mut Many<Product>,
-        #[keys(holds_of(&order.lines, call))] holds: &mut Many<Hold>,
+        #[keys(hold_keys(&order.lines, call.saga_id()))] holds: &mut Many<Hold>,
         call: &Call,
     ) -> Outcome<StockReserved, StockRefused> {
-        let mut total_cents = 0u128;
-        for Line { sku, quantity } in &order.lines {
-            // A rejection drops the holds on the lines before this one.
+        let mut total_cents: u128 = 0;
+
+        for line in &order.lines {
+            let sku = &line.sku;
+
+            // A rejection drops everything that the handler has written, so the earlier lines
+            // need no cleaning up.
             let Some(product) = products[sku].as_mut() else {
                 return reject(StockRefused::UnknownProduct { sku: sku.clone() });
             };
-            if product.available < *quantity {
+            if product.available < line.quantity {
                 return reject(StockRefused::OutOfStock { sku: sku.clone() });
             }
-            transfer(*quantity, &mut product.available, &mut product.held)?;
-            let Hold(held) = holds[partner(sku, call.saga_id())].or_default();
-            *held = held.saturating_add(*quantity);
-            total_cents =
-                total_cents.saturating_add(u128::from(product.price_cents) * u128::from(*quantity));
+            transfer(line.quantity, &mut product.available, &mut product.held)?;
+
+            // Several lines may name the same product, and then they share one hold.
+            let hold = holds[partner(sku, call.saga_id())].or_default();
+            hold.quantity = hold.quantity.saturating_add(line.quantity);
+
+            // The product of two `u64` always fits in a `u128`.
+            let line_cents = u128::from(product.price_cents) * u128::from(line.quantity);
+            total_cents = total_cents.saturating_add(line_cents);
         }
+
         Ok(StockReserved {
             customer: order.customer.clone(),
             lines: order.lines.clone(),
@@ -64,64 +85,76 @@ impl Inventory {
         })
     }
 
+    /// Runs once the saga is committed, and is given the event that `reserve` returned.
+    ///
+    /// The quantities come from the holds, and not from that event. If an operator resolved the
+    /// step by hand, there is an event although `reserve` never ran and nothing is held.
     fn sell(
         &self,
-        done: &StockReserved,
-        #[keys(skus(&done.lines))] products: &mut Many<Product>,
-        #[keys(holds_of(&done.lines, call))] holds: &mut Many<Hold>,
+        reserved: &StockReserved,
+        #[keys(skus(&reserved.lines))] products: &mut Many<Product>,
+        #[keys(hold_keys(&reserved.lines, call.saga_id()))] holds: &mut Many<Hold>,
         call: &Call,
     ) -> Result<()> {
-        end_holds(call, products, holds, |held, product| {
-            transfer(held, &mut product.held, &mut product.sold)
-        })
+        for product in products.iter_mut() {
+            // Taking the value out of an entity deletes the entity.
+            if let Some(hold) = holds[partner(product.key(), call.saga_id())].take() {
+                let product = product.existing()?;
+                transfer(hold.quantity, &mut product.held, &mut product.sold)?;
+            }
+        }
+        Ok(())
     }
 
+    /// Runs if the saga is aborted after `reserve` succeeded. Like `sell`, it goes by the holds.
     fn release(
         &self,
-        done: &StockReserved,
-        #[keys(skus(&done.lines))] products: &mut Many<Product>,
-        #[keys(holds_of(&done.lines, call))] holds: &mut Many<Hold>,
+        reserved: &StockReserved,
+        #[keys(skus(&reserved.lines))] products: &mut Many<Product>,
+        #[keys(hold_keys(&reserved.lines, call.saga_id()))] holds: &mut Many<Hold>,
         call: &Call,
     ) -> Result<()> {
-        end_holds(call, products, holds, |held, product| {
-            transfer(held, &mut product.held, &mut product.available)
-        })
-    }
-}
-
-/// Goes by the order's holds, and not by its event. An order whose step was resolved by hand holds nothing.
-fn end_holds(
-    order: &Call,
-    products: &mut Many<Product>,
-    holds: &mut Many<Hold>,
-    end: fn(u64, &mut Product) -> Result<()>,
-) -> Result<()> {
-    for product in products.iter_mut() {
-        if let Some(Hold(held)) = holds[partner(product.key(), order.saga_id())].take() {
-            end(held, product.existing()?)?;
+        for product in products.iter_mut() {
+            if let Some(hold) = holds[partner(product.key(), call.saga_id())].take() {
+                let product = product.existing()?;
+                transfer(hold.quantity, &mut product.held, &mut product.available)?;
+            }
         }
+        Ok(())
     }
-    Ok(())
 }
 
 /// Sets a product's price, and how much of it is available.
-pub async fn list(
+pub async fn set_product(
     inventory: &Service,
     sku: &str,
     price_cents: u64,
     stock: u64,
 ) -> Result<Product, Error> {
+    // `update` changes an entity from outside any saga. The change and its event commit together,
+    // and neither is kept if the closure returns an error.
     let change = move |product: &mut One<Product>, cx: &mut Context| {
         cx.send(product.key(), &ProductListed { price_cents });
+
         let product = product.or_default();
-        require(
-            fit_together(&[stock, product.held, product.sold]),
-            "stock is too large, with what is held and sold",
-        )?;
-        (product.price_cents, product.available) = (price_cents, stock);
+        if !sum_fits(&[stock, product.held, product.sold]) {
+            let problem = "stock is too large, with what is held and sold";
+            return Err(Error::Invalid(problem.to_owned()).into());
+        }
+        product.price_cents = price_cents;
+        product.available = stock;
         Ok(product.clone())
     };
-    Ok(inventory.update(sku, change).await?.answer)
+
+    let updated = inventory.update(sku, change).await?;
+    Ok(updated.answer)
+}
+
+pub fn routes(inventory: Service) -> Router {
+    Router::new()
+        .route("/products/{sku}", put(put_product).get(get_product))
+        .route("/products/{sku}/holds", get(get_holds))
+        .with_state(inventory)
 }
 
 #[derive(Deserialize)]
@@ -130,30 +163,31 @@ struct Listing {
     stock: u64,
 }
 
-pub fn routes(inventory: Service, _: &Setting) -> Router {
-    type Inventory = State<Service>;
-    let set =
-        async |State(inventory): Inventory, Path(sku): Path<String>, Body(it): Body<Listing>| {
-            list(&inventory, &sku, it.price_cents, it.stock)
-                .await
-                .map(Json)
-        };
-    let show = async |State(inventory): Inventory, Path(sku): Path<String>| {
-        found::<Product>(&inventory, &sku)
-            .await
-            .map(|it| Json(it.value))
-    };
-    let holds = async |State(inventory): Inventory, Path(sku): Path<String>| {
-        let holds = inventory
-            .partners::<Hold>(&sku, None, 1000)
-            .await?
-            .into_iter();
-        Ok::<_, Error>(Json(std::collections::BTreeMap::from_iter(
-            holds.map(|hold| (hold.key, hold.value)),
-        )))
-    };
-    Router::new()
-        .route("/products/{sku}", put(set).get(show))
-        .route("/products/{sku}/holds", get(holds))
-        .with_state(inventory)
+async fn put_product(
+    State(inventory): State<Service>,
+    Path(sku): Path<String>,
+    Body(listing): Body<Listing>,
+) -> Result<Json<Product>, Error> {
+    let product = set_product(&inventory, &sku, listing.price_cents, listing.stock).await?;
+    Ok(Json(product))
+}
+
+async fn get_product(
+    State(inventory): State<Service>,
+    Path(sku): Path<String>,
+) -> Result<Json<Product>, Error> {
+    let product = get_or_404::<Product>(&inventory, &sku).await?;
+    Ok(Json(product.value))
+}
+
+/// The holds on a product, by the id of the order.
+async fn get_holds(
+    State(inventory): State<Service>,
+    Path(sku): Path<String>,
+) -> Result<Json<BTreeMap<String, Hold>>, Error> {
+    let mut by_order = BTreeMap::new();
+    for hold in inventory.partners::<Hold>(&sku, None, LIST_LIMIT).await? {
+        by_order.insert(hold.key, hold.value);
+    }
+    Ok(Json(by_order))
 }

@@ -1,4 +1,11 @@
-//! A shop. Start with `flow.rs`, which is all that its services share.
+//! A shop whose checkout is a saga across four services.
+//!
+//! Read [`flow`] first. Then read the services of its steps in order: [`orders`], [`inventory`],
+//! [`payments`] and [`shipping`]. The other three services have no step in the saga:
+//! [`notifications`] reacts to events, [`analytics`] keeps a view of them, and [`customers`] shows
+//! writes that check a version.
+//!
+//! Each service has a store of its own, and shares nothing with the others but events.
 
 pub mod analytics;
 pub mod customers;
@@ -11,54 +18,55 @@ pub mod shipping;
 pub mod simulation;
 pub mod traffic;
 
-use crate::launch::Part;
+use self::flow::{CustomerChanged, OrderConfirmed, ProductListed};
+use crate::launch::ServiceSpec;
 
-pub const PARTS: [Part; 7] = [
-    Part {
+/// The shop's services.
+///
+/// Pavane learns the events of a step from the saga. `emits` declares any other event that a
+/// service sends, so that `shop asyncapi` and `pavane check` know of it too.
+pub const SERVICES: [ServiceSpec; 7] = [
+    ServiceSpec {
         name: "orders",
-        handlers: |service, _| {
-            service
-                .handle(orders::Orders)
-                .emits::<flow::OrderConfirmed>()
-        },
-        routes: orders::routes,
+        handlers: |builder, _| builder.handle(orders::Orders).emits::<OrderConfirmed>(),
+        routes: |service, settings| orders::routes(service, settings.deadline),
     },
-    Part {
+    ServiceSpec {
         name: "inventory",
-        handlers: |service, _| {
-            service
+        handlers: |builder, _| {
+            builder
                 .handle(inventory::Inventory)
-                .emits::<flow::ProductListed>()
+                .emits::<ProductListed>()
         },
-        routes: inventory::routes,
+        routes: |service, _| inventory::routes(service),
     },
-    Part {
+    ServiceSpec {
         name: "payments",
-        handlers: |service, _| service.handle(payments::Payments),
-        routes: payments::routes,
+        handlers: |builder, _| builder.handle(payments::Payments),
+        routes: |service, _| payments::routes(service),
     },
-    Part {
+    ServiceSpec {
         name: "shipping",
-        handlers: |service, _| service.handle(shipping::Shipping),
-        routes: shipping::routes,
+        handlers: |builder, _| builder.handle(shipping::Shipping),
+        routes: |service, _| shipping::routes(service),
     },
-    Part {
+    ServiceSpec {
         name: "notifications",
-        handlers: |service, _| service.handle(notifications::Mailer),
-        routes: notifications::routes,
+        handlers: |builder, _| builder.handle(notifications::Mailer),
+        routes: |service, _| notifications::routes(service),
     },
-    Part {
+    ServiceSpec {
         name: "customers",
-        handlers: |service, _| {
-            service
+        handlers: |builder, _| {
+            builder
                 .handle(customers::Directory)
-                .emits::<flow::CustomerChanged>()
+                .emits::<CustomerChanged>()
         },
-        routes: customers::routes,
+        routes: |service, _| customers::routes(service),
     },
-    Part {
+    ServiceSpec {
         name: "analytics",
-        handlers: |service, _| service.handle(analytics::Sales),
-        routes: analytics::routes,
+        handlers: |builder, _| builder.handle(analytics::Sales),
+        routes: |service, _| analytics::routes(service),
     },
 ];

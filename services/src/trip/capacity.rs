@@ -1,4 +1,7 @@
-//! The hotel, the car hire and the airline, each with one count of what it has left.
+//! The count of rooms, cars or seats that a supplier has left, and the routes that set and show it.
+//!
+//! The three [`suppliers`](super::suppliers) share this code, and each keeps its count in its own
+//! store.
 
 use axum::extract::State;
 use axum::routing::put;
@@ -8,154 +11,67 @@ use pavane::prelude::*;
 use pavane::web::Body;
 use serde_json::{Value, json};
 
-use super::flow::*;
-use crate::amounts::{fit_together, transfer};
-use crate::launch::Setting;
-use crate::web::require;
+use crate::amounts::{sum_fits, transfer};
 
-const ALL: &str = "all";
+/// A supplier has one [`Capacity`], under this key.
+pub const CAPACITY_KEY: &str = "all";
 
 #[derive(Debug, Default, Entity, Serialize, Deserialize)]
 #[entity("capacity")]
-struct Capacity {
+pub struct Capacity {
     available: u64,
     #[serde(default)]
     booked: u64,
 }
 
 impl Capacity {
-    /// Tells whether there were enough.
-    fn take(&mut self, count: u64) -> bool {
+    /// Books this many and returns true, or changes nothing if there are too few.
+    pub fn try_book(&mut self, count: u64) -> bool {
         transfer(count, &mut self.available, &mut self.booked).is_ok()
     }
 
-    fn give_back(&mut self, count: u64) -> Result<()> {
+    pub fn unbook(&mut self, count: u64) -> Result<()> {
         transfer(count, &mut self.booked, &mut self.available)
     }
 }
 
-pub struct Hotel;
-
-#[pavane::handlers]
-impl Hotel {
-    #[step(Trip::Hotel, compensate = unbook)]
-    fn book(
-        &self,
-        trip: &TripRequested,
-        #[key(ALL)] rooms: &mut One<Capacity>,
-    ) -> Outcome<RoomsBooked, NoRooms> {
-        match trip.rooms {
-            0 => skip(RoomsBooked { count: 0 }),
-            count if rooms.or_default().take(count) => Ok(RoomsBooked { count }),
-            count => reject(NoRooms { count }),
-        }
-    }
-
-    fn unbook(&self, booked: &RoomsBooked, #[key(ALL)] rooms: &mut One<Capacity>) -> Result<()> {
-        rooms.or_default().give_back(booked.count)
-    }
+/// How many the supplier has left, or `None` if that was never set.
+pub async fn available(supplier: &Service) -> Result<Option<u64>, Error> {
+    let capacity = supplier.get::<Capacity>(CAPACITY_KEY).await?;
+    Ok(capacity.map(|capacity| capacity.value.available))
 }
 
-pub struct Cars;
-
-#[pavane::handlers]
-impl Cars {
-    #[step(Trip::Car, compensate = unbook)]
-    fn book(
-        &self,
-        trip: &TripRequested,
-        #[key(ALL)] cars: &mut One<Capacity>,
-    ) -> Outcome<CarsBooked, NoCars> {
-        match trip.cars {
-            0 => skip(CarsBooked { count: 0 }),
-            count if cars.or_default().take(count) => Ok(CarsBooked { count }),
-            count => reject(NoCars { count }),
-        }
-    }
-
-    fn unbook(&self, booked: &CarsBooked, #[key(ALL)] cars: &mut One<Capacity>) -> Result<()> {
-        cars.or_default().give_back(booked.count)
-    }
-}
-
-pub struct Airline;
-
-#[pavane::handlers]
-impl Airline {
-    /// The trip's step is a saga of its own, which takes its verdict from the trip.
-    #[step(Trip::Flight, then = booked)]
-    fn fly(&self, trip: &TripRequested) -> Child<Flight, FlightBooked> {
-        if trip.seats == 0 {
-            skip(FlightBooked { count: 0 })
-        } else {
-            Ok(HoldSeats { count: trip.seats })
-        }
-    }
-
-    fn booked(&self, tickets: &TicketsIssued) -> Result<FlightBooked> {
-        Ok(FlightBooked {
-            count: tickets.count,
-        })
-    }
-
-    #[step(Flight::Hold, compensate = release)]
-    fn hold(
-        &self,
-        wanted: &HoldSeats,
-        #[key(ALL)] seats: &mut One<Capacity>,
-    ) -> Outcome<SeatsHeld, NoSeats> {
-        let count = wanted.count;
-        if seats.or_default().take(count) {
-            Ok(SeatsHeld { count })
-        } else {
-            reject(NoSeats { count })
-        }
-    }
-
-    fn release(&self, held: &SeatsHeld, #[key(ALL)] seats: &mut One<Capacity>) -> Result<()> {
-        seats.or_default().give_back(held.count)
-    }
-
-    #[step(Flight::Ticket, compensate = none)]
-    fn ticket(&self, held: &SeatsHeld) -> Outcome<TicketsIssued> {
-        Ok(TicketsIssued { count: held.count })
-    }
-}
-
-pub async fn available(service: &Service) -> Result<Option<u64>, Error> {
-    Ok(service
-        .get::<Capacity>(ALL)
-        .await?
-        .map(|capacity| capacity.value.available))
-}
-
-pub async fn set(service: &Service, available: u64) -> Result<(), Error> {
+pub async fn set_available(supplier: &Service, available: u64) -> Result<(), Error> {
     let change = move |capacity: &mut One<Capacity>, _: &mut Context| {
         let capacity = capacity.or_default();
-        require(
-            fit_together(&[available, capacity.booked]),
-            "available is too large, with what is booked",
-        )?;
+        if !sum_fits(&[available, capacity.booked]) {
+            let problem = "available is too large, with what is booked";
+            return Err(Error::Invalid(problem.to_owned()).into());
+        }
         capacity.available = available;
         Ok(())
     };
-    service.update(ALL, change).await.map(drop)
+
+    supplier.update(CAPACITY_KEY, change).await?;
+    Ok(())
 }
 
-pub fn routes(service: Service, _: &Setting) -> Router {
-    async fn show(State(service): State<Service>) -> Result<Json<Value>, Error> {
-        Ok(Json(
-            json!({ "available": available(&service).await?.unwrap_or(0) }),
-        ))
-    }
-    let write = async |service: State<Service>, Body(capacity): Body<Capacity>| {
-        set(&service, capacity.available).await?;
-        show(service).await
-    };
+pub fn routes(supplier: Service) -> Router {
+    let path = format!("/capacity/{}", supplier.name());
     Router::new()
-        .route(
-            &format!("/capacity/{}", service.name()),
-            put(write).get(show),
-        )
-        .with_state(service)
+        .route(&path, put(put_capacity).get(get_capacity))
+        .with_state(supplier)
+}
+
+async fn put_capacity(
+    State(supplier): State<Service>,
+    Body(capacity): Body<Capacity>,
+) -> Result<Json<Value>, Error> {
+    set_available(&supplier, capacity.available).await?;
+    get_capacity(State(supplier)).await
+}
+
+async fn get_capacity(State(supplier): State<Service>) -> Result<Json<Value>, Error> {
+    let available = available(&supplier).await?.unwrap_or(0);
+    Ok(Json(json!({ "available": available })))
 }

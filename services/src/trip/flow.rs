@@ -1,7 +1,15 @@
-//! The agency's events, and the flows that they make.
+//! The agency's two sagas and their events. This file is all that the services share.
+//!
+//! `Hotel`, `Car` and `Flight` have the same trigger, so they run in parallel. `Charge` waits for
+//! all three. `Flight` is a child saga: the airline runs steps of its own, which commit or abort
+//! together with the trip.
 
 use pavane::prelude::*;
 
+/// The price of one room, car or seat.
+const UNIT_PRICE_CENTS: u64 = 10_000;
+
+// Each line reads `Step: trigger => success | rejection`.
 saga! {
     /// Books the three parts side by side, and charges once all are booked.
     pub Trip(deadline = "30s") {
@@ -14,24 +22,26 @@ saga! {
 }
 
 saga! {
-    /// The airline's own flow. The trip knows only that it succeeds or rejects.
+    /// The airline's own saga. The trip learns only whether it succeeds or rejects.
     pub Flight {
         Hold:   HoldSeats => SeatsHeld | NoSeats;
         Ticket: SeatsHeld => TicketsIssued;
     }
 }
 
-/// Picks the sandbox provider's behaviour.
+/// A test card, which picks how the sandbox provider behaves.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", try_from = "String")]
 pub enum Card {
+    /// The provider charges, and answers at once.
     Ok,
+    /// The provider charges nothing, and answers at once.
     Declined,
-    /// It answers later.
+    /// The provider charges, and answers later through a webhook.
     Webhook,
-    /// It charges, and its first answer is lost.
+    /// The provider charges, and its first answer is lost.
     LostReply,
-    /// It charges and never answers, but honours a refund.
+    /// The provider charges and never answers, but honours a refund.
     Silent,
 }
 
@@ -50,6 +60,7 @@ impl TryFrom<String> for Card {
     }
 }
 
+/// The request that starts a trip. Only `trips` sees it, since a request is not published.
 #[derive(Clone, Debug, PartialEq, Event, Serialize, Deserialize)]
 #[event("trips.wanted")]
 pub struct BookTrip {
@@ -60,12 +71,10 @@ pub struct BookTrip {
 }
 
 impl BookTrip {
-    /// 10,000 cents for each room, car and seat, if that is an amount.
-    pub fn cents(&self) -> Option<u64> {
-        self.rooms
-            .checked_add(self.cars)?
-            .checked_add(self.seats)?
-            .checked_mul(10_000)
+    /// The trip's price, or `None` if that does not fit in a `u64`.
+    pub fn price_cents(&self) -> Option<u64> {
+        let units = self.rooms.checked_add(self.cars)?.checked_add(self.seats)?;
+        units.checked_mul(UNIT_PRICE_CENTS)
     }
 }
 
@@ -76,30 +85,65 @@ pub struct TripRequested {
     pub cars: u64,
     pub seats: u64,
     pub cents: u64,
+    /// The tracker, exports and error messages mask a secret field.
     #[event(secret)]
     pub card: Card,
 }
 
-macro_rules! counts {
-    ($($name:ident = $wire:literal,)*) => {$(
-        #[derive(Debug, Event, Serialize, Deserialize)]
-        #[event($wire)]
-        pub struct $name {
-            pub count: u64,
-        }
-    )*};
+#[derive(Debug, Event, Serialize, Deserialize)]
+#[event("hotel.booked")]
+pub struct RoomsBooked {
+    pub count: u64,
 }
 
-counts! {
-    RoomsBooked = "hotel.booked",
-    NoRooms = "hotel.full",
-    CarsBooked = "car.booked",
-    NoCars = "car.none",
-    HoldSeats = "flight.wanted",
-    SeatsHeld = "flight.held",
-    NoSeats = "flight.full",
-    TicketsIssued = "flight.ticketed",
-    FlightBooked = "flight.booked",
+#[derive(Debug, Event, Serialize, Deserialize)]
+#[event("hotel.full")]
+pub struct NoRooms {
+    pub count: u64,
+}
+
+#[derive(Debug, Event, Serialize, Deserialize)]
+#[event("car.booked")]
+pub struct CarsBooked {
+    pub count: u64,
+}
+
+#[derive(Debug, Event, Serialize, Deserialize)]
+#[event("car.none")]
+pub struct NoCars {
+    pub count: u64,
+}
+
+/// The request that starts the child saga.
+#[derive(Debug, Event, Serialize, Deserialize)]
+#[event("flight.wanted")]
+pub struct HoldSeats {
+    pub count: u64,
+}
+
+#[derive(Debug, Event, Serialize, Deserialize)]
+#[event("flight.held")]
+pub struct SeatsHeld {
+    pub count: u64,
+}
+
+#[derive(Debug, Event, Serialize, Deserialize)]
+#[event("flight.full")]
+pub struct NoSeats {
+    pub count: u64,
+}
+
+#[derive(Debug, Event, Serialize, Deserialize)]
+#[event("flight.ticketed")]
+pub struct TicketsIssued {
+    pub count: u64,
+}
+
+/// What the trip's `Flight` step answers once every step of the child saga has succeeded.
+#[derive(Debug, Event, Serialize, Deserialize)]
+#[event("flight.booked")]
+pub struct FlightBooked {
+    pub count: u64,
 }
 
 #[derive(Debug, Event, Serialize, Deserialize)]

@@ -1,4 +1,7 @@
-//! The agency in a storm. Afterwards, bookings and money must agree.
+//! Runs the agency in Pavane's simulator, and checks afterwards that bookings and money agree.
+//!
+//! This file shows how to simulate a step that calls the outside world: `billing` is given a
+//! provider that lives in memory, and the scenario delivers that provider's webhooks.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,38 +10,44 @@ use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use pavane::prelude::*;
 use pavane::testing::Harness;
-use tokio::sync::mpsc;
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::billing::Billing;
-use super::capacity::{self, Airline, Cars, Hotel};
-use super::flow::{Charged, Trip};
-use super::provider::{Answer, ChargeRequest, Ledger, Provider, Refund, WEBHOOK_DELAY, Webhook};
-use super::traffic::{self, CAPACITY, SUPPLIERS};
+use super::capacity;
+use super::flow::{BookTrip, Charged, Trip};
+use super::provider::{ChargeAnswer, ChargeRequest, Provider, RefundRequest, Webhook};
+use super::sandbox::{Ledger, WEBHOOK_DELAY};
+use super::suppliers::{Airline, CarHire, Hotel};
+use super::traffic::{self, INITIAL_CAPACITY, SUPPLIERS};
 use super::trips::Trips;
 
+/// How many trips are in flight at once.
 const CALLERS: usize = 64;
 
-/// The provider, without HTTP. As part of the outside world, it loses nothing in a storm.
+/// The sandbox provider, without HTTP. It is outside Pavane, so no simulated fault loses its data.
 #[derive(Clone)]
-struct Sandbox {
+struct InMemoryProvider {
+    /// The ledger of each trip, by the trip's id.
     ledgers: Arc<Mutex<BTreeMap<String, Ledger>>>,
-    webhooks: mpsc::UnboundedSender<Webhook>,
+    webhooks: UnboundedSender<Webhook>,
 }
 
-impl Provider for Sandbox {
-    async fn charge(&self, request: ChargeRequest) -> Result<Answer> {
-        let answer = self
-            .ledgers
-            .lock()
-            .entry(request.trip.clone())
-            .or_default()
-            .charge(&request);
-        if answer == Some(Answer::Later) {
+impl Provider for InMemoryProvider {
+    async fn charge(&self, request: ChargeRequest) -> Result<ChargeAnswer> {
+        let answer = {
+            let mut ledgers = self.ledgers.lock();
+            let ledger = ledgers.entry(request.trip.clone()).or_default();
+            ledger.charge(&request)
+        };
+        if answer == Some(ChargeAnswer::Later) {
+            // This fails only once the scenario has stopped delivering webhooks.
             let _ = self.webhooks.send(Webhook {
                 token: request.token,
                 cents: request.cents,
             });
         }
+
+        // The answer takes a moment, so that a webhook can overtake it.
         tokio::time::sleep(WEBHOOK_DELAY / 10).await;
         match answer {
             Some(answer) => Ok(answer),
@@ -46,96 +55,141 @@ impl Provider for Sandbox {
         }
     }
 
-    async fn refund(&self, refund: Refund) -> Result<()> {
-        self.ledgers
-            .lock()
-            .entry(refund.trip)
-            .or_default()
-            .refund(&refund.key);
+    async fn refund(&self, request: RefundRequest) -> Result<()> {
+        let mut ledgers = self.ledgers.lock();
+        let ledger = ledgers.entry(request.trip).or_default();
+        ledger.refund(&request.key);
         Ok(())
     }
 }
 
-pub async fn trade(agency: &Harness, sagas: usize) {
-    let (webhooks, mut due) = mpsc::unbounded_channel();
-    let sandbox = Sandbox {
+struct SettledTrip {
+    id: String,
+    request: BookTrip,
+    is_confirmed: bool,
+}
+
+/// Starts the services, books trips while faults strike, and then checks the books.
+pub async fn book_trips_and_check(agency: &Harness, count: usize) {
+    let (webhook_sender, webhook_receiver) = mpsc::unbounded_channel();
+    let provider = InMemoryProvider {
         ledgers: Arc::default(),
-        webhooks,
+        webhooks: webhook_sender,
     };
-    let (ledgers, provider) = (sandbox.ledgers.clone(), sandbox);
+    start_services(agency, provider.clone()).await;
+
+    // Without `biased`, `select!` polls in a random order, and a seed would not repeat its run.
+    let trips = tokio::select! {
+        biased;
+        trips = agency.storm(book_trips(agency, count)) => trips,
+        () = deliver_webhooks(agency, webhook_receiver) => unreachable!("the provider is alive"),
+    };
+
+    check_charges(agency, &provider, &trips);
+    check_capacities(agency, &trips).await;
+}
+
+async fn start_services(agency: &Harness, provider: InMemoryProvider) {
     agency
-        .service("trips", |service| service.handle(Trips))
+        .service("trips", |builder| builder.handle(Trips))
         .await;
     agency
-        .service("hotel", |service| service.handle(Hotel))
-        .await;
-    agency.service("car", |service| service.handle(Cars)).await;
-    agency
-        .service("flight", |service| service.handle(Airline))
+        .service("hotel", |builder| builder.handle(Hotel))
         .await;
     agency
-        .service("billing", move |service| {
-            service.handle(Billing(provider.clone()))
+        .service("car", |builder| builder.handle(CarHire))
+        .await;
+    agency
+        .service("flight", |builder| builder.handle(Airline))
+        .await;
+    agency
+        .service("billing", move |builder| {
+            let provider = provider.clone();
+            builder.handle(Billing { provider })
         })
         .await;
-    for supplier in SUPPLIERS {
+
+    for name in SUPPLIERS {
+        let supplier = agency.replica(name).await;
+        let seeded = capacity::set_available(&supplier, INITIAL_CAPACITY).await;
+        agency.require(seeded.is_ok(), "the capacity could not be set");
+    }
+}
+
+async fn book_trips(agency: &Harness, count: usize) -> Vec<SettledTrip> {
+    stream::iter(0..count)
+        .map(|number| book_trip(agency, number))
+        .buffer_unordered(CALLERS)
+        .collect()
+        .await
+}
+
+async fn book_trip(agency: &Harness, number: usize) -> SettledTrip {
+    let id = format!("trip-{number}");
+    let request = traffic::random_trip(|bound| agency.random(bound));
+    let verdict = agency.insist::<Trip>(&id, &request).await;
+    SettledTrip {
+        id,
+        request,
+        is_confirmed: verdict.is_committed(),
+    }
+}
+
+/// Delivers the provider's webhooks, many at a time, for as long as the provider exists.
+async fn deliver_webhooks(agency: &Harness, mut receiver: UnboundedReceiver<Webhook>) {
+    let webhooks = stream::poll_fn(|cx| receiver.poll_recv(cx));
+    webhooks
+        .for_each_concurrent(None, |webhook| deliver_webhook(agency, webhook))
+        .await;
+}
+
+async fn deliver_webhook(agency: &Harness, Webhook { token, cents }: Webhook) {
+    // Half of the webhooks have no delay, and so arrive before the answer that announces them.
+    let delay = WEBHOOK_DELAY * agency.random(2) as u32;
+    tokio::time::sleep(delay).await;
+
+    // If a fault makes this fail, the webhook is lost, and the trip's deadline aborts it.
+    let billing = agency.replica("billing").await;
+    let result = Ok(Charged { cents });
+    let _ = billing.finish(Trip::Charge, token, result).await;
+}
+
+/// A confirmed trip was charged its price, and any other trip was charged nothing.
+fn check_charges(agency: &Harness, provider: &InMemoryProvider, trips: &[SettledTrip]) {
+    let ledgers = provider.ledgers.lock();
+    for trip in trips {
+        let charged = ledgers.get(&trip.id).map_or(0, Ledger::net_cents);
+        let owed = if trip.is_confirmed {
+            trip.request.price_cents().unwrap_or(0)
+        } else {
+            0
+        };
         agency.require(
-            capacity::set(&agency.replica(supplier).await, CAPACITY)
-                .await
-                .is_ok(),
-            "the capacity could not be set",
+            charged == u128::from(owed),
+            format!("{:?} was charged {charged}, and owes {owed}", trip.id),
         );
     }
+}
 
-    // Some webhooks overtake the answer that announces them. One that is not delivered leaves its trip to the deadline.
-    let webhooks = stream::poll_fn(|cx| due.poll_recv(cx)).for_each_concurrent(
-        None,
-        async |Webhook { token, cents }| {
-            tokio::time::sleep(WEBHOOK_DELAY * agency.random(2) as u32).await;
-            let _ = agency
-                .replica("billing")
-                .await
-                .finish(Trip::Charge, token, Ok(Charged { cents }))
-                .await;
-        },
-    );
-    let trips = stream::iter(0..sagas).map(async |number| {
-        let (id, trip) = (
-            format!("trip-{number}"),
-            traffic::trip(|bound| agency.random(bound)),
-        );
-        (
-            agency.insist::<Trip>(&id, &trip).await.is_committed(),
-            id,
-            trip,
-        )
-    });
-    let trips = tokio::select! { biased;
-        trips = agency.storm(trips.buffer_unordered(CALLERS).collect::<Vec<_>>()) => trips,
-        () = webhooks => Vec::new(),
-    };
-
-    let mut booked = [0; 3];
-    for (is_confirmed, id, trip) in trips {
-        let (charged, owed) = (
-            ledgers.lock().get(&id).map_or(0, Ledger::net_cents),
-            trip.cents().filter(|_| is_confirmed).unwrap_or(0),
-        );
-        agency.require(
-            charged == owed.into(),
-            format_args!("{id:?} was charged {charged}, and owes {owed}"),
-        );
-        booked
-            .iter_mut()
-            .zip([trip.rooms, trip.cars, trip.seats])
-            .filter(|_| is_confirmed)
-            .for_each(|(sum, count)| *sum += count);
+/// Each supplier has given out exactly what the confirmed trips asked for.
+async fn check_capacities(agency: &Harness, trips: &[SettledTrip]) {
+    let mut rooms = 0;
+    let mut cars = 0;
+    let mut seats = 0;
+    for trip in trips {
+        if trip.is_confirmed {
+            rooms += trip.request.rooms;
+            cars += trip.request.cars;
+            seats += trip.request.seats;
+        }
     }
-    for (supplier, booked) in SUPPLIERS.into_iter().zip(booked) {
-        let left = capacity::available(&agency.replica(supplier).await).await;
+
+    for (name, booked) in [("hotel", rooms), ("car", cars), ("flight", seats)] {
+        let supplier = agency.replica(name).await;
+        let left = capacity::available(&supplier).await;
         agency.require(
-            left == Ok(CAPACITY.checked_sub(booked)),
-            format_args!("{supplier} has {left:?} left, and {booked} are booked"),
+            left == Ok(INITIAL_CAPACITY.checked_sub(booked)),
+            format!("{name} has {left:?} left, and {booked} are booked"),
         );
     }
 }

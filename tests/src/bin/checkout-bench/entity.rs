@@ -1,4 +1,4 @@
-//! The steps as entity handlers.
+//! The steps as entity handlers. Each changes one entity in its service's store.
 
 use std::collections::BTreeMap;
 
@@ -6,13 +6,18 @@ use pavane::prelude::*;
 
 use crate::flow::*;
 
+/// The status of one order.
 #[derive(Entity, Serialize, Deserialize)]
 #[entity("order")]
 struct Status(String);
 
+/// The units reserved of one product, or the cents charged to one customer.
 #[derive(Default, Entity, Serialize, Deserialize)]
 #[entity("total")]
-struct Total(i64);
+#[serde(transparent)]
+struct Total {
+    amount: i64,
+}
 
 pub struct Orders;
 
@@ -21,7 +26,9 @@ impl Orders {
     #[step(Checkout::Place, complete = confirm, compensate = cancel)]
     fn place(&self, order: &Order, #[key] status: &mut One<Status>) -> Outcome<Placed> {
         status.set(Status("created".into()));
-        Ok(Placed(order.clone()))
+        Ok(Placed {
+            order: order.clone(),
+        })
     }
 
     fn confirm(&self, #[key] status: &mut One<Status>) {
@@ -41,14 +48,16 @@ impl Inventory {
     fn reserve(
         &self,
         placed: &Placed,
-        #[key(&placed.0.sku)] reserved: &mut One<Total>,
+        #[key(&placed.order.sku)] units: &mut One<Total>,
     ) -> Outcome<Reserved> {
-        reserved.or_default().0 += placed.0.quantity;
-        Ok(Reserved(placed.0.clone()))
+        units.or_default().amount += placed.order.quantity;
+        Ok(Reserved {
+            order: placed.order.clone(),
+        })
     }
 
-    fn release(&self, done: &Reserved, #[key(&done.0.sku)] reserved: &mut One<Total>) {
-        reserved.or_default().0 -= done.0.quantity;
+    fn release(&self, reserved: &Reserved, #[key(&reserved.order.sku)] units: &mut One<Total>) {
+        units.or_default().amount -= reserved.order.quantity;
     }
 }
 
@@ -59,42 +68,41 @@ impl Payments {
     #[step(Checkout::Charge, compensate = refund)]
     fn charge(
         &self,
-        order: &Reserved,
-        #[key(&order.0.customer)] charged: &mut One<Total>,
+        reserved: &Reserved,
+        #[key(&reserved.order.customer)] cents: &mut One<Total>,
     ) -> Outcome<Charged, Declined> {
-        if order.0.decline {
+        if reserved.order.decline {
             return reject(Declined {});
         }
-        charged.or_default().0 += order.0.cents;
-        Ok(Charged(order.0.clone()))
+        cents.or_default().amount += reserved.order.cents;
+        Ok(Charged {
+            order: reserved.order.clone(),
+        })
     }
 
-    fn refund(&self, done: &Charged, #[key(&done.0.customer)] charged: &mut One<Total>) {
-        charged.or_default().0 -= done.0.cents;
+    fn refund(&self, charged: &Charged, #[key(&charged.order.customer)] cents: &mut One<Total>) {
+        cents.or_default().amount -= charged.order.cents;
     }
 }
 
-/// The counts of orders by status, or the sum of the service's totals under `name`.
-pub async fn totals(service: &Service, name: Option<&str>) -> Result<BTreeMap<String, i64>> {
-    let (mut totals, mut after) = (BTreeMap::new(), None);
-    if let Some(name) = name {
-        totals.insert(
-            name.into(),
-            service
-                .list::<Total>(None, usize::MAX)
-                .await?
-                .iter()
-                .map(|total| total.value.0)
-                .sum(),
-        );
-    }
+pub async fn orders_by_status(orders: &Service) -> Result<BTreeMap<String, i64>> {
+    let mut counts = BTreeMap::new();
+    let mut after = None;
     loop {
-        let page = service.list::<Status>(after.as_deref(), 10_000).await?;
+        let page = orders.list::<Status>(after.as_deref(), 10_000).await?;
         let Some(last) = page.last() else {
-            return Ok(totals);
+            return Ok(counts);
         };
         after = Some(last.key.clone());
-        page.into_iter()
-            .for_each(|order| *totals.entry(order.value.0).or_default() += 1);
+
+        for order in page {
+            let Status(status) = order.value;
+            *counts.entry(status).or_default() += 1;
+        }
     }
+}
+
+pub async fn sum_of_totals(service: &Service) -> Result<i64> {
+    let totals = service.list::<Total>(None, usize::MAX).await?;
+    Ok(totals.iter().map(|total| total.value.amount).sum())
 }

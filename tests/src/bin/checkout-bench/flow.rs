@@ -1,4 +1,4 @@
-//! The benchmark's saga.
+//! The benchmark's saga. Each step passes the whole order on, as the body of its event.
 
 use pavane::prelude::*;
 
@@ -10,21 +10,31 @@ pub struct Order {
     pub customer: String,
     pub quantity: i64,
     pub cents: i64,
+    /// Tells `payments` to reject this order.
     pub decline: bool,
     pub address: String,
 }
 
 #[derive(Event, Serialize, Deserialize)]
 #[event("orders.placed")]
-pub struct Placed(pub Order);
+#[serde(transparent)]
+pub struct Placed {
+    pub order: Order,
+}
 
 #[derive(Event, Serialize, Deserialize)]
 #[event("inventory.reserved")]
-pub struct Reserved(pub Order);
+#[serde(transparent)]
+pub struct Reserved {
+    pub order: Order,
+}
 
 #[derive(Event, Serialize, Deserialize)]
 #[event("payments.charged")]
-pub struct Charged(pub Order);
+#[serde(transparent)]
+pub struct Charged {
+    pub order: Order,
+}
 
 #[derive(Debug, Event, Serialize, Deserialize)]
 #[event("payments.declined")]

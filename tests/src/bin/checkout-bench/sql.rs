@@ -1,10 +1,11 @@
-//! The steps as SQL handlers on the services' own PostgreSQL tables.
+//! The steps as SQL handlers on the services' own PostgreSQL tables. Each runs one statement,
+//! in the transaction that commits Pavane's own records.
 
 use std::collections::BTreeMap;
 
 use pavane::Pool;
 use pavane::prelude::*;
-use pavane::sqlx::{self, PgConnection};
+use pavane::sqlx::{self, PgConnection, PgPool};
 
 use crate::flow::*;
 
@@ -18,18 +19,19 @@ async fn set_status(db: &mut PgConnection, id: &str, status: &str) -> sqlx::Resu
         .bind(id)
         .bind(status)
         .execute(db)
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }
 
-async fn add(db: &mut PgConnection, key: &str, amount: i64) -> sqlx::Result<()> {
-    let upsert = "INSERT INTO totals VALUES ($1, $2) ON CONFLICT (key) DO UPDATE SET amount = totals.amount + $2";
+async fn add_to_total(db: &mut PgConnection, key: &str, amount: i64) -> sqlx::Result<()> {
+    let upsert = "INSERT INTO totals VALUES ($1, $2) \
+        ON CONFLICT (key) DO UPDATE SET amount = totals.amount + $2";
     sqlx::query(upsert)
         .bind(key)
         .bind(amount)
         .execute(db)
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }
 
 pub struct Orders;
@@ -39,7 +41,9 @@ impl Orders {
     #[step(Checkout::Place, complete = confirm, compensate = cancel)]
     async fn place(&self, order: &Order, call: &Call, db: &mut PgConnection) -> Outcome<Placed> {
         set_status(db, call.saga_id(), "created").await?;
-        Ok(Placed(order.clone()))
+        Ok(Placed {
+            order: order.clone(),
+        })
     }
 
     async fn confirm(&self, call: &Call, db: &mut PgConnection) -> sqlx::Result<()> {
@@ -57,12 +61,14 @@ pub struct Inventory;
 impl Inventory {
     #[step(Checkout::Reserve, compensate = release)]
     async fn reserve(&self, placed: &Placed, db: &mut PgConnection) -> Outcome<Reserved> {
-        add(db, &placed.0.sku, placed.0.quantity).await?;
-        Ok(Reserved(placed.0.clone()))
+        add_to_total(db, &placed.order.sku, placed.order.quantity).await?;
+        Ok(Reserved {
+            order: placed.order.clone(),
+        })
     }
 
-    async fn release(&self, done: &Reserved, db: &mut PgConnection) -> sqlx::Result<()> {
-        add(db, &done.0.sku, -done.0.quantity).await
+    async fn release(&self, reserved: &Reserved, db: &mut PgConnection) -> sqlx::Result<()> {
+        add_to_total(db, &reserved.order.sku, -reserved.order.quantity).await
     }
 }
 
@@ -71,30 +77,39 @@ pub struct Payments;
 #[pavane::handlers]
 impl Payments {
     #[step(Checkout::Charge, compensate = refund)]
-    async fn charge(&self, order: &Reserved, db: &mut PgConnection) -> Outcome<Charged, Declined> {
-        if order.0.decline {
+    async fn charge(
+        &self,
+        reserved: &Reserved,
+        db: &mut PgConnection,
+    ) -> Outcome<Charged, Declined> {
+        if reserved.order.decline {
             return reject(Declined {});
         }
-        add(db, &order.0.customer, order.0.cents).await?;
-        Ok(Charged(order.0.clone()))
+        add_to_total(db, &reserved.order.customer, reserved.order.cents).await?;
+        Ok(Charged {
+            order: reserved.order.clone(),
+        })
     }
 
-    async fn refund(&self, done: &Charged, db: &mut PgConnection) -> sqlx::Result<()> {
-        add(db, &done.0.customer, -done.0.cents).await
+    async fn refund(&self, charged: &Charged, db: &mut PgConnection) -> sqlx::Result<()> {
+        add_to_total(db, &charged.order.customer, -charged.order.cents).await
     }
 }
 
-/// The counts of orders by status, or the sum of the service's totals under `name`.
-pub async fn totals(service: &Service, name: Option<&str>) -> Result<BTreeMap<String, i64>> {
-    let Some(Pool::Postgres(pool)) = service.pool() else {
-        return fatal("SQL handlers need DATABASE_URL");
-    };
-    let query = match name {
-        Some(name) => {
-            sqlx::query_as("SELECT $1::text, coalesce(sum(amount), 0)::bigint FROM totals")
-                .bind(name)
-        }
-        None => sqlx::query_as("SELECT status, count(*) FROM orders GROUP BY status"),
-    };
-    Ok(query.fetch_all(pool).await?.into_iter().collect())
+pub async fn orders_by_status(orders: &Service) -> Result<BTreeMap<String, i64>> {
+    let query = sqlx::query_as("SELECT status, count(*) FROM orders GROUP BY status");
+    let rows = query.fetch_all(pool_of(orders)?).await?;
+    Ok(rows.into_iter().collect())
+}
+
+pub async fn sum_of_totals(service: &Service) -> Result<i64> {
+    let query = sqlx::query_scalar("SELECT coalesce(sum(amount), 0)::bigint FROM totals");
+    Ok(query.fetch_one(pool_of(service)?).await?)
+}
+
+fn pool_of(service: &Service) -> Result<&PgPool> {
+    match service.pool() {
+        Some(Pool::Postgres(pool)) => Ok(pool),
+        _ => fatal("SQL handlers need DATABASE_URL"),
+    }
 }
