@@ -44,6 +44,12 @@ impl Service {
     pub fn pool(&self) -> Option<&Pool> {
         self.pool.as_ref()
     }
+
+    /// The limits that its settings give to an HTTP server.
+    #[cfg(feature = "axum")]
+    pub(crate) fn http_limits(&self) -> crate::HttpLimits {
+        self.shared.service.config.http
+    }
 }
 
 impl std::fmt::Debug for Service {

@@ -1,7 +1,7 @@
 //! Accepts connections within a server's limits, and closes those that do nothing.
 //!
 //! Each connection needs a slot. When none is free, the connection that has been idle longest gives up its own. If all
-//! are busy, the newcomer is kept just long enough to be told so, or to have a probe answered.
+//! are busy, the new connection is kept just long enough to be told so, or to have a probe answered.
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -22,65 +22,60 @@ use super::activity::{Activity, State};
 use super::admission::{Admission, Slot};
 use crate::{CancellationToken, HttpLimits};
 
-/// Requests that still wait this long into a shutdown are cut off. Their sagas go on.
-const LAST_REQUESTS: Duration = Duration::from_secs(2);
-/// A connection that has been idle for this long may lose its slot to a newcomer. One without a slot is closed.
-const BRIEFLY_IDLE: Duration = Duration::from_secs(1);
-/// How long a connection that is being closed has to say goodbye.
-const GOODBYE: Duration = Duration::from_millis(100);
-/// How long a newcomer waits for an idle connection to close.
-const SLOT_PATIENCE: Duration = Duration::from_millis(300);
-/// The size of an HTTP/1 connection's buffer, and so of the largest head.
+/// Requests that are still in progress this long into a shutdown are cut off. Their sagas go on.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
+/// A connection that has been idle for this long may lose its slot to a new one. One without a slot is closed.
+const EVICTABLE_AFTER: Duration = Duration::from_secs(1);
+/// How long an idle connection has to shut down in good order, once it has been told to close.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
+/// How long a new connection waits for an idle one to give up its slot.
+const SLOT_TIMEOUT: Duration = Duration::from_millis(300);
+/// The size of an HTTP/1 connection's buffer, and so of the largest request head.
 const MAX_HEAD_BYTES: usize = 32 << 10;
-/// The rest are for the stores, outside calls and a second server.
+/// Connections get one in this many of the files that the process may open. The rest are for the stores, outside calls
+/// and a second server.
 const FILES_PER_CONNECTION: u64 = 3;
 
 struct Server {
     limits: HttpLimits,
     protocols: Builder<TokioExecutor>,
     admission: Admission,
+    /// One permit for each connection that the limits allow.
     slots: Arc<Semaphore>,
     /// Wakes idle connections in the order in which they became idle.
     slot_wanted: Notify,
     shutdown: CancellationToken,
 }
 
+/// Serves the routes until `shutdown` is cancelled and every connection has closed.
 pub(super) async fn run(
     mut listener: TcpListener,
     routes: Router,
     limits: HttpLimits,
     shutdown: CancellationToken,
 ) {
-    let limits = within_file_limit(limits);
-    let mut protocols = Builder::new(TokioExecutor::new());
-    protocols.http1().max_buf_size(MAX_HEAD_BYTES);
-    // WebSockets over HTTP/2 need it.
-    protocols.http2().enable_connect_protocol();
-    let server = Arc::new(Server {
-        limits,
-        protocols,
-        admission: Admission::new(routes, limits),
-        slots: Arc::new(Semaphore::new(limits.max_connections)),
-        slot_wanted: Notify::new(),
-        shutdown: shutdown.clone(),
-    });
+    let limits = fit_to_file_limit(limits);
+    let server = Arc::new(Server::new(routes, limits, shutdown.clone()));
+
     // Connections without a slot take files too. Past this many, they wait in the kernel's queue.
-    let newcomers = Arc::new(Semaphore::new((limits.max_connections / 8).max(16)));
+    let waiting_room = Arc::new(Semaphore::new((limits.max_connections / 8).max(16)));
     let connections = TaskTracker::new();
     let accepting = async {
-        while let Ok(newcomer) = newcomers.clone().acquire_owned().await {
+        while let Ok(waiting) = waiting_room.clone().acquire_owned().await {
             let (socket, _) = Listener::accept(&mut listener).await;
-            connections.spawn(server.clone().admit(socket, newcomer));
+            connections.spawn(server.clone().admit(socket, waiting));
         }
     };
     shutdown.run_until_cancelled(accepting).await;
+
     drop(listener);
     connections.close();
     connections.wait().await;
 }
 
-/// Raises the process's soft limit on open files as far as the connections need, and its hard limit allows.
-fn within_file_limit(mut limits: HttpLimits) -> HttpLimits {
+/// Raises the process's soft limit on open files to what the connections need. If the hard limit does not allow that,
+/// it lowers the limit on connections.
+fn fit_to_file_limit(mut limits: HttpLimits) -> HttpLimits {
     let wanted = (limits.max_connections as u64).saturating_mul(FILES_PER_CONNECTION);
     match rlimit::increase_nofile_limit(wanted) {
         Ok(files) if files < wanted => {
@@ -100,25 +95,43 @@ fn within_file_limit(mut limits: HttpLimits) -> HttpLimits {
 }
 
 impl Server {
-    async fn admit(self: Arc<Self>, socket: TcpStream, newcomer: OwnedSemaphorePermit) {
+    fn new(routes: Router, limits: HttpLimits, shutdown: CancellationToken) -> Self {
+        let mut protocols = Builder::new(TokioExecutor::new());
+        protocols.http1().max_buf_size(MAX_HEAD_BYTES);
+        // WebSockets over HTTP/2 need the extended CONNECT method.
+        protocols.http2().enable_connect_protocol();
+        Self {
+            limits,
+            protocols,
+            admission: Admission::new(routes, limits),
+            slots: Arc::new(Semaphore::new(limits.max_connections)),
+            slot_wanted: Notify::new(),
+            shutdown,
+        }
+    }
+
+    /// Serves a new connection. It keeps its place in the waiting room for as long as it has no slot.
+    async fn admit(self: Arc<Self>, socket: TcpStream, waiting: OwnedSemaphorePermit) {
         match self.take_slot().await {
             Some(_slot) => {
-                drop(newcomer);
+                drop(waiting);
                 self.serve(socket, Slot::Held).await;
             }
             None => self.serve(socket, Slot::Denied).await,
         }
     }
 
+    /// Takes a free slot, or else that of the connection which has been idle longest.
     async fn take_slot(&self) -> Option<OwnedSemaphorePermit> {
         if let Ok(slot) = self.slots.clone().try_acquire_owned() {
             return Some(slot);
         }
+
         self.slot_wanted.notify_one();
-        timeout(SLOT_PATIENCE, self.slots.clone().acquire_owned())
-            .await
-            .ok()?
-            .ok()
+        match timeout(SLOT_TIMEOUT, self.slots.clone().acquire_owned()).await {
+            Ok(Ok(slot)) => Some(slot),
+            _ => None,
+        }
     }
 
     async fn serve(self: &Arc<Self>, socket: TcpStream, slot: Slot) {
@@ -127,55 +140,72 @@ impl Server {
         let service = service_fn(|request| {
             let server = self.clone();
             let in_progress = activity.begin_request();
-            async move { Ok::<_, Infallible>(server.admission.answer(request, slot, in_progress).await) }
+            async move {
+                let response = server.admission.answer(request, slot, in_progress).await;
+                Ok::<_, Infallible>(response)
+            }
         });
         let mut connection = pin!(
             self.protocols
                 .serve_connection_with_upgrades(TokioIo::new(socket), service)
         );
-        tokio::select! { biased;
+
+        tokio::select! {
+            biased;
             _ = &mut connection => return,
             () = self.shutdown.cancelled() => {}
-            () = self.should_close(&activity, slot) => {}
+            () = self.until_time_to_close(&activity, slot) => {}
         }
-        // A request may have arrived at this very moment, and it is still answered.
+
+        // A request may have arrived at this very moment. A graceful shutdown still answers it.
         connection.as_mut().graceful_shutdown();
-        tokio::select! { biased;
+        tokio::select! {
+            biased;
             _ = connection => {}
-            () = async { self.shutdown.cancelled().await; sleep(LAST_REQUESTS).await } => {}
-            () = activity.until(|state| self.patience_when_closing(state)) => {}
+            () = self.until_shutdown_grace_ends() => {}
+            () = activity.until_timeout(timer_while_closing) => {}
         }
     }
 
-    async fn should_close(&self, activity: &Activity, slot: Slot) {
-        if slot == Slot::Denied {
-            let _ = timeout(BRIEFLY_IDLE, activity.first_request()).await;
-        } else {
-            activity.until(|state| self.patience(state)).await;
+    async fn until_time_to_close(&self, activity: &Activity, slot: Slot) {
+        match slot {
+            Slot::Held => activity.until_timeout(|state| self.timer(state)).await,
+            Slot::Denied => {
+                let _ = timeout(EVICTABLE_AFTER, activity.first_request()).await;
+            }
         }
     }
 
-    /// Returns once a connection has been in this state for too long.
-    async fn patience(&self, state: State) {
-        let longest = match state {
-            State::Handling => return std::future::pending().await,
-            State::Sending => return sleep(self.limits.read_timeout).await,
-            State::New => self.limits.read_timeout,
-            State::Idle => self.limits.idle_timeout,
-        };
+    async fn until_shutdown_grace_ends(&self) {
+        self.shutdown.cancelled().await;
+        sleep(SHUTDOWN_GRACE).await;
+    }
+
+    /// Returns once an open connection has been in this state for too long.
+    async fn timer(&self, state: State) {
+        match state {
+            State::Handling => std::future::pending().await,
+            State::Sending => sleep(self.limits.read_timeout).await,
+            State::New => self.idle_for(self.limits.read_timeout).await,
+            State::Idle => self.idle_for(self.limits.idle_timeout).await,
+        }
+    }
+
+    /// Returns after `longest`, or earlier if a new connection wants the slot.
+    async fn idle_for(&self, longest: Duration) {
         let evicted = async {
-            sleep(BRIEFLY_IDLE).await;
+            sleep(EVICTABLE_AFTER).await;
             self.slot_wanted.notified().await;
         };
         let _ = timeout(longest, evicted).await;
     }
+}
 
-    /// As [`Self::patience`], for a connection that has been told to close.
-    async fn patience_when_closing(&self, state: State) {
-        match state {
-            State::Handling => std::future::pending().await,
-            State::Sending => sleep(LAST_REQUESTS).await,
-            State::New | State::Idle => sleep(GOODBYE).await,
-        }
+/// Returns once a connection that has been told to close has been in this state for too long.
+async fn timer_while_closing(state: State) {
+    match state {
+        State::Handling => std::future::pending().await,
+        State::Sending => sleep(SHUTDOWN_GRACE).await,
+        State::New | State::Idle => sleep(CLOSE_TIMEOUT).await,
     }
 }

@@ -18,7 +18,7 @@ pub enum Flaw {
     NoInbox,
     /// The store drops the record by which an abort keeps a step from running later.
     NoFence,
-    /// The store forgets that an outside call which failed may have had its effect.
+    /// After an abort, the store forgets that an outside call is under way and may have its effect.
     BegunCleared,
     /// The store forgets which compensations and completions earlier builds have promised.
     ObligationsForgotten,

@@ -61,7 +61,7 @@ impl StoreHooks for FlawedStore {
             Flaw::NoInbox => forget_handled_events(loaded),
             Flaw::ObligationsForgotten => edit_work(loaded, |work| work.owes = None),
             Flaw::BegunCleared => edit_work(loaded, |work| {
-                if work.step.is_open() && !work.step.is_in_flight() {
+                if work.step.is_aborted() {
                     work.step.forget_call();
                 }
             }),
