@@ -18,7 +18,7 @@ pub enum Flaw {
     NoInbox,
     /// The store drops the record by which an abort keeps a step from running later.
     NoFence,
-    /// After an abort, the store forgets that an outside call is under way and may have its effect.
+    /// The store forgets that an outside call has been made, so one that fails is taken to have had no effect.
     BegunCleared,
     /// The store forgets which compensations and completions earlier builds have promised.
     ObligationsForgotten,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use pavane_protocol::Version;
+use pavane_protocol::{Phase, Version};
 
 use super::Flaw;
 use crate::record::format::to_stored;
@@ -61,7 +61,11 @@ impl StoreHooks for FlawedStore {
             Flaw::NoInbox => forget_handled_events(loaded),
             Flaw::ObligationsForgotten => edit_work(loaded, |work| work.owes = None),
             Flaw::BegunCleared => edit_work(loaded, |work| {
-                if work.step.is_aborted() {
+                if work
+                    .job
+                    .as_ref()
+                    .is_some_and(|job| job.phase == Phase::Forward)
+                {
                     work.step.forget_call();
                 }
             }),
