@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use pavane_protocol::{
     Envelope, EventId, Json, Notice, OperatorCommand, Payload, Topic, check_token,
 };
+use serde::{Deserialize, Serialize};
 
 use super::{Operator, StreamReader};
 use crate::bus::Message;
@@ -13,7 +14,8 @@ use crate::foreign::ReadFrom;
 use crate::model::error::Error;
 
 /// What became of an operator command.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum CommandOutcome {
     /// The service carried it out. The text says what it did.
     Done(String),

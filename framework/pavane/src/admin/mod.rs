@@ -73,12 +73,16 @@
 mod ask;
 mod commands;
 mod message;
+#[cfg(feature = "postgres")]
+mod schema;
 mod stream;
 
 use pavane_protocol::check_token;
 
 pub use self::commands::CommandOutcome;
 pub use self::message::RawMessage;
+#[cfg(feature = "postgres")]
+pub use self::schema::PostgresSchema;
 pub use self::stream::{StreamExtent, StreamReader};
 use crate::bus::jetstream::JetStream;
 use crate::bus::{Bus, Message};

@@ -14,7 +14,7 @@ CREATE TABLE {}.pavane_log (id bigint PRIMARY KEY, sent bigint NOT NULL, body by
 CREATE INDEX pavane_log_sent ON {}.pavane_log (sent, id);
 ALTER TABLE {}.pavane_log ALTER body SET STORAGE EXTERNAL;"];
 
-pub(super) fn quoted(schema: &str) -> Result<String, Error> {
+pub(crate) fn quoted(schema: &str) -> Result<String, Error> {
     if !(1..=63).contains(&schema.len()) || schema.contains('\0') {
         return Err(Error::new(
             ErrorKind::InvalidSetting,

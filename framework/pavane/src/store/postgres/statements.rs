@@ -32,7 +32,7 @@ pub(super) struct Statements {
     pub probe_tables: SqlStr,
 }
 
-pub(super) fn search_path(schema: &str) -> String {
+pub(crate) fn search_path(schema: &str) -> String {
     format!("{schema}, public")
 }
 
