@@ -165,6 +165,7 @@ pub mod __private {
     pub use pavane_protocol::Payload;
     pub use serde_json::Value;
 
+    pub use crate::handler::from_sql::FromSql;
     pub use crate::handler::glue::*;
     pub use crate::handler::registry::Registry;
     pub use crate::handler::spec::{
@@ -174,5 +175,4 @@ pub mod __private {
     pub use crate::model::saga::{SagaInfo, StepInfo};
     pub use crate::model::value::secret::{SecretFields, masking_errors};
     pub use crate::service::{Untyped, UntypedStatus};
-    pub use crate::store::FromSql;
 }

@@ -73,7 +73,7 @@ impl Shared {
         let written = after_commit.written;
         let row = written.row.as_ref().map(|row| row.log.id);
         if let Some(row) = row {
-            self.database.store.lookout().saw(row);
+            self.database.store.rewind_detector().note_committed(row);
         }
         if row.is_some() || written.earliest_due.is_some() {
             self.outbox

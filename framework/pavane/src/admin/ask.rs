@@ -7,7 +7,7 @@ use pavane_protocol::{EventId, RunId, SagaReport, StepReport, check_token};
 use serde::de::DeserializeOwned;
 
 use super::Operator;
-use crate::bus::Reply;
+use crate::bus::PeerReply;
 use crate::model::error::Error;
 use crate::model::inquiry::{PAGE_SIZE, Page, ParkedWork, Question, Response, Unanswered};
 use crate::model::vitals::{Vitals, read_vitals};
@@ -21,8 +21,8 @@ impl Operator {
     pub async fn vitals(&self, service: &str) -> Result<Option<Vitals>, Error> {
         check_token(service)?;
         match self.bus.ask_service(service, Bytes::new()).await? {
-            Reply::Answer(answer) => Ok(Some(read_vitals(&answer)?)),
-            Reply::Nobody | Reply::Silence => Ok(None),
+            PeerReply::Answer(answer) => Ok(Some(read_vitals(&answer)?)),
+            PeerReply::Nobody | PeerReply::Silence => Ok(None),
         }
     }
 
@@ -94,9 +94,9 @@ impl Operator {
         loop {
             let reply = self.bus.ask_service(service, question.clone()).await;
             let result = match reply.map_err(failed)? {
-                Reply::Nobody => return Err(Unanswered::NotRunning),
-                Reply::Silence => Err(failed("no replica answers in time")),
-                Reply::Answer(answer) => read_page(&answer),
+                PeerReply::Nobody => return Err(Unanswered::NotRunning),
+                PeerReply::Silence => Err(failed("no replica answers in time")),
+                PeerReply::Answer(answer) => read_page(&answer),
             };
             if result.is_ok() || attempt == ATTEMPTS {
                 return result;

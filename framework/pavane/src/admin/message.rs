@@ -6,7 +6,7 @@ use bytes::Bytes;
 use pavane_protocol::{Envelope, Json, Payload, Timestamp, decode_attribute};
 use serde::{Deserialize, Serialize};
 
-use crate::bus::{Message, Stored};
+use crate::bus::{Message, StoredMessage};
 use crate::model::error::Error;
 
 /// The header by which NATS recognises a repeated message.
@@ -36,7 +36,7 @@ pub struct RawMessage {
 }
 
 impl RawMessage {
-    pub(super) fn from_stored(stored: &Stored) -> Self {
+    pub(super) fn from_stored(stored: &StoredMessage) -> Self {
         let message = stored.message();
         let name = message.subject.splitn(3, '.').nth(2).unwrap_or_default();
         let headers = message

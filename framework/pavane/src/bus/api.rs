@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::pull::failed;
-use super::{BusResult, ConsumerState, Message, Stored, StreamState, streams};
+use super::{BusResult, ConsumerState, Message, StoredMessage, StreamState, streams};
 
 #[derive(Deserialize)]
 pub(super) struct StreamInfo {
@@ -160,7 +160,7 @@ struct Encoded {
 }
 
 impl Found {
-    pub fn into_stored(self) -> BusResult<Stored> {
+    pub fn into_stored(self) -> BusResult<StoredMessage> {
         let Encoded {
             subject,
             seq,
@@ -175,9 +175,9 @@ impl Found {
             .contains(|char: char| char.is_whitespace() || char == char::REPLACEMENT_CHARACTER);
         let is_odd = has_odd_headers || has_odd_subject;
         let body = BASE64_STANDARD.decode(data).map_err(failed)?.into();
-        Ok(Stored {
+        Ok(StoredMessage {
             is_odd,
-            ..Stored::new(
+            ..StoredMessage::new(
                 seq,
                 time,
                 Message {

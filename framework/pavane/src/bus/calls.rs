@@ -11,8 +11,8 @@ use tokio::time::{Instant, sleep};
 
 use super::BusResult;
 use super::api::{ConsumerInfo, StreamInfo};
+use super::error::api_error;
 use super::link::Link;
-use super::refusal::api_error;
 use crate::Error;
 use crate::ErrorKind;
 

@@ -4,7 +4,7 @@
 //! those for a broken connection, and reconnects without the message. A request for one message gives it as data.
 
 use super::reader::EVERY_SUBJECT;
-use super::{Bus, BusResult, Start, Stored, Stream};
+use super::{Bus, BusResult, Start, StoredMessage, Stream};
 
 /// As much as a consumer can have on its way when the connection breaks.
 pub(super) const IN_FLIGHT: usize = 1024;
@@ -17,7 +17,7 @@ pub(super) async fn crawl(
     after: u64,
     filters: &[String],
     most: usize,
-) -> BusResult<Vec<Stored>> {
+) -> BusResult<Vec<StoredMessage>> {
     let every_subject = [EVERY_SUBJECT.to_owned()];
     // The next message of each filter.
     let mut heads = Vec::new();

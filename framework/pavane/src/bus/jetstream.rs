@@ -23,8 +23,8 @@ use super::publish::publish;
 use super::pull::{Pull, failed};
 use super::reader::Reader;
 use super::{
-    Ack, Bus, BusResult, ConsumerState, Feed, Message, Refusal, Reply, Start, Stored, Stream,
-    StreamState, Subscription, connect, streams,
+    Ack, Bus, BusResult, ConsumerState, Feed, Message, PeerReply, SendError, Start, StoredMessage,
+    Stream, StreamState, Subscription, connect, streams,
 };
 use crate::ErrorKind;
 use crate::{Config, Error};
@@ -107,7 +107,7 @@ impl JetStream {
     }
 
     /// Only the stream's leader answers this call, unlike a direct get.
-    async fn message(&self, stream: &Stream, request: Value) -> BusResult<Option<Stored>> {
+    async fn message(&self, stream: &Stream, request: Value) -> BusResult<Option<StoredMessage>> {
         let call = format!("STREAM.MSG.GET.{}", self.name(stream));
         let found: Option<Found> = self
             .api
@@ -118,7 +118,11 @@ impl JetStream {
 
     /// If a consumer is held up by a message that the client cannot parse, fetches it and those lost behind it.
     /// `consumer` is `<stream>.<name>`.
-    async fn stuck_messages(&self, stream: &Stream, consumer: &str) -> BusResult<Vec<Stored>> {
+    async fn stuck_messages(
+        &self,
+        stream: &Stream,
+        consumer: &str,
+    ) -> BusResult<Vec<StoredMessage>> {
         let state = self
             .api
             .call::<ConsumerInfo>(&format!("CONSUMER.INFO.{consumer}"), &json!({}))
@@ -146,17 +150,17 @@ impl JetStream {
         Ok(stuck)
     }
 
-    pub async fn ask_service(&self, service: &str, question: Bytes) -> BusResult<Reply> {
+    pub async fn ask_service(&self, service: &str, question: Bytes) -> BusResult<PeerReply> {
         let asking = self.link.request(
             self.subject("ping", service).into(),
             HeaderMap::new(),
             question,
         );
         match timeout(ANSWER_TIME, asking).await {
-            Ok(Ok(Some(answer))) => Ok(Reply::Answer(answer.payload)),
-            Ok(Ok(None)) => Ok(Reply::Nobody),
+            Ok(Ok(Some(answer))) => Ok(PeerReply::Answer(answer.payload)),
+            Ok(Ok(None)) => Ok(PeerReply::Nobody),
             Ok(Err(refusal)) => Err(refusal.into_error(&format!("`{service}` cannot be asked"))),
-            Err(_) if self.is_connected() => Ok(Reply::Silence),
+            Err(_) if self.is_connected() => Ok(PeerReply::Silence),
             Err(_) => Err(failed("not connected")),
         }
     }
@@ -221,9 +225,9 @@ impl Bus for JetStream {
         }
     }
 
-    async fn publish(&self, messages: Vec<Message>) -> Result<u64, Refusal> {
+    async fn publish(&self, messages: Vec<Message>) -> Result<u64, SendError> {
         if !self.is_connected() {
-            return Err(Refusal::Other("not connected".into()));
+            return Err(SendError::Other("not connected".into()));
         }
         publish(&self.link, messages).await
     }
@@ -237,7 +241,7 @@ impl Bus for JetStream {
             body,
         };
         self.publish(vec![message]).await.map_err(|refusal| match refusal {
-            Refusal::Full(_) => Error::new(ErrorKind::UnsuitableServer, format!(
+            SendError::Full(_) => Error::new(ErrorKind::UnsuitableServer, format!(
                 "the journal was not written: {refusal}. Or purge the journal while the store is sound, and it begins \
                  again with a new snapshot"
             )),
@@ -281,11 +285,16 @@ impl Bus for JetStream {
         Ok(info.first_hole(state.holes()).unwrap_or(1))
     }
 
-    async fn get(&self, stream: &Stream, sequence: u64) -> BusResult<Option<Stored>> {
+    async fn get(&self, stream: &Stream, sequence: u64) -> BusResult<Option<StoredMessage>> {
         self.message(stream, json!({ "seq": sequence })).await
     }
 
-    async fn find(&self, stream: &Stream, start: Start, filter: &str) -> BusResult<Option<Stored>> {
+    async fn find(
+        &self,
+        stream: &Stream,
+        start: Start,
+        filter: &str,
+    ) -> BusResult<Option<StoredMessage>> {
         let request = match start {
             Start::Sequence(sequence) => json!({ "seq": sequence, "next_by_subj": filter }),
             Start::Time(time) => json!({ "start_time": time, "next_by_subj": filter }),
@@ -393,18 +402,18 @@ impl Bus for JetStream {
         }
     }
 
-    async fn tell(&self, note: Bytes) {
+    async fn broadcast(&self, note: Bytes) {
         let _ = self
             .link
             .send(self.subject("replicas", &self.service).into(), note)
             .await;
     }
 
-    async fn ask(&self, question: Bytes) -> BusResult<Reply> {
+    async fn ask(&self, question: Bytes) -> BusResult<PeerReply> {
         self.ask_service(&self.service, question).await
     }
 
-    async fn listen(&self) -> BusResult<BoxStream<'static, (Bytes, Option<Subject>)>> {
+    async fn listen(&self) -> BusResult<BoxStream<'static, super::PeerMessage>> {
         let notes = self
             .link
             .subscribe(self.subject("replicas", &self.service))
@@ -418,7 +427,13 @@ impl Bus for JetStream {
         // Anyone may ask, so what comes as a question is never taken for a replica's note.
         let questions = questions.filter(|question| std::future::ready(question.reply.is_some()));
         Ok(futures_util::stream::select(notes, questions)
-            .map(|message| (message.payload, message.reply))
+            .map(|message| match message.reply {
+                Some(reply_to) => super::PeerMessage::Question {
+                    body: message.payload,
+                    reply_to,
+                },
+                None => super::PeerMessage::Note(message.payload),
+            })
             .boxed())
     }
 

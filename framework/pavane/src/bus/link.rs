@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, broadcast};
 use tokio::time::timeout;
 
-use super::Refusal;
+use super::SendError;
 
 /// How long the server may take to answer, or the client to take a message for sending.
 const SILENCE: Duration = Duration::from_secs(3);
@@ -93,31 +93,31 @@ impl Link {
     }
 
     /// Gives up on `work` once the server has been silent for too long, or the connection has broken.
-    pub async fn in_time<T>(&self, work: impl Future<Output = T>) -> Result<T, Refusal> {
+    pub async fn in_time<T>(&self, work: impl Future<Output = T>) -> Result<T, SendError> {
         let outcome = tokio::select! { biased;
             outcome = timeout(SILENCE, work) => outcome,
-            () = self.incidents.disconnected.notified() => return Err(Refusal::Other("the connection broke".into())),
+            () = self.incidents.disconnected.notified() => return Err(SendError::Other("the connection broke".into())),
         };
         outcome.map_err(|_| match &*self.incidents.denied_inbox.lock() {
-            Some(complaint) => Refusal::Deaf(complaint.clone()),
-            None => Refusal::Other("the server does not answer".into()),
+            Some(complaint) => SendError::RepliesDenied(complaint.clone()),
+            None => SendError::Other("the server does not answer".into()),
         })
     }
 
-    pub async fn subscribe(&self, subject: impl Into<Subject>) -> Result<Subscriber, Refusal> {
+    pub async fn subscribe(&self, subject: impl Into<Subject>) -> Result<Subscriber, SendError> {
         self.in_time(self.client.subscribe(subject.into()))
             .await?
-            .map_err(|error| Refusal::Other(error.to_string()))
+            .map_err(|error| SendError::Other(error.to_string()))
     }
 
     /// Sends a message that may be lost. None is queued while the connection is down.
-    pub async fn send(&self, subject: Subject, body: Bytes) -> Result<(), Refusal> {
+    pub async fn send(&self, subject: Subject, body: Bytes) -> Result<(), SendError> {
         if !self.is_connected() {
-            return Err(Refusal::Other("not connected".into()));
+            return Err(SendError::Other("not connected".into()));
         }
         self.in_time(self.client.publish(subject, body))
             .await?
-            .map_err(|error| Refusal::Other(error.to_string()))
+            .map_err(|error| SendError::Other(error.to_string()))
     }
 
     /// The answer to a message, or `None` if nobody listens on its subject.
@@ -126,20 +126,20 @@ impl Link {
         subject: Subject,
         headers: HeaderMap,
         body: Bytes,
-    ) -> Result<Option<async_nats::Message>, Refusal> {
+    ) -> Result<Option<async_nats::Message>, SendError> {
         let mut denials = self.watch_denials();
         // The client's own timeout does not cover the wait to be sent.
         let request = Request::new().headers(headers).payload(body).timeout(None);
         let answer = tokio::select! { biased;
             answer = self.in_time(self.client.send_request(subject.clone(), request)) => answer?,
-            denied = denials.next(|denied| denied == subject.as_str()) => return Err(Refusal::Denied(denied)),
+            denied = denials.next(|denied| denied == subject.as_str()) => return Err(SendError::Denied(denied)),
         };
         match answer {
             Ok(answer) => Ok(Some(answer)),
             Err(error) => match error.kind() {
                 RequestErrorKind::NoResponders => Ok(None),
-                RequestErrorKind::MaxPayloadExceeded => Err(Refusal::TooLarge(error.to_string())),
-                _ => Err(Refusal::Other(error.to_string())),
+                RequestErrorKind::MaxPayloadExceeded => Err(SendError::TooLarge(error.to_string())),
+                _ => Err(SendError::Other(error.to_string())),
             },
         }
     }

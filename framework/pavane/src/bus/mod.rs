@@ -7,13 +7,12 @@ mod crawl;
 mod credentials;
 pub mod jetstream;
 mod link;
-#[cfg(feature = "testing")]
-pub mod memory;
+
+mod error;
 mod message;
 mod publish;
 mod pull;
 mod reader;
-mod refusal;
 mod streams;
 
 use std::collections::BTreeSet;
@@ -23,11 +22,13 @@ use std::time::Duration;
 use async_nats::Subject;
 use async_trait::async_trait;
 use bytes::Bytes;
+pub(crate) use error::SendError;
 use futures_util::stream::BoxStream;
 pub(crate) use message::{Message, subject_matches};
 use pavane_protocol::{Envelope, Name, Timestamp};
+#[cfg(feature = "testing")]
+pub(crate) use reader::Reader;
 pub(crate) use reader::first_match;
-pub(crate) use refusal::Refusal;
 #[cfg(feature = "testing")]
 pub(crate) use streams::ACK_WAIT;
 
@@ -135,7 +136,7 @@ pub(crate) struct ConsumerState {
 
 /// A message as a stream holds it. Cloning is cheap.
 #[derive(Clone, Debug)]
-pub(crate) struct Stored {
+pub(crate) struct StoredMessage {
     pub sequence: u64,
     pub time: Timestamp,
     pub deliveries: u64,
@@ -148,7 +149,7 @@ pub(crate) struct Stored {
 
 type Reading = Result<Arc<Envelope>, String>;
 
-impl Stored {
+impl StoredMessage {
     pub fn new(sequence: u64, time: Timestamp, message: Message) -> Self {
         Self {
             sequence,
@@ -190,10 +191,18 @@ pub(crate) enum Ack {
 }
 
 /// What came of asking a service's replicas.
-pub(crate) enum Reply {
+pub(crate) enum PeerReply {
     Nobody,
     Silence,
     Answer(Bytes),
+}
+
+/// What a replica hears from other processes.
+pub(crate) enum PeerMessage {
+    /// Another replica of the service has broadcast this.
+    Note(Bytes),
+    /// Anyone may ask. The answer goes to `reply_to`, through [`Bus::answer`].
+    Question { body: Bytes, reply_to: Subject },
 }
 
 #[async_trait]
@@ -208,7 +217,7 @@ pub(crate) trait Bus: Send + Sync {
     async fn prepare(&self, stream: &Stream) -> BusResult<()>;
 
     /// Publishes in order, and answers with the highest of their sequences. After a refusal, any may be stored.
-    async fn publish(&self, messages: Vec<Message>) -> Result<u64, Refusal>;
+    async fn publish(&self, messages: Vec<Message>) -> Result<u64, SendError>;
 
     /// Adds to the journal, only if its last sequence is `after`.
     async fn append(&self, after: u64, body: Bytes) -> BusResult<u64>;
@@ -223,10 +232,15 @@ pub(crate) trait Bus: Send + Sync {
     async fn first_hole(&self, state: &StreamState) -> BusResult<u64>;
 
     /// The message that the stream's leader holds at a sequence.
-    async fn get(&self, stream: &Stream, sequence: u64) -> BusResult<Option<Stored>>;
+    async fn get(&self, stream: &Stream, sequence: u64) -> BusResult<Option<StoredMessage>>;
 
     /// The first message from `start` on that matches a filter, as the stream's leader holds it.
-    async fn find(&self, stream: &Stream, start: Start, filter: &str) -> BusResult<Option<Stored>>;
+    async fn find(
+        &self,
+        stream: &Stream,
+        start: Start,
+        filter: &str,
+    ) -> BusResult<Option<StoredMessage>>;
 
     /// Reads in order. With no filters it reads everything.
     async fn read(
@@ -254,13 +268,13 @@ pub(crate) trait Bus: Send + Sync {
     async fn acknowledge(&self, receipts: Vec<Subject>, ack: Ack);
 
     /// Tells the service's other replicas, if they can be reached.
-    async fn tell(&self, note: Bytes);
+    async fn broadcast(&self, note: Bytes);
 
     /// Asks one of the service's other replicas.
-    async fn ask(&self, question: Bytes) -> BusResult<Reply>;
+    async fn ask(&self, question: Bytes) -> BusResult<PeerReply>;
 
     /// What the other replicas tell, and what anyone asks, with the address for the answer.
-    async fn listen(&self) -> BusResult<BoxStream<'static, (Bytes, Option<Subject>)>>;
+    async fn listen(&self) -> BusResult<BoxStream<'static, PeerMessage>>;
 
     async fn answer(&self, to: Subject, answer: Bytes);
 
@@ -272,7 +286,7 @@ pub(crate) trait Bus: Send + Sync {
 pub(crate) trait Feed: Send {
     /// The messages that have come. It is empty after a quiet second, or at once if none are asked for or on the way.
     /// After an error the feed is of no more use.
-    async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<Stored>>;
+    async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<StoredMessage>>;
 
     /// Whether it knows of no more messages. For a feed from [`Bus::read`], this means that it has given at least all
     /// that the stream's leader held when the feed was opened, or when it last came back empty.

@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use serde::Deserialize;
 
 use super::link::Link;
-use super::{Message, Refusal};
+use super::{Message, SendError};
 
 /// Far below a stream's ingest queue of 100,000 messages and 128 MiB, which all services share and which drops the rest.
 const WINDOW: usize = 2000;
@@ -25,25 +25,25 @@ struct Answer<'a> {
     error: Option<jetstream::Error>,
 }
 
-fn sequence(answer: &async_nats::Message) -> Result<u64, Refusal> {
+fn sequence(answer: &async_nats::Message) -> Result<u64, SendError> {
     match serde_json::from_slice(&answer.payload) {
         Ok(Answer {
             error: Some(error),
             stream,
             ..
-        }) => Err(Refusal::of(&stream, &error)),
+        }) => Err(SendError::of(&stream, &error)),
         Ok(Answer {
             seq: sequence @ 1..,
             ..
         }) => Ok(sequence),
         _ if answer.status == Some(StatusCode::NO_RESPONDERS) => {
-            Err(Refusal::Other(NO_STREAM.into()))
+            Err(SendError::Other(NO_STREAM.into()))
         }
-        _ => Err(Refusal::Other("the answer is not a stream's".into())),
+        _ => Err(SendError::Other("the answer is not a stream's".into())),
     }
 }
 
-pub(super) async fn publish(link: &Link, mut messages: Vec<Message>) -> Result<u64, Refusal> {
+pub(super) async fn publish(link: &Link, mut messages: Vec<Message>) -> Result<u64, SendError> {
     if messages.len() == 1 {
         // A request needs no subscription of its own.
         let Message {
@@ -53,7 +53,7 @@ pub(super) async fn publish(link: &Link, mut messages: Vec<Message>) -> Result<u
         } = messages.remove(0);
         return match link.request(subject, headers, body).await? {
             Some(answer) => sequence(&answer),
-            None => Err(Refusal::Other(NO_STREAM.into())),
+            None => Err(SendError::Other(NO_STREAM.into())),
         };
     }
     let mut messages = messages.into_iter();
@@ -64,7 +64,10 @@ pub(super) async fn publish(link: &Link, mut messages: Vec<Message>) -> Result<u
     Ok(highest)
 }
 
-async fn window(link: &Link, messages: &mut impl Iterator<Item = Message>) -> Result<u64, Refusal> {
+async fn window(
+    link: &Link,
+    messages: &mut impl Iterator<Item = Message>,
+) -> Result<u64, SendError> {
     let inbox = Subject::from(link.client.new_inbox());
     let mut answers = link.subscribe(inbox.clone()).await?;
     let mut denials = link.watch_denials();
@@ -86,8 +89,8 @@ async fn window(link: &Link, messages: &mut impl Iterator<Item = Message>) -> Re
         link.in_time(sending)
             .await?
             .map_err(|error| match error.kind() {
-                PublishErrorKind::MaxPayloadExceeded => Refusal::TooLarge(error.to_string()),
-                _ => Refusal::Other(error.to_string()),
+                PublishErrorKind::MaxPayloadExceeded => SendError::TooLarge(error.to_string()),
+                _ => SendError::Other(error.to_string()),
             })?;
     }
 
@@ -98,7 +101,7 @@ async fn window(link: &Link, messages: &mut impl Iterator<Item = Message>) -> Re
     while answered < subjects.len() {
         tokio::select! { biased;
             answer = link.in_time(answers.next()) => {
-                let answer = answer?.ok_or_else(|| Refusal::Other("the connection is closed".into()))?;
+                let answer = answer?.ok_or_else(|| SendError::Other("the connection is closed".into()))?;
                 highest = highest.max(sequence(&answer)?);
                 answered += 1;
             }
@@ -108,5 +111,5 @@ async fn window(link: &Link, messages: &mut impl Iterator<Item = Message>) -> Re
             }
         }
     }
-    denied.map_or(Ok(highest), |subject| Err(Refusal::Denied(subject)))
+    denied.map_or(Ok(highest), |subject| Err(SendError::Denied(subject)))
 }

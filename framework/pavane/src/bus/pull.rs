@@ -12,7 +12,7 @@ use pavane_protocol::Timestamp;
 
 use super::calls::{Api, Temporary};
 use super::link::{DenialWatch, Link};
-use super::{BusResult, Feed, Message, Refusal, Stored};
+use super::{BusResult, Feed, Message, SendError, StoredMessage};
 use crate::Error;
 use crate::ErrorKind;
 
@@ -37,7 +37,7 @@ pub(super) struct Pull {
     count: Option<u64>,
     pending: u64,
     /// What it gives before it asks for anything.
-    pub first_batch: Vec<Stored>,
+    pub first_batch: Vec<StoredMessage>,
     /// For a reader: its consumer, which goes with it.
     pub temporary: Option<Temporary>,
 }
@@ -68,7 +68,11 @@ impl Pull {
         })
     }
 
-    fn take(&mut self, message: async_nats::Message, batch: &mut Vec<Stored>) -> BusResult<()> {
+    fn take(
+        &mut self,
+        message: async_nats::Message,
+        batch: &mut Vec<StoredMessage>,
+    ) -> BusResult<()> {
         let async_nats::Message {
             subject,
             reply,
@@ -127,7 +131,7 @@ impl Pull {
             body: payload,
         };
         let time = Timestamp::from_micros((nanos / 1000) as i64);
-        batch.push(Stored::new(sequence, time, message).delivered(deliveries, reply));
+        batch.push(StoredMessage::new(sequence, time, message).delivered(deliveries, reply));
         Ok(())
     }
 }
@@ -151,7 +155,7 @@ fn numbers(reply: &str) -> Option<[u64; 5]> {
 
 #[async_trait]
 impl Feed for Pull {
-    async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<Stored>> {
+    async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<StoredMessage>> {
         if !self.first_batch.is_empty() {
             return Ok(std::mem::take(&mut self.first_batch));
         }
@@ -183,7 +187,7 @@ impl Feed for Pull {
             let first = tokio::select! { biased;
                 first = tokio::time::timeout(2 * EXPIRY, self.messages.next()) => first.ok().flatten(),
                 denied = self.denials.next(is_own) => {
-                    return Err(Refusal::Denied(denied).into_error("a consumer cannot be used"));
+                    return Err(SendError::Denied(denied).into_error("a consumer cannot be used"));
                 }
             };
             self.take(

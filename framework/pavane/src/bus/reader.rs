@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 use tokio::time::Instant;
 
 use super::crawl::{IN_FLIGHT, crawl};
-use super::{Bus, BusResult, Feed, Start, Stored, Stream};
+use super::{Bus, BusResult, Feed, Start, StoredMessage, Stream};
 use crate::Error;
 use crate::ErrorKind;
 
@@ -43,7 +43,7 @@ pub(crate) async fn first_match(
         .min())
 }
 
-pub(super) struct Reader<B> {
+pub(crate) struct Reader<B> {
     bus: B,
     stream: Stream,
     filters: Vec<String>,
@@ -148,7 +148,7 @@ impl<B: Bus + 'static> Reader<B> {
     }
 
     /// If a message that the client cannot parse is why the copy failed, gives the messages around it and reads on after them.
-    async fn recover_from(&mut self, failure: Error) -> BusResult<Vec<Stored>> {
+    async fn recover_from(&mut self, failure: Error) -> BusResult<Vec<StoredMessage>> {
         if !self.bus.is_connected() {
             return Err(failure);
         }
@@ -173,7 +173,7 @@ impl<B: Bus + 'static> Reader<B> {
 
 #[async_trait]
 impl<B: Bus + 'static> Feed for Reader<B> {
-    async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<Stored>> {
+    async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<StoredMessage>> {
         let batch = match self.copy.next(ask_for_more).await {
             Ok(batch) => batch,
             Err(failure) => return self.recover_from(failure).await,
@@ -197,83 +197,5 @@ impl<B: Bus + 'static> Feed for Reader<B> {
 
     fn is_at_end(&self) -> bool {
         self.is_drained && self.passed >= self.end
-    }
-}
-
-#[cfg(all(test, feature = "testing"))]
-mod tests {
-    use std::sync::Arc;
-
-    use super::*;
-    use crate::bus::Message;
-    use crate::bus::memory::MemoryBus;
-    use crate::testing::broker::{Broker, Follower};
-    use crate::testing::world::{Site, World};
-
-    /// A stream of ten messages, of which the even ones are on `pavane.even`. One node has only the first three.
-    fn bus_with_a_follower(seed: u64) -> MemoryBus {
-        let world = World::new(seed, None);
-        let broker = Broker::new(world.clone());
-        for number in 1..=10 {
-            let subject = if number % 2 == 0 {
-                "pavane.even"
-            } else {
-                "pavane.odd"
-            };
-            broker.publish(
-                Message::plain(subject.into(), number, Default::default()),
-                false,
-            );
-        }
-        let follower = Follower {
-            last: 3,
-            catches_up: Instant::now() + Duration::from_secs(3600),
-        };
-        broker.state.lock().stream(Broker::EVENTS).unwrap().follower = Some(follower);
-        MemoryBus {
-            broker,
-            site: Arc::new(Site {
-                world,
-                killed: Default::default(),
-            }),
-            service: "reader".into(),
-        }
-    }
-
-    async fn sequences(mut feed: Box<dyn Feed>) -> Vec<u64> {
-        let mut sequences = Vec::new();
-        while !feed.is_at_end() {
-            sequences.extend(
-                feed.next(true)
-                    .await
-                    .unwrap()
-                    .iter()
-                    .map(|stored| stored.sequence),
-            );
-        }
-        sequences
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn a_reader_that_lands_on_a_follower_still_reaches_the_leaders_end() {
-        let even = ["pavane.even".to_owned()];
-        let mut cut_short = 0;
-        for seed in 0..20 {
-            let bus = bus_with_a_follower(seed);
-            let copy = bus.read_any_copy(&Stream::Events, 0, &even).await.unwrap();
-            cut_short += usize::from(sequences(copy).await == [2]);
-
-            let filtered = bus
-                .read(&Stream::Events, Start::Sequence(1), &even)
-                .await
-                .unwrap();
-            assert_eq!(sequences(filtered).await, [2, 4, 6, 8, 10]);
-            let past_the_follower = bus
-                .read(&Stream::Events, Start::Sequence(8), &[])
-                .await
-                .unwrap();
-            assert_eq!(sequences(past_the_follower).await, [8, 9, 10]);
-        }
-        assert!(cut_short > 0, "no reader landed on the follower");
     }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Identity, number};
-use crate::bus::Stored;
+use crate::bus::StoredMessage;
 
 /// An [`Identity`], in the form that a store keeps.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -65,7 +65,7 @@ impl IdRule {
     /// `None` for a CloudEvent of another type than `only_type`.
     pub(super) fn read(
         &self,
-        stored: &Stored,
+        stored: &StoredMessage,
         only_type: Option<&str>,
     ) -> Result<Option<Content>, String> {
         let body = Json(stored.message().body.clone());
@@ -95,7 +95,7 @@ impl IdRule {
     }
 }
 
-fn header<'a>(stored: &'a Stored, name: &str) -> Option<&'a str> {
+fn header<'a>(stored: &'a StoredMessage, name: &str) -> Option<&'a str> {
     stored
         .message()
         .pairs()
@@ -103,14 +103,14 @@ fn header<'a>(stored: &'a Stored, name: &str) -> Option<&'a str> {
         .map(|(_, value)| value.trim())
 }
 
-fn required<'a>(stored: &'a Stored, name: &str) -> Result<&'a str, String> {
+fn required<'a>(stored: &'a StoredMessage, name: &str) -> Result<&'a str, String> {
     header(stored, name)
         .filter(|value| !value.is_empty())
         .ok_or_else(|| format!("it has no {name} header"))
 }
 
 fn cloud_event(
-    stored: &Stored,
+    stored: &StoredMessage,
     mut body: Json,
     mut trace: Trace,
     only_type: Option<&str>,

@@ -11,7 +11,9 @@ use pavane_protocol::{Envelope, EventId, Name};
 
 pub(crate) use self::message::IdRule;
 use crate::ErrorKind;
-use crate::bus::{Retention, Start, Stored, Stream, StreamState, Subscription, subject_matches};
+use crate::bus::{
+    Retention, Start, StoredMessage, Stream, StreamState, Subscription, subject_matches,
+};
 use crate::model::event::EventInfo;
 use crate::shared::Shared;
 use crate::tasks::consumer::{self, Translate};
@@ -235,7 +237,7 @@ impl Foreign {
     }
 
     /// The event in a message, or `None` if the message is passed over.
-    pub(crate) fn read(&self, stored: &Stored) -> Result<Option<Envelope>, String> {
+    pub(crate) fn read(&self, stored: &StoredMessage) -> Result<Option<Envelope>, String> {
         // During a deploy, the consumer may have another build's subject.
         if !subject_matches(&self.subject, &stored.message().subject) {
             return Ok(None);
@@ -260,7 +262,7 @@ impl Foreign {
     }
 
     /// The ids that these rules give a message, apart from the one that it has now.
-    pub(crate) fn other_ids(&self, stored: &Stored, rules: &[IdRule]) -> Vec<EventId> {
+    pub(crate) fn other_ids(&self, stored: &StoredMessage, rules: &[IdRule]) -> Vec<EventId> {
         let id_by = |rule: &IdRule| Some(self.event_id(&rule.read(stored, None).ok()??.id));
         let mut ids = Vec::from_iter(
             rules

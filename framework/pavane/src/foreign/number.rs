@@ -52,14 +52,14 @@ fn significant_digits(number: &str) -> String {
 mod tests {
     use proptest::prelude::*;
 
-    use crate::bus::{Message, Stored};
+    use crate::bus::{Message, StoredMessage};
     use crate::foreign::IdRule;
 
     const POINTER: &str = "/a~1b/1/id";
 
     fn id_by(rule: IdRule, number: impl std::fmt::Display) -> String {
         let body = format!(r#" {{"id": 0, "a/b": [{{}}, {{ "id" : {number} }}]}}"#);
-        let stored = Stored::new(
+        let stored = StoredMessage::new(
             1,
             Default::default(),
             Message::plain("theirs".into(), "", body.into()),

@@ -5,6 +5,7 @@ pub mod call;
 pub mod context;
 pub mod entities;
 #[doc(hidden)]
+pub mod from_sql;
 pub mod glue;
 pub mod manifest;
 pub mod outcome;

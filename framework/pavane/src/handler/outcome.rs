@@ -5,6 +5,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::ErrorKind;
+use crate::store::{is_conflict, with_causes};
 use crate::{Error, Never, Saga};
 
 /// Errors end up in events and records, which have limits of their own.
@@ -220,18 +221,8 @@ impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> Transient for E {
                 ..Failure::new(severity, own)
             };
         }
-        let mut causes = std::iter::successors(Some(&*error as &dyn std::error::Error), |cause| {
-            cause.source()
-        });
-        let code = causes.find_map(|cause| {
-            cause
-                .downcast_ref::<sqlx::Error>()?
-                .as_database_error()?
-                .code()
-        });
-        let is_conflict = matches!(code.as_deref(), Some("40001" | "40P01" | "55P03"));
         Failure::new(
-            if is_conflict {
+            if is_conflict(&*error) {
                 Severity::Conflict
             } else {
                 Severity::Transient
@@ -239,19 +230,6 @@ impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> Transient for E {
             with_causes(&*error),
         )
     }
-}
-
-/// An error's message, with those of its causes that it does not already quote.
-pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
-    let causes =
-        std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string);
-    causes.fold(error.to_string(), |text, cause| {
-        if text.contains(&cause) {
-            text
-        } else {
-            format!("{text}: {cause}")
-        }
-    })
 }
 
 impl<E: Transient> From<E> for Failure {

@@ -12,6 +12,7 @@ use crate::model::event::EventInfo;
 use crate::model::saga::SagaInfo;
 use crate::record::Obligations;
 use crate::record::key::Key;
+pub use crate::store::Database;
 use crate::{Call, Context, Failure, Result, Saga, Sql, Step};
 
 /// What a handler serves.
@@ -80,13 +81,6 @@ impl Policy {
             .min(self.max_backoff.max(self.backoff))
             .mul_f64(1.0 + jitter / 5.0)
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Database {
-    Any,
-    Sqlite,
-    Postgres,
 }
 
 /// Where a method runs.

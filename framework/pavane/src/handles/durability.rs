@@ -45,7 +45,7 @@ impl Durability {
             return Ok(true);
         }
         match self.unsent_range().await? {
-            Some((lowest, _)) => Ok(lowest > row),
+            Some(unsent) => Ok(*unsent.start() > row),
             None => Ok(true),
         }
     }
@@ -129,8 +129,8 @@ impl Durability {
         loop {
             match self.unsent_range().await {
                 Ok(None) => return,
-                Ok(Some((lowest, highest))) => {
-                    if lowest > *newest_at_first.get_or_insert(highest) {
+                Ok(Some(unsent)) => {
+                    if *unsent.start() > *newest_at_first.get_or_insert(*unsent.end()) {
                         return;
                     }
                 }
@@ -141,12 +141,17 @@ impl Durability {
         }
     }
 
-    async fn unsent_range(&self) -> StoreResult<Option<(Version, Version)>> {
+    async fn unsent_range(&self) -> StoreResult<Option<std::ops::RangeInclusive<Version>>> {
         self.database.read_session().await?.unsent_range().await
     }
 
     async fn has_row(&self, row: Version) -> StoreResult<bool> {
-        let found = self.database.read_session().await?.known(&[row]).await?;
+        let found = self
+            .database
+            .read_session()
+            .await?
+            .existing_rows(&[row])
+            .await?;
         Ok(!found.is_empty())
     }
 }

@@ -8,7 +8,7 @@ use pavane_protocol::Version;
 use tokio::sync::Notify;
 
 use crate::record::Row;
-use crate::store::LogRow;
+use crate::store::OutboxRow;
 use crate::turn::records::Logged;
 
 /// Bounds memory while NATS is down or slow.
@@ -52,7 +52,7 @@ impl Handover {
     }
 
     /// The rows after `last`, unless the store has to be read.
-    pub fn take(&self, last: Option<Version>) -> Option<Vec<(LogRow, Row)>> {
+    pub fn take(&self, last: Option<Version>) -> Option<Vec<(OutboxRow, Row)>> {
         let Waiting {
             rows, is_partial, ..
         } = std::mem::take(&mut *self.waiting.lock());
@@ -77,7 +77,7 @@ mod tests {
     fn taken(rows: &[(u64, u64)], last: u64) -> Option<Vec<u64>> {
         let handover = Handover::default();
         for &(follows, id) in rows {
-            let log = LogRow {
+            let log = OutboxRow {
                 id: Version(id),
                 body: Default::default(),
             };

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use crate::shared::Shared;
-use crate::store::KeptSession;
+use crate::store::CachedSession;
 
 /// The pause between polls is a share of the newest row's age, within these bounds.
 const LEAST_PAUSE: Duration = Duration::from_millis(1);
@@ -44,7 +44,7 @@ impl Joined {
 
 pub(crate) async fn watch(shared: Arc<Shared>) {
     let joined = &shared.joined;
-    let mut session = KeptSession::default();
+    let mut session = CachedSession::default();
     loop {
         let Some(age) = joined.newest_age() else {
             session.idle(joined.added.notified()).await;
@@ -56,8 +56,8 @@ pub(crate) async fn watch(shared: Arc<Shared>) {
             session
                 .get(&*shared.database.store)
                 .await?
-                .0
-                .known(&ids)
+                .session
+                .existing_rows(&ids)
                 .await
         }
         .await

@@ -38,7 +38,7 @@ impl Outbox {
             self.wake_local_tasks(row, earliest_due);
         } else {
             let note = Note::Committed { due: earliest_due };
-            self.peers.tell(&note).await;
+            self.peers.broadcast(&note).await;
         }
     }
 

@@ -43,7 +43,7 @@ impl Peers {
         Self(bus)
     }
 
-    pub async fn tell(&self, note: &Note) {
-        self.0.tell(record::encode(note)).await;
+    pub async fn broadcast(&self, note: &Note) {
+        self.0.broadcast(record::encode(note)).await;
     }
 }

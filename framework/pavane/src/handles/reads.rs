@@ -97,7 +97,7 @@ impl Server {
             let keys = Vec::from_iter(BTreeSet::from_iter(
                 batch.iter().flat_map(|(keys, _)| keys).cloned(),
             ));
-            let loaded = async { self.store.session().await?.look(&keys).await }
+            let loaded = async { self.store.session().await?.load_unlocked(&keys).await }
                 .await
                 .map(|loaded| {
                     let by_key = loaded

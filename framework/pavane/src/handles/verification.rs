@@ -66,7 +66,7 @@ impl Verification {
         }
         // The leader may have verified the epoch already, which the roster would show.
         self.membership.request_heartbeat();
-        Err(StoreError::Unavailable(
+        Err(StoreError::Unverified(
             "it is being compared with the stream".into(),
         ))
     }

@@ -1,11 +1,12 @@
 //! The keys of a store's records. The first byte tells what a record is.
 
 use pavane_protocol::{EventId, MAX_ID_BYTES, Name, RunId, SagaRef, check_id};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 use smallvec::SmallVec;
 
 use crate::Error;
 use crate::model::saga::handler_name;
+pub use crate::store::Key;
 
 /// The view and generation that an entity belongs to, if any.
 pub(crate) type Scope = Option<(Name, u32)>;
@@ -43,34 +44,7 @@ pub(crate) enum Tag {
     View = b'v',
 }
 
-#[doc(hidden)]
-#[derive(Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Key(pub(crate) SmallVec<[u8; 48]>);
-
-/// `SmallVec` would clone and serialize byte by byte.
-impl Clone for Key {
-    fn clone(&self) -> Self {
-        Self::of(&self.0)
-    }
-}
-
-impl Serialize for Key {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_bytes(&self.0)
-    }
-}
-
-impl<'de> Deserialize<'de> for Key {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        Deserialize::deserialize(from).map(Self::of)
-    }
-}
-
 impl Key {
-    pub(crate) fn of(bytes: &[u8]) -> Self {
-        Self(SmallVec::from_slice(bytes))
-    }
-
     /// Names hold no NUL, so one ends them unambiguously.
     pub(crate) fn new(tag: Tag, parts: &[&[u8]]) -> Self {
         let mut bytes =
@@ -193,27 +167,5 @@ impl Key {
 
     pub(crate) fn all(tag: Tag) -> Self {
         Self::new(tag, &[])
-    }
-
-    /// The least key above this one.
-    pub(crate) fn successor(&self) -> Self {
-        Self([&self.0[..], &[0]].concat().into())
-    }
-
-    /// The least key above all those that start with this one.
-    pub(crate) fn prefix_end(&self) -> Self {
-        let mut bytes = self.0.to_vec();
-        while bytes.pop_if(|byte| *byte == u8::MAX).is_some() {}
-        match bytes.last_mut() {
-            Some(last) => *last += 1,
-            None => bytes.push(u8::MAX),
-        }
-        Self(bytes.into())
-    }
-}
-
-impl std::fmt::Debug for Key {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}", self.0.escape_ascii())
     }
 }

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::Error;
 use crate::ErrorKind;
-use crate::bus::Reply;
+use crate::bus::PeerReply;
 use crate::handles::supervisor::RETRY;
 use crate::model::vitals::read_vitals;
 use crate::shared::Shared;
@@ -61,9 +61,9 @@ pub(crate) async fn introduce(shared: &Shared) -> Result<(), Error> {
 
 async fn ask(shared: &Shared) -> Result<Company, Error> {
     let vitals = match shared.bus.ask(Bytes::new()).await? {
-        Reply::Nobody => return Ok(Company::Nobody),
-        Reply::Silence => return Ok(Company::Silence),
-        Reply::Answer(answer) => read_vitals(&answer)?,
+        PeerReply::Nobody => return Ok(Company::Nobody),
+        PeerReply::Silence => return Ok(Company::Silence),
+        PeerReply::Answer(answer) => read_vitals(&answer)?,
     };
     if vitals.replicas.contains(&shared.membership.replica) {
         return Ok(if vitals.ready {
@@ -96,7 +96,7 @@ async fn ask(shared: &Shared) -> Result<Company, Error> {
             "`{}` is already running on another store than {}, and a service has one: give this replica the same \
          database, or stop the others to replace theirs",
             shared.service.name,
-            shared.database.store.place().address
+            shared.database.store.location().address
         ),
     ))
 }

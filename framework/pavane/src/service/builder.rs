@@ -37,8 +37,8 @@ use crate::model::event::EventInfo;
 use crate::random::Random;
 use crate::record::key::Key;
 use crate::shared::Shared;
-use crate::store::failure::Kind;
-use crate::store::{Isolation, Store, StoreError, Waits};
+use crate::store::SqlErrorClass;
+use crate::store::{Isolation, Store, StoreError, WaitLimit};
 use crate::tasks::monitor;
 use crate::turn::records::Records;
 use crate::{
@@ -458,7 +458,7 @@ async fn run_set_up(shared: &Shared, sql: &'static str) -> Result<(), Error> {
     records.load(vec![key.clone()]).await?;
     records.put(&key, &records.now.clone(), None);
     records.write(None, Default::default()).await?;
-    let connection = records.lend(Waits::Freely).await?;
+    let connection = records.lend(WaitLimit::Unlimited).await?;
     let statements = async {
         match connection {
             Some(Sql::Sqlite(connection)) => connection.execute(sql).await.map(drop),
@@ -475,8 +475,8 @@ async fn run_set_up(shared: &Shared, sql: &'static str) -> Result<(), Error> {
                 "the set-up SQL took over an hour",
             )
         })?
-        .map_err(|error| match Kind::of(&error) {
-            Kind::Access | Kind::Refused => Error::new(
+        .map_err(|error| match SqlErrorClass::of(&error) {
+            SqlErrorClass::Access | SqlErrorClass::Refused => Error::new(
                 ErrorKind::InvalidSetting,
                 format!("the set-up SQL failed: {}", StoreError::from(error)),
             ),

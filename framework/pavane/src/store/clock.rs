@@ -3,6 +3,7 @@
 //! Deadlines, timers and expiries cannot be taken back. So a reading that is far from what the time since the last one
 //! allows is not believed at first, and this process counts on from the last good reading.
 
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -92,6 +93,25 @@ impl Clock {
     /// Ends a probation early.
     pub fn believe(&self) {
         *self.state.lock() = None;
+    }
+}
+
+/// How far a test has moved a store's clock on. Outside tests it is always zero.
+#[derive(Default)]
+pub(crate) struct ClockOffset(AtomicI64);
+
+impl ClockOffset {
+    pub fn apply(&self, time: Timestamp) -> Timestamp {
+        Timestamp::from_micros(time.micros().saturating_add(self.micros()))
+    }
+
+    pub fn micros(&self) -> i64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    #[cfg(feature = "testing")]
+    pub fn add(&self, micros: i64) {
+        self.0.fetch_add(micros, Ordering::Relaxed);
     }
 }
 

@@ -1,13 +1,13 @@
 //! What the two SQL back ends share.
 
 use pavane_protocol::{Timestamp, Version};
-use sqlx::{AssertSqlSafe, SqlSafeStr, SqlStr, SqliteConnection};
+use sqlx::{AssertSqlSafe, SqlSafeStr, SqlStr};
 
 use super::watchdog::Watchdog;
-use super::{LogRow, Record, StoreResult};
+use super::{OutboxRow, Record, StoreResult};
+use crate::Error;
 use crate::ErrorKind;
-use crate::record::key::Key;
-use crate::{Error, Failure, Result};
+use crate::store::Key;
 
 /// The `sent` column holds this plus the row's mark, or this alone while the row is unsent. With the number's width
 /// fixed, SQLite marks a row in place instead of writing its body again.
@@ -15,69 +15,6 @@ pub(super) const UNSENT: i64 = 1 << 62;
 
 /// How long a statement may take that has to look at every row of the log.
 pub(super) const WHOLE_LOG: std::time::Duration = std::time::Duration::from_secs(120);
-
-/// A connection to the service's database, inside a transaction. A handler that takes one runs on either database.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Sql<'c> {
-    /// The store is on SQLite.
-    Sqlite(&'c mut SqliteConnection),
-    /// The store is on PostgreSQL.
-    #[cfg(feature = "postgres")]
-    Postgres(&'c mut sqlx::PgConnection),
-}
-
-impl Sql<'_> {
-    /// Lends the connection on.
-    pub fn reborrow(&mut self) -> Sql<'_> {
-        match self {
-            Self::Sqlite(connection) => Sql::Sqlite(connection),
-            #[cfg(feature = "postgres")]
-            Self::Postgres(connection) => Sql::Postgres(connection),
-        }
-    }
-}
-
-#[doc(hidden)]
-pub trait FromSql<'c>: Sized {
-    fn from_sql(sql: Sql<'c>) -> Option<Self>;
-
-    fn take(sql: Option<Sql<'c>>) -> Result<Self> {
-        sql.and_then(Self::from_sql)
-            .ok_or_else(|| Failure::fatal("the store is not on the handler's database"))
-    }
-}
-
-impl<'c> FromSql<'c> for Sql<'c> {
-    fn from_sql(sql: Sql<'c>) -> Option<Self> {
-        Some(sql)
-    }
-}
-
-macro_rules! conversions {
-    ($variant:ident, $database:ty, $connection:ty) => {
-        impl<'c> FromSql<'c> for &'c mut $connection {
-            #[allow(irrefutable_let_patterns)]
-            fn from_sql(sql: Sql<'c>) -> Option<Self> {
-                if let Sql::$variant(connection) = sql {
-                    Some(connection)
-                } else {
-                    None
-                }
-            }
-        }
-
-        impl<'c> From<&'c mut sqlx::Transaction<'_, $database>> for Sql<'c> {
-            fn from(transaction: &'c mut sqlx::Transaction<'_, $database>) -> Self {
-                Self::$variant(transaction)
-            }
-        }
-    };
-}
-
-conversions!(Sqlite, sqlx::Sqlite, SqliteConnection);
-#[cfg(feature = "postgres")]
-conversions!(Postgres, sqlx::Postgres, sqlx::PgConnection);
 
 pub(super) fn statement(text: String) -> SqlStr {
     AssertSqlSafe(std::sync::Arc::<str>::from(text)).into_sql_str()
@@ -105,8 +42,8 @@ pub(super) fn record((key, id, due, value): RecordColumns) -> Record {
     }
 }
 
-pub(super) fn log_row((id, body): (i64, Vec<u8>)) -> LogRow {
-    LogRow {
+pub(super) fn log_row((id, body): (i64, Vec<u8>)) -> OutboxRow {
+    OutboxRow {
         id: version(id),
         body: body.into(),
     }
@@ -204,7 +141,7 @@ macro_rules! session {
                 Ok(Box::new(self.open(isolation).await?))
             }
 
-            async fn look(&mut self, keys: &[Key]) -> StoreResult<Loaded> {
+            async fn load_unlocked(&mut self, keys: &[Key]) -> StoreResult<Loaded> {
                 self.select(keys).await
             }
 
@@ -258,21 +195,27 @@ macro_rules! session {
                     .is_some())
             }
 
-            async fn due(
-                &mut self,
-                limit: usize,
-            ) -> StoreResult<(Timestamp, Vec<(Key, Timestamp)>)> {
+            async fn due(&mut self, limit: usize) -> StoreResult<$crate::store::Schedule> {
                 let query = sqlx::query_as(self.store.reads.due.clone()).bind(limit as i64);
-                let due =
-                    |(key, due): (Vec<u8>, i64)| (Key(key.into()), Timestamp::from_micros(due));
+                let due = |(key, due): (Vec<u8>, i64)| $crate::store::DueRecord {
+                    key: Key(key.into()),
+                    due: Timestamp::from_micros(due),
+                };
                 let due = self
                     .watchdog
                     .run(query.fetch(&mut *self.connection).map_ok(due).try_collect())
                     .await?;
-                Ok((self.now().await?, due))
+                Ok($crate::store::Schedule {
+                    now: self.read_clock().await?,
+                    records: due,
+                })
             }
 
-            async fn unsent(&mut self, skip: &[Version], limit: usize) -> StoreResult<Vec<LogRow>> {
+            async fn unsent(
+                &mut self,
+                skip: &[Version],
+                limit: usize,
+            ) -> StoreResult<Vec<OutboxRow>> {
                 let query = sqlx::query_as(self.store.reads.unsent.clone())
                     .bind(sql::list(skip))
                     .bind(limit as i64);
@@ -280,26 +223,32 @@ macro_rules! session {
                 sql::collect(&self.watchdog, rows, |row| row.body.len()).await
             }
 
-            async fn unsent_range(&mut self) -> StoreResult<Option<(Version, Version)>> {
+            async fn unsent_range(
+                &mut self,
+            ) -> StoreResult<Option<std::ops::RangeInclusive<Version>>> {
                 let query = sqlx::query_as(self.store.reads.unsent_range.clone());
                 let (low, high): (Option<i64>, Option<i64>) = self
                     .watchdog
                     .run(query.fetch_one(&mut *self.connection))
                     .await?;
-                Ok(low.map(sql::version).zip(high.map(sql::version)))
+                Ok(low
+                    .zip(high)
+                    .map(|(low, high)| sql::version(low)..=sql::version(high)))
             }
 
             async fn sent_range(
                 &mut self,
                 sequence: u64,
-            ) -> StoreResult<Option<(Version, Version)>> {
+            ) -> StoreResult<Option<std::ops::RangeInclusive<Version>>> {
                 let query = sqlx::query_as(self.store.reads.sent_range.clone())
                     .bind(UNSENT + sequence as i64);
                 let (low, high): (Option<i64>, Option<i64>) = self
                     .watchdog
                     .run_within(sql::WHOLE_LOG, query.fetch_one(&mut *self.connection))
                     .await??;
-                Ok(low.map(sql::version).zip(high.map(sql::version)))
+                Ok(low
+                    .zip(high)
+                    .map(|(low, high)| sql::version(low)..=sql::version(high)))
             }
 
             async fn sent_after(
@@ -308,30 +257,33 @@ macro_rules! session {
                 ids: std::ops::RangeInclusive<Version>,
                 direction: $crate::store::Direction,
                 limit: usize,
-            ) -> StoreResult<Vec<(LogRow, u64)>> {
+            ) -> StoreResult<Vec<$crate::store::MarkedRow>> {
                 let statement = match direction {
-                    $crate::store::Direction::Up => self.store.reads.sent_after_up.clone(),
-                    $crate::store::Direction::Down => self.store.reads.sent_after_down.clone(),
+                    $crate::store::Direction::OldestFirst => self.store.reads.sent_after_up.clone(),
+                    $crate::store::Direction::NewestFirst => {
+                        self.store.reads.sent_after_down.clone()
+                    }
                 };
                 let query = sqlx::query_as(statement).bind(UNSENT + sequence as i64);
                 let query = query
                     .bind(sql::column(*ids.start()))
                     .bind(sql::column(*ids.end()))
                     .bind(limit as i64);
-                let marked = |(id, body, sent): (i64, Vec<u8>, i64)| {
-                    (sql::log_row((id, body)), (sent - UNSENT) as u64)
+                let marked = |(id, body, sent): (i64, Vec<u8>, i64)| $crate::store::MarkedRow {
+                    row: sql::log_row((id, body)),
+                    sequence: (sent - UNSENT) as u64,
                 };
                 let rows = query.fetch(&mut *self.connection).map_ok(marked);
-                sql::collect(&self.watchdog, rows, |(row, _)| row.body.len()).await
+                sql::collect(&self.watchdog, rows, |marked| marked.row.body.len()).await
             }
 
-            async fn rows(&mut self, ids: &[Version]) -> StoreResult<Vec<LogRow>> {
+            async fn rows(&mut self, ids: &[Version]) -> StoreResult<Vec<OutboxRow>> {
                 let query = sqlx::query_as(self.store.reads.rows.clone()).bind(sql::list(ids));
                 let rows = query.fetch(&mut *self.connection).map_ok(sql::log_row);
                 sql::collect(&self.watchdog, rows, |row| row.body.len()).await
             }
 
-            async fn known(&mut self, ids: &[Version]) -> StoreResult<Vec<Version>> {
+            async fn existing_rows(&mut self, ids: &[Version]) -> StoreResult<Vec<Version>> {
                 let query = sqlx::query_scalar(self.store.reads.known.clone()).bind(sql::list(ids));
                 self.watchdog
                     .run(
@@ -361,7 +313,7 @@ macro_rules! session {
                 Ok(deleted)
             }
 
-            async fn was_committed(&mut self, row: &LogRow) -> StoreResult<bool> {
+            async fn was_committed(&mut self, row: &OutboxRow) -> StoreResult<bool> {
                 // The insert waits for whoever holds the id, and is never kept.
                 let probe = sqlx::query(self.store.reads.probe.clone())
                     .bind(sql::column(row.id))

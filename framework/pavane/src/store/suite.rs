@@ -6,11 +6,11 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use pavane_protocol::{Timestamp, Version};
 
-use super::memory::{Disk, MemoryStore};
-use super::{Changes, IfLocked, LogRow, Record, Store, StoreError, WENT_BACK};
-use crate::record::key::Key;
-use crate::testing::world::{Site, World};
-use crate::{Config, Pool};
+use super::postgres::{self, PostgresStore};
+use super::sqlite::{self, SqliteStore};
+use super::{Changes, IfLocked, OutboxRow, Record, Store, StoreError, WENT_BACK};
+use super::{DueRecord, MarkedRow, SentMark};
+use crate::store::Key;
 
 fn record(name: &[u8], version: u64, due: Option<i64>) -> Record {
     Record {
@@ -21,8 +21,8 @@ fn record(name: &[u8], version: u64, due: Option<i64>) -> Record {
     }
 }
 
-fn row(id: u64) -> LogRow {
-    LogRow {
+fn row(id: u64) -> OutboxRow {
+    OutboxRow {
         id: Version(id),
         body: id.to_string().into(),
     }
@@ -35,7 +35,7 @@ async fn commit(store: &dyn Store, changes: Changes) -> Result<(), StoreError> {
     tx.commit().await
 }
 
-async fn suite(store: Arc<dyn Store>) -> Result<(), StoreError> {
+pub(crate) async fn suite(store: Arc<dyn Store>) -> Result<(), StoreError> {
     let (store, mut session) = (&*store, store.session().await?);
     // More than one statement's worth, with keys that are not text.
     let many = Vec::from_iter(
@@ -74,10 +74,16 @@ async fn suite(store: Arc<dyn Store>) -> Result<(), StoreError> {
     assert_eq!((&loaded.records, loaded.last_row), (&many, Version(30)));
     assert_eq!(session.scan(&keys[5], &Key::of(b"l"), 3).await?, many[5..8]);
     assert_eq!(
-        session.due(5).await?.1,
+        session.due(5).await?.records,
         [
-            (Key::of(b"soon"), Timestamp::from_micros(10)),
-            (Key::of(b"late"), Timestamp::from_micros(20))
+            DueRecord {
+                key: Key::of(b"soon"),
+                due: Timestamp::from_micros(10)
+            },
+            DueRecord {
+                key: Key::of(b"late"),
+                due: Timestamp::from_micros(20)
+            }
         ]
     );
 
@@ -113,7 +119,10 @@ async fn suite(store: Arc<dyn Store>) -> Result<(), StoreError> {
     commit(
         store,
         Changes {
-            marks: vec![(Version(30), 7)],
+            marks: vec![SentMark {
+                row: Version(30),
+                sequence: 7,
+            }],
             ..Changes::default()
         },
     )
@@ -132,11 +141,11 @@ async fn suite(store: Arc<dyn Store>) -> Result<(), StoreError> {
     );
     assert_eq!(
         session.unsent_range().await?,
-        Some((Version(10), Version(50)))
+        Some(Version(10)..=Version(50))
     );
     assert_eq!(
         session.sent_range(6).await?,
-        Some((Version(30), Version(30)))
+        Some(Version(30)..=Version(30))
     );
     assert_eq!(session.sent_range(7).await?, None);
 
@@ -144,7 +153,16 @@ async fn suite(store: Arc<dyn Store>) -> Result<(), StoreError> {
     commit(
         store,
         Changes {
-            marks: vec![(Version(20), 9), (Version(50), 1)],
+            marks: vec![
+                SentMark {
+                    row: Version(20),
+                    sequence: 9,
+                },
+                SentMark {
+                    row: Version(50),
+                    sequence: 1,
+                },
+            ],
             ..Changes::default()
         },
     )
@@ -152,33 +170,61 @@ async fn suite(store: Arc<dyn Store>) -> Result<(), StoreError> {
     let all = Version(20)..=Version(50);
     assert_eq!(
         session
-            .sent_after(1, all.clone(), super::Direction::Up, 9)
+            .sent_after(1, all.clone(), super::Direction::OldestFirst, 9)
             .await?,
-        [(row(20), 9), (row(30), 7)]
+        [
+            MarkedRow {
+                row: row(20),
+                sequence: 9
+            },
+            MarkedRow {
+                row: row(30),
+                sequence: 7
+            }
+        ]
     );
     assert_eq!(
         session
-            .sent_after(0, all, super::Direction::Down, 2)
+            .sent_after(0, all, super::Direction::NewestFirst, 2)
             .await?,
-        [(row(50), 1), (row(30), 7)]
+        [
+            MarkedRow {
+                row: row(50),
+                sequence: 1
+            },
+            MarkedRow {
+                row: row(30),
+                sequence: 7
+            }
+        ]
     );
     assert_eq!(
         session
-            .sent_after(0, Version(21)..=Version(49), super::Direction::Up, 9)
+            .sent_after(
+                0,
+                Version(21)..=Version(49),
+                super::Direction::OldestFirst,
+                9
+            )
             .await?,
-        [(row(30), 7)]
+        [MarkedRow {
+            row: row(30),
+            sequence: 7
+        }]
     );
     assert_eq!(session.prune(Version(99), 8, 10).await?, 1);
     assert_eq!(
-        session.known(&[10, 20, 30, 50].map(Version)).await?,
+        session
+            .existing_rows(&[10, 20, 30, 50].map(Version))
+            .await?,
         [10, 20, 50].map(Version)
     );
 
     // A log that lacks a row which was committed has gone back.
-    store.lookout().reset();
-    let epoch = session.look(&[]).await?.epoch;
+    store.rewind_detector().reset();
+    let epoch = session.load_unlocked(&[]).await?.epoch;
     assert_ne!(epoch, WENT_BACK);
-    store.lookout().saw(Version(60));
+    store.rewind_detector().note_committed(Version(60));
     assert_eq!(
         session
             .begin()
@@ -188,13 +234,13 @@ async fn suite(store: Arc<dyn Store>) -> Result<(), StoreError> {
             .epoch,
         WENT_BACK
     );
-    store.lookout().reset();
-    assert_eq!(session.look(&[]).await?.epoch, epoch);
+    store.rewind_detector().reset();
+    assert_eq!(session.load_unlocked(&[]).await?.epoch, epoch);
     Ok(())
 }
 
 /// What a back end must do if its transactions run side by side.
-async fn overlapping_suite(store: Arc<dyn Store>) {
+pub(crate) async fn overlapping_suite(store: Arc<dyn Store>) {
     // A turn checks the keys that it read as absent.
     let mut session = store.session().await.unwrap();
     let mut tx = session.begin().await.unwrap();
@@ -272,69 +318,42 @@ async fn overlapping_suite(store: Arc<dyn Store>) {
     let mut tx = session.begin().await.unwrap();
     tx.load(&wanted, &[], IfLocked::Wait).await.unwrap();
     assert!(
-        matches!(load_if_free().await, Err(StoreError::Conflict(why)) if why.contains("is locked"))
+        matches!(load_if_free().await, Err(StoreError::Conflict(why)) if why.to_string().contains("is locked"))
     );
     tx.commit().await.unwrap();
     let found = load_if_free().await.unwrap();
     assert_eq!((found.records.len(), &found.reserved[..]), (1, &keys[1..]));
 }
 
-async fn open(url: Option<String>, data: &std::path::Path) -> Result<Arc<dyn Store>, crate::Error> {
-    let config = Config {
-        database_url: url,
-        data: data.into(),
-        schema: Some("a \"quoted\" schema".into()),
-        ..Config::default()
-    };
-    Pool::for_service("suite", &config)?
-        .open("suite", &config, true)
-        .await
+async fn open_sqlite(folder: &std::path::Path) -> Result<Arc<dyn Store>, crate::Error> {
+    let options = sqlx::sqlite::SqliteConnectOptions::new().filename(folder.join("store.db"));
+    Ok(Arc::new(SqliteStore::open(sqlite::pool(options)).await?))
 }
 
-#[tokio::test]
-async fn in_memory() {
-    let site = Arc::new(Site {
-        world: World::new(0, None),
-        killed: Default::default(),
-    });
-    suite(Arc::new(MemoryStore::new(Arc::default(), site)))
-        .await
-        .unwrap();
-}
-
-#[tokio::test]
-async fn in_memory_with_row_locks() {
-    let site = Arc::new(Site {
-        world: World::new(0, None),
-        killed: Default::default(),
-    });
-    let store = Arc::new(MemoryStore::new(
-        Arc::new(Disk::new("here".into(), true)),
-        site,
-    ));
-    suite(store.clone()).await.unwrap();
-    overlapping_suite(store).await;
+async fn open_postgres(url: String) -> Result<Arc<dyn Store>, crate::Error> {
+    let schema = "a \"quoted\" schema";
+    let pool = postgres::pool(&url, schema, 16)?;
+    Ok(Arc::new(
+        PostgresStore::open(pool, schema, Some(&url)).await?,
+    ))
 }
 
 #[tokio::test]
 async fn on_sqlite() {
     let folder = tempfile::tempdir().unwrap();
-    suite(open(None, folder.path()).await.unwrap())
+    suite(open_sqlite(folder.path()).await.unwrap())
         .await
         .unwrap();
 
-    let pool = sqlx::SqlitePool::connect(&format!(
-        "sqlite:{}/suite/store.db",
-        folder.path().display()
-    ))
-    .await
-    .unwrap();
+    let pool = sqlx::SqlitePool::connect(&format!("sqlite:{}/store.db", folder.path().display()))
+        .await
+        .unwrap();
     sqlx::query("INSERT INTO pavane_format VALUES (99)")
         .execute(&pool)
         .await
         .unwrap();
     assert!(
-        open(None, folder.path())
+        open_sqlite(folder.path())
             .await
             .err()
             .unwrap()
@@ -347,11 +366,10 @@ async fn on_sqlite() {
 async fn on_postgres() {
     let server = pavane_dev::Postgres::start().unwrap();
     // Replicas that start together do not race on the migration.
-    let mut stores = futures_util::future::try_join_all(
-        (0..6).map(|_| open(Some(server.url()), server.folder())),
-    )
-    .await
-    .unwrap();
+    let mut stores =
+        futures_util::future::try_join_all((0..6).map(|_| open_postgres(server.url())))
+            .await
+            .unwrap();
     let store = stores.remove(0);
     suite(store.clone()).await.unwrap();
 
@@ -391,21 +409,23 @@ async fn on_postgres() {
     // Exported migrations make tables that a user with no right to any DDL can use.
     let grants = "CREATE USER app; GRANT USAGE ON SCHEMA suite TO app; GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA suite TO app";
     server
-        .sql(&(crate::migration_sql("suite", 0).unwrap() + grants))
+        .sql(&(postgres::migration_sql("suite", 0).unwrap() + grants))
         .unwrap();
-    let pool = Pool::from(
-        sqlx::PgPool::connect(&server.url().replace("pavane@", "app@"))
-            .await
-            .unwrap(),
-    );
-    suite(pool.open("suite", &Config::default(), false).await.unwrap())
+    let pool = sqlx::PgPool::connect(&server.url().replace("pavane@", "app@"))
         .await
         .unwrap();
+    suite(Arc::new(
+        PostgresStore::open(pool.clone(), "suite", None)
+            .await
+            .unwrap(),
+    ))
+    .await
+    .unwrap();
     server
         .sql("INSERT INTO suite.pavane_format VALUES (99)")
         .unwrap();
     assert!(
-        pool.open("suite", &Config::default(), false)
+        PostgresStore::open(pool, "suite", None)
             .await
             .err()
             .unwrap()

@@ -3,9 +3,9 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::failure::Kind;
-use super::{SILENCE, StoreError, StoreResult};
-use crate::handler::outcome::with_causes;
+use super::sql_error::SqlErrorClass;
+use super::{ANSWER_TIMEOUT, StoreError, StoreResult};
+use crate::store::with_causes;
 
 /// The default watches nothing, which suits a database in this process and a connection that is the caller's.
 #[derive(Clone, Default)]
@@ -15,7 +15,7 @@ pub(super) struct Watchdog {
 
 /// Why a connection is of no more use.
 pub(super) struct Breakage {
-    pub cause: String,
+    pub error: StoreError,
     #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     pub is_silent: bool,
 }
@@ -44,7 +44,7 @@ impl Watchdog {
 
     /// Waits for the answer to a statement that is always quick, so that no answer means a silent connection.
     pub async fn run<T>(&self, statement: impl Future<Output = sqlx::Result<T>>) -> StoreResult<T> {
-        Ok(self.watch(SILENCE, true, statement).await??)
+        Ok(self.watch(ANSWER_TIMEOUT, true, statement).await??)
     }
 
     /// For a statement that may also just be slow. It leaves the database's own error for the caller to sort.
@@ -57,14 +57,14 @@ impl Watchdog {
     }
 
     /// Gives the connection up.
-    pub fn abandon(&self, cause: String, is_silent: bool) -> StoreError {
+    pub fn abandon(&self, error: StoreError, is_silent: bool) -> StoreError {
         if let Some(breakage) = &self.breakage {
             breakage.get_or_init(|| Breakage {
-                cause: cause.clone(),
+                error: error.clone(),
                 is_silent,
             });
         }
-        StoreError::Unavailable(cause)
+        error
     }
 
     async fn watch<T>(
@@ -77,15 +77,20 @@ impl Watchdog {
             return Ok(statement.await);
         };
         if let Some(earlier) = breakage.get() {
-            return Err(StoreError::Unavailable(earlier.cause.clone()));
+            return Err(earlier.error.clone());
         }
-        let result = tokio::time::timeout(limit, statement)
+        let began = tokio::time::Instant::now();
+        let result = tokio::time::timeout_at(began + limit, statement)
             .await
-            .map_err(|_| self.abandon(silence(limit), is_quick))?;
+            .map_err(|_| self.abandon(StoreError::TimedOut(silence(limit).into()), is_quick))?;
         if let Err(error) = &result
-            && Kind::of(error) == Kind::Disconnected
+            && SqlErrorClass::of(error) == SqlErrorClass::Disconnected
         {
-            self.abandon(with_causes(error), false);
+            let cause = with_causes(error).into();
+            if began.elapsed() >= super::STALLED_TURN_TIMEOUT {
+                return Err(self.abandon(StoreError::TimedOut(cause), false));
+            }
+            self.abandon(StoreError::Unavailable(cause), false);
         }
         Ok(result)
     }

@@ -9,7 +9,7 @@ use pavane_protocol::{EventId, needs_newer_release};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use crate::bus::{Ack, Stored, Subscription};
+use crate::bus::{Ack, StoredMessage, Subscription};
 use crate::handles::turns::Ticket;
 use crate::record::key::Key;
 use crate::shared::Shared;
@@ -26,16 +26,17 @@ const STILL_WORKING: Duration = Duration::from_secs(2);
 const SUSPECT_DELIVERIES: u64 = 3;
 
 /// Turns a message into an input, or passes over it.
-pub(crate) type Translate = Arc<dyn Fn(&Shared, &Stored, Manner) -> Option<Input> + Send + Sync>;
+pub(crate) type Translate =
+    Arc<dyn Fn(&Shared, &StoredMessage, Manner) -> Option<Input> + Send + Sync>;
 
-pub(crate) fn translate(_: &Shared, stored: &Stored, manner: Manner) -> Option<Input> {
+pub(crate) fn translate(_: &Shared, stored: &StoredMessage, manner: Manner) -> Option<Input> {
     Some(stored.event().map_or_else(
         |error| unreadable(stored, error),
         |event| Input::event(event, manner),
     ))
 }
 
-pub(crate) fn unreadable(stored: &Stored, error: String) -> Input {
+pub(crate) fn unreadable(stored: &StoredMessage, error: String) -> Input {
     let id = EventId::derived(
         &stored.message().subject,
         format!("{}@{}", stored.sequence, stored.time).as_bytes(),
@@ -129,7 +130,7 @@ async fn pump(
 }
 
 /// During a deploy, an event that this release does not understand is left to be delivered again.
-fn is_for_a_newer_replica(shared: &Shared, stored: &Stored) -> bool {
+fn is_for_a_newer_replica(shared: &Shared, stored: &StoredMessage) -> bool {
     shared.membership.has_mixed_builds()
         && stored.event().is_err()
         && needs_newer_release(stored.message().pairs())

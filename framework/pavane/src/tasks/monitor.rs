@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::handles::peers::Note;
 use crate::shared::Shared;
+use crate::store::{DueRecord, Schedule};
 use crate::tasks::peers;
 use crate::{Error, record, tasks::subscription};
 
@@ -50,7 +51,7 @@ async fn report(shared: &Shared) {
                 replica: shared.membership.replica.clone(),
                 problem: stalls.join("; "),
             };
-            shared.bus.tell(record::encode(&note)).await;
+            shared.bus.broadcast(record::encode(&note)).await;
         }
         sleep(PERIOD).await;
     }
@@ -106,17 +107,21 @@ impl Queues {
         self.observe(
             shared,
             "outbox",
-            unsent.map(|(oldest, _)| oldest.0),
+            unsent.map(|rows| rows.start().0),
             "its oldest commit",
         );
 
-        let (now, first) = shared.database.read_session().await?.due(1).await?;
-        let overdue = first
-            .first()
-            .filter(|&&(_, due)| due <= now)
-            .map(|(key, due)| {
-                xxhash_rust::xxh3::xxh3_64_with_seed(&key.0, due.micros().unsigned_abs())
-            });
+        let Schedule {
+            now,
+            records: first,
+        } = shared.database.read_session().await?.due(1).await?;
+        let overdue =
+            first
+                .first()
+                .filter(|record| record.due <= now)
+                .map(|DueRecord { key, due }| {
+                    xxhash_rust::xxh3::xxh3_64_with_seed(&key.0, due.micros().unsigned_abs())
+                });
         self.observe(
             shared,
             "schedule",

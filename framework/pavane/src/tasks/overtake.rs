@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
-use crate::bus::{Start, Stored, Stream};
+use crate::bus::{Start, StoredMessage, Stream};
 use crate::shared::Shared;
 use crate::turn::input::{Input, Manner};
 use crate::{Error, tasks::subscription};
@@ -98,7 +98,7 @@ async fn read_ahead(shared: &Shared, delivered: u64) -> Result<(), Error> {
     Ok(())
 }
 
-fn live_input(shared: &Shared, stored: &Stored) -> Option<Input> {
+fn live_input(shared: &Shared, stored: &StoredMessage) -> Option<Input> {
     let event = stored.event().ok()?;
     let deadline = event.saga.as_ref()?.deadline?;
     // An event that may be what ends the process is left to the consumer, which counts its deliveries.

@@ -4,11 +4,11 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use pavane_protocol::Timestamp;
 
+use crate::bus::PeerMessage;
 use crate::model::vitals::Vitals;
 use crate::record::key::{Key, Tag};
 use crate::shared::Shared;
@@ -24,11 +24,11 @@ use crate::handles::peers::Note;
 pub(crate) async fn vitals(shared: &Shared) -> Result<Vitals, Error> {
     let roster = Roster::read(shared).await?;
     let mut session = shared.database.read_session().await?;
-    let (now, _) = session.due(0).await?;
+    let now = session.now().await?;
     let unsent = session
         .unsent_range()
         .await?
-        .map(|(oldest, _)| oldest.time());
+        .map(|rows| rows.start().time());
     let (open, parked) = (Key::all(Tag::Open), Key::all(Tag::Parked));
     let oldest = session.scan(&open, &open.prefix_end(), 1).await?.pop();
     let oldest = oldest
@@ -76,12 +76,13 @@ pub(crate) async fn vitals(shared: &Shared) -> Result<Vitals, Error> {
     })
 }
 
-pub(crate) async fn listen(
-    shared: Arc<Shared>,
-    mut messages: BoxStream<'static, (Bytes, Option<async_nats::Subject>)>,
-) {
+pub(crate) async fn listen(shared: Arc<Shared>, mut messages: BoxStream<'static, PeerMessage>) {
     let answering = Arc::new(tokio::sync::Semaphore::new(4));
-    while let Some((message, asker)) = messages.next().await {
+    while let Some(heard) = messages.next().await {
+        let (message, asker) = match heard {
+            PeerMessage::Note(note) => (note, None),
+            PeerMessage::Question { body, reply_to } => (body, Some(reply_to)),
+        };
         if let Some(asker) = asker {
             // Questions past the limit go unanswered, so that they cannot crowd out the service's work.
             let Ok(permit) = answering.clone().try_acquire_owned() else {

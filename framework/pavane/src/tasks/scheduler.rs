@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::Error;
 use crate::shared::Shared;
+use crate::store::{DueRecord, Schedule};
 use crate::turn::input::{Act, Input};
 
 const PART: &str = "scheduler";
@@ -34,21 +35,21 @@ async fn schedule(shared: &Shared) -> Result<(), Error> {
     while !shared.lifecycle.is_stopping() {
         // While this is unset every commit with a due time wakes the scheduler, so none slips past the read.
         shared.timers.set_next_look(None);
-        let (now, mut records) = shared
+        let Schedule { now, mut records } = shared
             .database
             .store
             .session()
             .await?
             .due(limit + under_way.len())
             .await?;
-        records.retain(|(key, _)| !under_way.contains(key));
+        records.retain(|record| !under_way.contains(&record.key));
         let next = records
             .iter()
-            .map(|&(_, due)| due)
+            .map(|record| record.due)
             .find(|&due| due > now)
             .unwrap_or(now + POLL)
             .min(now + POLL);
-        records.retain(|&(_, due)| due <= now);
+        records.retain(|record| record.due <= now);
         records.truncate(MOST_UNDER_WAY - under_way.len());
 
         if records.is_empty() {
@@ -68,7 +69,7 @@ async fn schedule(shared: &Shared) -> Result<(), Error> {
         } else if records.len() >= limit && limit < BATCH {
             limit = BATCH;
         } else {
-            for (key, _) in records {
+            for DueRecord { key, .. } in records {
                 let ticket = shared
                     .turns
                     .enqueue(Input::Task(key.clone(), Act::Due))

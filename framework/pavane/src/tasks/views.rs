@@ -8,7 +8,7 @@ use pavane_protocol::{EventId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::ErrorKind;
-use crate::bus::{Message, Start, Stored, Stream};
+use crate::bus::{Message, Start, StoredMessage, Stream};
 use crate::handler::batch_view::RecordedEvent;
 use crate::handler::call::Origin;
 use crate::handler::registry::{Folds, View};
@@ -16,7 +16,7 @@ use crate::handler::spec::Policy;
 use crate::record::Row;
 use crate::record::key::{Key, UNJOURNALLED};
 use crate::shared::Shared;
-use crate::store::{Changes, Fate, Isolation, StoreError, StoreResult, Waits};
+use crate::store::{Changes, Isolation, SavepointOutcome, StoreError, StoreResult, WaitLimit};
 use crate::tasks::journal::Identity;
 use crate::turn::Turn;
 use crate::turn::records::Records;
@@ -224,7 +224,7 @@ impl Follower<'_> {
             .await?;
         loop {
             let mut batch = feed.next(true).await?;
-            let is_small = |batch: &[Stored]| {
+            let is_small = |batch: &[StoredMessage]| {
                 batch.len() < CATCH_UP_EVENTS
                     && batch
                         .iter()
@@ -252,7 +252,7 @@ impl Follower<'_> {
         }
     }
 
-    fn unfolded<'b>(&self, batch: &'b [Stored]) -> &'b [Stored] {
+    fn unfolded<'b>(&self, batch: &'b [StoredMessage]) -> &'b [StoredMessage] {
         &batch[batch.partition_point(|stored| stored.sequence <= self.at.position)..]
     }
 
@@ -264,7 +264,11 @@ impl Follower<'_> {
     }
 
     /// Commits the batch, in halves if the database refuses it whole, and tells whether to go on.
-    async fn fold_in_parts(&mut self, batch: &[Stored], may_swap: bool) -> Result<bool, Error> {
+    async fn fold_in_parts(
+        &mut self,
+        batch: &[StoredMessage],
+        may_swap: bool,
+    ) -> Result<bool, Error> {
         let mut parts = vec![batch];
         while let Some(part) = parts.pop() {
             match self.fold(part, may_swap && parts.is_empty()).await? {
@@ -280,13 +284,13 @@ impl Follower<'_> {
     }
 
     /// Commits what is left of the batch, however many transactions and attempts that takes.
-    async fn fold(&mut self, batch: &[Stored], may_swap: bool) -> Result<Folded, Error> {
+    async fn fold(&mut self, batch: &[StoredMessage], may_swap: bool) -> Result<Folded, Error> {
         let (shared, name) = (self.shared, self.name);
         let batch = self.unfolded(batch);
         // After a rewind, an event whose mark may have expired has been seen before.
         let ((sequence, time), watermark) =
             (self.at.seen_to, shared.history.watermarks().effective);
-        let is_forgotten = |stored: &Stored| {
+        let is_forgotten = |stored: &StoredMessage| {
             stored.sequence <= sequence && stored.time <= time && stored.time < watermark
         };
         let mut events = Vec::with_capacity(batch.len());
@@ -323,7 +327,7 @@ impl Follower<'_> {
                 Err(StoreError::Data(_)) if batch.len() > 1 => return Ok(Folded::Refused),
                 // A deferred constraint fails the commit and no handler, so the event's handlers are blamed for it.
                 Err(StoreError::Data(why)) if !is_blamed => {
-                    blame = Some(why);
+                    blame = Some(why.to_string());
                     continue;
                 }
                 Err(error) => return Err(error.into()),
@@ -354,7 +358,7 @@ impl Follower<'_> {
 
     async fn attempt(
         &mut self,
-        batch: &[Stored],
+        batch: &[StoredMessage],
         events: &[RecordedEvent],
         given_up: &[EventId],
         may_swap: bool,
@@ -485,12 +489,16 @@ async fn clear_tables(
     let result = match clear.prepare(&cx, &[]) {
         Ok(prepared) => {
             prepared
-                .run_within(CLEAR_TIMEOUT, &mut cx, records.lend(Waits::Freely).await?)
+                .run_within(
+                    CLEAR_TIMEOUT,
+                    &mut cx,
+                    records.lend(WaitLimit::Unlimited).await?,
+                )
                 .await
         }
         Err(failure) => return Ok(Err(failure)),
     };
-    let is_kept = records.take_back(result.is_ok()).await? == Fate::Kept;
+    let is_kept = records.take_back(result.is_ok()).await? == SavepointOutcome::Kept;
     Ok(result.and_then(|_| {
         if is_kept {
             Ok(())

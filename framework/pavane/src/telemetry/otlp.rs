@@ -8,7 +8,7 @@ use reqwest::{Certificate, Identity};
 
 use super::settings::{set_up_failed, variable};
 use crate::Error;
-use crate::handler::outcome::with_causes;
+use crate::store::with_causes;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 

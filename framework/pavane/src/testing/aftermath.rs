@@ -151,7 +151,7 @@ mod tests {
                 .await
                 .unwrap();
             let rows = session
-                .sent_after(0, Version(0)..=Version(u64::MAX), Direction::Up, 9)
+                .sent_after(0, Version(0)..=Version(u64::MAX), Direction::OldestFirst, 9)
                 .await
                 .unwrap();
             assert!(rows.len() <= 2, "the log still has {rows:?}");

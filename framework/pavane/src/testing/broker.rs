@@ -6,7 +6,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_nats::Subject;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use pavane_protocol::{Envelope, EventId, Name, Timestamp};
@@ -18,14 +17,14 @@ use super::world::{Mishap, Site, World};
 use crate::Error;
 use crate::ErrorKind;
 use crate::bus::{
-    ACK_WAIT, Ack, BusResult, ConsumerState, Message, Retention, Start, Stored, StreamState,
+    ACK_WAIT, Ack, BusResult, ConsumerState, Message, Retention, Start, StoredMessage, StreamState,
     Subscription, subject_matches,
 };
-use crate::store::Shift;
+use crate::store::ClockOffset;
 
 pub(crate) struct Broker {
     pub world: Arc<World>,
-    pub shift: Shift,
+    pub shift: ClockOffset,
     pub state: Mutex<State>,
     pub published: Notify,
 }
@@ -51,12 +50,12 @@ pub(crate) struct State {
 pub(crate) struct Listener {
     pub service: Name,
     pub site: Arc<Site>,
-    pub inbox: mpsc::UnboundedSender<(Bytes, Option<Subject>)>,
+    pub inbox: mpsc::UnboundedSender<crate::bus::PeerMessage>,
 }
 
 #[derive(Default)]
 pub(crate) struct Log {
-    pub messages: BTreeMap<u64, Stored>,
+    pub messages: BTreeMap<u64, StoredMessage>,
     pub last: u64,
     ids: foldhash::HashMap<String, u64>,
     pub consumers: BTreeMap<String, Consumer>,
@@ -109,7 +108,7 @@ impl Log {
         }
     }
 
-    pub fn get(&self, sequence: u64) -> Option<&Stored> {
+    pub fn get(&self, sequence: u64) -> Option<&StoredMessage> {
         self.messages
             .get(&sequence)
             .filter(|_| !self.damaged.contains(&sequence))
@@ -132,7 +131,7 @@ impl Log {
         );
         self.last += 1;
         self.messages
-            .insert(self.last, Stored::new(self.last, time, message));
+            .insert(self.last, StoredMessage::new(self.last, time, message));
         self.last
     }
 
@@ -176,8 +175,8 @@ impl Log {
         &'a self,
         after: u64,
         filters: &'a [String],
-    ) -> impl Iterator<Item = &'a Stored> {
-        let matches = |stored: &&Stored| {
+    ) -> impl Iterator<Item = &'a StoredMessage> {
+        let matches = |stored: &&StoredMessage| {
             filters.is_empty()
                 || filters
                     .iter()
@@ -233,7 +232,12 @@ impl Log {
         }
     }
 
-    pub fn deliver(&mut self, stream: &str, name: &str, world: &World) -> BusResult<Vec<Stored>> {
+    pub fn deliver(
+        &mut self,
+        stream: &str,
+        name: &str,
+        world: &World,
+    ) -> BusResult<Vec<StoredMessage>> {
         let mut consumer = self
             .consumers
             .remove(name)
@@ -281,7 +285,7 @@ impl Broker {
     pub fn new(world: Arc<World>) -> Arc<Self> {
         Arc::new(Self {
             world,
-            shift: Shift::default(),
+            shift: ClockOffset::default(),
             state: Mutex::default(),
             published: Notify::new(),
         })

@@ -134,8 +134,8 @@ impl Cluster {
         let shared = &service.shared;
         let look = async {
             let mut session = shared.database.store.session().await.ok()?;
-            let (now, due) = session.due(1).await.ok()?;
-            let next = due.first().map_or(Timestamp::MAX, |&(_, due)| due);
+            let crate::store::Schedule { now, records: due } = session.due(1).await.ok()?;
+            let next = due.first().map_or(Timestamp::MAX, |record| record.due);
             (next > now && session.unsent_range().await.ok()?.is_none()).then_some(())?;
             drop(session);
             shared
@@ -200,7 +200,7 @@ impl Cluster {
                     .database
                     .store
                     .database()
-                    .inspect(|_| shared.database.store.shift().add(micros));
+                    .inspect(|_| shared.database.store.clock_offset().add(micros));
                 shared.timers.wake();
             }
         }

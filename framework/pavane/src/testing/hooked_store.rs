@@ -6,13 +6,13 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use pavane_protocol::{Timestamp, Version};
+use pavane_protocol::Version;
 
-use crate::handler::spec::Database;
 use crate::record::key::Key;
 use crate::store::{
-    Changes, Clock, Direction, Fate, IfLocked, Isolation, Loaded, LogRow, Lookout, Place, Record,
-    Session, Shift, Sql, Store, StoreResult, Tx, Waits,
+    Changes, Clock, ClockOffset, Database, Direction, IfLocked, Isolation, Loaded, Location,
+    MarkedRow, OutboxRow, Record, RewindDetector, SavepointEnd, SavepointOutcome, Schedule,
+    Session, Sql, Store, StoreResult, Tx, WaitLimit,
 };
 
 /// The points at which a [`HookedStore`] can interfere. By default, each changes nothing.
@@ -36,10 +36,10 @@ pub(super) trait StoreHooks: Send + Sync + 'static {
     fn after_get(&self, _records: &mut Vec<Record>) {}
 
     /// Sees, and may change, the lowest and highest id of the outbox rows that have no sent mark.
-    fn after_unsent_range(&self, _range: &mut Option<(Version, Version)>) {}
+    fn after_unsent_range(&self, _range: &mut Option<RangeInclusive<Version>>) {}
 
     /// Sees, and may change, the lowest and highest id of the outbox rows that a repair would publish again.
-    fn after_sent_range(&self, _range: &mut Option<(Version, Version)>) {}
+    fn after_sent_range(&self, _range: &mut Option<RangeInclusive<Version>>) {}
 
     /// Sees, and may change, what a transaction is about to write.
     fn before_write(&self, _changes: &mut Changes) {}
@@ -70,20 +70,20 @@ impl<H: StoreHooks> Store for HookedStore<H> {
         self.inner.database()
     }
 
-    fn shift(&self) -> &Shift {
-        self.inner.shift()
+    fn clock_offset(&self) -> &ClockOffset {
+        self.inner.clock_offset()
     }
 
     fn clock(&self) -> &Clock {
         self.inner.clock()
     }
 
-    fn lookout(&self) -> &Lookout {
-        self.inner.lookout()
+    fn rewind_detector(&self) -> &RewindDetector {
+        self.inner.rewind_detector()
     }
 
-    fn place(&self) -> Place {
-        self.inner.place()
+    fn location(&self) -> Location {
+        self.inner.location()
     }
 
     fn overlaps(&self) -> bool {
@@ -136,9 +136,9 @@ impl<H: StoreHooks> Session for HookedSession<H> {
         }))
     }
 
-    async fn look(&mut self, keys: &[Key]) -> StoreResult<Loaded> {
+    async fn load_unlocked(&mut self, keys: &[Key]) -> StoreResult<Loaded> {
         let _permit = self.hooks.before_request().await?;
-        let mut loaded = self.inner.look(keys).await?;
+        let mut loaded = self.inner.load_unlocked(keys).await?;
         self.hooks.after_load(keys, &mut loaded);
         Ok(loaded)
     }
@@ -165,24 +165,24 @@ impl<H: StoreHooks> Session for HookedSession<H> {
         self.inner.has_unsent(count).await
     }
 
-    async fn due(&mut self, limit: usize) -> StoreResult<(Timestamp, Vec<(Key, Timestamp)>)> {
+    async fn due(&mut self, limit: usize) -> StoreResult<Schedule> {
         let _permit = self.hooks.before_request().await?;
         self.inner.due(limit).await
     }
 
-    async fn unsent(&mut self, skip: &[Version], limit: usize) -> StoreResult<Vec<LogRow>> {
+    async fn unsent(&mut self, skip: &[Version], limit: usize) -> StoreResult<Vec<OutboxRow>> {
         let _permit = self.hooks.before_request().await?;
         self.inner.unsent(skip, limit).await
     }
 
-    async fn unsent_range(&mut self) -> StoreResult<Option<(Version, Version)>> {
+    async fn unsent_range(&mut self) -> StoreResult<Option<RangeInclusive<Version>>> {
         let _permit = self.hooks.before_request().await?;
         let mut range = self.inner.unsent_range().await?;
         self.hooks.after_unsent_range(&mut range);
         Ok(range)
     }
 
-    async fn sent_range(&mut self, sequence: u64) -> StoreResult<Option<(Version, Version)>> {
+    async fn sent_range(&mut self, sequence: u64) -> StoreResult<Option<RangeInclusive<Version>>> {
         let _permit = self.hooks.before_request().await?;
         let mut range = self.inner.sent_range(sequence).await?;
         self.hooks.after_sent_range(&mut range);
@@ -195,19 +195,19 @@ impl<H: StoreHooks> Session for HookedSession<H> {
         ids: RangeInclusive<Version>,
         direction: Direction,
         limit: usize,
-    ) -> StoreResult<Vec<(LogRow, u64)>> {
+    ) -> StoreResult<Vec<MarkedRow>> {
         let _permit = self.hooks.before_request().await?;
         self.inner.sent_after(sequence, ids, direction, limit).await
     }
 
-    async fn rows(&mut self, ids: &[Version]) -> StoreResult<Vec<LogRow>> {
+    async fn rows(&mut self, ids: &[Version]) -> StoreResult<Vec<OutboxRow>> {
         let _permit = self.hooks.before_request().await?;
         self.inner.rows(ids).await
     }
 
-    async fn known(&mut self, ids: &[Version]) -> StoreResult<Vec<Version>> {
+    async fn existing_rows(&mut self, ids: &[Version]) -> StoreResult<Vec<Version>> {
         let _permit = self.hooks.before_request().await?;
-        self.inner.known(ids).await
+        self.inner.existing_rows(ids).await
     }
 
     async fn prune(&mut self, before: Version, sequence: u64, limit: usize) -> StoreResult<u64> {
@@ -215,7 +215,7 @@ impl<H: StoreHooks> Session for HookedSession<H> {
         self.inner.prune(before, sequence, limit).await
     }
 
-    async fn was_committed(&mut self, row: &LogRow) -> StoreResult<bool> {
+    async fn was_committed(&mut self, row: &OutboxRow) -> StoreResult<bool> {
         let _permit = self.hooks.before_request().await?;
         self.inner.was_committed(row).await
     }
@@ -241,8 +241,8 @@ impl<H: StoreHooks> Tx for HookedTx<'_, H> {
         Ok(loaded)
     }
 
-    async fn hurry(&mut self) -> StoreResult<()> {
-        self.inner.hurry().await
+    async fn shorten_lock_timeout(&mut self) -> StoreResult<()> {
+        self.inner.shorten_lock_timeout().await
     }
 
     async fn write(&mut self, mut changes: Changes) -> StoreResult<()> {
@@ -250,12 +250,12 @@ impl<H: StoreHooks> Tx for HookedTx<'_, H> {
         self.inner.write(changes).await
     }
 
-    async fn lend(&mut self, waits: Waits) -> StoreResult<Option<Sql<'_>>> {
-        self.inner.lend(waits).await
+    async fn begin_savepoint(&mut self, wait_limit: WaitLimit) -> StoreResult<Option<Sql<'_>>> {
+        self.inner.begin_savepoint(wait_limit).await
     }
 
-    async fn take_back(&mut self, keep: bool) -> StoreResult<Fate> {
-        self.inner.take_back(keep).await
+    async fn end_savepoint(&mut self, end: SavepointEnd) -> StoreResult<SavepointOutcome> {
+        self.inner.end_savepoint(end).await
     }
 
     async fn commit(self: Box<Self>) -> StoreResult<()> {

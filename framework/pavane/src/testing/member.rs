@@ -15,11 +15,11 @@ use super::probe::Probe;
 use super::recovery::Recovery;
 use super::world::Site;
 use crate::ErrorKind;
-use crate::bus::memory::MemoryBus;
 use crate::service::Ground;
 use crate::store::Store;
-use crate::store::memory::{Disk, MemoryStore};
 use crate::tasks::journal::Identity;
+use crate::testing::memory_bus::MemoryBus;
+use crate::testing::memory_store::{Disk, MemoryStore};
 use crate::{Config, Error, Service, ServiceBuilder};
 
 /// One build of a service.
@@ -237,7 +237,7 @@ impl Member {
                         format!("{problem}: give each test a fresh database"),
                     ));
                 }
-                store.shift().add(cluster.broker.shift.micros());
+                store.clock_offset().add(cluster.broker.shift.micros());
                 store
             }
             None => Arc::new(MemoryStore::new(disk, site.clone())),

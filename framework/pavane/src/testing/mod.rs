@@ -12,6 +12,8 @@ mod harness;
 mod hazard;
 mod hooked_store;
 mod member;
+mod memory_bus;
+mod memory_store;
 pub(crate) mod probe;
 mod promises;
 mod recovery;

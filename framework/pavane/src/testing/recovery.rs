@@ -11,8 +11,8 @@ use super::member::Member;
 use crate::record::key::Key;
 use crate::record::{self, Row};
 use crate::store::Record;
-use crate::store::memory::Tables;
 use crate::tasks::election::Roster;
+use crate::testing::memory_store::Tables;
 
 pub(crate) struct Recovery {
     service: Name,

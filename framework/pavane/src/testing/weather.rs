@@ -14,7 +14,7 @@ use super::member::{Member, Recipe, Replica};
 use super::world::{Outage, Server, World};
 use super::{Harness, Hazard};
 use crate::Error;
-use crate::store::memory::Disk;
+use crate::testing::memory_store::Disk;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(300);
 const LAST_PAUSE: Duration = Duration::from_secs(20);

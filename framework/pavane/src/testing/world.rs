@@ -9,7 +9,7 @@ use pavane_protocol::Timestamp;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use crate::store::SILENCE;
+use crate::store::ANSWER_TIMEOUT;
 
 /// 2030-01-01.
 const BEGINNING_MICROS: i64 = 1_893_456_000_000_000;
@@ -158,8 +158,8 @@ impl Site {
             sleep(Duration::from_millis(100)).await;
             return false;
         }
-        if outage.until > Instant::now() + SILENCE {
-            sleep(SILENCE).await;
+        if outage.until > Instant::now() + ANSWER_TIMEOUT {
+            sleep(ANSWER_TIMEOUT).await;
             return false;
         }
         sleep_until(outage.until).await;

@@ -22,9 +22,9 @@ impl Turn<'_> {
                 self.expire(key);
                 Ok(())
             }
-            _ => Err(StoreError::Newer(format!(
-                "{key:?} is of a kind that only a newer release of Pavane knows"
-            ))),
+            _ => Err(StoreError::Newer(
+                format!("{key:?} is of a kind that only a newer release of Pavane knows").into(),
+            )),
         };
         match result {
             Err(problem @ (StoreError::Damaged(_) | StoreError::Newer(_))) => {

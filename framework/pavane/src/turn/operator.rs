@@ -66,7 +66,9 @@ impl Turn<'_> {
         }
         let mut origin = Origin::of(event);
         let result = match self.carry_out(&order, event.time, &mut origin).await {
-            Err(StoreError::Damaged(problem) | StoreError::Newer(problem)) => Err(problem),
+            Err(StoreError::Damaged(problem) | StoreError::Newer(problem)) => {
+                Err(problem.to_string())
+            }
             result => result?,
         };
         self.answer(

@@ -6,7 +6,7 @@
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
-use crate::store::SHARED_TURN;
+use crate::store::SHARED_TURN_LIMIT;
 
 /// Each handler is a subtransaction, and past 64 in one transaction PostgreSQL slows every snapshot down.
 pub const MOST_HANDLERS: usize = 60;
@@ -30,7 +30,7 @@ impl Pace {
         let fitting = (BUDGET.div_duration_f64(took) as i64).min(MOST_INPUTS);
         self.0.fetch_add(1, Ordering::Relaxed);
         self.0.fetch_min(
-            if took >= SHARED_TURN {
+            if took >= SHARED_TURN_LIMIT {
                 -PROBATION
             } else {
                 fitting * RUNS_PER_INPUT

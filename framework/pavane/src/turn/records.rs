@@ -8,7 +8,10 @@ use crate::Sql;
 use crate::record::format::{self, Layout};
 use crate::record::key::Key;
 use crate::record::{self, Row, Work};
-use crate::store::{Changes, Fate, IfLocked, LogRow, Record, StoreError, StoreResult, Tx, Waits};
+use crate::store::{
+    Changes, IfLocked, OutboxRow, Record, SavepointEnd, SavepointOutcome, StoreError, StoreResult,
+    Tx, WaitLimit,
+};
 
 #[derive(Default)]
 struct Slot {
@@ -42,7 +45,7 @@ pub(crate) struct Records<'t> {
 
 /// A log row, as it was written and as it reads.
 pub(crate) struct Logged {
-    pub log: LogRow,
+    pub log: OutboxRow,
     pub row: Row,
     /// The row before it, in a store whose rows commit in the order of their ids.
     pub follows: Option<Version>,
@@ -166,20 +169,25 @@ impl<'t> Records<'t> {
     }
 
     /// Lends the connection to a user's handler, under a savepoint.
-    pub async fn lend(&mut self, waits: Waits) -> StoreResult<Option<Sql<'_>>> {
+    pub async fn lend(&mut self, waits: WaitLimit) -> StoreResult<Option<Sql<'_>>> {
         self.lent = Some(Vec::new());
-        self.tx.lend(waits).await
+        self.tx.begin_savepoint(waits).await
     }
 
     /// Ends the savepoint, and keeps or drops the handler's work.
-    pub async fn take_back(&mut self, keep: bool) -> StoreResult<Fate> {
-        let fate = self.tx.take_back(keep).await?;
+    pub async fn take_back(&mut self, keep: bool) -> StoreResult<SavepointOutcome> {
+        let end = if keep {
+            SavepointEnd::Keep
+        } else {
+            SavepointEnd::RollBack
+        };
+        let fate = self.tx.end_savepoint(end).await?;
         // Their locks went with the savepoint, so they have to be loaded again.
         self.lent
             .take()
             .into_iter()
             .flatten()
-            .filter(|_| fate != Fate::Kept)
+            .filter(|_| fate != SavepointOutcome::Kept)
             .for_each(|key| _ = self.slots.remove(&key));
         Ok(fate)
     }
@@ -346,7 +354,7 @@ impl<'t> Records<'t> {
         };
         written.row = row.filter(|row| !is_empty(row)).map(|row| {
             let plain = format::to_stored(&row);
-            let log = LogRow {
+            let log = OutboxRow {
                 id,
                 body: format::compress(&plain),
             };

@@ -9,7 +9,9 @@ use crate::handler::outcome::Severity;
 use crate::handler::registry::Handler;
 use crate::handler::spec::{Answer, Prepared};
 use crate::record::{self, Redo, Replay};
-use crate::store::{Fate, SHARED_TURN, STALLED_TURN, StoreError, StoreResult, Waits};
+use crate::store::{
+    SHARED_TURN_LIMIT, STALLED_TURN_TIMEOUT, SavepointOutcome, StoreError, StoreResult, WaitLimit,
+};
 use crate::turn::pace::MOST_HANDLERS;
 use crate::{Context, Failure, Result};
 
@@ -36,7 +38,7 @@ impl SqlRuns {
 
     /// Whether further handlers have to wait for another turn.
     pub fn is_over(&self) -> bool {
-        self.took >= SHARED_TURN
+        self.took >= SHARED_TURN_LIMIT
             || (self.is_shared && self.count >= MOST_HANDLERS)
             || (self.takes_one && self.count > 0)
     }
@@ -79,12 +81,13 @@ impl Turn<'_> {
         }
         let policy = &handler.spec.policy;
         let (waits, limit) = match (self.sql.is_shared, self.sql.count) {
-            (false, _) if !self.shared.database.store.overlaps() => {
-                (Waits::Freely, policy.timeout.min(STALLED_TURN))
-            }
-            (false, _) => (Waits::Freely, policy.timeout),
-            (true, 0) => (Waits::Briefly, policy.timeout.min(SHARED_TURN)),
-            (true, _) => (Waits::Never, policy.timeout.min(SHARED_TURN)),
+            (false, _) if !self.shared.database.store.overlaps() => (
+                WaitLimit::Unlimited,
+                policy.timeout.min(STALLED_TURN_TIMEOUT),
+            ),
+            (false, _) => (WaitLimit::Unlimited, policy.timeout),
+            (true, 0) => (WaitLimit::Brief, policy.timeout.min(SHARED_TURN_LIMIT)),
+            (true, _) => (WaitLimit::NoWait, policy.timeout.min(SHARED_TURN_LIMIT)),
         };
         let entities = policy.replayable.then(|| Vec::from_iter(cx.loaded.clone()));
         let sql = self.records.lend(waits).await?;
@@ -100,29 +103,28 @@ impl Turn<'_> {
         }
         let (result, fate) = self.end_sql(cx, result).await.map_err(|error| match error {
             // Unless these use up attempts, the job comes back for ever.
-            StoreError::Unavailable(why) if took >= STALLED_TURN.min(limit) => StoreError::Data(format!(
+            error if error.is_unavailable() && took >= STALLED_TURN_TIMEOUT.min(limit) => StoreError::Data(format!(
                 "the connection was lost, as it is when a handler leaves it idle or a statement outlasts the \
-                     handler's timeout: {why}"
-            )),
+                     handler's timeout: {error}").into()),
             error => error,
         })?;
         // A handler may hide the error of a statement that met the turn's limits, or reject because of it.
         let may_be_crowded =
-            waits == Waits::Never || (waits == Waits::Briefly && took >= SHARED_TURN);
+            waits == WaitLimit::NoWait || (waits == WaitLimit::Brief && took >= SHARED_TURN_LIMIT);
         Ok(match result {
-            Err(failure) if failure.severity == Severity::Conflict && took < SHARED_TURN => {
+            Err(failure) if failure.severity == Severity::Conflict && took < SHARED_TURN_LIMIT => {
                 Err(failure)
             }
-            result if may_be_crowded && (result.is_err() || fate == Fate::Failed) => {
+            result if may_be_crowded && (result.is_err() || fate == SavepointOutcome::Failed) => {
                 Err(Failure::new(
                     Severity::Crowded,
                     "it is run again in a transaction of its own",
                 ))
             }
-            Ok(answer) if answer.keeps_effects() && fate == Fate::Failed => {
+            Ok(answer) if answer.keeps_effects() && fate == SavepointOutcome::Failed => {
                 Err(Failure::retry(WENT_ON))
             }
-            Ok(answer) if fate == Fate::Kept && handler.view.is_none() => {
+            Ok(answer) if fate == SavepointOutcome::Kept && handler.view.is_none() => {
                 let replay = |entities| Replay {
                     payloads: payloads.into(),
                     entities,
@@ -142,7 +144,7 @@ impl Turn<'_> {
         &mut self,
         cx: &mut Context,
         result: Result<Answer>,
-    ) -> StoreResult<(Result<Answer>, Fate)> {
+    ) -> StoreResult<(Result<Answer>, SavepointOutcome)> {
         let result = match self.vet(cx, result).await {
             Err(StoreError::Conflict(why)) => Err(Failure::new(Severity::Conflict, why)),
             // Loading what the handler changes is the first statement since it returned.
@@ -158,7 +160,7 @@ impl Turn<'_> {
             false,
         ) = (&result, self.sql.is_shared)
         {
-            return Err(StoreError::Conflict(message.clone()));
+            return Err(StoreError::Conflict(message.clone().into()));
         }
         let fate = self
             .records

@@ -16,7 +16,7 @@ use crate::handler::outcome::Severity;
 use crate::handler::registry::{Folds, Handler, View};
 use crate::record::Work;
 use crate::record::key::Key;
-use crate::store::{Fate, StoreError, StoreResult, Waits};
+use crate::store::{SavepointOutcome, StoreError, StoreResult, WaitLimit};
 use crate::tasks::views::Stall;
 
 /// A view's turn takes no more events after this long. On SQLite it holds the only writer, which the lease needs.
@@ -73,7 +73,7 @@ impl Turn<'_> {
         fold: &dyn BatchView,
         events: &[RecordedEvent],
     ) -> StoreResult<Result<(), Failure>> {
-        let Some(sql) = self.records.lend(Waits::Freely).await? else {
+        let Some(sql) = self.records.lend(WaitLimit::Unlimited).await? else {
             return Ok(Err(Failure::fatal("this store has no SQL")));
         };
         let result = self
@@ -83,7 +83,7 @@ impl Turn<'_> {
         // A batch that is refused is tried in halves.
         let result =
             result.map_err(|_| StoreError::Data("the view took too long over a batch".into()))?;
-        if result.is_ok() && self.records.take_back(true).await? != Fate::Kept {
+        if result.is_ok() && self.records.take_back(true).await? != SavepointOutcome::Kept {
             return Ok(Err(Failure::retry("a statement failed")));
         }
         Ok(result)

@@ -37,9 +37,8 @@ pub(crate) fn decode<T: Layout>(what: impl Debug, bytes: &[u8]) -> StoreResult<T
 fn unreadable(what: impl Debug, error: DecodeError) -> StoreError {
     match error {
         DecodeError::Damaged(_) => StoreError::Damaged(format!(
-            "{what:?} in the store {error}. Put back a backup, or start on an empty store to rebuild it from the journal"
-        )),
-        DecodeError::Newer(_) => StoreError::Newer(format!("{what:?} {error}")),
+            "{what:?} in the store {error}. Put back a backup, or start on an empty store to rebuild it from the journal").into()),
+        DecodeError::Newer(_) => StoreError::Newer(format!("{what:?} {error}").into()),
     }
 }
 

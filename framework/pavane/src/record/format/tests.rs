@@ -15,7 +15,7 @@ use crate::Call;
 use crate::handler::call::Origin;
 use crate::record::key::Key;
 use crate::record::{Claim, Job, JobState, Obligations, Redo, Replay, Row, SagaRecord, Work};
-use crate::store::{LogRow, Record};
+use crate::store::{OutboxRow, Record};
 use crate::tasks::journal::Identity;
 use crate::tasks::journal::frame::{Entry, Frame};
 
@@ -273,13 +273,16 @@ fn a_log_row_keeps_its_bytes() {
 
 #[test]
 fn a_journal_entry_keeps_its_bytes() {
-    let rows = vec![LogRow {
+    let rows = vec![OutboxRow {
         id: Version(3),
         body: "b".into(),
     }];
     assert_pinned(
         &Entry::Rows {
-            sent: vec![(Version(1), 2)],
+            sent: vec![crate::store::SentMark {
+                row: Version(1),
+                sequence: 2,
+            }],
             rows,
         },
         "0001010201030162",

@@ -21,7 +21,7 @@ use super::statements::search_path;
 use super::url;
 use crate::Error;
 use crate::store::watchdog::{Watchdog, silence};
-use crate::store::{SILENCE, StoreError, StoreResult};
+use crate::store::{ANSWER_TIMEOUT, StoreError, StoreResult};
 
 const LOG_PAUSE: Duration = Duration::from_secs(10);
 /// The server gets back a connection that has had no use for this long.
@@ -35,7 +35,7 @@ pub(crate) fn pool(url: &str, schema: &str, size: u32) -> Result<PgPool, Error> 
     let pool = PgPoolOptions::new()
         .max_connections(size)
         .test_before_acquire(false)
-        .acquire_timeout(SILENCE)
+        .acquire_timeout(ANSWER_TIMEOUT)
         .idle_timeout(IDLE_TIMEOUT)
         .after_connect(move |connection, _| {
             let set_up = set_up.clone();
@@ -77,7 +77,7 @@ impl Connections {
     }
 
     pub async fn acquire(self: &Arc<Self>, watchdog: &Watchdog) -> StoreResult<Checkout> {
-        let error = match timeout(SILENCE, self.pool.acquire()).await {
+        let error = match timeout(ANSWER_TIMEOUT, self.pool.acquire()).await {
             Ok(Ok(connection)) => {
                 return Ok(Checkout {
                     connection: Some(connection),
@@ -87,9 +87,8 @@ impl Connections {
             }
             Ok(Err(sqlx::Error::PoolTimedOut)) | Err(_) => StoreError::Unavailable(format!(
                 "no connection could be had for {} s: the database cannot be reached, or all {} of the pool's are in use",
-                SILENCE.as_secs(),
-                self.pool.options().get_max_connections()
-            )),
+                ANSWER_TIMEOUT.as_secs(),
+                self.pool.options().get_max_connections()).into()),
             Ok(Err(error)) => error.into(),
         };
         // A pool that tests a connection before it hands it out may have been waiting for a silent one.
@@ -157,14 +156,16 @@ impl Drop for Checkout {
         };
         if let Some(breakage) = self.watchdog.breakage() {
             drop(connection.detach());
-            return self.from.note_broken(&breakage.cause, breakage.is_silent);
+            return self
+                .from
+                .note_broken(&breakage.error.to_string(), breakage.is_silent);
         }
         // The pool pings a connection that comes back, with no deadline, so a silent one would keep its place for ever.
         let returning = connection.return_to_pool();
         let from = self.from.clone();
         tokio::spawn(async move {
-            if timeout(SILENCE, returning).await.is_err() {
-                from.note_broken(&silence(SILENCE), false);
+            if timeout(ANSWER_TIMEOUT, returning).await.is_err() {
+                from.note_broken(&silence(ANSWER_TIMEOUT), false);
             }
         });
     }

@@ -27,12 +27,12 @@ use self::tx::PostgresTx;
 use super::sql::{self, Reads, UNSENT, session};
 use super::watchdog::Watchdog;
 use super::{
-    Clock, IfLocked, Isolation, Loaded, LogRow, Lookout, Place, Record, SILENCE, Session, Shift,
-    Sighting, Store, StoreError, StoreResult, Tx,
+    ANSWER_TIMEOUT, Clock, ClockOffset, IfLocked, Isolation, Loaded, Location, OutboxObservation,
+    OutboxRow, Record, RewindDetector, Session, Store, StoreError, StoreResult, Tx,
 };
 use crate::ErrorKind;
-use crate::handler::spec::Database;
-use crate::record::key::Key;
+use crate::store::Database;
+use crate::store::Key;
 use crate::{Error, Sql};
 
 /// A turn, the relay, and two for everything else.
@@ -46,10 +46,10 @@ struct Inner {
     format_table: String,
     reads: Reads,
     statements: Statements,
-    shift: Shift,
+    shift: ClockOffset,
     clock: Clock,
-    lookout: Lookout,
-    place: Place,
+    rewind_detector: RewindDetector,
+    location: Location,
     /// Pavane made the pool, so it knows every setting that a connection should have.
     is_own: bool,
     /// The pool's default isolation level is stricter than READ COMMITTED.
@@ -71,7 +71,7 @@ impl PostgresStore {
             ));
         }
         let schema = quoted(name)?;
-        let Findings { pooling, place } =
+        let Findings { pooling, location } =
             open::inspect(&pool.connect_options(), name, &schema).await?;
         let connections = Connections::new(pool, own_url.map(String::from));
         // Only the pool's own connections have been through its `after_connect`.
@@ -88,10 +88,10 @@ impl PostgresStore {
                 "= ANY (translate($1, '[]', '{}')::int8[])",
             ),
             statements: Statements::new(&schema, own_url.is_some(), pooling),
-            shift: Shift::default(),
+            shift: ClockOffset::default(),
             clock: Clock::default(),
-            lookout: Lookout::default(),
-            place,
+            rewind_detector: RewindDetector::default(),
+            location,
             is_own: own_url.is_some(),
             is_strict: matches!(isolation.as_str(), "repeatable read" | "serializable"),
         })))
@@ -128,7 +128,7 @@ impl Inner {
         witness: Option<Version>,
     ) -> StoreResult<Loaded> {
         let statement = match locking {
-            None => &self.statements.look,
+            None => &self.statements.load_unlocked,
             Some((_, IfLocked::Wait)) => &self.statements.load,
             Some((_, IfLocked::Fail)) => &self.statements.load_if_free,
         };
@@ -140,7 +140,7 @@ impl Inner {
             query = query.bind(bytes(reserve));
         }
         let (keys, versions, dues, values, reserved, is_locked, now, last_row, nearest, epoch): LoadedColumns =
-            watchdog.run_within(SILENCE, query.fetch_one(connection)).await??;
+            watchdog.run_within(ANSWER_TIMEOUT, query.fetch_one(connection)).await??;
         if is_locked {
             return Err(StoreError::Conflict(
                 "a record is locked by another transaction".into(),
@@ -164,8 +164,8 @@ impl Inner {
             now: self.time(now),
             last_row,
             is_serial: false,
-            epoch: self.lookout.judge(
-                Sighting {
+            epoch: self.rewind_detector.judge(
+                OutboxObservation {
                     witness,
                     nearest: sql::version(nearest),
                     last_row,
@@ -200,7 +200,7 @@ impl Store for PostgresStore {
     }
 
     #[cfg(feature = "testing")]
-    fn shift(&self) -> &Shift {
+    fn clock_offset(&self) -> &ClockOffset {
         &self.0.shift
     }
 
@@ -208,12 +208,12 @@ impl Store for PostgresStore {
         &self.0.clock
     }
 
-    fn lookout(&self) -> &Lookout {
-        &self.0.lookout
+    fn rewind_detector(&self) -> &RewindDetector {
+        &self.0.rewind_detector
     }
 
-    fn place(&self) -> Place {
-        self.0.place.clone()
+    fn location(&self) -> Location {
+        self.0.location.clone()
     }
 
     async fn session(&self) -> StoreResult<Box<dyn Session>> {
@@ -227,10 +227,10 @@ impl Store for PostgresStore {
                 .run(connection.execute(self.0.statements.probe_tables.clone()))
                 .await;
             probe.map_err(|error| match error {
-                StoreError::Conflict(why) => {
-                    StoreError::Unavailable(format!("Pavane's tables are locked: {why}"))
+                StoreError::Conflict(cause) => {
+                    StoreError::Unavailable(cause.context("Pavane's tables are locked"))
                 }
-                error => error,
+                error => error.into_outage(),
             })?;
             connections.has_dropped_one.store(false, Ordering::Relaxed);
         }
@@ -242,7 +242,7 @@ impl Store for PostgresStore {
     }
 
     async fn join<'c>(&self, sql: Sql<'c>) -> StoreResult<Box<dyn Tx + 'c>> {
-        let connection: &mut PgConnection = sql::FromSql::from_sql(sql).ok_or_else(|| {
+        let connection: &mut PgConnection = sql.into_postgres().ok_or_else(|| {
             StoreError::Data("the store is on PostgreSQL, and the transaction is not".into())
         })?;
         Ok(Box::new(PostgresTx::joined(
@@ -272,7 +272,7 @@ impl PostgresSession {
             Isolation::ReadCommitted => &self.store.statements.begin_read_committed,
             Isolation::AsConfigured => &self.store.statements.begin_as_configured,
         };
-        let witness = self.store.lookout.witness();
+        let witness = self.store.rewind_detector.witness();
         let transaction = self
             .watchdog
             .run(self.connection.begin_with(begin.clone()))
@@ -292,12 +292,12 @@ impl PostgresSession {
                 &self.watchdog,
                 keys,
                 None,
-                Some(self.store.lookout.witness()),
+                Some(self.store.rewind_detector.witness()),
             )
             .await
     }
 
-    async fn now(&mut self) -> StoreResult<Timestamp> {
+    async fn read_clock(&mut self) -> StoreResult<Timestamp> {
         let now =
             sqlx::query_scalar(self.store.statements.now.clone()).fetch_one(&mut *self.connection);
         Ok(self.store.time(self.watchdog.run(now).await?))

@@ -10,14 +10,14 @@ use super::pooler::{self, Pooling};
 use super::schema::{MIGRATIONS, migrate};
 use crate::Error;
 use crate::ErrorKind;
-use crate::store::failure::at_start;
+use crate::store::sql_error::at_start;
 use crate::store::watchdog::silence;
-use crate::store::{Place, SILENCE, sql};
+use crate::store::{ANSWER_TIMEOUT, Location, sql};
 
 /// What a store learns of its database before it runs.
 pub(super) struct Findings {
     pub pooling: Pooling,
-    pub place: Place,
+    pub location: Location,
 }
 
 /// It uses connections of its own, since a pool would hide the cause of a failure to connect behind its timeout.
@@ -26,7 +26,7 @@ pub(super) async fn inspect(
     name: &str,
     schema: &str,
 ) -> Result<Findings, Error> {
-    let limit = 2 * SILENCE;
+    let limit = 2 * ANSWER_TIMEOUT;
     let silent = |_| Error::new(ErrorKind::StoreUnavailable, silence(limit));
     let pooling = timeout(limit, pooler::probe(options))
         .await
@@ -40,10 +40,10 @@ pub(super) async fn inspect(
              session mode",
         ));
     }
-    let place = timeout(limit, prepare(options, name, schema))
+    let location = timeout(limit, prepare(options, name, schema))
         .await
         .map_err(silent)??;
-    Ok(Findings { pooling, place })
+    Ok(Findings { pooling, location })
 }
 
 fn cannot_connect(error: sqlx::Error, options: &PgConnectOptions) -> Error {
@@ -74,7 +74,7 @@ fn cannot_connect(error: sqlx::Error, options: &PgConnectOptions) -> Error {
     )
 }
 
-async fn prepare(options: &PgConnectOptions, name: &str, schema: &str) -> Result<Place, Error> {
+async fn prepare(options: &PgConnectOptions, name: &str, schema: &str) -> Result<Location, Error> {
     let mut connection = PgConnection::connect_with(options)
         .await
         .map_err(at_start)?;
@@ -85,11 +85,11 @@ async fn prepare(options: &PgConnectOptions, name: &str, schema: &str) -> Result
         MIGRATIONS.len(),
     )?;
     check_rights(&mut connection, schema).await?;
-    let place = place(&mut connection, options, name, schema)
+    let location = location(&mut connection, options, name, schema)
         .await
         .map_err(at_start)?;
     connection.close().await.map_err(at_start)?;
-    Ok(place)
+    Ok(location)
 }
 
 async fn check_rights(connection: &mut PgConnection, schema: &str) -> Result<(), Error> {
@@ -112,12 +112,12 @@ async fn check_rights(connection: &mut PgConnection, schema: &str) -> Result<(),
     }
 }
 
-async fn place(
+async fn location(
     connection: &mut PgConnection,
     options: &PgConnectOptions,
     name: &str,
     schema: &str,
-) -> sqlx::Result<Place> {
+) -> sqlx::Result<Location> {
     let query = "SELECT datname::text, concat_ws('/', extract(epoch FROM pg_postmaster_start_time()), oid, $1::regclass::oid) \
                  FROM pg_database WHERE datname = current_database()";
     let (database, fingerprint): (String, String) = sqlx::query_as(query)
@@ -129,7 +129,7 @@ async fn place(
         .map_or(options.get_host().to_lowercase(), |socket| {
             socket.display().to_string()
         });
-    Ok(Place {
+    Ok(Location {
         address: format!("{host}:{}/{database}, schema {name}", options.get_port()),
         fingerprint,
     })

@@ -6,7 +6,7 @@ use sqlx::SqlStr;
 
 use super::pooler::Pooling;
 use crate::store::sql::{RELEASE, SAVEPOINT, UNSENT, statement};
-use crate::store::{LOCK_TIMEOUT, SHARED_TURN, STALLED_TURN, Waits};
+use crate::store::{LOCK_TIMEOUT, SHARED_TURN_LIMIT, STALLED_TURN_TIMEOUT, WaitLimit};
 
 const NOW: &str = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint";
 /// What the driver asks for when it connects. Behind a pooler, `RESET ALL` gives the server's defaults instead. A pooler
@@ -21,7 +21,7 @@ pub(super) struct Statements {
     pub reset: SqlStr,
     /// Does the same, and sets up the savepoint of the next handler in a shared turn.
     pub reset_for_next: SqlStr,
-    pub look: SqlStr,
+    pub load_unlocked: SqlStr,
     pub load: SqlStr,
     pub load_if_free: SqlStr,
     pub write: SqlStr,
@@ -40,15 +40,15 @@ pub(super) fn lock_timeout(limit: Duration) -> String {
     format!("SET LOCAL lock_timeout = {}", limit.as_millis())
 }
 
-pub(super) fn limits(waits: Waits) -> String {
+pub(super) fn limits(waits: WaitLimit) -> String {
     let brief = format!(
         "SET LOCAL statement_timeout = {}; ",
-        SHARED_TURN.as_millis()
+        SHARED_TURN_LIMIT.as_millis()
     );
     match waits {
-        Waits::Freely => String::new(),
-        Waits::Briefly => brief,
-        Waits::Never => brief + "SET LOCAL lock_timeout = 1; ",
+        WaitLimit::Unlimited => String::new(),
+        WaitLimit::Brief => brief,
+        WaitLimit::NoWait => brief + "SET LOCAL lock_timeout = 1; ",
     }
 }
 
@@ -66,7 +66,7 @@ impl Statements {
         // The timeout frees the locks of a replica that froze.
         let mut settings = format!(
             "SET LOCAL idle_in_transaction_session_timeout = {}; {}",
-            STALLED_TURN.as_millis(),
+            STALLED_TURN_TIMEOUT.as_millis(),
             lock_timeout(LOCK_TIMEOUT)
         );
         let path = search_path(schema);
@@ -111,9 +111,9 @@ impl Statements {
                 "BEGIN ISOLATION LEVEL READ COMMITTED; {settings}"
             )),
             begin_as_configured: statement(format!("BEGIN; {settings}")),
-            reset_for_next: statement(format!("{reset}; {}{SAVEPOINT}", limits(Waits::Never))),
+            reset_for_next: statement(format!("{reset}; {}{SAVEPOINT}", limits(WaitLimit::NoWait))),
             reset: statement(reset),
-            look: statement(format!(
+            load_unlocked: statement(format!(
                 "SELECT found.*, NULL::bytea[], false, {state} FROM (SELECT {columns} FROM {record} WHERE key = ANY ($1)) found"
             )),
             load: load("", "false"),

@@ -10,13 +10,13 @@ use sqlx::{Executor, Postgres, SqlStr, Transaction};
 
 use super::statements::{limits, lock_timeout};
 use super::{Inner, bytes};
-use crate::Sql;
-use crate::record::key::Key;
+use crate::store::Key;
+use crate::store::Sql;
 use crate::store::sql::{self, UNSENT, statement};
 use crate::store::watchdog::Watchdog;
 use crate::store::{
-    Changes, Fate, HURRIED_LOCK_TIMEOUT, IfLocked, LOCK_TIMEOUT, Loaded, LogRow, Record, SILENCE,
-    StoreError, StoreResult, Tx, Waits, failure,
+    ANSWER_TIMEOUT, Changes, IfLocked, LOCK_TIMEOUT, Loaded, OutboxRow, Record, SHORT_LOCK_TIMEOUT,
+    SavepointOutcome, StoreError, StoreResult, Tx, WaitLimit, sql_error,
 };
 
 /// A write gets a second more than other statements for each time that it holds this many bytes.
@@ -30,7 +30,7 @@ pub(super) struct PostgresTx<'c> {
     pub transaction: Transaction<'c, Postgres>,
     watchdog: Watchdog,
     savepoint: Savepoint,
-    /// See [`Sighting::witness`](crate::store::Sighting::witness).
+    /// See [`OutboxObservation::witness`](crate::store::OutboxObservation::witness).
     witness: Option<Version>,
     /// Whether a handler's settings are cleared when it returns.
     resets: bool,
@@ -41,9 +41,9 @@ pub(super) struct PostgresTx<'c> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Savepoint {
     None,
-    Lent(Waits),
+    Lent(WaitLimit),
     /// Set up for the turn's next handler, in the round trip that ended the last one's.
-    Spare(Waits),
+    Spare(WaitLimit),
 }
 
 impl<'c> PostgresTx<'c> {
@@ -104,7 +104,7 @@ impl<'c> PostgresTx<'c> {
         &mut self,
         inserts: &[Record],
         updates: &[Record],
-        rows: &[LogRow],
+        rows: &[OutboxRow],
     ) -> StoreResult<()> {
         let mut query = sqlx::query_scalar(self.store.statements.write.clone());
         let mut size: usize = rows.iter().map(|row| row.body.len()).sum();
@@ -137,7 +137,7 @@ impl<'c> PostgresTx<'c> {
             .bind(ids)
             .bind(bodies)
             .fetch_one(&mut *self.transaction);
-        let limit = SILENCE + Duration::from_secs((size / SLOWEST_BYTES_PER_SECOND) as u64);
+        let limit = ANSWER_TIMEOUT + Duration::from_secs((size / SLOWEST_BYTES_PER_SECOND) as u64);
         let added: i64 = self.watchdog.run_within(limit, writing).await??;
         if (added as usize) < inserts.len() + rows.len() {
             return Err(StoreError::Conflict(
@@ -204,9 +204,9 @@ impl Tx for PostgresTx<'_> {
         }
     }
 
-    async fn hurry(&mut self) -> StoreResult<()> {
+    async fn shorten_lock_timeout(&mut self) -> StoreResult<()> {
         self.is_hurried = true;
-        self.execute(statement(lock_timeout(HURRIED_LOCK_TIMEOUT)))
+        self.execute(statement(lock_timeout(SHORT_LOCK_TIMEOUT)))
             .await
     }
 
@@ -236,7 +236,7 @@ impl Tx for PostgresTx<'_> {
         if !marks.is_empty() {
             let (ids, sent): (Vec<_>, Vec<_>) = marks
                 .iter()
-                .map(|&(id, at)| (sql::column(id), UNSENT + at as i64))
+                .map(|mark| (sql::column(mark.row), UNSENT + mark.sequence as i64))
                 .unzip();
             let query = sqlx::query(self.store.statements.mark.clone())
                 .bind(ids)
@@ -248,7 +248,7 @@ impl Tx for PostgresTx<'_> {
         Ok(())
     }
 
-    async fn lend(&mut self, waits: Waits) -> StoreResult<Option<Sql<'_>>> {
+    async fn begin_savepoint(&mut self, waits: WaitLimit) -> StoreResult<Option<Sql<'_>>> {
         // A handler might take a lock's timeout for an answer.
         if std::mem::take(&mut self.is_hurried) {
             self.execute(statement(lock_timeout(LOCK_TIMEOUT))).await?;
@@ -263,12 +263,16 @@ impl Tx for PostgresTx<'_> {
         Ok(Some(Sql::Postgres(&mut self.transaction)))
     }
 
-    async fn take_back(&mut self, keep: bool) -> StoreResult<Fate> {
+    async fn end_savepoint(
+        &mut self,
+        end: crate::store::SavepointEnd,
+    ) -> StoreResult<SavepointOutcome> {
+        let keep = end == crate::store::SavepointEnd::Keep;
         let lent = std::mem::replace(&mut self.savepoint, Savepoint::None);
         let statements = &self.store.statements;
         let (release, rollback, spare) = match lent {
-            Savepoint::Lent(waits @ (Waits::Briefly | Waits::Never)) if self.resets => {
-                let spare = [Waits::Never, waits].map(Savepoint::Spare);
+            Savepoint::Lent(waits @ (WaitLimit::Brief | WaitLimit::NoWait)) if self.resets => {
+                let spare = [WaitLimit::NoWait, waits].map(Savepoint::Spare);
                 (
                     statements.reset_for_next.clone(),
                     "ROLLBACK TO pavane_handler",
@@ -298,9 +302,9 @@ impl Tx for PostgresTx<'_> {
         }
         let fate;
         (fate, self.savepoint) = match ended {
-            Ok(_) if keep => (Fate::Kept, spare[0]),
-            Ok(_) => (Fate::Dropped, spare[1]),
-            Err(_) => (Fate::Failed, spare[1]),
+            Ok(_) if keep => (SavepointOutcome::Kept, spare[0]),
+            Ok(_) => (SavepointOutcome::RolledBack, spare[1]),
+            Err(_) => (SavepointOutcome::Failed, spare[1]),
         };
         Ok(fate)
     }
@@ -310,10 +314,10 @@ impl Tx for PostgresTx<'_> {
             after_users_sql(&self.store, &self.watchdog, self.transaction.commit()).await?
         } else {
             self.watchdog
-                .run_within(SILENCE, self.transaction.commit())
+                .run_within(ANSWER_TIMEOUT, self.transaction.commit())
                 .await?
         };
-        result.map_err(failure::at_commit)
+        result.map_err(sql_error::at_commit)
     }
 }
 
@@ -326,7 +330,7 @@ async fn after_users_sql<T>(
     tokio::select! { biased;
         result = watchdog.run_within(USERS_SQL, statement) => result,
         () = store.connections.silenced.notified(), if watchdog.is_watching() => {
-            Err(watchdog.abandon("the connections to the database have gone silent".into(), false))
+            Err(watchdog.abandon(StoreError::Unavailable("the connections to the database have gone silent".into()), false))
         }
     }
 }

@@ -16,16 +16,17 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use sqlx::{Connection, Executor, SqlStr, Sqlite, SqliteConnection, SqlitePool, Transaction};
 use tokio::sync::{Mutex, MutexGuard};
 
-use super::failure::{Kind, at_start};
 use super::sql::{self, Reads, UNSENT, session, statement};
+use super::sql_error::{SqlErrorClass, at_start};
 use super::watchdog::Watchdog;
 use super::{
-    Changes, Clock, Fate, IfLocked, Isolation, Loaded, LogRow, Lookout, Place, Record, Session,
-    Shift, Sighting, Store, StoreError, StoreResult, Tx, Waits,
+    Changes, Clock, ClockOffset, IfLocked, Isolation, Loaded, Location, OutboxObservation,
+    OutboxRow, Record, RewindDetector, SavepointOutcome, Session, Store, StoreError, StoreResult,
+    Tx, WaitLimit,
 };
 use crate::ErrorKind;
-use crate::handler::spec::Database;
-use crate::record::key::Key;
+use crate::store::Database;
+use crate::store::Key;
 use crate::{Error, Sql};
 
 /// Each entry raises the format by one.
@@ -46,10 +47,10 @@ pub(crate) struct SqliteStore(Arc<Inner>);
 struct Inner {
     pool: SqlitePool,
     reads: Reads,
-    shift: Shift,
+    shift: ClockOffset,
     clock: Clock,
-    lookout: Lookout,
-    place: Place,
+    rewind_detector: RewindDetector,
+    location: Location,
     /// SQLite's own waiting is by sleeps, and unfair. This queues the writers of one process.
     writer: Mutex<()>,
     checkpointing: Arc<Mutex<()>>,
@@ -90,21 +91,22 @@ impl SqliteStore {
     pub async fn open(pool: SqlitePool) -> Result<Self, Error> {
         let mut connection = pool.acquire().await.map_err(at_start)?;
         settings::check(&pool, &mut connection).await?;
-        let found = migrate(&mut connection)
-            .await
-            .map_err(|error| match Kind::of(&error) {
-                // The file's tables are not those that its format number stands for.
-                Kind::Refused => StoreError::Corrupt(error.to_string()).into(),
-                _ => at_start(error),
-            })?;
+        let found =
+            migrate(&mut connection)
+                .await
+                .map_err(|error| match SqlErrorClass::of(&error) {
+                    // The file's tables are not those that its format number stands for.
+                    SqlErrorClass::Refused => StoreError::Corrupt(error.into()).into(),
+                    _ => at_start(error),
+                })?;
         sql::check_format(found, MIGRATIONS.len())?;
         Ok(Self(Arc::new(Inner {
-            place: place(&mut connection).await?,
+            location: location(&mut connection).await?,
             pool,
             reads: Reads::new("", "IN (SELECT value FROM json_each($1))"),
-            shift: Shift::default(),
+            shift: ClockOffset::default(),
             clock: Clock::default(),
-            lookout: Lookout::default(),
+            rewind_detector: RewindDetector::default(),
             writer: Mutex::default(),
             checkpointing: Arc::default(),
             lists: Default::default(),
@@ -113,7 +115,7 @@ impl SqliteStore {
 }
 
 /// A file that is moved keeps its fingerprint, and a copy has another.
-async fn place(connection: &mut SqliteConnection) -> Result<Place, Error> {
+async fn location(connection: &mut SqliteConnection) -> Result<Location, Error> {
     let path = sqlx::query_scalar("SELECT file FROM pragma_database_list WHERE name = 'main'");
     let address: String = path.fetch_one(connection).await.map_err(StoreError::from)?;
     let file = std::fs::metadata(&address)
@@ -123,7 +125,7 @@ async fn place(connection: &mut SqliteConnection) -> Result<Place, Error> {
     #[cfg(not(unix))]
     let number = 0;
     let created = file.created().map(Timestamp::from).unwrap_or_default();
-    Ok(Place {
+    Ok(Location {
         address,
         fingerprint: format!("{number}@{}", created.micros()),
     })
@@ -201,7 +203,7 @@ impl Inner {
         witness: Option<Version>,
     ) -> StoreResult<Loaded> {
         let mut records = Vec::with_capacity(keys.len());
-        let mut sighting = Sighting {
+        let mut observation = OutboxObservation {
             witness,
             nearest: Version(0),
             last_row: Version(0),
@@ -235,16 +237,16 @@ impl Inner {
                     value,
                 }
             }));
-            sighting.nearest = sql::version(nearest);
-            sighting.last_row = sql::version(last);
+            observation.nearest = sql::version(nearest);
+            observation.last_row = sql::version(last);
         }
         Ok(Loaded {
             records,
             reserved: Vec::new(),
             now: self.now(),
-            last_row: sighting.last_row,
+            last_row: observation.last_row,
             is_serial: true,
-            epoch: self.lookout.judge(sighting, 0),
+            epoch: self.rewind_detector.judge(observation, 0),
         })
     }
 }
@@ -256,7 +258,7 @@ impl Store for SqliteStore {
     }
 
     #[cfg(feature = "testing")]
-    fn shift(&self) -> &Shift {
+    fn clock_offset(&self) -> &ClockOffset {
         &self.0.shift
     }
 
@@ -264,12 +266,12 @@ impl Store for SqliteStore {
         &self.0.clock
     }
 
-    fn lookout(&self) -> &Lookout {
-        &self.0.lookout
+    fn rewind_detector(&self) -> &RewindDetector {
+        &self.0.rewind_detector
     }
 
-    fn place(&self) -> Place {
-        self.0.place.clone()
+    fn location(&self) -> Location {
+        self.0.location.clone()
     }
 
     async fn session(&self) -> StoreResult<Box<dyn Session>> {
@@ -282,7 +284,7 @@ impl Store for SqliteStore {
     }
 
     async fn join<'c>(&self, sql: Sql<'c>) -> StoreResult<Box<dyn Tx + 'c>> {
-        let connection: &mut SqliteConnection = sql::FromSql::from_sql(sql).ok_or_else(|| {
+        let connection: &mut SqliteConnection = sql.into_sqlite().ok_or_else(|| {
             StoreError::Data("the store is on SQLite, and the transaction is not".into())
         })?;
         let mut transaction = connection.begin().await?;
@@ -308,7 +310,7 @@ struct SqliteSession {
 impl SqliteSession {
     async fn open(&mut self, _: Isolation) -> StoreResult<SqliteTx<'_>> {
         let writer = Some(self.store.writer.lock().await);
-        let witness = Some(self.store.lookout.witness());
+        let witness = Some(self.store.rewind_detector.witness());
         let transaction = self.connection.begin_with("BEGIN IMMEDIATE").await?;
         Ok(SqliteTx {
             store: self.store.clone(),
@@ -323,12 +325,12 @@ impl SqliteSession {
             .select(
                 &mut self.connection,
                 keys,
-                Some(self.store.lookout.witness()),
+                Some(self.store.rewind_detector.witness()),
             )
             .await
     }
 
-    async fn now(&mut self) -> StoreResult<Timestamp> {
+    async fn read_clock(&mut self) -> StoreResult<Timestamp> {
         Ok(self.store.now())
     }
 }
@@ -338,7 +340,7 @@ session!(SqliteSession);
 struct SqliteTx<'c> {
     store: Arc<Inner>,
     transaction: Transaction<'c, Sqlite>,
-    /// See [`Sighting::witness`].
+    /// See [`OutboxObservation::witness`].
     witness: Option<Version>,
     _writer: Option<MutexGuard<'c, ()>>,
 }
@@ -388,25 +390,41 @@ impl Tx for SqliteTx<'_> {
         run!(List::Append, changes.rows, |query, row| query
             .bind(sql::column(row.id))
             .bind(&row.body[..]));
-        run!(List::SentMark, changes.marks, |query, &(id, at)| query
-            .bind(sql::column(id))
-            .bind(UNSENT + at as i64));
+        run!(
+            List::SentMark,
+            changes.marks,
+            |query,
+             &super::SentMark {
+                 row: id,
+                 sequence: at,
+             }| query.bind(sql::column(id)).bind(UNSENT + at as i64)
+        );
         Ok(())
     }
 
-    async fn lend(&mut self, _: Waits) -> StoreResult<Option<Sql<'_>>> {
+    async fn begin_savepoint(&mut self, _: WaitLimit) -> StoreResult<Option<Sql<'_>>> {
         self.transaction.execute(sql::SAVEPOINT).await?;
         Ok(Some(Sql::Sqlite(&mut self.transaction)))
     }
 
-    async fn take_back(&mut self, keep: bool) -> StoreResult<Fate> {
+    async fn end_savepoint(
+        &mut self,
+        end: crate::store::SavepointEnd,
+    ) -> StoreResult<SavepointOutcome> {
+        let keep = end == crate::store::SavepointEnd::Keep;
         // If the savepoint is gone, the handler ended the transaction, and the turn must not go on without one.
-        let ended = |error| StoreError::Data(format!("the handler ended its transaction: {error}"));
+        let ended = |error: sqlx::Error| {
+            StoreError::Data(super::Cause::from(error).context("the handler ended its transaction"))
+        };
         self.transaction
             .execute(if keep { sql::RELEASE } else { sql::ROLLBACK })
             .await
             .map_err(ended)?;
-        Ok(if keep { Fate::Kept } else { Fate::Dropped })
+        Ok(if keep {
+            SavepointOutcome::Kept
+        } else {
+            SavepointOutcome::RolledBack
+        })
     }
 
     async fn commit(self: Box<Self>) -> StoreResult<()> {

@@ -2,7 +2,7 @@
 
 use sqlx::{SqliteConnection, SqlitePool};
 
-use crate::store::failure::at_start;
+use crate::store::sql_error::at_start;
 use crate::{Error, ErrorKind};
 
 /// Before this version, a checkpoint from a second connection can corrupt a database in WAL mode.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::notices;
 use crate::Error;
-use crate::bus::{Message, Start, Stored, Stream, StreamState};
+use crate::bus::{Message, Start, StoredMessage, Stream, StreamState};
 use crate::record::Row;
 use crate::shared::Shared;
 use crate::store::Changes;
@@ -50,7 +50,7 @@ impl Gaps {
         }
     }
 
-    pub fn note(&mut self, stored: &Stored) {
+    pub fn note(&mut self, stored: &StoredMessage) {
         self.reach(stored.sequence, stored.time);
     }
 

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::scan::Scan;
 use super::skipped::acknowledged_to;
 use super::{DISTRUST, ROUND, notices, writes};
-use crate::bus::{ConsumerState, Retention, Start, Stored, StreamState, Subscription};
+use crate::bus::{ConsumerState, Retention, Start, StoredMessage, StreamState, Subscription};
 use crate::foreign::{Foreign, IdRule};
 use crate::record::key::{Key, Tag};
 use crate::shared::Shared;
@@ -396,7 +396,7 @@ impl Auditor<'_> {
     async fn was_handled_under_another_id(
         &self,
         progress: &Progress,
-        stored: &Stored,
+        stored: &StoredMessage,
         handler: &str,
     ) -> Result<bool, Error> {
         let ids = self.foreign.other_ids(stored, &progress.id_rules);

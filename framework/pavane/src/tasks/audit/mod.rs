@@ -118,7 +118,7 @@ impl<'a> Auditor<'a> {
 
     async fn round(&mut self, views_may_start: impl Fn()) -> Result<(), Error> {
         let shared = self.shared;
-        let (now, _) = shared.database.store.session().await?.due(0).await?;
+        let now = shared.database.store.session().await?.now().await?;
         let mut audit = self.saved.clone();
         audit.forget_times_after(now);
         let subscription = subscription::with_stored_filters(shared).await?;

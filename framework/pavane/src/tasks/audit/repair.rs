@@ -22,7 +22,7 @@ use self::search::Search;
 use super::{ROUND, Writes, notices};
 use crate::record::key::Key;
 use crate::shared::Shared;
-use crate::store::Direction;
+use crate::store::{Direction, SentMark};
 use crate::{Error, tasks::relay};
 
 /// Repairs slow down when the stream takes more messages than this in a second, from all services together.
@@ -150,7 +150,7 @@ impl Repairer {
         writes: &mut Writes,
         loss: Loss,
     ) -> Result<(), Error> {
-        let Some((first, newest)) = shared
+        let Some(rows) = shared
             .database
             .store
             .session()
@@ -162,9 +162,9 @@ impl Repairer {
         };
         let mut repair = Repair {
             search: Search::new(shared, loss.after, loss.unreadable).await?,
-            rows: first..=newest,
+            rows: rows.clone(),
             first_pass: loss.is_certain.then_some(FirstPass {
-                next: newest,
+                next: *rows.end(),
                 found: 0,
             }),
         };
@@ -196,11 +196,19 @@ impl Repairer {
                     shared,
                     repair.search.after,
                     oldest..=pass.next,
-                    Direction::Down,
+                    Direction::NewestFirst,
                 )
                 .await?
             }
-            None => Page::read(shared, repair.search.after, oldest..=newest, Direction::Up).await?,
+            None => {
+                Page::read(
+                    shared,
+                    repair.search.after,
+                    oldest..=newest,
+                    Direction::OldestFirst,
+                )
+                .await?
+            }
         };
         let is_whole_repair =
             page.rest.is_none() && repair.first_pass.is_some_and(|pass| pass.next == newest);
@@ -243,12 +251,18 @@ impl Repairer {
         for (row, sequence) in page.rows.iter().zip(sequences) {
             // A mark that is somewhat high does no harm, but one past the stream's end would keep the row for ever.
             if !(sequence..=search.last).contains(&row.mark) {
-                marks.push((row.id, sequence));
+                marks.push(SentMark {
+                    row: row.id,
+                    sequence,
+                });
             }
         }
         for &id in &page.damaged {
             notices::damaged_row(shared, id, self.conditions.now).await?;
-            marks.push((id, 1));
+            marks.push(SentMark {
+                row: id,
+                sequence: 1,
+            });
         }
         if !marks.is_empty() {
             writes.mark(shared, marks).await?;

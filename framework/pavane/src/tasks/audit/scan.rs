@@ -1,7 +1,7 @@
 //! Reads a stretch of a stream.
 
 use crate::Error;
-use crate::bus::{Feed, Start, Stored, Stream};
+use crate::bus::{Feed, Start, StoredMessage, Stream};
 use crate::shared::Shared;
 
 /// Batches are joined up to this size, since each may cost a wait for the journal.
@@ -44,8 +44,8 @@ impl Scan {
     }
 
     /// The next messages, or `None` at the end.
-    pub async fn next(&mut self) -> Result<Option<Vec<Stored>>, Error> {
-        let mut batch: Vec<Stored> = Vec::new();
+    pub async fn next(&mut self) -> Result<Option<Vec<StoredMessage>>, Error> {
+        let mut batch: Vec<StoredMessage> = Vec::new();
         let mut bytes = 0;
         while batch.len() < BATCH_MESSAGES
             && bytes < BATCH_BYTES

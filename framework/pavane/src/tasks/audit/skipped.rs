@@ -8,7 +8,9 @@ use super::damage::Gaps;
 use super::position::{Audit, Distrust};
 use super::scan::Scan;
 use super::{DISTRUST, notices};
-use crate::bus::{ConsumerState, Stored, StreamState, Subscription, first_match, subject_matches};
+use crate::bus::{
+    ConsumerState, StoredMessage, StreamState, Subscription, first_match, subject_matches,
+};
 use crate::shared::Shared;
 use crate::turn::input::{Input, Manner};
 use crate::{Error, tasks::consumer as intake};
@@ -174,7 +176,7 @@ pub(super) async fn acknowledged_to(
 fn input(
     shared: &Shared,
     subscription: &Subscription,
-    stored: &Stored,
+    stored: &StoredMessage,
     manner: Manner,
 ) -> Option<Input> {
     match stored.event() {

@@ -9,7 +9,7 @@ use super::blocked::{Blocked, LONG_WAIT};
 use crate::handles::turns::{Applied, Request, Unapplied};
 use crate::record::key::Key;
 use crate::shared::Shared;
-use crate::store::{Isolation, KeptSession, LogRow, SILENCE, StoreError, StoreResult};
+use crate::store::{CachedSession, Isolation, OutboxRow, StoreError, StoreResult};
 use crate::turn::input::{Act, Held, Input};
 use crate::turn::lock_plan::LockPlan;
 use crate::turn::{AfterCommit, Turn};
@@ -24,9 +24,8 @@ pub(super) struct Lane {
     /// What health calls its work.
     supervisor: crate::handles::supervisor::Supervisor,
     isolation: Isolation,
-    /// The last attempt reached the database, and then waited in vain for an answer.
-    has_timed_out: bool,
-    session: KeptSession,
+
+    session: CachedSession,
     blocked: Blocked,
 }
 
@@ -36,8 +35,8 @@ impl Lane {
             supervisor: shared.lifecycle.supervisor(part),
             shared,
             isolation,
-            has_timed_out: false,
-            session: KeptSession::default(),
+
+            session: CachedSession::default(),
             blocked: Blocked::default(),
         }
     }
@@ -100,9 +99,11 @@ impl Lane {
             {
                 Ok(after_commit) => self.answer(part, after_commit).await,
                 // A turn that timed out may only have been too large for the line.
-                Err(error @ (StoreError::Unavailable(_) | StoreError::Corrupt(_)))
-                    if !self.has_timed_out || part.len() == 1 =>
-                {
+                Err(StoreError::TimedOut(_)) if part.len() > 1 => {
+                    let second = part.split_off(part.len() / 2);
+                    parts.extend([second, part]);
+                }
+                Err(error) if error.is_unavailable() || matches!(error, StoreError::Corrupt(_)) => {
                     part.extend(parts.drain(..).flatten());
                     self.give_back(part, error);
                 }
@@ -159,12 +160,12 @@ impl Lane {
         let mut pause = Duration::from_millis(1);
         loop {
             let tried = Instant::now();
-            self.has_timed_out = false;
+
             let error = match self.attempt(inputs, blame.clone(), &mut plan).await {
                 Ok(after_commit) => return Ok(after_commit),
                 Err(error) => error,
             };
-            self.has_timed_out = self.session.is_open() && tried.elapsed() >= SILENCE;
+
             match &error {
                 StoreError::Conflict(_) if tried.elapsed() >= LONG_WAIT => {
                     self.blocked.note_long_wait()
@@ -178,14 +179,16 @@ impl Lane {
                 {
                     plan.restart()
                 }
-                StoreError::Unavailable(_)
-                    if began.elapsed() < PATIENCE && !self.shared.lifecycle.is_drained() =>
+                error
+                    if error.is_unavailable()
+                        && began.elapsed() < PATIENCE
+                        && !self.shared.lifecycle.is_drained() =>
                 {
                     plan = LockPlan::default();
                 }
                 // A SQL handler that makes its transaction fail must use up attempts, or it would come back for ever.
                 StoreError::Data(why) if inputs.len() == 1 && blame.is_none() => {
-                    blame = Some(why.clone());
+                    blame = Some(why.to_string());
                     plan = LockPlan::default();
                 }
                 _ => return Err(error),
@@ -202,10 +205,10 @@ impl Lane {
         plan: &mut LockPlan,
     ) -> StoreResult<AfterCommit> {
         let store = &*self.shared.database.store;
-        let (session, _) = self.session.get(store).await?;
+        let session = self.session.get(store).await?.session;
         let mut tx = session.begin_at(self.isolation).await?;
         if self.blocked.is_hurried() {
-            tx.hurry().await?;
+            tx.shorten_lock_timeout().await?;
         }
         let mut turn = Turn::new(&self.shared, tx);
         turn.blame = blame;
@@ -214,12 +217,13 @@ impl Lane {
         turn.apply(inputs).await?;
         let (tx, after_commit) = turn.write().await?;
         match (tx.commit().await, &after_commit.written.row) {
-            (Err(error @ StoreError::Unavailable(_)), Some(row)) => {
+            (Err(error), Some(row)) if error.is_unavailable() => {
                 self.session.release();
                 if was_committed(&self.shared, &self.supervisor, &row.log).await {
                     Ok(after_commit)
                 } else {
-                    Err(error)
+                    // The turn was written in time, so a smaller one would not help.
+                    Err(error.into_outage())
                 }
             }
             (result, _) => result.map(|()| after_commit),
@@ -231,7 +235,7 @@ impl Lane {
 async fn was_committed(
     shared: &Shared,
     supervisor: &crate::handles::supervisor::Supervisor,
-    row: &LogRow,
+    row: &OutboxRow,
 ) -> bool {
     loop {
         match async {

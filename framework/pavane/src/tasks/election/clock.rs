@@ -24,7 +24,7 @@ pub(crate) async fn check_at_start(shared: &Shared) -> Result<(), Error> {
         .store
         .session()
         .await?
-        .look(&[Roster::key()])
+        .load_unlocked(&[Roster::key()])
         .await?;
     let own = loaded.now;
     // If the service was going by this time when it last ran, then it is the broker's clock that is off.

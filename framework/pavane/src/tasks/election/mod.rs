@@ -226,7 +226,7 @@ pub(crate) async fn beat(shared: &Shared, beat: Beat) -> StoreResult<()> {
         tracing::warn!(service = %shared.service.name, "the store has lost commits, and will be compared with its journal");
         shared.database.verification.void_comparison();
         shared.database.verification.set_epoch(None);
-        shared.database.store.lookout().reset();
+        shared.database.store.rewind_detector().reset();
     }
     if beat == Beat::Enrol {
         return Ok(());
@@ -260,7 +260,10 @@ pub(crate) async fn beat(shared: &Shared, beat: Beat) -> StoreResult<()> {
         .verification
         .set_epoch(roster.verified.filter(|&verified| Some(verified) == epoch));
     if beat != Beat::Usual || went_back {
-        shared.bus.tell(record::encode(&Note::RosterChanged)).await;
+        shared
+            .bus
+            .broadcast(record::encode(&Note::RosterChanged))
+            .await;
     } else {
         rival::after_beat(shared, &roster, &listed).await;
     }

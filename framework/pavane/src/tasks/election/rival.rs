@@ -83,13 +83,13 @@ pub(crate) async fn after_beat(shared: &Shared, roster: &Roster, listed: &[Name]
             "`{}` was already running on another database, as {senior}, and a service has one: the store at {} must \
              be a copy, so give this replica the same database as the others, or a NATS server of its own",
             shared.service.name,
-            shared.database.store.place().address
+            shared.database.store.location().address
         ))),
         // A replica that goes by another time than its peers is struck off by them, also in a store that they share.
         None if shared.database.store.clock().doubted(running_since).is_some() => {}
         None => {
             let note = Note::Renewed { replica: shared.membership.replica.clone(), running_since };
-            shared.bus.tell(record::encode(&note)).await;
+            shared.bus.broadcast(record::encode(&note)).await;
         }
     }
 }

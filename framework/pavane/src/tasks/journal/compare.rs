@@ -7,7 +7,7 @@ use super::succession::{self, Last, Relation};
 use super::{Identity, Journal, restore, survey};
 use crate::Error;
 use crate::ErrorKind;
-use crate::bus::{Start, Stored, Stream, StreamState};
+use crate::bus::{Start, StoredMessage, Stream, StreamState};
 use crate::handles::consent::Code;
 use crate::shared::Shared;
 use crate::store::WENT_BACK;
@@ -15,7 +15,7 @@ use crate::tasks::election::{self, Beat};
 use crate::turn::records::Records;
 
 async fn last_frame(shared: &Shared, state: &StreamState) -> Result<Option<Last>, Error> {
-    let read = |stored: Stored| {
+    let read = |stored: StoredMessage| {
         let frame = Frame::read(&stored.message().body)?;
         Ok::<_, Error>(frame.map(|frame| Last {
             sequence: stored.sequence,
@@ -162,7 +162,7 @@ impl Comparison<'_> {
                 own,
                 last.frame.store,
                 last.frame.count,
-                shared.database.store.place().address,
+                shared.database.store.location().address,
             ),
         );
         let has_snapshot = self
@@ -195,7 +195,7 @@ impl Comparison<'_> {
                     .store
                     .session()
                     .await?
-                    .look(&[])
+                    .load_unlocked(&[])
                     .await?
                     .epoch,
             ),

@@ -12,7 +12,7 @@ use super::Identity;
 use crate::ErrorKind;
 use crate::bus::{Feed, Start, Stream};
 use crate::shared::Shared;
-use crate::store::{LogRow, SentMark};
+use crate::store::{OutboxRow, SentMark};
 use crate::{Error, record::format};
 
 /// Room for a frame's own fields, its writer's ancestors and its message's header.
@@ -23,7 +23,7 @@ pub(crate) enum Entry {
     /// Log rows in dependency order, and the marks of earlier ones. A row may come more than once.
     Rows {
         sent: Vec<SentMark>,
-        rows: Vec<LogRow>,
+        rows: Vec<OutboxRow>,
     },
     /// With the journal off: only enough to tell that a store is behind.
     Ids(Vec<Version>),

@@ -24,7 +24,7 @@ use crate::bus::{Stream, StreamState};
 use crate::record::key::{Key, Tag};
 use crate::record::{SagaRecord, Work};
 use crate::shared::Shared;
-use crate::store::{LogRow, Record, SentMark, Session, StoreError};
+use crate::store::{OutboxRow, Record, SentMark, Session, StoreError};
 use crate::{Error, model::value, record, record::format};
 
 /// Reads bytes as each thing that a journal holds. Whatever they are, it must not panic or allocate without bound.
@@ -103,7 +103,7 @@ impl Journal {
     pub async fn add_rows(
         &mut self,
         shared: &Shared,
-        rows: Vec<LogRow>,
+        rows: Vec<OutboxRow>,
         has_sql: bool,
     ) -> Result<(), Error> {
         self.identity.has_sql |= has_sql;
@@ -215,7 +215,7 @@ impl Journal {
                 let stage = match records.last() {
                     Some(last) => Stage::Scanning(last.key.successor()),
                     None => {
-                        Stage::Closing(session.unsent_range().await?.map(|(_, highest)| highest))
+                        Stage::Closing(session.unsent_range().await?.map(|unsent| *unsent.end()))
                     }
                 };
                 records.retain(|record| record.key.is_journalled());

@@ -11,7 +11,7 @@ use crate::bus::Stream;
 use crate::handles::consent::Code;
 use crate::record::key::Key;
 use crate::shared::Shared;
-use crate::store::{Changes, Place};
+use crate::store::{Changes, Location};
 use crate::turn::records::Records;
 
 const MOST_ADDRESSES: usize = 16;
@@ -29,7 +29,7 @@ impl Places {
     }
 
     /// A store of format 1 has no places, and is taken to be where it belongs.
-    fn include(&self, place: &Place) -> bool {
+    fn include(&self, place: &Location) -> bool {
         self.addresses.is_empty()
             || self.fingerprint == place.fingerprint
             || self.addresses.contains(&place.address)
@@ -40,7 +40,7 @@ impl Places {
 pub(crate) async fn may_be_a_copy(shared: &Shared) -> Result<bool, Error> {
     let places: Option<Places> = shared.database.read(&Places::key()).await?;
     let is_same = places
-        .is_some_and(|places| places.fingerprint == shared.database.store.place().fingerprint);
+        .is_some_and(|places| places.fingerprint == shared.database.store.location().fingerprint);
     Ok(!is_same
         && shared
             .database
@@ -53,7 +53,7 @@ pub(crate) async fn may_be_a_copy(shared: &Shared) -> Result<bool, Error> {
 pub(crate) async fn settle(shared: &Shared, is_vouched_for: bool) -> Result<(), Error> {
     shared.bus.prepare(&Stream::Journal).await?;
     let has_journal = shared.bus.state(&Stream::Journal).await?.messages > 0;
-    let place = shared.database.store.place();
+    let place = shared.database.store.location();
 
     let mut session = shared.database.store.session().await?;
     let mut records = Records::new(session.begin().await?);

@@ -16,7 +16,7 @@ use crate::record::format::Snapshot;
 use crate::record::key::Key;
 use crate::record::{self, Redo, Row};
 use crate::shared::Shared;
-use crate::store::{Changes, Fate, LogRow, Record, SentMark, Session, Waits};
+use crate::store::{Changes, OutboxRow, Record, SavepointOutcome, SentMark, Session, WaitLimit};
 use crate::turn::answer_hash;
 use crate::turn::records::Records;
 use crate::{Context, Error, Failure, tasks::relay};
@@ -78,7 +78,8 @@ pub(super) async fn restore(
             }
             Item::Entry(_, Entry::End { .. }) => in_snapshot = false,
             Item::Entry(_, Entry::Rows { sent, rows }) => {
-                sent.iter().for_each(|(id, _)| _ = unpublished.remove(id));
+                sent.iter()
+                    .for_each(|mark| _ = unpublished.remove(&mark.row));
                 batch.marks.extend(sent);
                 for row in rows.into_iter().filter(|row| recent.insert(row.id)) {
                     unpublished.insert(row.id);
@@ -127,19 +128,23 @@ pub(super) fn check_epoch(
 /// Makes way for a snapshot, which does not say what was deleted before it.
 async fn wipe(shared: &Shared, epoch: Option<i64>) -> Result<(), Error> {
     let (mut session, mut from) = (shared.database.store.session().await?, Key::default());
-    check_epoch(shared, Some(session.look(&[]).await?.epoch), epoch)?;
+    check_epoch(shared, Some(session.load_unlocked(&[]).await?.epoch), epoch)?;
     loop {
         let found = session
             .scan(&from, &Key::default().prefix_end(), BATCH_RECORDS)
             .await?;
         // The snapshot reflects the unsent rows too, since they are older than it.
-        let marks = Vec::from_iter(
-            session
-                .unsent(&[], BATCH_RECORDS)
-                .await?
-                .iter()
-                .map(|row| (row.id, 1)),
-        );
+        let marks =
+            Vec::from_iter(
+                session
+                    .unsent(&[], BATCH_RECORDS)
+                    .await?
+                    .iter()
+                    .map(|row| SentMark {
+                        row: row.id,
+                        sequence: 1,
+                    }),
+            );
         match found.last() {
             Some(last) => from = last.key.successor(),
             None if marks.is_empty() => return Ok(()),
@@ -172,7 +177,7 @@ struct Batch<'a> {
     /// The unsent rows that were surveyed or have been restored, if they are all known.
     unsent: Option<BTreeSet<Version>>,
     records: Vec<Record>,
-    rows: Vec<LogRow>,
+    rows: Vec<OutboxRow>,
     marks: Vec<SentMark>,
     bytes: usize,
     count: usize,
@@ -183,9 +188,9 @@ impl Batch<'_> {
         let mut session = self.shared.database.store.session().await?;
         let mut log = std::mem::take(&mut self.rows);
         let known = session
-            .known(&Vec::from_iter(log.iter().map(|row| row.id)))
+            .existing_rows(&Vec::from_iter(log.iter().map(|row| row.id)))
             .await?;
-        let is_known = |row: &LogRow| known.binary_search(&row.id).is_ok();
+        let is_known = |row: &OutboxRow| known.binary_search(&row.id).is_ok();
         let (mut writes, mut deletes, mut redos) =
             (std::mem::take(&mut self.records), Vec::new(), Vec::new());
         for row in log.iter().filter(|row| self.is_wiped || !is_known(row)) {
@@ -216,8 +221,8 @@ impl Batch<'_> {
         drop(onlooker);
         if let Some(unsent) = &mut self.unsent {
             unsent.extend(log.iter().map(|row| row.id));
-            for (id, _) in &self.marks {
-                unsent.remove(id);
+            for mark in &self.marks {
+                unsent.remove(&mark.row);
             }
         }
         writes.into_iter().for_each(
@@ -254,7 +259,11 @@ impl Batch<'_> {
                 },
             )
             .await?;
-        self.shared.database.store.lookout().saw(newest);
+        self.shared
+            .database
+            .store
+            .rewind_detector()
+            .note_committed(newest);
         Ok(())
     }
 
@@ -298,10 +307,10 @@ impl Batch<'_> {
                 .ok_or(Failure::fatal("it now has another outcome"))
         };
         let result = prepared
-            .run(&mut cx, records.lend(Waits::Freely).await?)
+            .run(&mut cx, records.lend(WaitLimit::Unlimited).await?)
             .await
             .and_then(same);
-        let kept = records.take_back(result.is_ok()).await? == Fate::Kept;
+        let kept = records.take_back(result.is_ok()).await? == SavepointOutcome::Kept;
         Ok(result.and(
             kept.then_some(())
                 .ok_or(Failure::fatal("a statement failed")),

@@ -60,7 +60,7 @@ pub(super) fn account(
     let store = format!(
         "the store of `{}` at {}",
         shared.service.name,
-        shared.database.store.place().address
+        shared.database.store.location().address
     );
     let written = last.time;
     let mut account = match relation {

@@ -120,7 +120,7 @@ pub(super) async fn survey(
                     .store
                     .session()
                     .await?
-                    .known(&ids)
+                    .existing_rows(&ids)
                     .await?
                     .len()
                     < ids.len();
@@ -132,7 +132,7 @@ pub(super) async fn survey(
                     .store
                     .session()
                     .await?
-                    .known(&Vec::from_iter(rows.iter().map(|row| row.id)))
+                    .existing_rows(&Vec::from_iter(rows.iter().map(|row| row.id)))
                     .await?;
                 journalled.extend(known.iter().copied().filter(|_| !unsent.is_empty()));
                 for row in rows

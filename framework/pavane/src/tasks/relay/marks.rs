@@ -47,7 +47,7 @@ impl Marks {
             .lock()
             .marks
             .iter()
-            .map(|&(id, _)| id)
+            .map(|mark| mark.row)
             .collect()
     }
 
@@ -80,9 +80,9 @@ impl Shared {
         };
         let mut session = self.database.store.session().await?;
         // Rows commit out of order, so the witness alone does not show that all of these are still there.
-        let ids = Vec::from_iter(BTreeSet::from_iter(marks.iter().map(|&(id, _)| id)));
-        if self.database.store.overlaps() && session.known(&ids).await?.len() < ids.len() {
-            self.database.store.lookout().raise_alarm();
+        let ids = Vec::from_iter(BTreeSet::from_iter(marks.iter().map(|mark| mark.row)));
+        if self.database.store.overlaps() && session.existing_rows(&ids).await?.len() < ids.len() {
+            self.database.store.rewind_detector().report_missing_row();
         }
         let mut records = Records::new(session.begin().await?);
         records.load(vec![Identity::key(), Roster::key()]).await?;
@@ -96,7 +96,7 @@ impl Shared {
         // A newer position, written into a store that has gone back, would hide that it has. Its epoch may be the same.
         if records.epoch != epoch || self.database.verification.is_comparison_void() {
             return Err(
-                StoreError::Unavailable("the database has restarted or gone back".into()).into(),
+                StoreError::Unverified("the database has restarted or gone back".into()).into(),
             );
         }
         if records

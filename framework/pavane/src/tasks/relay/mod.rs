@@ -20,7 +20,9 @@ use crate::handles::watchers::Decided;
 use crate::record::key::Tag;
 use crate::record::{self, Row, SagaRecord};
 use crate::shared::Shared;
-use crate::store::{KeptSession, LogRow, READ_BYTES, Session, StoreError, StoreResult};
+use crate::store::{
+    Borrowed, CachedSession, OutboxRow, READ_BYTES, SentMark, Session, StoreError, StoreResult,
+};
 use crate::tasks::election::{self, Beat};
 use crate::tasks::journal::{self, Journal};
 
@@ -49,7 +51,7 @@ pub(crate) async fn run(shared: &Shared) {
                     .store
                     .session()
                     .await?
-                    .look(&[])
+                    .load_unlocked(&[])
                     .await?
                     .epoch,
             );
@@ -92,7 +94,7 @@ fn stop_if_damaged(error: Error) -> Error {
 }
 
 async fn pump(shared: &Shared, mut journal: Journal) -> Result<(), Error> {
-    let (mut session, mut checked, mut last) = (KeptSession::default(), Instant::now(), None);
+    let (mut session, mut checked, mut last) = (CachedSession::default(), Instant::now(), None);
     loop {
         // A snapshot has to know the lowest row that is unsent, which only the store does.
         let handed = shared
@@ -135,12 +137,12 @@ async fn pump(shared: &Shared, mut journal: Journal) -> Result<(), Error> {
 /// No connection outlasts a database's going back, so only a new one has to be checked.
 async fn connected<'s>(
     shared: &Shared,
-    session: &'s mut KeptSession,
+    session: &'s mut CachedSession,
     epoch: Option<i64>,
 ) -> StoreResult<&'s mut dyn Session> {
-    let (session, is_new) = session.get(&*shared.database.store).await?;
-    if is_new && Some(session.look(&[]).await?.epoch) != epoch {
-        return Err(StoreError::Unavailable(
+    let Borrowed { session, is_new } = session.get(&*shared.database.store).await?;
+    if is_new && Some(session.load_unlocked(&[]).await?.epoch) != epoch {
+        return Err(StoreError::Unverified(
             "the database has restarted or gone back".into(),
         ));
     }
@@ -148,7 +150,7 @@ async fn connected<'s>(
 }
 
 /// Selecting what is unsent, and not what lies above a cursor, finds a row that commits late.
-async fn read(shared: &Shared, session: &mut dyn Session) -> StoreResult<Vec<(LogRow, Row)>> {
+async fn read(shared: &Shared, session: &mut dyn Session) -> StoreResult<Vec<(OutboxRow, Row)>> {
     let rows = session.unsent(&shared.marks.ids(), BATCH).await?;
     if rows.len() == BATCH || rows.iter().map(|row| row.body.len()).sum::<usize>() >= READ_BYTES {
         shared.handover.miss();
@@ -161,15 +163,15 @@ async fn read(shared: &Shared, session: &mut dyn Session) -> StoreResult<Vec<(Lo
 async fn relay(
     shared: &Shared,
     journal: &mut Journal,
-    rows: Vec<(LogRow, Row)>,
+    rows: Vec<(OutboxRow, Row)>,
 ) -> Result<(), Error> {
     let (log, rows): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
     let ids = Vec::from_iter(log.iter().map(|row| row.id));
     shared
         .database
         .store
-        .lookout()
-        .saw(ids.iter().copied().max().unwrap_or_default());
+        .rewind_detector()
+        .note_committed(ids.iter().copied().max().unwrap_or_default());
     journal
         .add_rows(shared, log, rows.iter().any(|row| !row.redo.is_empty()))
         .await?;
@@ -182,7 +184,10 @@ async fn relay(
         None,
     )
     .await?;
-    let mark = |(id, row): (Version, &Row)| (id, if row.events.is_empty() { 1 } else { last });
+    let mark = |(id, row): (Version, &Row)| SentMark {
+        row: id,
+        sequence: if row.events.is_empty() { 1 } else { last },
+    };
     let marks = Vec::from_iter(ids.into_iter().zip(&rows).map(mark));
     journal.note_sent(&marks);
     shared.marks.add(marks, journal);
@@ -205,7 +210,7 @@ async fn announce(shared: &Shared, ids: &[Version], rows: &[Row]) {
         let mut parts = sagas.chunks(VERDICTS_PER_NOTE);
         shared
             .bus
-            .tell(record::encode(&Note::Journalled {
+            .broadcast(record::encode(&Note::Journalled {
                 rows: ids.into(),
                 verdicts: parts.next().unwrap_or_default().into(),
             }))
@@ -213,7 +218,7 @@ async fn announce(shared: &Shared, ids: &[Version], rows: &[Row]) {
         for part in parts {
             shared
                 .bus
-                .tell(record::encode(&Note::Journalled {
+                .broadcast(record::encode(&Note::Journalled {
                     rows: Vec::new(),
                     verdicts: part.into(),
                 }))

@@ -11,7 +11,7 @@ use pavane_protocol::{Envelope, Topic};
 use tokio::sync::Mutex;
 
 use crate::ErrorKind;
-use crate::bus::{Message, Refusal, Stream};
+use crate::bus::{Message, SendError, Stream};
 use crate::record::key::Key;
 use crate::shared::Shared;
 use crate::turn::input::{Act, Held, Input};
@@ -110,10 +110,10 @@ impl Unsent {
 async fn park_if_hopeless(
     shared: &Shared,
     event: &Envelope,
-    refusal: Refusal,
+    refusal: SendError,
 ) -> Result<(), Error> {
     let error = format!("`{}` cannot be published: {refusal}", event.payload.name);
-    if !matches!(refusal, Refusal::TooLarge(_) | Refusal::Denied(_)) {
+    if !matches!(refusal, SendError::TooLarge(_) | SendError::Denied(_)) {
         return Err(Error::new(ErrorKind::BrokerUnavailable, error));
     }
     // Parking publishes a notice, so parking that notice would never end. Nor can a store that is catching up park.

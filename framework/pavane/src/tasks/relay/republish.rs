@@ -7,6 +7,7 @@ use super::publish::publish;
 use crate::Error;
 use crate::record::{self, Row};
 use crate::shared::Shared;
+use crate::store::SentMark;
 use crate::tasks::audit::Writes;
 
 /// Publishes the events of these rows, and marks the rows.
@@ -29,7 +30,16 @@ pub(crate) async fn republish(shared: &Shared, mut ids: &[Version]) -> Result<()
         )
         .await?;
         writes
-            .mark(shared, found.iter().map(|row| (row.id, last)).collect())
+            .mark(
+                shared,
+                found
+                    .iter()
+                    .map(|row| SentMark {
+                        row: row.id,
+                        sequence: last,
+                    })
+                    .collect(),
+            )
             .await?;
     }
     Ok(())

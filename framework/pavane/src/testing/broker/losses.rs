@@ -6,7 +6,7 @@ use pavane_protocol::{Name, Timestamp};
 use tokio::time::Instant;
 
 use super::{Broker, Follower, Log, State};
-use crate::bus::{Retention, Stored};
+use crate::bus::{Retention, StoredMessage};
 use crate::testing::world::World;
 
 /// The outbox retention, less what the clocks may differ by.
@@ -24,7 +24,7 @@ pub(crate) enum Removal {
 }
 
 impl State {
-    fn note_lost(&mut self, lost: impl IntoIterator<Item = Stored>, now: Timestamp) {
+    fn note_lost(&mut self, lost: impl IntoIterator<Item = StoredMessage>, now: Timestamp) {
         for event in lost.into_iter().filter_map(|stored| stored.event().ok()) {
             let removal = if now.since(event.time) < REPAIRABLE_FOR {
                 Removal::Repairable
@@ -38,7 +38,7 @@ impl State {
 
 impl Log {
     /// Consumers keep their places, and so skip the messages that come to have the same sequences.
-    fn lose_tail(&mut self, world: &World) -> Vec<Stored> {
+    fn lose_tail(&mut self, world: &World) -> Vec<StoredMessage> {
         self.last -= world.below(self.last.min(TAIL) + 1);
         self.damaged.split_off(&(self.last + 1));
         self.ids.retain(|_, sequence| *sequence <= self.last);

@@ -10,8 +10,8 @@ use pavane_protocol::Topic;
 
 use super::Flaw;
 use crate::bus::{
-    Ack, Bus, BusResult, ConsumerState, Feed, Message, Refusal, Reply, Start, Stored, Stream,
-    StreamState, Subscription,
+    Ack, Bus, BusResult, ConsumerState, Feed, Message, PeerMessage, PeerReply, SendError, Start,
+    StoredMessage, Stream, StreamState, Subscription,
 };
 
 pub(super) fn wrap(inner: Arc<dyn Bus>, flaw: Flaw) -> Arc<dyn Bus> {
@@ -33,7 +33,12 @@ impl Bus for FlawedBus {
         Ok(state)
     }
 
-    async fn find(&self, stream: &Stream, start: Start, filter: &str) -> BusResult<Option<Stored>> {
+    async fn find(
+        &self,
+        stream: &Stream,
+        start: Start,
+        filter: &str,
+    ) -> BusResult<Option<StoredMessage>> {
         // Such a request would also bring back what a follower had left out.
         let hides_requests = matches!(self.flaw, Flaw::DamageIgnored | Flaw::TrustsFollowers);
         if hides_requests && filter.ends_with(Topic::Notice("missing").filter().as_str()) {
@@ -85,7 +90,7 @@ impl Bus for FlawedBus {
         self.inner.prepare(stream).await
     }
 
-    async fn publish(&self, messages: Vec<Message>) -> Result<u64, Refusal> {
+    async fn publish(&self, messages: Vec<Message>) -> Result<u64, SendError> {
         self.inner.publish(messages).await
     }
 
@@ -101,7 +106,7 @@ impl Bus for FlawedBus {
         self.inner.first_hole(state).await
     }
 
-    async fn get(&self, stream: &Stream, sequence: u64) -> BusResult<Option<Stored>> {
+    async fn get(&self, stream: &Stream, sequence: u64) -> BusResult<Option<StoredMessage>> {
         self.inner.get(stream, sequence).await
     }
 
@@ -126,15 +131,15 @@ impl Bus for FlawedBus {
         self.inner.acknowledge(receipts, ack).await;
     }
 
-    async fn tell(&self, note: Bytes) {
-        self.inner.tell(note).await;
+    async fn broadcast(&self, note: Bytes) {
+        self.inner.broadcast(note).await;
     }
 
-    async fn ask(&self, question: Bytes) -> BusResult<Reply> {
+    async fn ask(&self, question: Bytes) -> BusResult<PeerReply> {
         self.inner.ask(question).await
     }
 
-    async fn listen(&self) -> BusResult<BoxStream<'static, (Bytes, Option<Subject>)>> {
+    async fn listen(&self) -> BusResult<BoxStream<'static, PeerMessage>> {
         self.inner.listen().await
     }
 
@@ -155,7 +160,7 @@ struct AcksAtOnce {
 
 #[async_trait]
 impl Feed for AcksAtOnce {
-    async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<Stored>> {
+    async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<StoredMessage>> {
         let batch = self.feed.next(ask_for_more).await?;
         if !batch.is_empty() {
             let receipts = batch

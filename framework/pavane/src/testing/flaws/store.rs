@@ -1,6 +1,7 @@
 //! The flaws that a store can have: it forgets records, changes them, or says what is not so.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -84,13 +85,13 @@ impl StoreHooks for FlawedStore {
         }
     }
 
-    fn after_unsent_range(&self, range: &mut Option<(Version, Version)>) {
+    fn after_unsent_range(&self, range: &mut Option<RangeInclusive<Version>>) {
         if self.flaw == Flaw::JournalNotAwaited {
             *range = None;
         }
     }
 
-    fn after_sent_range(&self, range: &mut Option<(Version, Version)>) {
+    fn after_sent_range(&self, range: &mut Option<RangeInclusive<Version>>) {
         if self.flaw == Flaw::NoRepair {
             *range = None;
         }
@@ -115,7 +116,7 @@ impl FlawedStore {
     fn hide_lost_commits(&self, loaded: &mut Loaded) {
         let mut cache = self.cache.lock();
         if loaded.epoch == WENT_BACK {
-            self.store.lookout().reset();
+            self.store.rewind_detector().reset();
             loaded.epoch = cache.epoch;
         }
         cache.epoch = loaded.epoch;

@@ -10,7 +10,7 @@ use crate::Error;
 use crate::record::key::{Key, Tag};
 use crate::record::{self, Row, SagaRecord, Work};
 use crate::shared::Shared;
-use crate::store::{Direction, Record, StoreError};
+use crate::store::{Direction, MarkedRow, Record, StoreError};
 
 const MOST_ROWS: usize = 256;
 
@@ -61,7 +61,11 @@ impl Page {
             rest: None,
         };
         let mut events = 0;
-        for (log, mark) in found {
+        for MarkedRow {
+            row: log,
+            sequence: mark,
+        } in found
+        {
             match record::unpack::<Row>(log.id, &log.body) {
                 Ok(row) => {
                     events += row.events.len();
@@ -80,8 +84,8 @@ impl Page {
                 Err(error) => return Err(error.into()),
             }
             let rest = match direction {
-                Direction::Up => Version(log.id.0 + 1)..=*ids.end(),
-                Direction::Down => *ids.start()..=Version(log.id.0 - 1),
+                Direction::OldestFirst => Version(log.id.0 + 1)..=*ids.end(),
+                Direction::NewestFirst => *ids.start()..=Version(log.id.0 - 1),
             };
             page.rest = Some(rest).filter(|rest| !rest.is_empty());
             if events >= size(shared) {

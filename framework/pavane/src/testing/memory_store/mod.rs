@@ -15,13 +15,14 @@ use pavane_protocol::{Timestamp, Version};
 use self::locks::{Lock, Locks};
 pub(crate) use self::tables::Tables;
 use self::tx::MemoryTx;
-use super::{
-    Changes, Clock, Isolation, Loaded, LogRow, Lookout, Place, Record, Session, Shift, Sighting,
-    Store, StoreError, StoreResult, Tx,
+use crate::store::Database;
+use crate::store::Key;
+use crate::store::Sql;
+use crate::store::{
+    Changes, Clock, ClockOffset, Direction, DueRecord, Isolation, Loaded, Location, MarkedRow,
+    OutboxObservation, OutboxRow, Record, RewindDetector, Schedule, Session, Store, StoreError,
+    StoreResult, Tx,
 };
-use crate::Sql;
-use crate::handler::spec::Database;
-use crate::record::key::Key;
 use crate::testing::world::{Server, Site};
 
 /// Is shown the tables after each commit.
@@ -31,7 +32,7 @@ type Observer = Box<dyn Fn(&Tables) + Send + Sync>;
 #[derive(Default)]
 pub(crate) struct Disk {
     pub tables: Mutex<Tables>,
-    pub shift: Shift,
+    pub shift: ClockOffset,
     pub server: Mutex<ServerState>,
     pub observer: Option<Observer>,
     /// Whether transactions run side by side, under row locks. If not, each takes `writer`.
@@ -44,7 +45,7 @@ pub(crate) struct Disk {
 pub(crate) struct ServerState {
     address: String,
     epoch: i64,
-    /// How far its clock is ahead. Unlike a [`Shift`], a replica can notice this.
+    /// How far its clock is ahead. Unlike a [`ClockOffset`], a replica can notice this.
     pub clock_error: Duration,
     /// Rises each time that it drops its connections.
     restarts: u64,
@@ -93,16 +94,16 @@ impl Disk {
 pub(crate) struct MemoryStore {
     disk: Arc<Disk>,
     site: Arc<Site>,
-    place: Arc<Place>,
+    location: Arc<Location>,
     clock: Arc<Clock>,
-    lookout: Arc<Lookout>,
+    rewind_detector: Arc<RewindDetector>,
 }
 
 impl MemoryStore {
     pub fn new(disk: Arc<Disk>, site: Arc<Site>) -> Self {
-        let place = {
+        let location = {
             let ServerState { address, epoch, .. } = &*disk.server.lock();
-            Place {
+            Location {
                 address: address.clone(),
                 fingerprint: format!("{address}/{epoch}"),
             }
@@ -110,9 +111,9 @@ impl MemoryStore {
         Self {
             disk,
             site,
-            place: place.into(),
+            location: location.into(),
             clock: Arc::default(),
-            lookout: Arc::default(),
+            rewind_detector: Arc::default(),
         }
     }
 
@@ -136,8 +137,8 @@ impl MemoryStore {
             now: self.now(),
             last_row,
             is_serial: !self.disk.overlaps,
-            epoch: self.lookout.judge(
-                Sighting {
+            epoch: self.rewind_detector.judge(
+                OutboxObservation {
                     witness: Some(witness),
                     nearest,
                     last_row,
@@ -169,11 +170,18 @@ impl MemorySession {
     }
 
     async fn reach(&self) -> StoreResult<()> {
-        if self.store.site.reach(Server::Store).await {
-            self.check_open()
-        } else {
-            Err(connection_lost())
+        let site = &self.store.site;
+        site.pass().await;
+
+        let began = tokio::time::Instant::now();
+        if site.is_through(Server::Store).await {
+            return self.check_open();
         }
+        // This stands in for the watchdog of a real connection.
+        if began.elapsed() >= crate::store::ANSWER_TIMEOUT {
+            return Err(StoreError::TimedOut("the connection was lost".into()));
+        }
+        Err(connection_lost())
     }
 
     async fn read<T>(&self, read: impl FnOnce(&mut Tables) -> T) -> StoreResult<T> {
@@ -188,7 +196,7 @@ impl Store for MemoryStore {
         None
     }
 
-    fn shift(&self) -> &Shift {
+    fn clock_offset(&self) -> &ClockOffset {
         &self.disk.shift
     }
 
@@ -196,12 +204,12 @@ impl Store for MemoryStore {
         &self.clock
     }
 
-    fn lookout(&self) -> &Lookout {
-        &self.lookout
+    fn rewind_detector(&self) -> &RewindDetector {
+        &self.rewind_detector
     }
 
-    fn place(&self) -> Place {
-        Place::clone(&self.place)
+    fn location(&self) -> Location {
+        Location::clone(&self.location)
     }
 
     fn overlaps(&self) -> bool {
@@ -228,10 +236,10 @@ impl Session for MemorySession {
         Ok(Box::new(MemoryTx::begin(self.clone()).await?))
     }
 
-    async fn look(&mut self, keys: &[Key]) -> StoreResult<Loaded> {
+    async fn load_unlocked(&mut self, keys: &[Key]) -> StoreResult<Loaded> {
         self.read(|tables| {
             self.store
-                .select(tables, keys, self.store.lookout.witness())
+                .select(tables, keys, self.store.rewind_detector.witness())
         })
         .await
     }
@@ -269,22 +277,23 @@ impl Session for MemorySession {
             .await
     }
 
-    async fn due(&mut self, limit: usize) -> StoreResult<(Timestamp, Vec<(Key, Timestamp)>)> {
-        self.read(|tables| {
-            (
-                self.store.now(),
-                tables
-                    .due
-                    .iter()
-                    .take(limit)
-                    .map(|(due, key)| (key.clone(), *due))
-                    .collect(),
-            )
+    async fn due(&mut self, limit: usize) -> StoreResult<Schedule> {
+        self.read(|tables| Schedule {
+            now: self.store.now(),
+            records: tables
+                .due
+                .iter()
+                .take(limit)
+                .map(|(due, key)| DueRecord {
+                    key: key.clone(),
+                    due: *due,
+                })
+                .collect(),
         })
         .await
     }
 
-    async fn unsent(&mut self, skip: &[Version], limit: usize) -> StoreResult<Vec<LogRow>> {
+    async fn unsent(&mut self, skip: &[Version], limit: usize) -> StoreResult<Vec<OutboxRow>> {
         self.read(|tables| {
             tables
                 .unsent
@@ -297,25 +306,22 @@ impl Session for MemorySession {
         .await
     }
 
-    async fn unsent_range(&mut self) -> StoreResult<Option<(Version, Version)>> {
-        self.read(|tables| {
-            tables
-                .unsent
-                .first()
-                .copied()
-                .zip(tables.unsent.last().copied())
-        })
-        .await
+    async fn unsent_range(&mut self) -> StoreResult<Option<std::ops::RangeInclusive<Version>>> {
+        self.read(|tables| Some(*tables.unsent.first()?..=*tables.unsent.last()?))
+            .await
     }
 
-    async fn sent_range(&mut self, sequence: u64) -> StoreResult<Option<(Version, Version)>> {
+    async fn sent_range(
+        &mut self,
+        sequence: u64,
+    ) -> StoreResult<Option<std::ops::RangeInclusive<Version>>> {
         self.read(|tables| {
             let ids = tables
                 .log
                 .iter()
                 .filter(|(_, (sent, _))| *sent > sequence)
                 .map(|(id, _)| *id);
-            ids.clone().min().zip(ids.max())
+            Some(ids.clone().min()?..=ids.max()?)
         })
         .await
     }
@@ -324,29 +330,34 @@ impl Session for MemorySession {
         &mut self,
         sequence: u64,
         ids: std::ops::RangeInclusive<Version>,
-        direction: super::Direction,
+        direction: Direction,
         limit: usize,
-    ) -> StoreResult<Vec<(LogRow, u64)>> {
+    ) -> StoreResult<Vec<MarkedRow>> {
         self.read(|tables| {
             let marked = tables
                 .log
                 .iter()
                 .filter(|(id, (sent, _))| *sent > sequence && ids.contains(id));
-            let rows = marked.filter_map(|(id, (sent, _))| Some((tables.row(id)?, *sent)));
+            let rows = marked.filter_map(|(id, (sent, _))| {
+                Some(MarkedRow {
+                    row: tables.row(id)?,
+                    sequence: *sent,
+                })
+            });
             match direction {
-                super::Direction::Up => rows.take(limit).collect(),
-                super::Direction::Down => rows.rev().take(limit).collect(),
+                Direction::OldestFirst => rows.take(limit).collect(),
+                Direction::NewestFirst => rows.rev().take(limit).collect(),
             }
         })
         .await
     }
 
-    async fn rows(&mut self, ids: &[Version]) -> StoreResult<Vec<LogRow>> {
+    async fn rows(&mut self, ids: &[Version]) -> StoreResult<Vec<OutboxRow>> {
         self.read(|tables| ids.iter().filter_map(|id| tables.row(id)).collect())
             .await
     }
 
-    async fn known(&mut self, ids: &[Version]) -> StoreResult<Vec<Version>> {
+    async fn existing_rows(&mut self, ids: &[Version]) -> StoreResult<Vec<Version>> {
         self.read(|tables| {
             BTreeSet::from_iter(ids.iter().copied().filter(|id| tables.log.contains_key(id)))
                 .into_iter()
@@ -367,16 +378,48 @@ impl Session for MemorySession {
         .await
     }
 
-    async fn was_committed(&mut self, row: &LogRow) -> StoreResult<bool> {
+    async fn was_committed(&mut self, row: &OutboxRow) -> StoreResult<bool> {
         if self.store.disk.overlaps {
             self.store
                 .disk
                 .locks
                 .begin()
-                .acquire(Lock::LogRow(row.id))
+                .acquire(Lock::OutboxRow(row.id))
                 .await?;
         }
         self.read(|tables| tables.row(&row.id).as_ref() == Some(row))
             .await
+    }
+}
+
+#[cfg(all(test, feature = "postgres"))]
+mod tests {
+    use super::*;
+    use crate::store::suite::{overlapping_suite, suite};
+    use crate::testing::world::World;
+
+    #[tokio::test]
+    async fn in_memory() {
+        let site = Arc::new(Site {
+            world: World::new(0, None),
+            killed: Default::default(),
+        });
+        suite(Arc::new(MemoryStore::new(Arc::default(), site)))
+            .await
+            .unwrap();
+    }
+
+    #[tokio::test]
+    async fn in_memory_with_row_locks() {
+        let site = Arc::new(Site {
+            world: World::new(0, None),
+            killed: Default::default(),
+        });
+        let store = Arc::new(MemoryStore::new(
+            Arc::new(Disk::new("here".into(), true)),
+            site,
+        ));
+        suite(store.clone()).await.unwrap();
+        overlapping_suite(store).await;
     }
 }

@@ -7,7 +7,7 @@ use crate::ErrorKind;
 
 /// Why a message was not taken.
 #[derive(Clone, Debug, thiserror::Error)]
-pub(crate) enum Refusal {
+pub(crate) enum SendError {
     /// This message will never fit.
     #[error("{0}")]
     TooLarge(String),
@@ -16,7 +16,7 @@ pub(crate) enum Refusal {
     Denied(String),
     /// The user may not subscribe to its replies, as the server said in these words.
     #[error("this NATS user gets no replies ({0}): let it subscribe to `_INBOX.<service>.>`")]
-    Deaf(String),
+    RepliesDenied(String),
     /// The stream or its account has no room.
     #[error("{0}")]
     Full(String),
@@ -24,7 +24,7 @@ pub(crate) enum Refusal {
     Other(String),
 }
 
-impl Refusal {
+impl SendError {
     /// Sorts a stream's answer to a message.
     pub(super) fn of(stream: &str, error: &jetstream::Error) -> Self {
         let text = error.to_string();
@@ -50,7 +50,7 @@ impl Refusal {
     pub fn into_error(self, attempt: &str) -> Error {
         let text = format!("{attempt}: {self}");
         match self {
-            Self::Denied(_) | Self::Deaf(_) | Self::Full(_) => {
+            Self::Denied(_) | Self::RepliesDenied(_) | Self::Full(_) => {
                 Error::new(ErrorKind::UnsuitableServer, text)
             }
             Self::TooLarge(_) | Self::Other(_) => Error::new(ErrorKind::BrokerRefused, text),

@@ -9,8 +9,8 @@ use pavane_protocol::Version;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use crate::record::key::Key;
-use crate::store::{LOCK_TIMEOUT, STALLED_TURN, StoreError, StoreResult};
+use crate::store::Key;
+use crate::store::{LOCK_TIMEOUT, STALLED_TURN_TIMEOUT, StoreError, StoreResult};
 
 const DEADLOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -18,7 +18,7 @@ const DEADLOCK_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Lock {
     Record(Key),
-    LogRow(Version),
+    OutboxRow(Version),
 }
 
 #[derive(Default)]
@@ -46,7 +46,7 @@ impl State {
     }
 
     fn is_stalled(&self, id: u64) -> bool {
-        matches!(self.transactions.get(&id), Some(Activity::IdleSince(since)) if since.elapsed() > STALLED_TURN)
+        matches!(self.transactions.get(&id), Some(Activity::IdleSince(since)) if since.elapsed() > STALLED_TURN_TIMEOUT)
     }
 
     fn is_deadlocked(&self, id: u64) -> bool {
@@ -172,7 +172,7 @@ mod tests {
     use super::*;
 
     fn row(id: u64) -> Lock {
-        Lock::LogRow(Version(id))
+        Lock::OutboxRow(Version(id))
     }
 
     #[tokio::test(start_paused = true)]
@@ -201,7 +201,7 @@ mod tests {
             locks.begin().acquire(row(1)).await,
             Err(StoreError::Conflict(_))
         ));
-        tokio::time::sleep(STALLED_TURN).await;
+        tokio::time::sleep(STALLED_TURN_TIMEOUT).await;
         locks.begin().acquire(row(1)).await.unwrap();
         assert!(matches!(stalled.check(), Err(StoreError::Unavailable(_))));
     }

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use pavane_protocol::{Timestamp, Version};
 
-use crate::record::key::Key;
-use crate::store::{Changes, LogRow, Record};
+use crate::store::Key;
+use crate::store::{Changes, OutboxRow, Record};
 
 /// What survives a replica's crash. A clone is a backup.
 #[derive(Clone, Default)]
@@ -25,8 +25,8 @@ impl Tables {
             .collect()
     }
 
-    pub(super) fn row(&self, id: &Version) -> Option<LogRow> {
-        self.log.get(id).map(|(_, body)| LogRow {
+    pub(super) fn row(&self, id: &Version) -> Option<OutboxRow> {
+        self.log.get(id).map(|(_, body)| OutboxRow {
             id: *id,
             body: body.clone(),
         })
@@ -39,7 +39,7 @@ impl Tables {
             .unwrap_or_default()
     }
 
-    pub fn unsent_rows(&self) -> impl Iterator<Item = LogRow> {
+    pub fn unsent_rows(&self) -> impl Iterator<Item = OutboxRow> {
         self.unsent.iter().filter_map(|id| self.row(id))
     }
 
@@ -64,11 +64,11 @@ impl Tables {
         for key in &changes.deletes {
             self.remove(key);
         }
-        for LogRow { id, body } in changes.rows {
+        for OutboxRow { id, body } in changes.rows {
             self.log.insert(id, (0, body));
             self.unsent.insert(id);
         }
-        for (id, sequence) in changes.marks {
+        for crate::store::SentMark { row: id, sequence } in changes.marks {
             self.unsent.remove(&id);
             self.log.entry(id).and_modify(|(sent, _)| *sent = sequence);
         }

@@ -12,22 +12,26 @@ const LONGEST_IDLE: Duration = Duration::from_millis(100);
 const LONGEST_KEPT: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
-pub(crate) struct KeptSession(Option<(Box<dyn Session>, Instant)>);
+pub(crate) struct CachedSession(Option<(Box<dyn Session>, Instant)>);
 
-impl KeptSession {
+pub(crate) struct Borrowed<'s> {
+    pub session: &'s mut dyn Session,
+    pub is_new: bool,
+}
+
+impl CachedSession {
     /// The session, and whether it was opened just now.
-    pub async fn get(&mut self, store: &dyn Store) -> StoreResult<(&mut dyn Session, bool)> {
+    pub async fn get(&mut self, store: &dyn Store) -> StoreResult<Borrowed<'_>> {
         self.0.take_if(|(_, since)| since.elapsed() >= LONGEST_KEPT);
         let is_new = self.0.is_none();
         let (session, _) = match &mut self.0 {
             Some(kept) => kept,
             none => none.insert((store.session().await?, Instant::now())),
         };
-        Ok((session.as_mut(), is_new))
-    }
-
-    pub fn is_open(&self) -> bool {
-        self.0.is_some()
+        Ok(Borrowed {
+            session: session.as_mut(),
+            is_new,
+        })
     }
 
     pub fn release(&mut self) {

@@ -12,13 +12,12 @@ use pavane_protocol::Name;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::reader::Reader;
-use super::{
-    Ack, Bus, BusResult, ConsumerState, Feed, Message, Refusal, Reply, Start, Stored, Stream,
-    StreamState, Subscription,
-};
 use crate::Error;
 use crate::ErrorKind;
+use crate::bus::{
+    Ack, Bus, BusResult, ConsumerState, Feed, Message, PeerMessage, PeerReply, Reader, SendError,
+    Start, StoredMessage, Stream, StreamState, Subscription,
+};
 use crate::testing::broker::{Broker, Follower, Listener, State};
 use crate::testing::world::{Mishap, Server, Site};
 
@@ -86,7 +85,7 @@ impl Bus for MemoryBus {
             .await
     }
 
-    async fn publish(&self, messages: Vec<Message>) -> Result<u64, Refusal> {
+    async fn publish(&self, messages: Vec<Message>) -> Result<u64, SendError> {
         let world = &self.site.world;
         // The one whose answer is lost may be lost itself, which does not stop those behind it.
         let unanswered = world
@@ -96,7 +95,7 @@ impl Bus for MemoryBus {
         let mut is_refused = false;
         for (at, message) in (0..).zip(messages) {
             if !self.site.reach(Server::Broker).await {
-                return Err(Refusal::Other(unreachable().to_string()));
+                return Err(SendError::Other(unreachable().to_string()));
             }
             if self.broker.state.lock().is_full
                 && message.subject.starts_with(Broker::NAMESPACE)
@@ -109,10 +108,10 @@ impl Bus for MemoryBus {
         }
         self.site.pass().await;
         if is_refused {
-            return Err(Refusal::Full("the stream is full".into()));
+            return Err(SendError::Full("the stream is full".into()));
         }
         unanswered.map_or(Ok(highest), |_| {
-            Err(Refusal::Other("an answer was lost".into()))
+            Err(SendError::Other("an answer was lost".into()))
         })
     }
 
@@ -162,12 +161,17 @@ impl Bus for MemoryBus {
         .await
     }
 
-    async fn get(&self, stream: &Stream, sequence: u64) -> BusResult<Option<Stored>> {
+    async fn get(&self, stream: &Stream, sequence: u64) -> BusResult<Option<StoredMessage>> {
         self.request(|state| Ok(state.stream(&self.name(stream))?.get(sequence).cloned()))
             .await
     }
 
-    async fn find(&self, stream: &Stream, start: Start, filter: &str) -> BusResult<Option<Stored>> {
+    async fn find(
+        &self,
+        stream: &Stream,
+        start: Start,
+        filter: &str,
+    ) -> BusResult<Option<StoredMessage>> {
         let filters = [filter.to_owned()];
         self.request(|state| {
             let log = state.stream(&self.name(stream))?;
@@ -264,16 +268,16 @@ impl Bus for MemoryBus {
             .for_each(|receipt| self.broker.acknowledge(receipt, ack));
     }
 
-    async fn tell(&self, note: Bytes) {
+    async fn broadcast(&self, note: Bytes) {
         let is_heard =
             !self.site.killed.is_cancelled() && self.site.outage(Server::Broker).is_none();
         if is_heard && !self.site.world.strikes(Mishap::AnswerLost) {
             self.peers(&self.broker.state.lock())
-                .for_each(|peer| _ = peer.inbox.send((note.clone(), None)));
+                .for_each(|peer| _ = peer.inbox.send(PeerMessage::Note(note.clone())));
         }
     }
 
-    async fn ask(&self, question: Bytes) -> BusResult<Reply> {
+    async fn ask(&self, question: Bytes) -> BusResult<PeerReply> {
         if !self.site.is_through(Server::Broker).await {
             return Err(unreachable());
         }
@@ -285,13 +289,16 @@ impl Bus for MemoryBus {
                 .peers(&state)
                 .filter(|peer| {
                     peer.inbox
-                        .send((question.clone(), Some(address.clone())))
+                        .send(PeerMessage::Question {
+                            body: question.clone(),
+                            reply_to: address.clone(),
+                        })
                         .is_ok()
                 })
                 .count()
                 == 0
             {
-                return Ok(Reply::Nobody);
+                return Ok(PeerReply::Nobody);
             }
             state.askers.push(Some(sender));
         }
@@ -299,10 +306,10 @@ impl Bus for MemoryBus {
             .await
             .ok()
             .and_then(Result::ok)
-            .map_or(Reply::Silence, Reply::Answer))
+            .map_or(PeerReply::Silence, PeerReply::Answer))
     }
 
-    async fn listen(&self) -> BusResult<BoxStream<'static, (Bytes, Option<Subject>)>> {
+    async fn listen(&self) -> BusResult<BoxStream<'static, PeerMessage>> {
         let (inbox, mut messages) = mpsc::unbounded_channel();
         let listeners = &mut self.broker.state.lock().listeners;
         listeners.retain(|listener| !listener.site.killed.is_cancelled());
@@ -346,7 +353,7 @@ struct MemoryFeed {
 }
 
 impl MemoryFeed {
-    fn take(&mut self) -> BusResult<Vec<Stored>> {
+    fn take(&mut self) -> BusResult<Vec<StoredMessage>> {
         let mut state = self.bus.broker.state.lock();
         if state.life != self.life {
             return Err(Error::new(
@@ -381,7 +388,7 @@ impl MemoryFeed {
 
 #[async_trait]
 impl Feed for MemoryFeed {
-    async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<Stored>> {
+    async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<StoredMessage>> {
         let (broker, expiry) = (
             self.bus.broker.clone(),
             Instant::now() + Duration::from_secs(1),
@@ -403,5 +410,79 @@ impl Feed for MemoryFeed {
 
     fn is_at_end(&self) -> bool {
         self.is_at_end
+    }
+}
+
+#[cfg(test)]
+mod tests {
+
+    use super::*;
+    use crate::testing::world::World;
+
+    /// A stream of ten messages, of which the even ones are on `pavane.even`. One node has only the first three.
+    fn bus_with_a_follower(seed: u64) -> MemoryBus {
+        let world = World::new(seed, None);
+        let broker = Broker::new(world.clone());
+        for number in 1..=10 {
+            let subject = if number % 2 == 0 {
+                "pavane.even"
+            } else {
+                "pavane.odd"
+            };
+            broker.publish(
+                Message::plain(subject.into(), number, Default::default()),
+                false,
+            );
+        }
+        let follower = Follower {
+            last: 3,
+            catches_up: Instant::now() + Duration::from_secs(3600),
+        };
+        broker.state.lock().stream(Broker::EVENTS).unwrap().follower = Some(follower);
+        MemoryBus {
+            broker,
+            site: Arc::new(Site {
+                world,
+                killed: Default::default(),
+            }),
+            service: "reader".into(),
+        }
+    }
+
+    async fn sequences(mut feed: Box<dyn Feed>) -> Vec<u64> {
+        let mut sequences = Vec::new();
+        while !feed.is_at_end() {
+            sequences.extend(
+                feed.next(true)
+                    .await
+                    .unwrap()
+                    .iter()
+                    .map(|stored| stored.sequence),
+            );
+        }
+        sequences
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_reader_that_lands_on_a_follower_still_reaches_the_leaders_end() {
+        let even = ["pavane.even".to_owned()];
+        let mut cut_short = 0;
+        for seed in 0..20 {
+            let bus = bus_with_a_follower(seed);
+            let copy = bus.read_any_copy(&Stream::Events, 0, &even).await.unwrap();
+            cut_short += usize::from(sequences(copy).await == [2]);
+
+            let filtered = bus
+                .read(&Stream::Events, Start::Sequence(1), &even)
+                .await
+                .unwrap();
+            assert_eq!(sequences(filtered).await, [2, 4, 6, 8, 10]);
+            let past_the_follower = bus
+                .read(&Stream::Events, Start::Sequence(8), &[])
+                .await
+                .unwrap();
+            assert_eq!(sequences(past_the_follower).await, [8, 9, 10]);
+        }
+        assert!(cut_short > 0, "no reader landed on the follower");
     }
 }

@@ -9,10 +9,11 @@ use tokio::time::sleep;
 
 use super::locks::{Holder, Lock};
 use super::{MemorySession, connection_lost};
-use crate::Sql;
-use crate::record::key::Key;
+use crate::store::Key;
+use crate::store::Sql;
 use crate::store::{
-    Changes, Fate, HURRIED_LOCK_TIMEOUT, IfLocked, Loaded, StoreError, StoreResult, Tx, Waits,
+    Changes, IfLocked, Loaded, SHORT_LOCK_TIMEOUT, SavepointOutcome, StoreError, StoreResult, Tx,
+    WaitLimit,
 };
 use crate::testing::world::Mishap;
 
@@ -40,7 +41,7 @@ impl MemoryTx {
             }
         };
         Ok(Self {
-            witness: session.store.lookout.witness(),
+            witness: session.store.rewind_detector.witness(),
             session,
             changes: Vec::new(),
             guard,
@@ -67,7 +68,7 @@ impl MemoryTx {
         let tables = self.session.store.disk.tables.lock();
         match lock {
             Lock::Record(key) => tables.records.contains_key(key),
-            Lock::LogRow(id) => tables.log.contains_key(id),
+            Lock::OutboxRow(id) => tables.log.contains_key(id),
         }
     }
 
@@ -114,7 +115,7 @@ impl MemoryTx {
             .chain(&changes.absent);
         let mut locks = Vec::from_iter(keys.cloned().map(Lock::Record));
         locks.sort();
-        locks.extend(changes.rows.iter().map(|row| Lock::LogRow(row.id)));
+        locks.extend(changes.rows.iter().map(|row| Lock::OutboxRow(row.id)));
         for lock in locks {
             if !self.exists(&lock) {
                 holder.acquire(lock.clone()).await?;
@@ -162,9 +163,9 @@ impl Tx for MemoryTx {
         })
     }
 
-    async fn hurry(&mut self) -> StoreResult<()> {
+    async fn shorten_lock_timeout(&mut self) -> StoreResult<()> {
         if let Guard::Rows(holder) = &mut self.guard {
-            holder.lock_timeout = HURRIED_LOCK_TIMEOUT;
+            holder.lock_timeout = SHORT_LOCK_TIMEOUT;
         }
         Ok(())
     }
@@ -178,12 +179,20 @@ impl Tx for MemoryTx {
         Ok(())
     }
 
-    async fn lend(&mut self, _: Waits) -> StoreResult<Option<Sql<'_>>> {
+    async fn begin_savepoint(&mut self, _: WaitLimit) -> StoreResult<Option<Sql<'_>>> {
         Ok(None)
     }
 
-    async fn take_back(&mut self, keep: bool) -> StoreResult<Fate> {
-        Ok(if keep { Fate::Kept } else { Fate::Dropped })
+    async fn end_savepoint(
+        &mut self,
+        end: crate::store::SavepointEnd,
+    ) -> StoreResult<SavepointOutcome> {
+        let keep = end == crate::store::SavepointEnd::Keep;
+        Ok(if keep {
+            SavepointOutcome::Kept
+        } else {
+            SavepointOutcome::RolledBack
+        })
     }
 
     async fn commit(self: Box<Self>) -> StoreResult<()> {

@@ -11,13 +11,13 @@ use pavane_protocol::Version;
 pub(crate) const WENT_BACK: i64 = i64::MIN;
 
 #[derive(Default)]
-pub(crate) struct Lookout {
+pub(crate) struct RewindDetector {
     witness: AtomicU64,
     went_back: AtomicBool,
 }
 
 /// What a read found in the log.
-pub(crate) struct Sighting {
+pub(crate) struct OutboxObservation {
     /// The witness as it was before the transaction began. A caller's transaction may be older, and so has none.
     pub witness: Option<Version>,
     /// The highest row that is not above the witness, or 0.
@@ -25,25 +25,25 @@ pub(crate) struct Sighting {
     pub last_row: Version,
 }
 
-impl Lookout {
+impl RewindDetector {
     pub fn witness(&self) -> Version {
         Version(self.witness.load(Ordering::SeqCst))
     }
 
     /// Takes note of a row that is committed.
-    pub fn saw(&self, row: Version) {
+    pub fn note_committed(&self, row: Version) {
         self.witness.fetch_max(row.0, Ordering::SeqCst);
     }
 
     /// The database's own `epoch`, unless the store has gone back.
-    pub fn judge(&self, sighting: Sighting, epoch: i64) -> i64 {
-        if let Some(witness) = sighting.witness {
+    pub fn judge(&self, observation: OutboxObservation, epoch: i64) -> i64 {
+        if let Some(witness) = observation.witness {
             // Pruning takes the oldest rows, and leaves the newest.
-            let is_pruned = sighting.nearest == Version(0) && sighting.last_row > witness;
-            if sighting.nearest != witness && !is_pruned {
-                self.raise_alarm();
+            let is_pruned = observation.nearest == Version(0) && observation.last_row > witness;
+            if observation.nearest != witness && !is_pruned {
+                self.report_missing_row();
             }
-            self.saw(sighting.last_row);
+            self.note_committed(observation.last_row);
         }
         if self.went_back.load(Ordering::SeqCst) {
             WENT_BACK
@@ -53,7 +53,7 @@ impl Lookout {
     }
 
     /// A row that was committed is missing.
-    pub fn raise_alarm(&self) {
+    pub fn report_missing_row(&self) {
         self.went_back.store(true, Ordering::SeqCst);
     }
 
@@ -69,14 +69,14 @@ mod tests {
     use super::*;
 
     fn epoch_after(nearest: u64, last_row: u64) -> i64 {
-        let lookout = Lookout::default();
-        lookout.saw(Version(50));
-        let sighting = Sighting {
-            witness: Some(lookout.witness()),
+        let rewind_detector = RewindDetector::default();
+        rewind_detector.note_committed(Version(50));
+        let observation = OutboxObservation {
+            witness: Some(rewind_detector.witness()),
             nearest: Version(nearest),
             last_row: Version(last_row),
         };
-        lookout.judge(sighting, 7)
+        rewind_detector.judge(observation, 7)
     }
 
     #[test]
