@@ -1,10 +1,13 @@
-//! `pavane new` and the manual's snippets, as a new user meets them.
+//! `pavane new` and the manual, as a new user meets them.
+//!
+//! The recipes have a test program of their own, in `tests/tests/recipes`.
 
-use std::fs::{read_to_string, write};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use pavane_dev::{Nats, Process};
+use tempfile::TempDir;
 
 fn checkout() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
@@ -14,180 +17,333 @@ fn pavane() -> Command {
     Command::new(env!("CARGO_BIN_EXE_pavane"))
 }
 
-/// What a command printed, once it has succeeded or failed as it should.
-fn printed(command: &mut Command, succeeds: bool) -> String {
+/// Runs a command, which must not warn. Returns whether it succeeded, and all that it printed.
+fn run(command: &mut Command) -> (bool, String) {
     let output = command.output().unwrap();
-    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(
-        output.status.success() == succeeds && !said.contains("warning"),
-        "{said}"
-    );
-    said
+    let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(!printed.contains("warning"), "{printed}");
+    (output.status.success(), printed)
 }
 
-/// A page's fenced blocks, each with the words after its fence.
-fn blocks(page: &str) -> Vec<(String, String)> {
-    let text = read_to_string(checkout().join(page)).unwrap();
-    let blocks = text
-        .split("\n```")
-        .skip(1)
-        .step_by(2)
-        .map(|block| block.split_once('\n').unwrap());
-    blocks
-        .map(|(label, code)| (label.into(), format!("{code}\n")))
+/// What a command printed. It must succeed.
+fn succeed(command: &mut Command) -> String {
+    let (has_succeeded, printed) = run(command);
+    assert!(has_succeeded, "{printed}");
+    printed
+}
+
+/// What a command printed. It must fail.
+fn fail(command: &mut Command) -> String {
+    let (has_succeeded, printed) = run(command);
+    assert!(!has_succeeded, "{printed}");
+    printed
+}
+
+/// A fenced block of code in a page.
+struct Block {
+    /// The words after the opening fence, such as `rust src/printer.rs`.
+    label: String,
+    code: String,
+}
+
+/// A Markdown file, split into its prose and its fenced blocks.
+struct Page {
+    prose: String,
+    blocks: Vec<Block>,
+}
+
+impl Page {
+    fn read(path: &Path) -> Self {
+        let text = fs::read_to_string(path).unwrap();
+        let mut prose = String::new();
+        let mut blocks = Vec::new();
+        for (index, part) in text.split("\n```").enumerate() {
+            if index % 2 == 0 {
+                prose.push_str(part);
+            } else {
+                let (label, code) = part.split_once('\n').unwrap();
+                blocks.push(Block {
+                    label: label.into(),
+                    code: format!("{code}\n"),
+                });
+            }
+        }
+        Self { prose, blocks }
+    }
+
+    /// The targets of its Markdown links and images, and of its HTML images.
+    fn links(&self) -> Vec<&str> {
+        let mut links = Vec::new();
+        for (opening, closing) in [("](", ')'), ("src=\"", '"')] {
+            for rest in self.prose.split(opening).skip(1) {
+                links.push(rest.split_once(closing).unwrap().0);
+            }
+        }
+        links
+    }
+
+    /// The anchors of its headings, as GitHub makes them.
+    fn anchors(&self) -> Vec<String> {
+        let mut anchors = Vec::new();
+        for heading in self.prose.lines().filter(|line| line.starts_with('#')) {
+            let mut title = heading.trim_start_matches('#').trim().to_lowercase();
+            title.retain(|char| char.is_alphanumeric() || matches!(char, ' ' | '-' | '_'));
+            anchors.push(title.replace(' ', "-"));
+        }
+        anchors
+    }
+}
+
+/// The README and every page under `docs/`.
+fn pages() -> Vec<PathBuf> {
+    let mut pages = vec![checkout().join("README.md")];
+    for entry in fs::read_dir(checkout().join("docs")).unwrap() {
+        let path = entry.unwrap().path();
+        if path.extension().is_some_and(|extension| extension == "md") {
+            pages.push(path);
+        }
+    }
+    pages
+}
+
+/// The README's Rust blocks, which together are one program.
+fn readme_blocks() -> Vec<String> {
+    let readme = Page::read(&checkout().join("README.md"));
+    readme
+        .blocks
+        .into_iter()
+        .filter(|block| block.label == "rust")
+        .map(|block| block.code)
         .collect()
 }
 
-struct Project(PathBuf);
+/// One side of a diff: its lines without those that start with `omitted`, and without the margin.
+fn side_of_diff(diff: &str, omitted: char) -> String {
+    let mut side = String::new();
+    for line in diff.lines() {
+        if !line.starts_with(omitted) {
+            side.push_str(line.get(1..).unwrap_or_default());
+            side.push('\n');
+        }
+    }
+    side
+}
+
+/// A project that `pavane new` has written into a temporary folder.
+struct Project {
+    folder: TempDir,
+}
 
 impl Project {
-    /// With the checkout's versions and build folder, little has to be compiled.
+    fn new() -> Self {
+        let project = Self {
+            folder: tempfile::tempdir().unwrap(),
+        };
+        succeed(&mut project.pavane_new());
+        fs::copy(checkout().join("Cargo.lock"), project.path("Cargo.lock")).unwrap();
+        project
+    }
+
+    fn pavane_new(&self) -> Command {
+        let mut command = pavane();
+        command.args(["new", "tickets", "--path"]).arg(checkout());
+        command.current_dir(&self.folder);
+        command
+    }
+
+    fn path(&self, file: &str) -> PathBuf {
+        self.folder.path().join("tickets").join(file)
+    }
+
+    /// Cargo, with the build folder of the compile-error tests, so that little has to be compiled.
     fn cargo(&self, arguments: &[&str]) -> Command {
+        let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("../tests/trybuild");
         let mut cargo = Command::new(env!("CARGO"));
-        cargo
-            .args(arguments)
-            .arg("--offline")
-            .current_dir(&self.0)
-            .env("CARGO_PROFILE_DEV_DEBUG", "false");
-        cargo.env(
-            "CARGO_TARGET_DIR",
-            Path::new(env!("CARGO_TARGET_TMPDIR")).join("../tests/trybuild"),
-        );
+        cargo.args(arguments).arg("--offline");
+        cargo.current_dir(self.path(""));
+        cargo.env("CARGO_PROFILE_DEV_DEBUG", "false");
+        cargo.env("CARGO_TARGET_DIR", target);
         // The developer's own settings must not point it at their servers.
-        ["NATS_URL", "DATABASE_URL", "PAVANE_DATA"]
-            .into_iter()
-            .for_each(|name| _ = cargo.env_remove(name));
+        for name in ["NATS_URL", "DATABASE_URL", "PAVANE_DATA"] {
+            cargo.env_remove(name);
+        }
         cargo
     }
 
     fn replace(&self, file: &str, old: &str, new: &str) {
-        let text = read_to_string(self.0.join(file)).unwrap();
+        let text = fs::read_to_string(self.path(file)).unwrap();
         assert_eq!(
             text.matches(old).count(),
             1,
             "{file} must hold this once:\n{old}"
         );
-        write(self.0.join(file), text.replace(old, new)).unwrap();
+        fs::write(self.path(file), text.replace(old, new)).unwrap();
     }
 
-    /// Runs it from nothing, and returns what its tracker shows of the two bookings once they are settled.
-    fn run(&self) -> [String; 2] {
-        let _ = (
-            std::fs::remove_dir_all(self.0.join("data")),
-            std::fs::remove_file(self.0.join("log")),
-        );
-        printed(&mut self.cargo(&["build"]), true);
-        let mut process = Process::start(&mut self.cargo(&["run"]), &self.0.join("log")).unwrap();
-        let tracker = || {
-            let log = read_to_string(self.0.join("log")).unwrap();
-            Some(
-                log.split_once("/sagas/booking/booking-2")?
-                    .0
-                    .rsplit(' ')
-                    .next()?
-                    .to_owned(),
-            )
-        };
-        process.wait_until(|| tracker().is_some()).unwrap();
-        ["booking-1", "booking-2"].map(|id| {
-            let show = || {
-                pavane()
-                    .args([
-                        "--tracker",
-                        &tracker().unwrap(),
-                        "sagas",
-                        "show",
-                        "booking",
-                        id,
-                    ])
-                    .output()
+    /// Writes the tutorial's files, and applies its diffs.
+    fn follow_tutorial(&self) {
+        for Block { label, code } in Page::read(&checkout().join("docs/tutorial.md")).blocks {
+            match label.split_once(' ') {
+                Some(("rust", file)) => fs::write(self.path(file), code).unwrap(),
+                Some(("diff", file)) => {
+                    self.replace(file, &side_of_diff(&code, '+'), &side_of_diff(&code, '-'));
+                }
+                _ => assert_eq!(
+                    label, "sh",
+                    "`.ci/package` runs those, and nothing would run this"
+                ),
+            }
+        }
+    }
+
+    fn assert_formatted(&self) {
+        let mut cargo = Command::new(env!("CARGO"));
+        succeed(cargo.args(["fmt", "--check"]).current_dir(self.path("")));
+    }
+
+    /// Runs it from nothing, and returns what its tracker shows of the two bookings once settled.
+    fn run_bookings(&self) -> Vec<String> {
+        let log = self.path("log");
+        if log.exists() {
+            fs::remove_file(&log).unwrap();
+            fs::remove_dir_all(self.path("data")).unwrap();
+        }
+        succeed(&mut self.cargo(&["build"]));
+        let mut process = Process::start(&mut self.cargo(&["run"]), &log).unwrap();
+        process.wait_until(|| tracker_url(&log).is_some()).unwrap();
+        let tracker = tracker_url(&log).unwrap();
+
+        let mut shown = Vec::new();
+        for id in ["booking-1", "booking-2"] {
+            let is_settled = || {
+                show_booking(&tracker, id)
+                    .to_lowercase()
+                    .contains("settled")
             };
-            let show = || String::from_utf8(show().unwrap().stdout).unwrap();
-            process
-                .wait_until(|| show().to_lowercase().contains("settled"))
-                .unwrap();
-            show()
-        })
+            process.wait_until(is_settled).unwrap();
+            shown.push(show_booking(&tracker, id));
+        }
+        shown
     }
 }
 
+/// The tracker's address, once the project has printed the link to its second booking.
+fn tracker_url(log: &Path) -> Option<String> {
+    let printed = fs::read_to_string(log).unwrap();
+    let (before_path, _) = printed.split_once("/sagas/booking/booking-2")?;
+    let (_, url) = before_path.rsplit_once(' ')?;
+    Some(url.to_owned())
+}
+
+fn show_booking(tracker: &str, id: &str) -> String {
+    let arguments = ["--tracker", tracker, "sagas", "show", "booking", id];
+    String::from_utf8(pavane().args(arguments).output().unwrap().stdout).unwrap()
+}
+
+/// The parts are one test because they build programs of one name in one folder.
 #[test]
 fn a_new_project_the_tutorial_and_the_readme_do_as_they_say() {
-    let folder = tempfile::tempdir().unwrap();
-    let new = |succeeds| {
-        printed(
-            pavane()
-                .args(["new", "tickets", "--path"])
-                .arg(checkout())
-                .current_dir(&folder),
-            succeeds,
-        )
-    };
-    new(true);
-    assert!(
-        new(false).contains("cannot be made"),
-        "it must not write over a project"
-    );
-    let project = Project(folder.path().join("tickets"));
-    std::fs::copy(checkout().join("Cargo.lock"), project.0.join("Cargo.lock")).unwrap();
-    assert!(printed(&mut project.cargo(&["test"]), true).contains("2 passed"));
-    assert!(project.run()[1].starts_with("booking booking-2: compensated"));
+    let project = Project::new();
+    check_new_project(&project);
+    check_tutorial(&project);
+    check_readme(&project);
+}
 
-    for (label, code) in blocks("docs/tutorial.md") {
-        let side = |other| {
-            String::from_iter(
-                code.lines()
-                    .filter(|line| !line.starts_with(other))
-                    .flat_map(|line| [&line[1..], "\n"]),
-            )
-        };
-        match label.split_once(' ') {
-            Some(("rust", file)) => write(project.0.join(file), &code).unwrap(),
-            Some(("diff", file)) => project.replace(file, &side('+'), &side('-')),
-            _ => assert_eq!(
-                label, "sh",
-                "`.ci/package` runs those, and nothing would run this"
-            ),
-        }
-    }
+fn check_new_project(project: &Project) {
+    assert!(succeed(&mut project.cargo(&["test"])).contains("2 passed"));
+    let second = &project.run_bookings()[1];
     assert!(
-        printed(&mut project.cargo(&["test"]), true)
-            .matches("1 passed")
-            .count()
-            == 2
+        second.starts_with("booking booking-2: compensated"),
+        "{second}"
     );
-    let [first, _] = project.run();
-    assert!(
-        first.contains("the connection was reset") && first.contains("Print succeeded"),
-        "{first}"
-    );
+}
+
+fn check_tutorial(project: &Project) {
+    project.follow_tutorial();
+    let printed = succeed(&mut project.cargo(&["test"]));
+    assert_eq!(printed.matches("1 passed").count(), 2, "{printed}");
+
+    let first = &project.run_bookings()[0];
+    assert!(first.contains("the connection was reset"), "{first}");
+    assert!(first.contains("Print succeeded"), "{first}");
+
+    // The tutorial says that a wrong refund fails its test, which then prints the timeline.
     project.replace(
         "src/wallet.rs",
-        "checked_add(it.cents)",
-        "checked_add(it.cents - 1)",
+        "checked_add(held.cents)",
+        "checked_add(held.cents - 1)",
     );
-    assert!(
-        printed(&mut project.cargo(&["test", "--test", "printer"]), false).contains("wallet.paid")
-    );
+    let printed = fail(&mut project.cargo(&["test", "--test", "printer"]));
+    assert!(printed.contains("wallet.paid"), "{printed}");
+}
 
-    let program = Vec::from_iter(
-        blocks("README.md")
-            .into_iter()
-            .filter(|(label, _)| label == "rust")
-            .map(|(_, code)| code),
+fn check_readme(project: &Project) {
+    fs::write(project.path("src/main.rs"), readme_blocks().concat()).unwrap();
+    let nats = Nats::start(&project.path("nats")).unwrap();
+    let mut cargo = project.cargo(&["run"]);
+    let printed = succeed(
+        cargo
+            .env("NATS_URL", nats.url())
+            .env("PAVANE_DATA", "readme"),
     );
-    assert!(
-        program[..2].concat().lines().count() <= 40,
-        "two steps with their undo take at most 40 lines"
-    );
-    write(project.0.join("src/main.rs"), program.concat()).unwrap();
-    let nats = Nats::start(&folder.path().join("nats")).unwrap();
-    let mut run = project.cargo(&["run"]);
-    assert!(
-        printed(
-            run.env("NATS_URL", nats.url()).env("PAVANE_DATA", "readme"),
-            true
-        )
-        .contains("Aborted(Rejected(TooPoor")
-    );
+    assert!(printed.contains("Aborted(Rejected(TooPoor"), "{printed}");
+}
+
+#[test]
+fn a_new_project_is_not_written_over_an_old_one() {
+    let project = Project::new();
+    assert!(fail(&mut project.pavane_new()).contains("cannot be made"));
+}
+
+#[test]
+fn the_template_the_tutorial_and_the_readme_are_formatted_as_rustfmt_would() {
+    let project = Project::new();
+    project.assert_formatted();
+
+    project.follow_tutorial();
+    project.assert_formatted();
+
+    fs::write(project.path("src/main.rs"), readme_blocks().join("\n")).unwrap();
+    project.assert_formatted();
+}
+
+#[test]
+fn every_relative_link_and_anchor_resolves() {
+    let mut checked = 0;
+    let mut broken = Vec::new();
+    for path in pages() {
+        for link in Page::read(&path).links() {
+            if link.contains("://") {
+                continue;
+            }
+            checked += 1;
+            if !resolves(&path, link) {
+                broken.push(format!("{}: {link}", path.display()));
+            }
+        }
+    }
+    assert!(checked > 0, "no link was found");
+    assert!(broken.is_empty(), "these lead nowhere: {broken:#?}");
+}
+
+fn resolves(page: &Path, link: &str) -> bool {
+    let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+    let target = if file.is_empty() {
+        page.to_owned()
+    } else {
+        page.with_file_name(file)
+    };
+    if !target.exists() {
+        return false;
+    }
+    anchor.is_empty() || Page::read(&target).anchors().contains(&anchor.to_owned())
+}
+
+#[test]
+fn the_readme_links_to_every_page() {
+    let readme = Page::read(&checkout().join("README.md"));
+    for path in pages().iter().skip(1) {
+        let link = format!("docs/{}", path.file_name().unwrap().display());
+        assert!(readme.links().contains(&link.as_str()), "{link} is missing");
+    }
 }

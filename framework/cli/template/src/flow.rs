@@ -1,7 +1,8 @@
-//! All that the services share: the events, and the flow that they make.
+//! All that the services share: the saga's plan, and its events.
 
 use pavane::prelude::*;
 
+// Each line is a step. It reads `Name: Trigger => Success | Rejection`.
 saga! {
     pub Booking(deadline = "30s") {
         Hold: BookSeat => SeatHeld | SeatTaken;
@@ -9,6 +10,7 @@ saga! {
     }
 }
 
+/// The request that starts a booking.
 #[derive(Event, Serialize, Deserialize)]
 #[event("seats.requested")]
 pub struct BookSeat {
