@@ -6,6 +6,7 @@ pub mod context;
 pub mod entities;
 #[doc(hidden)]
 pub mod from_sql;
+#[doc(hidden)]
 pub mod glue;
 pub mod manifest;
 pub mod outcome;
