@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use pavane_protocol::Name;
 use tokio::sync::Notify;
-use tokio::time::Instant;
 
 use crate::bus::Bus;
 use crate::definition::ServiceDefinition;
@@ -25,9 +24,10 @@ use crate::metrics::Metrics;
 use crate::random::Random;
 use crate::store::{Isolation, StoreError, StoreResult};
 use crate::tasks::calls;
-use crate::tasks::election::rival::Rivals;
+use crate::tasks::election::{Heartbeat, Rivals};
+use crate::tasks::journal::SentMarks;
 use crate::tasks::overtake::Expired;
-use crate::tasks::relay::Marks;
+use crate::tasks::publisher::Publisher;
 use crate::turn::AfterCommit;
 use crate::turn::gate::Gate;
 use crate::turn::pace::Pace;
@@ -61,10 +61,10 @@ pub(crate) struct Shared {
     pub replay_lock: ReplayLock,
     pub gates: BTreeMap<Name, Gate>,
 
-    pub marks: Marks,
-    pub rivals: Rivals,
-    pub beating: tokio::sync::Mutex<()>,
-    pub could_not_publish: parking_lot::Mutex<Option<Instant>>,
+    pub heartbeat: Arc<Heartbeat>,
+    pub rivals: Arc<Rivals>,
+    pub publisher: Arc<Publisher>,
+    pub sent_marks: Arc<SentMarks>,
 }
 
 impl Shared {

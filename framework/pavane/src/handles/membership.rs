@@ -18,7 +18,7 @@ pub(crate) struct Membership {
     /// This replica's id.
     pub replica: Name,
     view: Mutex<RosterView>,
-    last_heartbeat: Mutex<Option<Heartbeat>>,
+    last_heartbeat: Mutex<Option<LastHeartbeat>>,
     heartbeat_wanted: Notify,
 }
 
@@ -38,7 +38,7 @@ pub(crate) struct RosterView {
 
 /// When the store was last asked to renew this replica's place, and what went wrong.
 #[derive(Clone)]
-pub(crate) struct Heartbeat {
+pub(crate) struct LastHeartbeat {
     pub at: Instant,
     pub error: Option<Error>,
 }
@@ -94,10 +94,10 @@ impl Membership {
 
     pub fn note_heartbeat(&self, error: Option<Error>) {
         let at = Instant::now();
-        *self.last_heartbeat.lock() = Some(Heartbeat { at, error });
+        *self.last_heartbeat.lock() = Some(LastHeartbeat { at, error });
     }
 
-    pub fn last_heartbeat(&self) -> Option<Heartbeat> {
+    pub fn last_heartbeat(&self) -> Option<LastHeartbeat> {
         self.last_heartbeat.lock().clone()
     }
 

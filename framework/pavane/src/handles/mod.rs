@@ -15,6 +15,7 @@ pub(crate) mod membership;
 pub(crate) mod outbox;
 pub(crate) mod peers;
 pub(crate) mod reads;
+pub(crate) mod relay_health;
 pub(crate) mod saga_watch;
 pub(crate) mod stalls;
 pub(crate) mod supervisor;

@@ -11,7 +11,7 @@ use crate::bus::PeerReply;
 use crate::handles::supervisor::RETRY;
 use crate::model::vitals::read_vitals;
 use crate::shared::Shared;
-use crate::tasks::election::{self, Beat, Roster};
+use crate::tasks::election::{Intent, Roster};
 use crate::tasks::journal::place;
 
 /// After NATS restarts, a running replica takes up to a second to connect again.
@@ -35,7 +35,7 @@ pub(crate) async fn introduce(shared: &Shared) -> Result<(), Error> {
     let may_be_a_copy = !shared.service.is_passive && place::may_be_a_copy(shared).await?;
     let began = Instant::now();
     let company = loop {
-        election::beat(shared, Beat::Enrol).await?;
+        shared.heartbeat.send(Intent::Register).await?;
         let company = ask(shared).await?;
         let is_unsure = match company {
             Company::Vouches => false,
@@ -51,12 +51,11 @@ pub(crate) async fn introduce(shared: &Shared) -> Result<(), Error> {
         place::settle(shared, company == Company::Vouches).await?;
     }
     let beat = match company {
-        Company::Vouches => Beat::Enrolled,
-        company => Beat::Doubt {
-            alone: company == Company::Nobody,
-        },
+        Company::Vouches => Intent::JoinVerified,
+        Company::Nobody => Intent::JoinAlone,
+        _ => Intent::JoinUnverified,
     };
-    Ok(election::beat(shared, beat).await?)
+    Ok(shared.heartbeat.send(beat).await?)
 }
 
 async fn ask(shared: &Shared) -> Result<Company, Error> {
@@ -76,7 +75,7 @@ async fn ask(shared: &Shared) -> Result<Company, Error> {
         return Ok(Company::Unready);
     }
     // A replica that stalls for longer than a lease is struck off, also in a store that it does share.
-    if Roster::read(shared)
+    if Roster::read(&shared.database)
         .await?
         .replicas
         .iter()

@@ -2,3 +2,4 @@
 
 pub(crate) mod declare;
 pub(crate) mod introduce;
+pub(crate) mod leader;

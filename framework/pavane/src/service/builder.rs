@@ -24,10 +24,12 @@ use crate::flaw::Flaw;
 use crate::handles::database::Database;
 use crate::handles::durability::Durability;
 use crate::handles::handover::Handover;
+use crate::handles::history::History;
 use crate::handles::lifecycle::Lifecycle;
 use crate::handles::membership::Membership;
 use crate::handles::outbox::Outbox;
 use crate::handles::peers::Peers;
+use crate::handles::relay_health::RelayHealth;
 use crate::handles::supervisor::RETRY;
 use crate::handles::timers::Timers;
 use crate::handles::turns::Turns;
@@ -39,11 +41,14 @@ use crate::record::key::Key;
 use crate::shared::Shared;
 use crate::store::SqlErrorClass;
 use crate::store::{Isolation, Store, StoreError, WaitLimit};
+use crate::tasks::election::{Election, Heartbeat, RivalCheck, Rivals};
+use crate::tasks::journal::SentMarks;
 use crate::tasks::monitor;
+use crate::tasks::publisher::Publisher;
 use crate::turn::records::Records;
 use crate::{
     Config, Error, Foreign, Handlers, Sql, handler::plain, handles::consent, record,
-    replica::declare, replica::introduce, tasks::consumer as intake, tasks::election as lease,
+    replica::declare, replica::introduce, replica::leader, tasks::consumer as intake,
     tasks::election::clock, tasks::peers,
 };
 
@@ -336,18 +341,50 @@ impl ServiceBuilder {
             handover.clone(),
             timers.clone(),
         );
+        let metrics = Arc::new(Metrics::new(&self.name));
+        let service = Arc::new(ServiceDefinition {
+            name: self.name,
+            config: self.config,
+            registry: self.registry,
+            foreign: self.foreign,
+            is_passive: self.passive,
+            build,
+            flaw,
+            interceptor: probe,
+        });
+        let turns = Arc::new(turns);
+        let history = Arc::new(History::default());
+        let relay_health = RelayHealth::new(lifecycle.clone());
+        let rivals = Arc::new(Rivals::default());
+        let rival_check = RivalCheck {
+            service: service.clone(),
+            lifecycle: lifecycle.clone(),
+            membership: membership.clone(),
+            database: database.clone(),
+            peers: peers.clone(),
+            rivals: rivals.clone(),
+        };
+        let heartbeat = Arc::new(Heartbeat::new(
+            service.clone(),
+            bus.clone(),
+            membership.clone(),
+            database.clone(),
+            history.clone(),
+            relay_health.clone(),
+            rival_check,
+        ));
+        let publisher = Arc::new(Publisher {
+            service: service.clone(),
+            bus: bus.clone(),
+            database: database.clone(),
+            turns: turns.clone(),
+            metrics: metrics.clone(),
+            health: relay_health,
+        });
+        let sent_marks = Arc::new(SentMarks::new(database.clone(), membership.clone()));
         let shared = Arc::new(Shared {
-            metrics: Arc::new(Metrics::new(&self.name)),
-            service: Arc::new(ServiceDefinition {
-                name: self.name,
-                config: self.config,
-                registry: self.registry,
-                foreign: self.foreign,
-                is_passive: self.passive,
-                build,
-                flaw,
-                interceptor: probe,
-            }),
+            metrics,
+            service,
             bus,
             peers,
             random,
@@ -359,8 +396,8 @@ impl ServiceBuilder {
             timers,
             isolation,
             gates,
-            history: Default::default(),
-            turns: Arc::new(turns),
+            history,
+            turns,
             outbox: Arc::new(outbox),
             audit_wanted: Default::default(),
             view_advanced: Default::default(),
@@ -369,10 +406,10 @@ impl ServiceBuilder {
             expired: Default::default(),
             pace: Default::default(),
             replay_lock: Default::default(),
-            marks: Default::default(),
-            rivals: Default::default(),
-            beating: Default::default(),
-            could_not_publish: Default::default(),
+            heartbeat,
+            rivals,
+            publisher,
+            sent_marks,
         });
         let service = Service {
             shared: shared.clone(),
@@ -401,7 +438,10 @@ impl ServiceBuilder {
 
 async fn start(shared: &Arc<Shared>, set_up: &[&'static str]) -> Result<(), Error> {
     let name = &shared.service.name;
-    patiently(name, || clock::check_at_start(shared)).await?;
+    patiently(name, || {
+        clock::check_at_start(name, &*shared.bus, &*shared.database.store)
+    })
+    .await?;
     for sql in set_up {
         patiently(name, || run_set_up(shared, sql)).await?;
     }
@@ -409,7 +449,16 @@ async fn start(shared: &Arc<Shared>, set_up: &[&'static str]) -> Result<(), Erro
         .lifecycle
         .spawn(peers::listen(shared.clone(), shared.bus.listen().await?));
     patiently(name, || introduce::introduce(shared)).await?;
-    shared.lifecycle.spawn(lease::run(shared.clone()));
+    let election = Election {
+        lifecycle: shared.lifecycle.clone(),
+        membership: shared.membership.clone(),
+        database: shared.database.clone(),
+        heartbeat: shared.heartbeat.clone(),
+    };
+    let leading = shared.clone();
+    shared
+        .lifecycle
+        .spawn(election.run(move || leader::lead(leading.clone())));
     shared.database.verification.until_verified().await;
     if !shared.service.is_passive {
         let is_new = patiently(name, || declare::declare(shared, true)).await?;

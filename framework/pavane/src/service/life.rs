@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Service;
 use crate::shared::Shared;
-use crate::tasks::election::{self, Beat};
+use crate::tasks::election::Intent;
 use crate::{Error, Health, Vitals, tasks::peers};
 
 /// How long a shutdown waits to publish what is left. The next replica to lead publishes the rest.
@@ -74,7 +74,7 @@ pub(super) async fn drain_when_told(shared: Arc<Shared>) {
     }
     shared.lifecycle.set_drained();
     // If this fails, the lease runs out by itself.
-    let _ = timeout(LAST_WORDS, election::beat(&shared, Beat::Leave)).await;
+    let _ = timeout(LAST_WORDS, shared.heartbeat.send(Intent::Leave)).await;
     shared.bus.flush().await;
     shared.lifecycle.killed.cancel();
 }

@@ -10,6 +10,7 @@ pub(crate) mod journal;
 pub(crate) mod monitor;
 pub(crate) mod overtake;
 pub(crate) mod peers;
+pub(crate) mod publisher;
 pub(crate) mod relay;
 pub(crate) mod scheduler;
 pub(crate) mod subscription;

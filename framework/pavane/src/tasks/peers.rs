@@ -22,7 +22,7 @@ const MOST_PARKED_COUNTED: usize = 10_000;
 use crate::handles::peers::Note;
 
 pub(crate) async fn vitals(shared: &Shared) -> Result<Vitals, Error> {
-    let roster = Roster::read(shared).await?;
+    let roster = Roster::read(&shared.database).await?;
     let mut session = shared.database.read_session().await?;
     let now = session.now().await?;
     let unsent = session

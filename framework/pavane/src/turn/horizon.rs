@@ -9,8 +9,8 @@ use std::time::Duration;
 use pavane_protocol::Timestamp;
 
 use super::Turn;
+use crate::handles::database::Database;
 use crate::record::key::{Key, Tag};
-use crate::shared::Shared;
 use crate::store::StoreResult;
 
 fn key() -> Key {
@@ -18,8 +18,8 @@ fn key() -> Key {
 }
 
 /// Events from before this time may have been forgotten.
-pub(crate) async fn forgotten_up_to(shared: &Shared) -> StoreResult<Timestamp> {
-    Ok(shared.database.read(&key()).await?.unwrap_or_default())
+pub(crate) async fn forgotten_up_to(database: &Database) -> StoreResult<Timestamp> {
+    Ok(database.read(&key()).await?.unwrap_or_default())
 }
 
 impl Turn<'_> {

@@ -60,7 +60,7 @@ pub(super) async fn find(
         // is stored, so such rows must be marked before the search begins.
         shared.durability.until_all_published().await;
     }
-    shared.save_all_marks().await?;
+    shared.sent_marks.save_all().await?;
     let is_certain = removed_after.is_some() || tail.is_some_and(|tail| tail.is_certain);
     Ok(Some(Loss {
         after,

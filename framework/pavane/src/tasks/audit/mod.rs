@@ -82,7 +82,7 @@ struct Auditor<'a> {
 
 impl<'a> Auditor<'a> {
     async fn open(shared: &'a Shared) -> Result<Self, Error> {
-        let writes = Writes::open(shared).await?;
+        let writes = Writes::open(shared.database.clone(), shared.random.clone()).await?;
         shared.database.verification.check(writes.epoch)?;
         let saved = shared
             .database
@@ -233,7 +233,7 @@ impl<'a> Auditor<'a> {
                 Ok(())
             };
             self.writes
-                .edit(shared, &Key::view_state(&view.stored_name), rewind)
+                .edit(&Key::view_state(&view.stored_name), rewind)
                 .await?;
         }
         Ok(standing)
@@ -243,7 +243,6 @@ impl<'a> Auditor<'a> {
         if audit == self.saved {
             return Ok(());
         }
-        let shared = self.shared;
         let replace = |stored: &mut Audit| {
             if *stored != self.saved {
                 return Err(writes::position_has_changed());
@@ -251,7 +250,7 @@ impl<'a> Auditor<'a> {
             stored.clone_from(&audit);
             Ok(())
         };
-        self.writes.edit(shared, &Audit::key(), replace).await?;
+        self.writes.edit(&Audit::key(), replace).await?;
         self.saved = audit;
         Ok(())
     }

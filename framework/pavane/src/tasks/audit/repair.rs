@@ -23,7 +23,7 @@ use super::{ROUND, Writes, notices};
 use crate::record::key::Key;
 use crate::shared::Shared;
 use crate::store::{Direction, SentMark};
-use crate::{Error, tasks::relay};
+use crate::Error;
 
 /// Repairs slow down when the stream takes more messages than this in a second, from all services together.
 const STREAM_RATE: f64 = 5000.0;
@@ -265,7 +265,7 @@ impl Repairer {
             });
         }
         if !marks.is_empty() {
-            writes.mark(shared, marks).await?;
+            writes.mark(marks).await?;
         }
         if count > 0 {
             shared.metrics.repaired(count);
@@ -286,7 +286,10 @@ impl Repairer {
         let events = rows.iter().flat_map(|row| &row.events);
         let missing = Vec::from_iter(events.filter(|event| !found.contains_key(&event.id)));
         // Whatever an earlier repair stored has raised `last`, so no two repairs share a salt.
-        let last = relay::publish(shared, &missing, Some(search.last)).await?;
+        let last = shared
+            .publisher
+            .publish(&missing, Some(search.last))
+            .await?;
         if !missing.is_empty() {
             self.slow_down(missing.len(), last);
         }
@@ -321,7 +324,7 @@ impl Repairer {
                 stored.clone_from(&self.repair);
                 Ok(())
             };
-            writes.edit(shared, &Repair::key(), replace).await?;
+            writes.edit(&Repair::key(), replace).await?;
             self.saved.clone_from(&self.repair);
         }
         if self.repair.is_none() {

@@ -3,14 +3,16 @@
 //! A round rewinds views, marks rows, and then saves its position. A store that went back in between would hold a
 //! position that speaks for writes that it has lost.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::ErrorKind;
-use crate::record::Row;
+use crate::handles::database::Database;
+use crate::random::Random;
 use crate::record::format::Layout;
 use crate::record::key::Key;
-use crate::shared::Shared;
 use crate::store::{Changes, SentMark};
 use crate::turn::records::Records;
 
@@ -26,6 +28,8 @@ impl Stamp {
 
 /// A series of writes. After an error it is of no more use.
 pub(crate) struct Writes {
+    database: Arc<Database>,
+    random: Arc<Random>,
     last: Stamp,
     /// The store's epoch when the series began.
     pub epoch: Option<i64>,
@@ -40,11 +44,13 @@ pub(super) fn position_has_changed() -> Error {
 
 impl Writes {
     /// Begins a series from what the store holds now.
-    pub async fn open(shared: &Shared) -> Result<Self, Error> {
-        let mut session = shared.database.store.session().await?;
+    pub async fn open(database: Arc<Database>, random: Arc<Random>) -> Result<Self, Error> {
+        let mut session = database.store.session().await?;
         let mut records = Records::new(session.begin().await?);
         records.load(vec![Stamp::key()]).await?;
         Ok(Self {
+            database,
+            random,
             last: records.get(&Stamp::key())?.unwrap_or_default(),
             epoch: records.epoch,
         })
@@ -53,7 +59,7 @@ impl Writes {
     /// Changes one record, unless `change` refuses.
     pub(super) async fn edit<T: Default + Layout>(
         &mut self,
-        shared: &Shared,
+
         key: &Key,
         change: impl FnOnce(&mut T) -> Result<(), Error>,
     ) -> Result<(), Error> {
@@ -63,23 +69,22 @@ impl Writes {
             records.put(key, &value, None);
             Ok(())
         };
-        self.write(shared, vec![key.clone()], Vec::new(), change)
-            .await
+        self.write(vec![key.clone()], Vec::new(), change).await
     }
 
     /// Records where in the stream the events of some rows lie.
-    pub async fn mark(&mut self, shared: &Shared, marks: Vec<SentMark>) -> Result<(), Error> {
-        self.write(shared, Vec::new(), marks, |_| Ok(())).await
+    pub async fn mark(&mut self, marks: Vec<SentMark>) -> Result<(), Error> {
+        self.write(Vec::new(), marks, |_| Ok(())).await
     }
 
     async fn write(
         &mut self,
-        shared: &Shared,
+
         mut keys: Vec<Key>,
         marks: Vec<SentMark>,
         change: impl FnOnce(&mut Records<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut session = shared.database.store.session().await?;
+        let mut session = self.database.store.session().await?;
         let mut records = Records::new(session.begin().await?);
         keys.push(Stamp::key());
         records.load(keys).await?;
@@ -88,23 +93,13 @@ impl Writes {
             return Err(position_has_changed());
         }
         change(&mut records)?;
-        let next = Stamp(shared.random.u64());
+        let next = Stamp(self.random.u64());
         records.put(&Stamp::key(), &next, None);
-        let row = (!shared.service.is_passive).then(Row::default);
-        if records
-            .commit(
-                row,
-                Changes {
-                    marks,
-                    ..Changes::default()
-                },
-            )
-            .await?
-            .row
-            .is_some()
-        {
-            shared.handover.miss();
-        }
+        let changes = Changes {
+            marks,
+            ..Changes::default()
+        };
+        self.database.commit(records, changes).await?;
         self.last = next;
         Ok(())
     }

@@ -11,7 +11,7 @@ use crate::bus::{Start, StoredMessage, Stream, StreamState};
 use crate::handles::consent::Code;
 use crate::shared::Shared;
 use crate::store::WENT_BACK;
-use crate::tasks::election::{self, Beat};
+use crate::tasks::election::Intent;
 use crate::turn::records::Records;
 
 async fn last_frame(shared: &Shared, state: &StreamState) -> Result<Option<Last>, Error> {
@@ -71,7 +71,7 @@ pub(crate) async fn open(shared: &Shared) -> Result<Journal, Error> {
         )
     };
     if epoch == Some(WENT_BACK) {
-        election::beat(shared, Beat::Verify(None)).await?;
+        shared.heartbeat.send(Intent::SetVerified(None)).await?;
         return Err(Error::new(ErrorKind::StoreUnverified, "it has gone back"));
     }
     let is_empty = saved.is_none();
@@ -113,7 +113,7 @@ pub(crate) async fn open(shared: &Shared) -> Result<Journal, Error> {
         no_snapshot_before: now,
         bytes_to_check: 0,
     };
-    shared.save_position(&journal).await?;
+    shared.sent_marks.save_position(journal.position()).await?;
     journal.make_room(shared, &state).await?;
     if !is_sound {
         if !is_empty {
@@ -130,7 +130,7 @@ pub(crate) async fn open(shared: &Shared) -> Result<Journal, Error> {
     } else if shared.database.verification.epoch() != epoch {
         // After this, neither a store that was replaced nor an append that is still on its way can add to the journal.
         journal.append(shared, &Entry::Ids(Vec::new())).await?;
-        shared.save_position(&journal).await?;
+        shared.sent_marks.save_position(journal.position()).await?;
     }
     Ok(journal)
 }
@@ -203,7 +203,7 @@ impl Comparison<'_> {
         )?;
         let mut is_sound = has_snapshot && survey.is_contiguous;
         if survey.is_outdated || relation != Relation::Own {
-            election::beat(shared, Beat::Verify(None)).await?;
+            shared.heartbeat.send(Intent::SetVerified(None)).await?;
             let is_exact = survey.problem().is_none();
             let redo_code = code.further().further();
             if relation != Relation::Own || !is_exact {
@@ -247,7 +247,7 @@ impl Comparison<'_> {
         if succession::may_take_back(shared, &last.frame) {
             tracing::error!(service = %shared.service.name, "another store started while the journal was empty, and is being stopped: what it has done is not taken over");
         } else {
-            election::beat(shared, Beat::Verify(None)).await?;
+            shared.heartbeat.send(Intent::SetVerified(None)).await?;
             code.require(
                 shared,
                 &succession::account(shared, Relation::Unrelated, last, None),

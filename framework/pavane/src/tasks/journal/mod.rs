@@ -6,8 +6,10 @@
 mod compare;
 pub mod frame;
 mod identity;
+mod marks;
 pub mod place;
 mod progress;
+mod republish;
 mod restore;
 mod succession;
 mod survey;
@@ -19,6 +21,8 @@ use pavane_protocol::{Timestamp, Version};
 pub(crate) use self::compare::open;
 use self::frame::Entry;
 pub(crate) use self::identity::Identity;
+use self::marks::Position;
+pub(crate) use self::marks::SentMarks;
 use crate::ErrorKind;
 use crate::bus::{Stream, StreamState};
 use crate::record::key::{Key, Tag};
@@ -121,6 +125,13 @@ impl Journal {
         self.append(shared, &entry).await
     }
 
+    pub fn position(&self) -> Position {
+        Position {
+            identity: self.identity.clone(),
+            epoch: self.epoch,
+        }
+    }
+
     pub fn is_snapshotting(&self) -> bool {
         self.snapshot.is_some()
     }
@@ -186,7 +197,7 @@ impl Journal {
     async fn begin_snapshot(&mut self, shared: &Shared) -> Result<(), Error> {
         self.append(shared, &Entry::Begin).await?;
         // A store that is not outdated must never meet a snapshot that began after its own position.
-        shared.save_position(self).await?;
+        shared.sent_marks.save_position(self.position()).await?;
         let began = (self.identity.sequence, shared.membership.store_time());
         let stage = if self.identity.is_whole {
             Stage::Scanning(Key::default())
@@ -250,7 +261,7 @@ impl Journal {
                 let (keep_from, _) = self.identity.snapshot.unwrap_or(began);
                 // The snapshot is recorded first, so that a trim which fails does not have it taken again.
                 self.identity.snapshot = Some(began);
-                shared.save_position(self).await?;
+                shared.sent_marks.save_position(self.position()).await?;
                 return shared.bus.trim(keep_from).await;
             }
         };

@@ -19,7 +19,7 @@ use crate::shared::Shared;
 use crate::store::{Changes, OutboxRow, Record, SavepointOutcome, SentMark, Session, WaitLimit};
 use crate::turn::answer_hash;
 use crate::turn::records::Records;
-use crate::{Context, Error, Failure, tasks::relay};
+use crate::{Context, Error, Failure, tasks::audit::Writes};
 
 const BATCH_RECORDS: usize = 8192;
 /// A record takes many times its packed size in memory.
@@ -105,7 +105,14 @@ pub(super) async fn restore(
     }
     batch.apply().await?;
     // Left to the relay they would be journalled again, out of their order.
-    relay::republish(shared, &Vec::from_iter(unpublished)).await?;
+    let writes = Writes::open(shared.database.clone(), shared.random.clone()).await?;
+    super::republish::republish(
+        &*shared.database.store,
+        &shared.publisher,
+        writes,
+        &Vec::from_iter(unpublished),
+    )
+    .await?;
     tracing::warn!(service = %shared.service.name, records = batch.count, "the store has caught up");
     Ok(())
 }

@@ -1,17 +1,10 @@
 //! Takes committed rows from the log to the journal, and then their events to the stream.
 
-mod marks;
-mod publish;
-mod republish;
-
 use std::time::Duration;
 
 use pavane_protocol::Version;
 use tokio::time::{Instant, timeout_at};
 
-pub(crate) use self::marks::Marks;
-pub(crate) use self::publish::publish;
-pub(crate) use self::republish::republish;
 use crate::Error;
 use crate::ErrorKind;
 use crate::bus::Stream;
@@ -23,7 +16,7 @@ use crate::shared::Shared;
 use crate::store::{
     Borrowed, CachedSession, OutboxRow, READ_BYTES, SentMark, Session, StoreError, StoreResult,
 };
-use crate::tasks::election::{self, Beat};
+use crate::tasks::election::Intent;
 use crate::tasks::journal::{self, Journal};
 
 const BATCH: usize = 512;
@@ -32,15 +25,10 @@ const POLL: Duration = Duration::from_secs(1);
 const VERDICTS_PER_NOTE: usize = 256;
 /// What health calls the relay, and the part of it that sends refused events again.
 const RELAY: &str = "relay";
-const PUBLISHER: &str = "publisher";
-
-pub(crate) fn has_stalled(shared: &Shared) -> bool {
-    shared.lifecycle.stalls.has_stalled(RELAY) || shared.lifecycle.stalls.has_stalled(PUBLISHER)
-}
 
 pub(crate) async fn run(shared: &Shared) {
     // A later leader may have audited a loss since an earlier term's marks were made.
-    shared.marks.clear();
+    shared.sent_marks.clear();
     let relay = || async {
         shared.bus.prepare(&Stream::Events).await?;
         if shared.service.is_passive {
@@ -55,18 +43,21 @@ pub(crate) async fn run(shared: &Shared) {
                     .await?
                     .epoch,
             );
-            election::beat(shared, Beat::Verify(epoch)).await?;
+            shared.heartbeat.send(Intent::SetVerified(epoch)).await?;
             shared.database.verification.until_in_doubt().await;
         } else {
             // Marks that cannot be saved are dropped, and their rows published again.
-            let _ = shared.save_marks().await;
-            shared.marks.clear();
+            let _ = shared.sent_marks.save().await;
+            shared.sent_marks.clear();
             shared.database.verification.begin_comparison();
             let journal = journal::open(shared).await?;
-            election::beat(shared, Beat::Verify(journal.epoch)).await?;
+            shared
+                .heartbeat
+                .send(Intent::SetVerified(journal.epoch))
+                .await?;
             tokio::select! { biased;
                 () = shared.database.verification.until_in_doubt() => {}
-                Err(error) = marks::keep(shared) => return Err(error),
+                Err(error) = shared.sent_marks.keep_saving() => return Err(error),
                 Err(error) = pump(shared, journal) => return Err(error),
             }
         }
@@ -151,7 +142,9 @@ async fn connected<'s>(
 
 /// Selecting what is unsent, and not what lies above a cursor, finds a row that commits late.
 async fn read(shared: &Shared, session: &mut dyn Session) -> StoreResult<Vec<(OutboxRow, Row)>> {
-    let rows = session.unsent(&shared.marks.ids(), BATCH).await?;
+    let rows = session
+        .unsent(&shared.sent_marks.unsaved_rows(), BATCH)
+        .await?;
     if rows.len() == BATCH || rows.iter().map(|row| row.body.len()).sum::<usize>() >= READ_BYTES {
         shared.handover.miss();
     }
@@ -177,20 +170,21 @@ async fn relay(
         .await?;
     announce(shared, &ids, &rows).await;
 
-    let _publishing = shared.marks.publishing.lock().await;
-    let last = publish(
-        shared,
-        &Vec::from_iter(rows.iter().flat_map(|row| &row.events)),
-        None,
-    )
-    .await?;
+    let _publishing = shared.sent_marks.begin_publishing().await;
+    let last = shared
+        .publisher
+        .publish(
+            &Vec::from_iter(rows.iter().flat_map(|row| &row.events)),
+            None,
+        )
+        .await?;
     let mark = |(id, row): (Version, &Row)| SentMark {
         row: id,
         sequence: if row.events.is_empty() { 1 } else { last },
     };
     let marks = Vec::from_iter(ids.into_iter().zip(&rows).map(mark));
     journal.note_sent(&marks);
-    shared.marks.add(marks, journal);
+    shared.sent_marks.add(marks, journal.position());
     Ok(())
 }
 
