@@ -20,10 +20,10 @@ use tokio::time::Instant;
 use self::page::{Page, SentRow};
 use self::search::Search;
 use super::{ROUND, Writes, notices};
+use crate::Error;
 use crate::record::key::Key;
 use crate::shared::Shared;
 use crate::store::{Direction, SentMark};
-use crate::Error;
 
 /// Repairs slow down when the stream takes more messages than this in a second, from all services together.
 const STREAM_RATE: f64 = 5000.0;

@@ -25,7 +25,11 @@ pub(crate) async fn check_at_start(
     let Some(broker_time) = bus.state(&Stream::Events).await?.now else {
         return Ok(());
     };
-    let loaded = store.session().await?.load_unlocked(&[Roster::key()]).await?;
+    let loaded = store
+        .session()
+        .await?
+        .load_unlocked(&[Roster::key()])
+        .await?;
     let store_time = loaded.now;
     let last_heartbeat = loaded.records.first().map(|roster| roster.version.time());
 

@@ -35,7 +35,13 @@ pub(super) async fn republish(
         let events: Vec<_> = rows.iter().flat_map(|row| &row.events).collect();
         let sequence = publisher.publish(&events, None).await?;
 
-        let marks = found.iter().map(|row| SentMark { row: row.id, sequence }).collect();
+        let marks = found
+            .iter()
+            .map(|row| SentMark {
+                row: row.id,
+                sequence,
+            })
+            .collect();
         writes.mark(marks).await?;
     }
     Ok(())
