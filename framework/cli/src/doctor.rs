@@ -1,80 +1,105 @@
-//! `pavane doctor`.
+//! `pavane doctor`: looks for trouble in the services that have run.
 
 use anyhow::Result;
-use pavane::Config;
+use pavane::{Config, Vitals};
 
 use crate::output::{Output, table};
 use crate::{check, stream};
 
-const SLOW_OUTBOX_SECONDS: f64 = 30.0;
-const LARGE_LAG: u64 = 10_000;
+/// A commit that has waited for longer than this to be published is a problem.
+const MAX_OUTBOX_SECONDS: f64 = 30.0;
+/// A service that has more events than this to handle is a problem.
+const MAX_LAG: u64 = 10_000;
 
 pub async fn run(config: &Config, output: Output) -> Result<()> {
     let operator = stream::connect(config).await?;
-    let (extent, manifests) = (
-        operator.extent().await?,
-        stream::manifests(&operator).await?,
-    );
-    let mut problems = [
-        check::unserved(&manifests),
-        check::mismatched(&manifests, &manifests),
-    ]
-    .concat();
+    let extent = operator.extent().await?;
+    let manifests = stream::manifests(&operator).await?;
+
+    let mut problems = check::unserved(&manifests);
+    problems.extend(check::mismatched(&manifests, &manifests));
     let mut rows = Vec::new();
     for service in manifests.keys() {
-        let vitals = match operator.vitals(service).await {
-            Ok(Some(vitals)) => vitals,
-            other => {
-                problems.push(format!(
-                    "{service}: {}",
-                    other
-                        .err()
-                        .map_or("no replica is running".into(), |error| error.to_string())
-                ));
-                continue;
+        let found = match operator.vitals(service).await {
+            Ok(Some(vitals)) => {
+                rows.push(row(service, &vitals));
+                diagnose(service, &vitals)
             }
+            Ok(None) => vec!["no replica is running".into()],
+            Err(error) => vec![error.to_string()],
         };
-        let (lag, outbox, parked) = (vitals.lag.unwrap_or(0), vitals.outbox_age, vitals.parked);
-        let found = [
-            (
-                !vitals.ready,
-                "its store is still being compared with the stream".into(),
-            ),
-            (
-                parked > 0,
-                format!("{parked} parked: see `pavane parked list --service {service}`"),
-            ),
-            (
-                outbox > SLOW_OUTBOX_SECONDS,
-                format!("a commit has waited {outbox:.0} s to be published: see its log"),
-            ),
-            (lag > LARGE_LAG, format!("it is {lag} events behind")),
-        ];
-        problems.extend(
-            found
-                .into_iter()
-                .filter(|&(is_found, _)| is_found)
-                .map(|(_, problem)| format!("{service}: {problem}")),
-        );
-        for (replica, cause) in &vitals.stalls {
-            problems.push(format!("{service}: on {replica}, {cause}"));
+        for problem in found {
+            problems.push(format!("{service}: {problem}"));
         }
-        rows.push([
-            service.to_string(),
-            vitals.replicas.len().to_string(),
-            lag.to_string(),
-            format!("{outbox:.1}s"),
-            parked.to_string(),
-        ]);
     }
-    let stream = format!(
-        "NATS at {} holds {} events of the namespace {}.\n\n",
+
+    let report = format!(
+        "NATS at {} holds {} events of the namespace {}.\n\n{}\n",
         config.nats.servers(),
         extent.messages,
-        config.namespace
+        config.namespace,
+        table(["service", "replicas", "lag", "outbox age", "parked"], rows)
     );
-    output.problems(
-        &problems,
-        &(stream + &table(["service", "replicas", "lag", "outbox age", "parked"], rows) + "\n"),
-    )
+    output.problems(&problems, &report)
+}
+
+fn row(service: &str, vitals: &Vitals) -> [String; 5] {
+    [
+        service.into(),
+        vitals.replicas.len().to_string(),
+        vitals.lag.unwrap_or(0).to_string(),
+        format!("{:.1}s", vitals.outbox_age),
+        vitals.parked.to_string(),
+    ]
+}
+
+/// The problems that a service's vitals show.
+fn diagnose(service: &str, vitals: &Vitals) -> Vec<String> {
+    let mut problems = Vec::new();
+    if !vitals.ready {
+        problems.push("its store is still being compared with the stream".into());
+    }
+    if vitals.parked > 0 {
+        problems.push(format!(
+            "{} parked: see `pavane parked list --service {service}`",
+            vitals.parked
+        ));
+    }
+    if vitals.outbox_age > MAX_OUTBOX_SECONDS {
+        problems.push(format!(
+            "a commit has waited {:.0} s to be published: see its log",
+            vitals.outbox_age
+        ));
+    }
+    if let Some(lag) = vitals.lag
+        && lag > MAX_LAG
+    {
+        problems.push(format!("it is {lag} events behind"));
+    }
+    for (replica, cause) in &vitals.stalls {
+        problems.push(format!("on {replica}, {cause}"));
+    }
+    problems
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lag_and_outbox_age_are_problems_only_past_their_limits() {
+        let mut vitals = Vitals::default();
+        vitals.ready = true;
+        vitals.lag = Some(10_000);
+        vitals.outbox_age = 30.0;
+        assert!(diagnose("desk", &vitals).is_empty());
+
+        vitals.lag = Some(10_001);
+        vitals.outbox_age = 31.0;
+        let expected = [
+            "a commit has waited 31 s to be published: see its log",
+            "it is 10001 events behind",
+        ];
+        assert_eq!(diagnose("desk", &vitals), expected);
+    }
 }

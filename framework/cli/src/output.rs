@@ -3,96 +3,115 @@
 use std::io::Write;
 
 use anyhow::{Result, ensure};
-use pavane_tracker::Outcome;
+use pavane::admin::CommandOutcome;
 use serde::Serialize;
+use serde_json::json;
+use tabwriter::TabWriter;
 
+/// The form in which a command prints its result.
 #[derive(Clone, Copy)]
 pub struct Output {
     pub json: bool,
 }
 
-/// Users' text, with nothing left in it that a terminal would obey.
-pub fn text(text: &str) -> String {
-    let is_obeyed = |char: char| {
-        char.is_control() || matches!(char, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    text.chars()
-        .map(|char| {
-            if is_obeyed(char) {
-                char.escape_default().to_string()
-            } else {
-                char.into()
+impl Output {
+    /// Prints the value as one line of JSON, or else the text for people.
+    pub fn show(self, value: &impl Serialize, for_people: impl FnOnce() -> String) -> Result<()> {
+        if self.json {
+            print(&(serde_json::to_string(value)? + "\n"))
+        } else {
+            print(&for_people())
+        }
+    }
+
+    /// Shows what came of operator commands, and fails if any was refused.
+    pub fn outcomes(self, outcomes: &[CommandOutcome]) -> Result<()> {
+        self.show(&outcomes, || outcomes.iter().map(outcome_line).collect())?;
+
+        let total = outcomes.len();
+        let refused = outcomes
+            .iter()
+            .filter(|outcome| matches!(outcome, CommandOutcome::Refused(_)))
+            .count();
+        ensure!(refused == 0, "{refused} of {total} commands were refused");
+        Ok(())
+    }
+
+    /// Shows the problems that a check found, below its report, and fails if there are any.
+    pub fn problems(self, problems: &[String], report: &str) -> Result<()> {
+        self.show(&json!({ "problems": problems }), || {
+            let mut text = report.to_owned();
+            for problem in problems {
+                text += &format!("problem: {}\n", escape(problem));
             }
-        })
-        .collect()
+            if problems.is_empty() {
+                text += "No problems found.\n";
+            }
+            text
+        })?;
+        ensure!(problems.is_empty(), "problems found: {}", problems.len());
+        Ok(())
+    }
 }
 
+fn outcome_line(outcome: &CommandOutcome) -> String {
+    match outcome {
+        CommandOutcome::Done(done) => format!("done: {}\n", escape(done)),
+        CommandOutcome::Refused(why) => format!("refused: {}\n", escape(why)),
+        CommandOutcome::Sent => "sent: the service has not answered, \
+                                 and carries it out or refuses it when it next runs\n"
+            .into(),
+    }
+}
+
+/// Unlike `print!`, this returns an error where the output is a pipe that has been closed.
 pub fn print(text: &str) -> Result<()> {
     Ok(std::io::stdout().write_all(text.as_bytes())?)
 }
 
-pub fn table<const N: usize>(
-    head: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
-) -> String {
-    let mut table = tabwriter::TabWriter::new(Vec::new());
-    for row in [head.map(str::to_uppercase)].into_iter().chain(rows) {
-        let _ = writeln!(table, "{}", row.map(|cell| text(&cell)).join("\t"));
+/// Makes users' text safe to print: nothing is left in it that a terminal would act on.
+pub fn escape(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for char in text.chars() {
+        let changes_direction = matches!(char, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if char.is_control() || changes_direction {
+            escaped.extend(char.escape_default());
+        } else {
+            escaped.push(char);
+        }
     }
-    String::from_utf8_lossy(&table.into_inner().unwrap_or_default()).into()
+    escaped
 }
 
-impl Output {
-    pub fn show(self, value: &impl Serialize, for_people: impl FnOnce() -> String) -> Result<()> {
-        print(&if self.json {
-            serde_json::to_string(value)? + "\n"
-        } else {
-            for_people()
-        })
+/// A table with aligned columns. Its cells are [escaped](escape).
+pub fn table<const N: usize>(
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let mut text = headings.join("\t").to_uppercase() + "\n";
+    for row in rows {
+        let cells: Vec<String> = row.iter().map(|cell| escape(cell)).collect();
+        text += &cells.join("\t");
+        text += "\n";
     }
 
-    /// Shows what came of orders, and fails if any was refused.
-    pub fn outcomes(self, outcomes: &[Outcome]) -> Result<()> {
-        let line = |outcome: &Outcome| {
-            match outcome {
-            Outcome::Done(done) => format!("done: {}\n", text(done)),
-            Outcome::Refused(why) => format!("refused: {}\n", text(why)),
-            Outcome::Sent => {
-                "sent: the service has not answered, and carries it out or refuses it when it next runs\n".into()
-            }
-        }
-        };
-        self.show(&outcomes, || outcomes.iter().map(line).collect())?;
-        let refused = outcomes
-            .iter()
-            .filter(|outcome| matches!(outcome, Outcome::Refused(_)))
-            .count();
-        ensure!(
-            refused == 0,
-            "{refused} of {} orders were refused",
-            outcomes.len()
-        );
-        Ok(())
-    }
+    // Writing to memory cannot fail.
+    let mut writer = TabWriter::new(Vec::new());
+    let _ = writer.write_all(text.as_bytes());
+    let aligned = writer.into_inner().unwrap_or_default();
+    String::from_utf8_lossy(&aligned).into_owned()
+}
 
-    /// Shows the problems that a check found, and fails if there are any.
-    pub fn problems(self, problems: &[String], report: &str) -> Result<()> {
-        let lines = String::from_iter(
-            problems
-                .iter()
-                .map(|problem| format!("problem: {}\n", text(problem))),
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cell_cannot_move_the_cursor_or_break_its_row() {
+        let rows = [["a\tb\n".into(), "\u{1b}[2J\u{202e}é".into()]];
+        assert_eq!(
+            table(["id", "note"], rows),
+            "ID      NOTE\na\\tb\\n  \\u{1b}[2J\\u{202e}é\n"
         );
-        self.show(&serde_json::json!({ "problems": problems }), || {
-            format!(
-                "{report}{}",
-                if lines.is_empty() {
-                    "No problems found.\n"
-                } else {
-                    &lines
-                }
-            )
-        })?;
-        ensure!(problems.is_empty(), "problems found: {}", problems.len());
-        Ok(())
     }
 }

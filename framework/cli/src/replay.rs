@@ -1,17 +1,22 @@
-//! `pavane replay`.
+//! `pavane replay`: offers past events to a handler or a view again, or rebuilds a view.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use pavane::Config;
-use pavane::protocol::{Action, HandlerKind, Name, OperatorCommand};
-use pavane_tracker::Outcome;
+use pavane::admin::Operator;
+use pavane::protocol::{Action, HandlerInfo, HandlerKind, Manifest, Name, OperatorCommand};
+use serde::Serialize;
 
 use crate::output::Output;
-use crate::stream::{self, Stretch};
+use crate::stream::{self, History};
 
-/// A replay repeats nothing: the view or handler is offered each event, and takes only those that it has not handled.
+/// How long the command waits for the service's answer.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A replay repeats nothing: the view or handler is offered each event, and takes only those that
+/// it has not handled.
 #[derive(clap::Args)]
 pub struct Replay {
     /// The service
@@ -19,7 +24,7 @@ pub struct Replay {
     /// A view's name, or a handler's, such as on:orders.confirmed
     name: String,
     #[command(flatten)]
-    stretch: Stretch,
+    history: History,
     /// Fill the view again from the start, beside the old one, and then swap it in
     #[arg(long, conflicts_with_all = ["from_time", "from_sequence", "saga"])]
     rebuild: bool,
@@ -37,87 +42,107 @@ pub struct Replay {
     by: String,
 }
 
+/// The events that a replay would offer.
+#[derive(Default, Serialize)]
+struct Offer {
+    /// How many there are.
+    events: u64,
+    /// The stream sequence of the first.
+    from: Option<u64>,
+}
+
 impl Replay {
     pub async fn run(self, config: &Config, output: Output) -> Result<()> {
-        let Self {
-            service,
-            name,
-            stretch,
-            why,
-            by,
-            ..
-        } = self;
         let operator = stream::connect(config).await?;
-        let manifest = stream::manifests(&operator)
-            .await?
-            .remove(service.as_str())
-            .with_context(|| format!("no service {service:?} has run"))?;
-        let target = |handler: &pavane::protocol::HandlerInfo| match handler.kind {
-            HandlerKind::View => handler
-                .name
-                .split(':')
-                .next()
-                .unwrap_or_default()
-                .to_owned(),
-            _ => handler.name.to_string(),
-        };
-        let handlers = Vec::from_iter(
-            manifest
-                .handlers
-                .iter()
-                .filter(|handler| handler.kind != HandlerKind::Timer),
-        );
-        let events = BTreeSet::from_iter(
-            handlers
-                .iter()
-                .filter(|handler| target(handler) == name)
-                .flat_map(|handler| handler.events.clone()),
-        );
-        let known = Vec::from_iter(BTreeSet::from_iter(
-            handlers.iter().map(|handler| target(handler)),
-        ))
-        .join(", ");
-        ensure!(
-            !events.is_empty(),
-            "{service} has no view or handler {name:?}, only: {known}"
-        );
-        let first = operator.extent().await?.first;
-        ensure!(
-            !self.rebuild || self.force || first <= 1,
-            "events before {first} have expired, so the new view would lack them: add --force to rebuild it anyway"
-        );
+        let manifests = stream::manifests(&operator).await?;
+        let manifest = manifests
+            .get(self.service.as_str())
+            .with_context(|| format!("no service {:?} has run", self.service))?;
+        let events = self.events_taken(manifest)?;
 
-        let (mut count, mut from) = (0, None);
-        if self.dry_run || !self.rebuild {
-            let note = |message: pavane::admin::RawMessage| {
-                (count, from) = (count + 1, from.or(Some(message.sequence)));
-                Ok(())
-            };
-            stretch
-                .each(&operator, &Vec::<Name>::from_iter(events), note)
-                .await?;
-        }
-        let action = match from {
-            _ if self.dry_run => None,
-            _ if self.rebuild => Some(Action::Rebuild(name.as_str().into())),
-            from => from.map(|from| Action::Replay {
-                handler: name.as_str().into(),
-                from,
-                saga: stretch.saga,
-            }),
-        };
-        let Some(action) = action else {
-            return output.show(
-                &serde_json::json!({ "events": count, "from": from }),
-                || format!("{count} events would be offered to {name}.\n"),
+        let first = operator.extent().await?.first;
+        if self.rebuild && !self.force {
+            ensure!(
+                first <= 1,
+                "events before {first} have expired, so the new view would lack them: \
+                 add --force to rebuild it anyway"
             );
-        };
-        let answers = operator
-            .send_commands(
-                &[(service, OperatorCommand::new(by, why, action))],
-                Duration::from_secs(5),
-            )
-            .await?;
-        output.outcomes(&Vec::from_iter(answers.into_iter().map(Outcome::from)))
+        }
+        if self.rebuild && !self.dry_run {
+            let action = Action::Rebuild(self.name.as_str().into());
+            return self.send(&operator, action, output).await;
+        }
+
+        let offer = self.find_offer(&operator, &events).await?;
+        match offer.from {
+            Some(from) if !self.dry_run => {
+                let action = Action::Replay {
+                    handler: self.name.as_str().into(),
+                    from,
+                    saga: self.history.saga.clone(),
+                };
+                self.send(&operator, action, output).await
+            }
+            _ => output.show(&offer, || {
+                format!(
+                    "{} events would be offered to {}.\n",
+                    offer.events, self.name
+                )
+            }),
+        }
+    }
+
+    /// The names of the events that the view or handler takes.
+    fn events_taken(&self, manifest: &Manifest) -> Result<Vec<Name>> {
+        let mut known_names = BTreeSet::new();
+        let mut events = BTreeSet::new();
+        for handler in &manifest.handlers {
+            let Some(name) = replay_name(handler) else {
+                continue;
+            };
+            known_names.insert(name);
+            if name == self.name {
+                events.extend(handler.events.iter().cloned());
+            }
+        }
+
+        if events.is_empty() {
+            let known_names: Vec<&str> = known_names.into_iter().collect();
+            bail!(
+                "{} has no view or handler {:?}, only: {}",
+                self.service,
+                self.name,
+                known_names.join(", ")
+            );
+        }
+        Ok(events.into_iter().collect())
+    }
+
+    async fn find_offer(&self, operator: &Operator, events: &[Name]) -> Result<Offer> {
+        let mut offer = Offer::default();
+        let mut messages = self.history.read(operator, events).await?;
+        while let Some(message) = messages.next().await? {
+            offer.events += 1;
+            offer.from.get_or_insert(message.sequence);
+        }
+        Ok(offer)
+    }
+
+    async fn send(self, operator: &Operator, action: Action, output: Output) -> Result<()> {
+        let commands = [(
+            self.service,
+            OperatorCommand::new(self.by, self.why, action),
+        )];
+        output.outcomes(&operator.send_commands(&commands, ANSWER_TIMEOUT).await?)
+    }
+}
+
+/// The name by which a replay knows a handler. A view's handlers all go by the view's name, and a
+/// timer's handler cannot be replayed.
+fn replay_name(handler: &HandlerInfo) -> Option<&str> {
+    match handler.kind {
+        HandlerKind::Timer => None,
+        HandlerKind::View => handler.name.split(':').next(),
+        _ => Some(&handler.name),
     }
 }

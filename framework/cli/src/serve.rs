@@ -1,9 +1,11 @@
 //! The commands that keep running: `dev`, `tracker` and `gateway`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use axum::Router;
+use axum::routing::get;
 use pavane::{Config, Telemetry, web};
 use pavane_dev::{Jaeger, Servers};
 use pavane_gateway::{File, Secrets};
@@ -13,7 +15,7 @@ use tokio::runtime::Runtime;
 use crate::output::print;
 
 #[derive(clap::Args)]
-pub struct Tracking {
+pub struct TrackerFlags {
     /// Where the tracker listens. Any address but loopback needs PAVANE_TRACKER_TOKEN
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8090")]
     listen: String,
@@ -31,7 +33,7 @@ pub struct Tracking {
 #[derive(clap::Args)]
 pub struct Dev {
     #[command(flatten)]
-    tracking: Tracking,
+    tracker: TrackerFlags,
     /// First build Jaeger with Go, if it is not installed
     #[arg(long)]
     install_jaeger: bool,
@@ -50,16 +52,15 @@ pub struct Gateway {
     openapi: bool,
 }
 
-impl Tracking {
-    pub async fn run(self, mut config: Config, jaeger_url: Option<String>) -> Result<()> {
+impl TrackerFlags {
+    pub async fn run(self, mut config: Config) -> Result<()> {
         let _telemetry = Telemetry::init("tracker")?;
-        let mut options = Options::default();
-        (options.token, options.jaeger_url, options.retention) = (
-            std::env::var("PAVANE_TRACKER_TOKEN").ok(),
-            self.jaeger_url.or(jaeger_url),
-            self.retention,
-        );
         config.data = self.data;
+        let mut options = Options::default();
+        options.token = std::env::var("PAVANE_TRACKER_TOKEN").ok();
+        options.jaeger_url = self.jaeger_url;
+        options.retention = self.retention;
+
         let listener = web::listen(&self.listen).await?;
         let address = listener.local_addr()?;
         let tracker = Tracker::start(config, options, listener, pavane::shutdown_signal()).await?;
@@ -69,51 +70,52 @@ impl Tracking {
 }
 
 impl Dev {
-    pub fn run(self, mut config: Config, runtime: &Runtime) -> Result<()> {
-        self.install_jaeger.then(Jaeger::install).transpose()?;
-        let servers = Servers::start(&self.tracking.data)?;
+    pub fn run(mut self, mut config: Config, runtime: &Runtime) -> Result<()> {
+        if self.install_jaeger {
+            Jaeger::install()?;
+        }
+        let servers = Servers::start(&self.tracker.data)?;
         config.nats.url = servers.nats_url();
         println!("NATS:    NATS_URL={}", config.nats.url);
-        match servers.jaeger() {
-            Some(jaeger) => println!(
+
+        if let Some(jaeger) = servers.jaeger() {
+            println!(
                 "Jaeger:  {}, with OTEL_EXPORTER_OTLP_TRACES_ENDPOINT={}/v1/traces",
                 jaeger.url(),
                 jaeger.collector_url()
-            ),
-            None => println!("Jaeger:  {}", Jaeger::ADVICE),
+            );
+            self.tracker.jaeger_url.get_or_insert(jaeger.url());
+        } else {
+            println!("Jaeger:  {}", Jaeger::ADVICE);
         }
-        runtime.block_on(self.tracking.run(config, servers.jaeger().map(Jaeger::url)))
+        runtime.block_on(self.tracker.run(config))
     }
 }
 
 impl Gateway {
     pub fn run(self, config: Config, runtime: &Runtime) -> Result<()> {
-        let Some(path) = self.file.filter(|_| !self.openapi) else {
+        if self.openapi {
             return print(pavane_gateway::OPENAPI);
-        };
-        let read = || anyhow::Ok(File::parse(&std::fs::read_to_string(&path)?)?);
-        let file = read().with_context(|| path.display().to_string())?;
-        if self.manifest {
-            return print(&format!(
-                "{:#}\n",
-                pavane::manifests(&[pavane_gateway::describe(&file)?])
-            ));
         }
+        let path = self.file.context("name the gateway's file")?;
+        let file = read_gateway_file(&path).with_context(|| path.display().to_string())?;
+        if self.manifest {
+            let manifests = pavane::manifests(&[pavane_gateway::describe(&file)?]);
+            return print(&format!("{manifests:#}\n"));
+        }
+
         let telemetry = Telemetry::init("gateway")?;
-        let metrics = telemetry.prometheus();
-        let metrics = axum::Router::new().route(
-            "/metrics",
-            axum::routing::get(async move || metrics.render()),
-        );
+        let prometheus = telemetry.prometheus();
+        let metrics = Router::new().route("/metrics", get(async move || prometheus.render()));
         runtime.block_on(async {
-            Ok(pavane_gateway::run(
-                file,
-                Secrets::from_env(),
-                config,
-                metrics,
-                pavane::shutdown_signal(),
-            )
-            .await?)
+            let shutdown = pavane::shutdown_signal();
+            pavane_gateway::run(file, Secrets::from_env(), config, metrics, shutdown).await?;
+            Ok(())
         })
     }
+}
+
+fn read_gateway_file(path: &Path) -> Result<File> {
+    let text = std::fs::read_to_string(path)?;
+    Ok(File::parse(&text)?)
 }

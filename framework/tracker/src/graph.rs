@@ -1,171 +1,128 @@
-//! The flows of a system as text for graph tools.
+//! Writes the flows of a system as text for graph tools.
 
-use std::collections::BTreeMap;
-use std::fmt::Write;
+use pavane::protocol::{HandlerInfo, HandlerKind, Name, Plan};
 
-use pavane::protocol::{HandlerKind, Manifest, Name, Plan};
+use crate::flows::{self, Manifests};
 
-use crate::picture::server;
-
-/// Each kind's plan, as its owner knows it, or failing that as anyone does.
-pub fn plans(manifests: &BTreeMap<Name, Manifest>) -> BTreeMap<Name, Plan> {
-    let mut plans = BTreeMap::new();
-    for (service, manifest) in manifests {
-        for (kind, plan) in &manifest.plans {
-            if !plans.contains_key(kind)
-                || server(manifests, kind, &plan.step(0).name) == Some(service)
-            {
-                plans.insert(kind.clone(), plan.clone());
-            }
-        }
+/// The plans, and who else reacts to what, in Mermaid.
+pub fn mermaid(manifests: &Manifests) -> String {
+    let graph = Graph::of(manifests);
+    let mut text = String::from("flowchart LR\n");
+    for (index, label) in graph.nodes.iter().enumerate() {
+        text += &format!("  n{index}[\"{label}\"]\n");
     }
-    plans
-}
-
-/// The service that owns each kind of saga, if any serves its first step.
-pub fn owners(manifests: &BTreeMap<Name, Manifest>) -> BTreeMap<Name, &Name> {
-    let owner = |(kind, plan): (Name, Plan)| {
-        server(manifests, &kind, &plan.step(0).name).map(|owner| (kind, owner))
-    };
-    plans(manifests).into_iter().filter_map(owner).collect()
-}
-
-/// The step that emits an event, as `<kind>.<Step>`.
-pub(crate) fn emitter<'a>(
-    manifests: &'a BTreeMap<Name, Manifest>,
-    event: &str,
-) -> Option<&'a Name> {
-    let shapes = manifests
-        .values()
-        .flat_map(|manifest| &manifest.events)
-        .filter(|shape| shape.name == event);
-    shapes
-        .flat_map(|shape| &shape.emitted_by)
-        .map(|(handler, _)| handler)
-        .next()
-}
-
-#[derive(Default)]
-struct Graph {
-    nodes: Vec<String>,
-    /// From, to, label, and whether it lies outside any plan.
-    edges: Vec<(usize, usize, String, bool)>,
-}
-
-impl Graph {
-    fn node(&mut self, label: String) -> usize {
-        // Names come from the stream, and must stay text in either language.
-        let label = label.replace(
-            |char: char| !(char.is_ascii_alphanumeric() || " .:_-*()".contains(char)),
-            "_",
-        );
-        self.nodes
-            .iter()
-            .position(|other| *other == label)
-            .unwrap_or_else(|| {
-                self.nodes.push(label);
-                self.nodes.len() - 1
-            })
-    }
-
-    fn of(manifests: &BTreeMap<Name, Manifest>) -> Self {
-        let mut graph = Self::default();
-        let step = |kind: &str, step: &str| {
-            format!(
-                "{kind}.{step} ({})",
-                server(manifests, kind, step).map_or("nobody", Name::as_str)
-            )
+    for edge in graph.edges {
+        let arrow = if edge.is_in_plan { "-->" } else { "-.->" };
+        let label = match edge.label {
+            "" => String::new(),
+            label => format!("|{label}|"),
         };
-        for (kind, plan) in plans(manifests) {
-            for planned in plan.steps() {
-                let to = graph.node(step(&kind, &planned.name));
-                for parent in planned.parents.iter() {
-                    let from = graph.node(step(&kind, &plan.step(parent).name));
-                    graph.edges.push((
-                        from,
-                        to,
-                        if planned.pivot {
-                            "pivot".into()
-                        } else {
-                            String::new()
-                        },
-                        false,
-                    ));
-                }
-            }
+        text += &format!("  n{} {arrow}{label} n{}\n", edge.from, edge.to);
+    }
+    text
+}
+
+/// The plans, and who else reacts to what, in Graphviz's DOT.
+pub fn dot(manifests: &Manifests) -> String {
+    let graph = Graph::of(manifests);
+    let mut text = String::from("digraph pavane {\n  rankdir=LR;\n  node [shape=box];\n");
+    for (index, label) in graph.nodes.iter().enumerate() {
+        text += &format!("  n{index} [label=\"{label}\"];\n");
+    }
+    for edge in graph.edges {
+        let style = if edge.is_in_plan { "solid" } else { "dashed" };
+        text += &format!(
+            "  n{} -> n{} [label=\"{}\", style={style}];\n",
+            edge.from, edge.to, edge.label
+        );
+    }
+    text + "}\n"
+}
+
+struct Graph<'a> {
+    manifests: &'a Manifests,
+    /// The nodes' labels. A node is known by its index here.
+    nodes: Vec<String>,
+    edges: Vec<Edge>,
+}
+
+struct Edge {
+    from: usize,
+    to: usize,
+    label: &'static str,
+    /// Whether it joins two steps. Otherwise it leads to a service that reacts to an event.
+    is_in_plan: bool,
+}
+
+impl<'a> Graph<'a> {
+    fn of(manifests: &'a Manifests) -> Self {
+        let mut graph = Self {
+            manifests,
+            nodes: Vec::new(),
+            edges: Vec::new(),
+        };
+        for (kind, plan) in flows::plans(manifests) {
+            graph.add_plan(&kind, &plan);
         }
         for (service, manifest) in manifests {
-            for handler in manifest.handlers.iter().filter(|handler| {
-                !matches!(handler.kind, HandlerKind::Step { .. } | HandlerKind::Timer)
-            }) {
-                for event in &handler.events {
-                    let source = emitter(manifests, event)
-                        .and_then(|handler| handler.split_once('.'))
-                        .map_or(event.to_string(), |(kind, name)| step(kind, name));
-                    let edge = (
-                        graph.node(source),
-                        graph.node(service.to_string()),
-                        role(&handler.kind).into(),
-                        true,
-                    );
-                    graph.edges.push(edge);
+            for handler in &manifest.handlers {
+                if !matches!(handler.kind, HandlerKind::Step { .. } | HandlerKind::Timer) {
+                    graph.add_reader(service, handler);
                 }
             }
         }
         graph
     }
-}
 
-pub(crate) fn role(kind: &HandlerKind) -> &'static str {
-    match kind {
-        HandlerKind::Step { .. } => "step",
-        HandlerKind::Guest(_) => "guest",
-        HandlerKind::Reaction => "reaction",
-        HandlerKind::Timer => "timer",
-        HandlerKind::View => "view",
+    fn add_plan(&mut self, kind: &str, plan: &Plan) {
+        for step in plan.steps() {
+            let to = self.step_node(kind, &step.name);
+            for parent in step.parents.iter() {
+                let from = self.step_node(kind, &plan.step(parent).name);
+                self.edges.push(Edge {
+                    from,
+                    to,
+                    label: if step.pivot { "pivot" } else { "" },
+                    is_in_plan: true,
+                });
+            }
+        }
     }
-}
 
-/// The plans, and who else reacts to what, in Mermaid.
-pub fn mermaid(manifests: &BTreeMap<Name, Manifest>) -> String {
-    let (graph, mut text) = (Graph::of(manifests), "flowchart LR\n".to_owned());
-    graph
-        .nodes
-        .iter()
-        .enumerate()
-        .for_each(|(at, label)| _ = writeln!(text, "  n{at}[\"{label}\"]"));
-    for (from, to, label, is_outside) in graph.edges {
-        let label = if label.is_empty() {
-            label
-        } else {
-            format!("|{label}|")
-        };
-        let _ = writeln!(
-            text,
-            "  n{from} {}{label} n{to}",
-            if is_outside { "-.->" } else { "-->" }
-        );
+    /// Adds a handler that takes events from outside any plan.
+    fn add_reader(&mut self, service: &str, handler: &HandlerInfo) {
+        for event in &handler.events {
+            let emitter = flows::emitter(self.manifests, event);
+            let from = match emitter.and_then(|emitter| emitter.split_once('.')) {
+                Some((kind, step)) => self.step_node(kind, step),
+                None => self.node(event),
+            };
+            let to = self.node(service);
+            self.edges.push(Edge {
+                from,
+                to,
+                label: flows::role(&handler.kind),
+                is_in_plan: false,
+            });
+        }
     }
-    text
-}
 
-/// The same in Graphviz's DOT.
-pub fn dot(manifests: &BTreeMap<Name, Manifest>) -> String {
-    let (graph, mut text) = (
-        Graph::of(manifests),
-        "digraph pavane {\n  rankdir=LR;\n  node [shape=box];\n".to_owned(),
-    );
-    graph
-        .nodes
-        .iter()
-        .enumerate()
-        .for_each(|(at, label)| _ = writeln!(text, "  n{at} [label=\"{label}\"];"));
-    for (from, to, label, is_outside) in graph.edges {
-        let _ = writeln!(
-            text,
-            "  n{from} -> n{to} [label=\"{label}\", style={}];",
-            if is_outside { "dashed" } else { "solid" }
-        );
+    fn step_node(&mut self, kind: &str, step: &str) -> usize {
+        let service = flows::service_of_step(self.manifests, kind, step);
+        let service = service.map_or("nobody", Name::as_str);
+        self.node(&format!("{kind}.{step} ({service})"))
     }
-    text + "}\n"
+
+    /// The node with this label, which is added if it is new.
+    fn node(&mut self, label: &str) -> usize {
+        // Names come from the stream, so nothing may stay that either language would take as syntax.
+        let is_plain = |char: char| char.is_ascii_alphanumeric() || " .:_-*()".contains(char);
+        let label = label.replace(|char| !is_plain(char), "_");
+
+        if let Some(index) = self.nodes.iter().position(|other| *other == label) {
+            return index;
+        }
+        self.nodes.push(label);
+        self.nodes.len() - 1
+    }
 }

@@ -1,51 +1,63 @@
 //! A passive view of every saga in a namespace, with an HTTP API and live pages.
 //!
-//! The tracker decides nothing. Sagas settle while it is down, and if its store is deleted it rebuilds the same picture
-//! from the stream. It asks the services for the parked work and the unsettled sagas that are older than the stream. An
-//! action on its pages only publishes an order, which the service concerned carries out.
+//! The tracker decides nothing. Sagas settle while it is down, and if its store is deleted it
+//! rebuilds the same tables from the stream. It asks the services for the parked work and the
+//! unsettled sagas that are older than the stream. An action on its pages only publishes an
+//! operator command, which the service concerned carries out.
+//!
+//! [`Tracker`] runs it. The public modules are for other tools, such as the `pavane` command. They
+//! use the types of [`pavane::protocol`], and like those may change in any release.
+
+// How the parts fit:
+//
+//   the stream       -> fold     -+             +-> search -+-> api
+//                                 +-> tables -> |           |
+//   services' stores -> backfill -+             +-> detail -+-> pages
+//
+// `tables` has a file for each table, with its statements. `db` runs those on either database, and
+// `stored` has the layouts of the blobs in them.
 
 #![warn(missing_docs)]
 
-mod api;
+pub mod api;
+mod app;
 mod backfill;
 mod db;
+mod detail;
+pub mod flows;
 mod fold;
 mod graph;
-mod mask;
-mod model;
 mod pages;
-mod picture;
-mod query;
+mod search;
 mod stored;
-mod stores;
+pub mod stores;
+mod tables;
+mod time;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::extract::Request;
+use axum::extract::{Request, State};
 use axum::middleware::{self, Next};
+use axum::response::Response;
 use pavane::admin::Operator;
-use pavane::web::Guard;
-use pavane::{CancellationToken, Config, Error, Pool, Service};
+use pavane::web::{self, Guard};
+use pavane::{CancellationToken, Config, Error, Service};
 use tokio::net::TcpListener;
 use tokio::sync::{Notify, Semaphore};
 
-// For the `pavane` command, which is released along with this crate.
-#[doc(hidden)]
-pub use crate::{
-    db::migration_sql,
-    graph::{dot, mermaid, owners, plans},
-    model::*,
-    query::time_or_age,
-    stores::{Recalled, Stores},
-};
+use crate::app::App;
+use crate::db::Database;
+use crate::fold::SagaView;
+pub use crate::tables::migration_sql;
+pub use crate::time::time_or_age;
 
-/// A read holds a saga's events in memory while it draws its answer.
+/// The name of the tracker's service, and by default of its PostgreSQL schema.
+const NAME: &str = "tracker";
+
+/// How many reads are served at once. Each holds a saga's events in memory while it answers.
 const READS_AT_ONCE: usize = 16;
-
-/// On PostgreSQL, the pages have these besides the connections that folding the stream takes.
-const CONNECTIONS_FOR_PAGES: u32 = 4;
 
 /// The tracker's own settings.
 #[derive(Clone)]
@@ -77,20 +89,11 @@ pub struct Tracker {
     app: Arc<App>,
 }
 
-/// What the routes share.
-struct App {
-    pool: Pool,
-    /// Where its tables are, on PostgreSQL.
-    schema: String,
-    operator: Operator,
-    options: Options,
-    namespace: String,
-    folded: Arc<Notify>,
-    shutdown: CancellationToken,
-}
-
 impl Tracker {
-    /// Starts to fold the stream. It answers on the listener once it is [served](Self::serve).
+    /// Starts to read the stream. It answers on the listener once it is [served](Self::serve).
+    ///
+    /// It fails as a service's start does, and if the listener's address needs a token that the
+    /// options lack.
     pub async fn start(
         config: Config,
         options: Options,
@@ -98,40 +101,38 @@ impl Tracker {
         shutdown: CancellationToken,
     ) -> Result<Self, Error> {
         let guard = Guard::new(&listener, options.token.as_deref(), "PAVANE_TRACKER_TOKEN")?;
-        let folded = Arc::new(Notify::new());
-        let mut for_pages = config.clone();
-        for_pages
-            .database_connections
-            .get_or_insert(CONNECTIONS_FOR_PAGES);
-        let pool = Pool::for_service("tracker", &for_pages)?;
-        let fold = fold::SagaFold {
+        let database = Database::new(&config)?;
+
+        let changed = Arc::new(Notify::new());
+        let view = SagaView {
             retention: options.retention,
-            folded: folded.clone(),
+            changed: changed.clone(),
         };
-        let service = Service::builder("tracker", config.clone())
+        let service = Service::builder(NAME, config.clone())
             .passive()
-            .set_up(db::set_up(&pool));
-        let service = service
-            .batch_view("sagas", fold)
+            .set_up(tables::set_up_sql(database.dialect()))
+            .batch_view("sagas", view)
             .shutdown(shutdown.clone())
             .spawn()
             .await?;
-        let operator = Operator::connect("tracker", &config).await?;
-        let schema = config.schema.unwrap_or_else(|| "tracker".into());
+
         let app = Arc::new(App {
-            pool,
-            schema,
-            operator,
-            options,
+            database,
+            operator: Operator::connect(NAME, &config).await?,
+            jaeger_url: options.jaeger_url,
             namespace: config.namespace,
-            folded,
+            changed,
             shutdown,
         });
-        let routes = guard.protect(taking_turns(
-            api::routes().merge(pages::routes()).with_state(app.clone()),
-        ));
-        let routes =
-            pavane::web::json_errors(routes.merge(pavane::web::probes(vec![service.clone()])));
+
+        let reads = Arc::new(Semaphore::new(READS_AT_ONCE));
+        let routes = api::routes()
+            .merge(pages::routes())
+            .with_state(app.clone())
+            .layer(middleware::from_fn_with_state(reads, limit_reads));
+        let probes = web::probes(vec![service.clone()]);
+        let routes = web::json_errors(guard.protect(routes).merge(probes));
+
         Ok(Self {
             service,
             listener,
@@ -143,24 +144,21 @@ impl Tracker {
     /// Answers requests until the token is cancelled, or the tracker cannot go on.
     pub async fn serve(self) -> Result<(), Error> {
         tokio::select! {
-            served = pavane::web::serve_with(self.listener, self.routes, &self.service) => served,
+            served = web::serve_with(self.listener, self.routes, &self.service) => served,
             never = backfill::run(self.app) => match never {},
         }
     }
 }
 
-/// Makes reads wait for their turn. The live feed returns at once, so it keeps none.
-fn taking_turns(routes: Router) -> Router {
-    let turns = Arc::new(Semaphore::new(READS_AT_ONCE));
-    routes.layer(middleware::from_fn(move |request: Request, next: Next| {
-        let turns = turns.clone();
-        async move {
-            let _turn = if request.method().is_safe() {
-                turns.acquire().await.ok()
-            } else {
-                None
-            };
-            next.run(request).await
-        }
-    }))
+/// Makes a read wait for a permit. The live feed's handler returns at once, so it keeps none.
+async fn limit_reads(
+    State(reads): State<Arc<Semaphore>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    if !request.method().is_safe() {
+        return next.run(request).await;
+    }
+    let _permit = reads.acquire().await;
+    next.run(request).await
 }

@@ -1,36 +1,47 @@
-//! The pages. They are drawn on the server, which escapes every text, and fetch themselves again when told to.
+//! The pages. They are drawn on the server, which escapes every text.
+//!
+//! A page keeps itself current: its script listens to `/changes`, and fetches the page again at
+//! each message. To add a page, write a module with a `page` handler that ends in
+//! [`layout::render`], give it a route here, and list it in [`layout::Section`].
 
 mod flows;
+mod format;
+mod layout;
 mod overview;
 mod parked;
 mod parts;
-mod plan;
+mod plan_drawing;
 mod saga;
 mod sagas;
 mod services;
+mod timeline;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
 use axum::response::sse::{Event, Sse};
-use axum::response::{IntoResponse, Response};
-use axum::routing::get;
-use futures_util::StreamExt;
-use maud::{DOCTYPE, Markup, html};
-use pavane::Error;
+use axum::routing::{MethodRouter, get};
+use futures_util::{StreamExt, stream};
+use tokio::time::{sleep, timeout};
 
-use crate::App;
+use crate::app::App;
 
-/// A page is fetched at most this often, and at least every few seconds, since ages and vitals change with no event.
-const LEAST_PAUSE: Duration = Duration::from_millis(750);
-const MOST_PAUSE: Duration = Duration::from_secs(3);
+/// The least time between two refreshes of a page.
+const MIN_REFRESH_INTERVAL: Duration = Duration::from_millis(750);
+
+/// How much longer a refresh waits for an event. Ages and vitals change without one.
+const MAX_WAIT_FOR_CHANGE: Duration = Duration::from_secs(3);
+
+const STYLE: &str = include_str!("../assets/style.css");
+const SCRIPT: &str = include_str!("../assets/live.js");
+const ICON: &str = include_str!("../assets/icon.svg");
 
 pub fn routes() -> Router<Arc<App>> {
-    let asset =
-        |kind: &'static str, text: &'static str| get(async move || ([(CONTENT_TYPE, kind)], text));
     Router::new()
         .route("/", get(overview::page))
         .route("/flows", get(flows::page))
@@ -39,86 +50,29 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/parked", get(parked::page))
         .route("/services", get(services::page))
         .route("/changes", get(changes))
-        .route(
-            "/style.css",
-            asset("text/css", include_str!("../assets/style.css")),
-        )
-        .route(
-            "/live.js",
-            asset("text/javascript", include_str!("../assets/live.js")),
-        )
-        .route(
-            "/icon.svg",
-            asset("image/svg+xml", include_str!("../assets/icon.svg")),
-        )
+        .route("/style.css", asset("text/css", STYLE))
+        .route("/live.js", asset("text/javascript", SCRIPT))
+        .route("/icon.svg", asset("image/svg+xml", ICON))
 }
 
+fn asset(content_type: &'static str, text: &'static str) -> MethodRouter<Arc<App>> {
+    get(async move || ([(CONTENT_TYPE, content_type)], text))
+}
+
+/// Server-sent events, each of which tells a page to refresh.
 async fn changes(State(app): State<Arc<App>>) -> impl IntoResponse {
     let shutdown = app.shutdown.clone().cancelled_owned();
-    let ticks = futures_util::stream::unfold(app, async |app| {
-        let folded = app.folded.notified();
-        tokio::time::sleep(LEAST_PAUSE).await;
-        let _ = tokio::time::timeout(MOST_PAUSE, folded).await;
-        Some((
-            Ok::<_, std::convert::Infallible>(Event::default().data("changed")),
-            app,
-        ))
+    let events = stream::unfold(app, async |app| {
+        wait_for_change(&app).await;
+        let event = Event::default().data("changed");
+        Some((Ok::<_, Infallible>(event), app))
     });
-    Sse::new(ticks.take_until(shutdown))
+    Sse::new(events.take_until(shutdown))
 }
 
-/// Wraps a page's content, or the error that kept it from being drawn.
-fn frame(app: &App, section: &str, title: &str, content: Result<Markup, Error>) -> Response {
-    let status = content
-        .as_ref()
-        .err()
-        .map(|error| error.clone().into_response().status())
-        .unwrap_or_default();
-    let content = content.unwrap_or_else(|error| html! { h1 { (title) } p.notice.bad { (error) } });
-    let sections = [
-        ("/", "Overview"),
-        ("/sagas", "Sagas"),
-        ("/flows", "Flows"),
-        ("/parked", "Parked"),
-        ("/services", "Services"),
-    ];
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { (title) " · Pavane" }
-                link rel="icon" href="/icon.svg";
-                link rel="stylesheet" href="/style.css";
-                script src="/live.js" defer {}
-            }
-            body {
-                header {
-                    a.brand href="/" { img src="/icon.svg" alt="" width="22" height="22"; "Pavane" }
-                    nav { @for (path, name) in sections { a href=(path) aria-current=[(name == section).then_some("page")] { (name) } } }
-                    form action="/sagas" role="search" { input type="search" name="q" placeholder="Find a saga" aria-label="Find a saga"; }
-                    span.muted title="Namespace" { (app.namespace) }
-                    span #live { "live" }
-                    button #theme type="button" aria-label="Switch between light and dark" { "◐" }
-                }
-                p #outcome.notice role="status" hidden {}
-                main { (content) }
-                dialog {
-                    form method="dialog" {
-                        h2 {}
-                        p.muted #effect {}
-                        label { "Your name" input name="by" required; }
-                        label { "Why" input name="why" required; }
-                        fieldset #answer {
-                            label { "The step" select name="ending" { option { "succeeded" } option { "rejected" } } }
-                            label { "With this event body (JSON)" textarea name="body" rows="5" { "{}" } }
-                        }
-                        .actions { button.primary value="send" { "Send the order" } button value="cancel" formnovalidate { "Cancel" } }
-                    }
-                }
-            }
-        }
-    };
-    (status, page).into_response()
+async fn wait_for_change(app: &App) {
+    // This comes before the sleep, so that a change during the sleep is noticed.
+    let changed = app.changed.notified();
+    sleep(MIN_REFRESH_INTERVAL).await;
+    let _ = timeout(MAX_WAIT_FOR_CHANGE, changed).await;
 }

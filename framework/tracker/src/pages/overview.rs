@@ -6,108 +6,222 @@ use axum::extract::State;
 use axum::response::Response;
 use maud::{Markup, html};
 use pavane::Error;
-use pavane::protocol::Status;
+use pavane::protocol::{Name, Status, escaped};
 
-use super::parts::{escaped, number, saga_table, span};
-use crate::fold::minute;
-use crate::query::{Tallies, now};
-use crate::{App, Search};
+use super::format;
+use super::layout::{self, Section};
+use super::parts::saga_table;
+use crate::api::{ParkedList, SagaSummary, Search};
+use crate::app::App;
+use crate::search::search;
+use crate::tables;
+use crate::tables::tallies::{Counter, Tallies};
+use crate::time::{MICROS_PER_MINUTE, minute, now};
 
+/// How many sagas each of the two lists shows.
+const LISTED_SAGAS: usize = 8;
+/// The period of the chart, which has a bar for each minute.
 const CHART_MINUTES: i64 = 60;
+/// The period of the rate and the mean time. The minute that is under way counts as one of these.
 const RATE_MINUTES: i64 = 5;
 
+const COMPLETED: Counter = Counter::Status(Status::Completed);
+const COMPENSATED: Counter = Counter::Status(Status::Compensated);
+
 pub async fn page(State(app): State<Arc<App>>) -> Response {
-    super::frame(&app, "Overview", "Overview", content(&app).await)
+    layout::render(&app, Section::Overview, content(&app).await)
 }
 
 async fn content(app: &App) -> Result<Markup, Error> {
-    let latest = |status: &str| Search {
-        status: status.into(),
-        limit: "8".into(),
-        ..Search::default()
-    };
-    let (stuck, recent) = (
-        app.search(&latest("needs_attention")).await?.sagas,
-        app.search(&latest("")).await?.sagas,
-    );
-    let (tallies, parked, services) = (
-        app.tallies(CHART_MINUTES).await?,
-        app.parked(None).await?,
-        app.services().await?,
-    );
-    let down = Vec::from_iter(
-        services
-            .iter()
-            .filter(|service| service.vitals.is_none())
-            .map(|service| service.name.as_str()),
-    );
-    let stalls =
-        Vec::from_iter(services.iter().filter_map(|service| {
-            Some((&service.name, &service.vitals.as_ref()?.stalls.first()?.1))
-        }));
+    let alarms = Alarms::find(app).await?;
+    let latest = latest_sagas(app, None).await?;
+    let tallies = Tallies::load(&mut app.db(), CHART_MINUTES).await?;
     Ok(html! {
         h1 { "Overview" }
-        @if stuck.is_empty() && parked.parked.is_empty() && down.is_empty() && stalls.is_empty() {
+        @if alarms.is_empty() {
             p.notice.good { "Nothing needs attention." }
         } @else {
-            section.card.alarm {
-                h2 { "Needs attention" }
-                @if !down.is_empty() { p { a href="/services" { "No replica is running for " b { (down.join(", ")) } } } }
-                @for (service, cause) in &stalls { p { a href="/services" { "In " b { (service) } } ", " (cause) } }
-                @if let Some(oldest) = parked.parked.first() {
-                    p { a href="/parked" { b { (number(parked.parked.len() as i64)) @if parked.next.is_some() { "+" } " parked" } }
-                        ". The oldest, in " (oldest.service) ": " code { (oldest.error) } }
-                }
-                @if !stuck.is_empty() { (saga_table(&stuck)) p { a href="/sagas?status=needs_attention" { "All that need attention" } } }
+            (alarms.card())
+        }
+        @for kind in tallies.kinds() {
+            section.card {
+                h2 { a href={ "/flows#" (escaped(kind)) } { (kind) } }
+                (figures(&tallies, kind))
+                (chart(&tallies, kind))
             }
         }
-        @for kind in tallies.0.keys() { (card(&tallies, kind)) }
-        @if recent.is_empty() { p.muted { "No saga has been started yet." } } @else { section.card { h2 { "Latest sagas" } (saga_table(&recent)) } }
+        @if latest.is_empty() {
+            p.muted { "No saga has been started yet." }
+        } @else {
+            section.card {
+                h2 { "Latest sagas" }
+                (saga_table(&latest))
+            }
+        }
     })
 }
 
-fn card(tallies: &Tallies, kind: &str) -> Markup {
-    let this_minute = minute(now());
-    let settled = |minutes: std::ops::RangeInclusive<i64>| {
-        ["completed", "compensated"].map(|name| tallies.sum(kind, name, minutes.clone()))
+async fn latest_sagas(app: &App, status: Option<Status>) -> Result<Vec<SagaSummary>, Error> {
+    let query = Search {
+        status: status.map_or("", Status::as_str).into(),
+        limit: LISTED_SAGAS.to_string(),
+        ..Search::default()
     };
-    let [completed, compensated] = settled(this_minute - RATE_MINUTES + 1..=this_minute);
-    let seconds = (RATE_MINUTES - 1) as f64 * 60.0 + (now().micros() % 60_000_000) as f64 / 1e6;
-    let bars = Vec::from_iter(
-        (1 - CHART_MINUTES..=0)
-            .map(|ago| settled(this_minute + ago..=this_minute + ago).map(|tally| tally.count)),
-    );
-    let tallest = bars
-        .iter()
-        .map(|[good, undone]| good + undone)
-        .max()
-        .unwrap_or(0)
-        .max(1) as f64;
+    Ok(search(&mut app.db(), &query).await?.sagas)
+}
+
+/// All that needs an operator's attention.
+struct Alarms {
+    sagas: Vec<SagaSummary>,
+    parked: ParkedList,
+    /// The services of which no replica answers.
+    down: Vec<Name>,
+    /// The services that make no progress on some work, each with the first cause.
+    stalled: Vec<(Name, String)>,
+}
+
+impl Alarms {
+    async fn find(app: &App) -> Result<Self, Error> {
+        let mut alarms = Self {
+            sagas: latest_sagas(app, Some(Status::NeedsAttention)).await?,
+            parked: tables::parked::page(&mut app.db(), None).await?,
+            down: Vec::new(),
+            stalled: Vec::new(),
+        };
+        for service in app.services().await? {
+            let Some(vitals) = service.vitals else {
+                alarms.down.push(service.name);
+                continue;
+            };
+            if let Some((_replica, cause)) = vitals.stalls.first() {
+                alarms.stalled.push((service.name, cause.clone()));
+            }
+        }
+        Ok(alarms)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.sagas.is_empty()
+            && self.parked.parked.is_empty()
+            && self.down.is_empty()
+            && self.stalled.is_empty()
+    }
+
+    fn card(&self) -> Markup {
+        let parked_count = format::number(self.parked.parked.len() as i64);
+        let or_more = if self.parked.next.is_some() { "+" } else { "" };
+        html! {
+            section.card.alarm {
+                h2 { "Needs attention" }
+                @if !self.down.is_empty() {
+                    p {
+                        a href="/services" {
+                            "No replica is running for " b { (self.down.join(", ")) }
+                        }
+                    }
+                }
+                @for (service, cause) in &self.stalled {
+                    p { a href="/services" { "In " b { (service) } } ", " (cause) }
+                }
+                @if let Some(oldest) = self.parked.parked.first() {
+                    p {
+                        a href="/parked" { b { (parked_count) (or_more) " parked" } }
+                        ". The oldest, in " (oldest.service) ": " code { (oldest.error) }
+                    }
+                }
+                @if !self.sagas.is_empty() {
+                    (saga_table(&self.sagas))
+                    p { a href="/sagas?status=needs_attention" { "All that need attention" } }
+                }
+            }
+        }
+    }
+}
+
+/// How many sagas of a kind have each status, and how fast they have lately settled.
+fn figures(tallies: &Tallies, kind: &str) -> Markup {
+    let now = now();
+    let lately = minute(now) - RATE_MINUTES + 1..=minute(now);
+    let settled =
+        tallies.sum(kind, COMPLETED, lately.clone()) + tallies.sum(kind, COMPENSATED, lately);
+
+    let part_of_this_minute = (now.micros() % MICROS_PER_MINUTE) as f64 / MICROS_PER_MINUTE as f64;
+    let per_minute = settled.count as f64 / ((RATE_MINUTES - 1) as f64 + part_of_this_minute);
     html! {
-        section.card {
-            h2 { a href={ "/flows#" (escaped(kind)) } { (kind) } }
-            .figures {
-                @for status in Status::ALL.iter().map(|status| status.as_str()) {
-                    @let count = tallies.current(kind, status);
-                    a class={ "figure " @if count > 0 { (status) } } href={ "/sagas?kind=" (escaped(kind)) "&status=" (status) } {
-                        b { (number(count)) } (status.replace('_', " "))
-                    }
-                }
-                .figure { b { (format!("{:.1}", (completed + compensated).count as f64 * 60.0 / seconds)) } "a minute, lately" }
-                .figure { b { ((completed + compensated).mean().map_or("–".into(), span)) } "mean time to settle" }
-            }
-            svg.chart role="img" aria-label="Sagas settled in each of the last 60 minutes" viewBox="0 0 600 40" preserveAspectRatio="none" {
-                @for (at, &[good, undone]) in bars.iter().enumerate() {
-                    @let [low, high] = [good, undone].map(|count| 38.0 * count as f64 / tallest);
-                    g {
-                        title { (good) " completed and " (undone) " compensated, " (CHART_MINUTES - 1 - at as i64) " min ago" }
-                        rect.base x=(at * 10) y="39" width="8" height="1" {}
-                        rect.completed x=(at * 10) y=(39.0 - low) width="8" height=(low) {}
-                        rect.compensated x=(at * 10) y=(39.0 - low - high) width="8" height=(high) {}
-                    }
+        .figures {
+            @for &status in Status::ALL {
+                @let count = tallies.current(kind, Counter::Status(status));
+                @let word = status.as_str();
+                @let link = format!("/sagas?kind={}&status={word}", escaped(kind));
+                a class={ "figure " @if count > 0 { (word) } } href=(link) {
+                    b { (format::number(count)) }
+                    (format::words(word))
                 }
             }
-            p.axis.muted { span { "an hour ago" } span { "now" } }
+            .figure { b { (format!("{per_minute:.1}")) } "a minute, lately" }
+            .figure { b { (format::optional_duration(settled.mean())) } "mean time to settle" }
+        }
+    }
+}
+
+/// The sagas that settled in one minute.
+struct Bar {
+    minutes_ago: i64,
+    completed: i64,
+    compensated: i64,
+}
+
+fn chart(tallies: &Tallies, kind: &str) -> Markup {
+    let this_minute = minute(now());
+    let mut bars = Vec::new();
+    for minutes_ago in (0..CHART_MINUTES).rev() {
+        let minute = this_minute - minutes_ago;
+        bars.push(Bar {
+            minutes_ago,
+            completed: tallies.sum(kind, COMPLETED, minute..=minute).count,
+            compensated: tallies.sum(kind, COMPENSATED, minute..=minute).count,
+        });
+    }
+    let totals = bars.iter().map(|bar| bar.completed + bar.compensated);
+    let tallest = totals.max().unwrap_or(0).max(1);
+
+    html! {
+        svg.chart
+            role="img"
+            aria-label="Sagas settled in each of the last 60 minutes"
+            viewBox="0 0 600 40"
+            preserveAspectRatio="none"
+        {
+            @for (index, bar) in bars.iter().enumerate() { (bar.draw(index, tallest)) }
+        }
+        p.axis.muted {
+            span { "an hour ago" }
+            span { "now" }
+        }
+    }
+}
+
+impl Bar {
+    /// The measures are in the units of the chart's `viewBox`.
+    fn draw(&self, index: usize, tallest: i64) -> Markup {
+        const SPACING: usize = 10;
+        const WIDTH: usize = 8;
+        const BASELINE: f64 = 39.0;
+        const MAX_HEIGHT: f64 = 38.0;
+
+        let x = index * SPACING;
+        let lower = MAX_HEIGHT * self.completed as f64 / tallest as f64;
+        let upper = MAX_HEIGHT * self.compensated as f64 / tallest as f64;
+        html! {
+            g {
+                title {
+                    (self.completed) " completed and " (self.compensated) " compensated, "
+                    (self.minutes_ago) " min ago"
+                }
+                rect.base x=(x) y=(BASELINE) width=(WIDTH) height="1" {}
+                rect.completed x=(x) y=(BASELINE - lower) width=(WIDTH) height=(lower) {}
+                rect.compensated x=(x) y=(BASELINE - lower - upper) width=(WIDTH) height=(upper) {}
+            }
         }
     }
 }

@@ -1,73 +1,92 @@
-//! Small pieces that several pages use.
+//! Small pieces of markup that several pages use.
 
 use std::time::Duration;
 
 use maud::{Markup, html};
-use pavane::protocol::Timestamp;
-pub use pavane::protocol::{escaped, saga_path};
+use pavane::protocol::{Timestamp, saga_path};
+use serde_json::{Value, json};
 
-use crate::query::now;
-use crate::{ParkedItem, SagaSummary};
+use super::format;
+use crate::api::{ParkedItem, SagaSummary};
+use crate::time::now;
 
-pub fn span(duration: Duration) -> String {
-    match duration.as_secs_f64() {
-        seconds @ ..0.01 => format!("{:.1} ms", seconds * 1e3),
-        seconds @ ..1.0 => format!("{:.0} ms", seconds * 1e3),
-        seconds @ ..10.0 => format!("{seconds:.1} s"),
-        seconds @ ..120.0 => format!("{seconds:.0} s"),
-        seconds @ ..7200.0 => format!("{:.0} min", seconds / 60.0),
-        seconds @ ..172_800.0 => format!("{:.0} h", seconds / 3600.0),
-        seconds => format!("{:.0} days", seconds / 86_400.0),
+/// How long ago a time was, with the time itself as a tooltip.
+pub fn ago(time: Timestamp) -> Markup {
+    let age = now().since(time).max(Duration::from_secs(1));
+    html! {
+        time datetime=(time) title=(time) { (format::duration(age)) " ago" }
     }
 }
 
-pub fn ago(time: Timestamp) -> Markup {
-    html! { time datetime=(time) title=(time) { (span(now().since(time).max(Duration::from_secs(1)))) " ago" } }
-}
-
-pub fn number(count: i64) -> String {
-    let digits = count.to_string();
-    Vec::from_iter(
-        digits
-            .as_bytes()
-            .rchunks(3)
-            .rev()
-            .map(String::from_utf8_lossy),
-    )
-    .join(",")
-}
-
+/// A status or state, in the colour that the style sheet gives to its name.
 pub fn badge(state: &str) -> Markup {
-    html! { span class={ "badge " (state) } { (state.replace('_', " ")) } }
+    html! {
+        span class={ "badge " (state) } { (format::words(state)) }
+    }
 }
 
 pub fn saga_table(sagas: &[SagaSummary]) -> Markup {
     html! {
-        .scroll { table {
-            thead { tr { th { "Saga" } th { "Kind" } th { "Status" } th { "Waiting for, or cause" } th.right { "Took" } th.right { "Started" } } }
-            tbody { @for saga in sagas { tr {
-                td.id { a href={ (saga_path(&saga.kind, &saga.id)) "?run=" (saga.run) } { (saga.id) } }
-                td { (saga.kind) }
-                td { (badge(saga.status.as_str())) @if let Some(shortfall) = saga.shortfall() { " " span title=(shortfall) { (badge("discarded")) } } }
-                td { @if saga.awaits.is_empty() { span.muted { (saga.cause.as_deref().unwrap_or_default()) } } @else { (saga.awaits.join(", ")) } }
-                td.right { @if let Some(ended) = saga.ended { (span(ended.since(saga.started))) } }
-                td.right.muted { (ago(saga.started)) }
-            } } }
-        } }
+        .scroll {
+            table {
+                thead {
+                    tr {
+                        th { "Saga" }
+                        th { "Kind" }
+                        th { "Status" }
+                        th { "Waiting for, or cause" }
+                        th.right { "Took" }
+                        th.right { "Started" }
+                    }
+                }
+                tbody {
+                    @for saga in sagas { (saga_row(saga)) }
+                }
+            }
+        }
     }
 }
 
-/// The buttons that act on parked work, one item or many. The script reads their targets from `data-targets`.
+fn saga_row(saga: &SagaSummary) -> Markup {
+    html! {
+        tr {
+            td.id {
+                a href={ (saga_path(&saga.kind, &saga.id)) "?run=" (saga.run) } { (saga.id) }
+            }
+            td { (saga.kind) }
+            td {
+                (badge(saga.status.as_str()))
+                @if let Some(note) = saga.discard_note() {
+                    " "
+                    span title=(note) { (badge("discarded")) }
+                }
+            }
+            td {
+                @if saga.awaits.is_empty() {
+                    span.muted { (saga.cause.as_deref().unwrap_or_default()) }
+                } @else {
+                    (saga.awaits.join(", "))
+                }
+            }
+            td.right {
+                @if let Some(settled) = saga.settled_at {
+                    (format::duration(settled.since(saga.started)))
+                }
+            }
+            td.right.muted { (ago(saga.started)) }
+        }
+    }
+}
+
+/// The buttons that act on parked work, one item or many.
+///
+/// The script reads from `data-targets` a list of pairs: a service, and the target of its command.
 pub fn parked_actions(items: &[&ParkedItem]) -> Markup {
-    let targets = Vec::from_iter(
-        items
-            .iter()
-            .map(|item| (&item.service, serde_json::json!({ "job": item.job }))),
-    );
-    let (targets, all) = (
-        serde_json::to_string(&targets).unwrap_or_default(),
-        if items.len() > 1 { " all" } else { "" },
-    );
+    let targets: Value = items
+        .iter()
+        .map(|item| json!([item.service, { "job": item.job }]))
+        .collect();
+    let all = if items.len() > 1 { " all" } else { "" };
     let needs_outcome = items.iter().any(|item| item.needs_outcome);
     html! {
         .actions data-targets=(targets) {

@@ -1,6 +1,6 @@
 //! The `.bin` files are rows that release 0.1 wrote for the shop.
 
-use pavane::protocol::{Status, StepState};
+use pavane::protocol::{Status, StepSet, StepState};
 
 use super::*;
 
@@ -12,12 +12,8 @@ const PARKED: &[u8] =
 
 /// What the value's blob has after the body, in hexadecimal. The body must be the one that release 0.1 reads.
 fn trailer<T: Stored>(value: T, body: &[u8]) -> String {
-    hex::encode(
-        value
-            .encode()
-            .strip_prefix(body)
-            .expect("the body has changed"),
-    )
+    let blob = value.encode();
+    hex::encode(blob.strip_prefix(body).expect("the body has changed"))
 }
 
 #[test]

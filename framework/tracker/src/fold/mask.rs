@@ -4,10 +4,11 @@ use pavane::protocol::{Envelope, JsonTree, MASK, Payload};
 
 /// Longer values are not what anyone types into a search box.
 const MAX_TERM_BYTES: usize = 256;
+/// The most values by which one event can be found.
 const MAX_TERMS: usize = 64;
 
-/// Masks the event, and returns its searchable values.
-pub fn clean(event: &mut Envelope) -> Vec<String> {
+/// Masks the event's secret fields, drops its baggage, and returns its searchable values.
+pub fn mask_and_index(event: &mut Envelope) -> Vec<String> {
     event.trace.baggage.clear();
     // Masking comes first, so that a searchable field inside a secret one cannot be searched for.
     event.payload.mask();
@@ -15,6 +16,7 @@ pub fn clean(event: &mut Envelope) -> Vec<String> {
 }
 
 fn search_terms(payload: &Payload) -> Vec<String> {
+    // A `?` in the list of marked fields marks a searchable one. Without any, parsing is spared.
     if !payload.fields.contains('?') {
         return Vec::new();
     }
@@ -22,10 +24,15 @@ fn search_terms(payload: &Payload) -> Vec<String> {
         return Vec::new();
     };
     let mut terms = Vec::new();
-    body.visit_fields(|name, value| match value {
-        _ if !payload.is_searchable(name) => {}
-        JsonTree::Array(items) => terms.extend(items.iter().filter_map(JsonTree::text)),
-        value => terms.extend(value.text()),
+    body.visit_fields(|name, value| {
+        if !payload.is_searchable(name) {
+            return;
+        }
+        if let JsonTree::Array(items) = value {
+            terms.extend(items.iter().filter_map(JsonTree::text));
+        } else if let Some(text) = value.text() {
+            terms.push(text);
+        }
     });
     terms
         .into_iter()
@@ -53,6 +60,6 @@ mod tests {
             Timestamp::default(),
             payload,
         );
-        assert_eq!(clean(&mut event), ["Bob", "7"]);
+        assert_eq!(mask_and_index(&mut event), ["Bob", "7"]);
     }
 }
