@@ -2,6 +2,7 @@
 
 mod answers;
 mod bank;
+mod command_lookup;
 mod crashes;
 mod databases;
 mod deploy;
