@@ -1,4 +1,4 @@
-//! What operators tell services.
+//! The commands that operators send to services: retry, discard, resolve, abort, rebuild and replay.
 
 use serde::de::value::{self, StrDeserializer};
 use serde::{Deserialize, Serialize};
@@ -14,26 +14,27 @@ pub struct OperatorCommand {
     pub why: String,
     /// What they ask for.
     pub action: Action,
-    /// What they saw when they asked. Tools of release 0.1 leave it out, and services of that release ignore it.
+    /// What the operator saw when they asked. Tools of release 0.1 leave this out, and services of
+    /// that release ignore it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seen: Option<Precondition>,
 }
 
 impl OperatorCommand {
-    /// An order. If its target is a [`parked_job`], it holds only for that phase and that parking.
+    /// Makes a command. If its target is a [`parked_job`], the command applies only to that phase
+    /// and that parking.
     pub fn new(by: impl Into<String>, why: impl Into<String>, mut action: Action) -> Self {
         let mut seen = None;
-        // The job travels bare, since that is the only form that every release reads.
-        if let Action::Retry(target) | Action::Discard(target) | Action::Resolve(target, _) =
-            &mut action
-            && let Target::Job(job) = target
-            && let Some((bare, phase, parking)) = read_parked_job(job)
+        // Not every release can read the name of a parking. So the target keeps only the job's id,
+        // and the rest travels as the precondition.
+        if let Some(Target::Job(name)) = action.target_mut()
+            && let Some(parked) = ParkedJob::parse(name)
         {
             seen = Some(Precondition::Work {
-                phase,
-                parking: Some(parking),
+                phase: parked.phase,
+                parking: Some(parked.parking),
             });
-            *job = bare;
+            *name = parked.job;
         }
         Self {
             by: by.into(),
@@ -44,7 +45,7 @@ impl OperatorCommand {
     }
 }
 
-/// What an operator saw when they gave an order. The order is refused if that has changed.
+/// What an operator saw when they gave a command. The command is refused if that has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Precondition {
@@ -55,7 +56,7 @@ pub enum Precondition {
         /// The event that announced its parking, if it was parked.
         parking: Option<EventId>,
     },
-    /// For an abort: the saga's run. An id that is started again gets another.
+    /// For an abort: the saga's run. A saga that is started again gets a new run.
     Run(RunId),
 }
 
@@ -64,11 +65,23 @@ pub fn parked_job(job: &str, phase: Phase, parking: EventId) -> String {
     format!("{job}.{phase}.{parking}")
 }
 
-fn read_parked_job(text: &str) -> Option<(String, Phase, EventId)> {
-    let (job, rest) = text.trim().split_once('.')?;
-    let (phase, parking) = rest.split_once('.')?;
-    let phase = Phase::deserialize(StrDeserializer::<value::Error>::new(phase)).ok()?;
-    Some((job.into(), phase, parking.parse().ok()?))
+/// The parts of a name that [`parked_job`] made.
+struct ParkedJob {
+    job: String,
+    phase: Phase,
+    parking: EventId,
+}
+
+impl ParkedJob {
+    fn parse(name: &str) -> Option<Self> {
+        let (job, rest) = name.trim().split_once('.')?;
+        let (phase, parking) = rest.split_once('.')?;
+        Some(Self {
+            job: job.into(),
+            phase: Phase::deserialize(StrDeserializer::<value::Error>::new(phase)).ok()?,
+            parking: parking.parse().ok()?,
+        })
+    }
 }
 
 /// What an operator can ask for.
@@ -77,8 +90,8 @@ fn read_parked_job(text: &str) -> Option<(String, Phase, EventId)> {
 pub enum Action {
     /// Try failed work again now, with a fresh count of attempts.
     Retry(Target),
-    /// Drop failed work. A step's forward phase counts as failed, which aborts its saga. So this is refused for a step
-    /// past the pivot, and for a pivot that has begun.
+    /// Drop failed work. Dropping a step's forward phase makes the step fail, which aborts its saga.
+    /// That is refused for a step past the pivot, and for a pivot that has begun.
     Discard(Target),
     /// Record an outcome that a person brought about.
     Resolve(Target, Resolution),
@@ -91,7 +104,7 @@ pub enum Action {
     },
     /// Fill a view again beside the old one, then swap it in.
     Rebuild(Name),
-    /// Offer a stretch of the stream to a handler or view again. It handles only what it has not handled.
+    /// Offer part of the stream to a handler or view again. It skips the events that it has handled.
     Replay {
         /// The handler or view.
         handler: Name,
@@ -102,17 +115,26 @@ pub enum Action {
     },
 }
 
+impl Action {
+    fn target_mut(&mut self) -> Option<&mut Target> {
+        match self {
+            Self::Retry(target) | Self::Discard(target) | Self::Resolve(target, _) => Some(target),
+            Self::Abort { .. } | Self::Rebuild(_) | Self::Replay { .. } => None,
+        }
+    }
+}
+
 /// The work that an action is about.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
     /// A [`parked_job`], or a bare [`HandlerFailure::job`](crate::HandlerFailure::job).
     Job(String),
-    /// A step of a run, failed or not.
+    /// The named step of a run, whether it has failed or not.
     Step(RunId, Name),
 }
 
-/// An outcome given by hand.
+/// An outcome that an operator records.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Resolution {

@@ -1,4 +1,4 @@
-//! Lengths of time as people write them, in variables, flags, files and macros alike.
+//! Parses lengths of time. Environment variables, flags, files and macros all share this syntax.
 
 use std::time::Duration;
 
@@ -19,6 +19,7 @@ pub enum DurationError {
 
 /// Reads a length of time, such as `500ms`, `30s` or `1h 30min`. Case and spacing do not matter.
 pub fn parse_duration(text: &str) -> Result<Duration, DurationError> {
+    // To humantime `M` means months and `m` minutes, so ignoring its case would change the meaning.
     let mut units = text.split(|char: char| !char.is_alphabetic());
     if units.any(|unit| unit == "M") {
         return Err(DurationError::Ambiguous);
@@ -66,7 +67,7 @@ mod tests {
     }
 
     #[test]
-    fn what_is_no_length_of_time_is_refused() {
+    fn a_malformed_length_of_time_is_refused() {
         for text in [
             "",
             "5",

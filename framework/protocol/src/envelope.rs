@@ -1,55 +1,11 @@
-//! An event, with all that travels beside its body.
+//! An event, with the metadata that travels beside its body.
 
 use serde::{Deserialize, Serialize};
 
-use crate::mask::is_same_field;
 use crate::{
-    Cause, EventId, Json, Name, Plan, RunId, Signal, StepIndex, StepOutcome, Timestamp, Topic,
+    Cause, EventId, Name, Payload, Plan, RunId, Signal, StepIndex, StepOutcome, Timestamp, Topic,
     Trace, Version, WireError,
 };
-
-/// An event's body, with what it takes to decode it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Payload {
-    /// The wire name.
-    pub name: Name,
-    /// The version of the body's shape, from 1.
-    pub version: u32,
-    /// The body.
-    pub body: Json,
-    /// The fields that the tracker treats apart, with commas: `?name` is searchable, and `!name` secret.
-    #[serde(default)]
-    pub fields: Name,
-}
-
-impl Payload {
-    /// A body of version 1 with no marked fields.
-    pub fn new(name: impl Into<Name>, body: Json) -> Self {
-        Self {
-            name: name.into(),
-            version: 1,
-            body,
-            fields: Name::default(),
-        }
-    }
-
-    /// Whether the field is marked searchable.
-    pub fn is_searchable(&self, field: &str) -> bool {
-        self.marks('?', field)
-    }
-
-    /// Whether the field is marked secret.
-    pub fn is_secret(&self, field: &str) -> bool {
-        self.marks('!', field)
-    }
-
-    fn marks(&self, sign: char, field: &str) -> bool {
-        self.fields
-            .split(',')
-            .filter_map(|mark| mark.strip_prefix(sign))
-            .any(|name| is_same_field(name, field))
-    }
-}
 
 /// The saga that an event belongs to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,11 +14,11 @@ pub struct SagaRef {
     pub kind: Name,
     /// The business id that it was started with.
     pub id: Name,
-    /// Minted at the start.
+    /// The id of this run, which the owner makes at the start.
     pub run: RunId,
     /// The plan as it was at the start.
     pub plan: Plan,
-    /// When the owner gives up.
+    /// When the owner tries to abort the saga, unless it has a verdict by then.
     pub deadline: Option<Timestamp>,
 }
 
@@ -77,10 +33,10 @@ pub struct EmittingEntity {
     pub version: Version,
 }
 
-/// One event.
+/// One event, with its metadata.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Envelope {
-    /// The same in every copy.
+    /// The event's id, which is the same in every copy.
     pub id: EventId,
     /// The service that emitted it.
     pub source: Name,
@@ -96,16 +52,15 @@ pub struct Envelope {
     pub emitter: Option<EmittingEntity>,
     /// The saga that it belongs to.
     pub saga: Option<SagaRef>,
-    /// The step of that saga whose outcome it is.
+    /// The step that emitted it and that step's outcome, if it is a success or a rejection.
     pub outcome: Option<(StepIndex, StepOutcome)>,
     /// The trace that it continues.
     pub trace: Trace,
 }
 
 impl Envelope {
-    /// An event that belongs to nothing.
+    /// An event with no cause, key, entity, saga or trace.
     pub fn new(id: EventId, source: Name, time: Timestamp, payload: Payload) -> Self {
-        let trace = Trace::default();
         Self {
             id,
             source,
@@ -116,52 +71,55 @@ impl Envelope {
             emitter: None,
             saga: None,
             outcome: None,
-            trace,
+            trace: Trace::default(),
         }
     }
 
-    /// The structure in its name.
+    /// What the event's name says about it.
     pub fn topic(&self) -> Topic<'_> {
         Topic::of(&self.payload.name)
     }
 
-    /// What the event says about its saga, if anything.
+    /// The signal that the event carries for its saga, if any.
+    ///
+    /// It fails if the body of a signal is malformed, or names a step that is not in the plan.
     pub fn signal(&self) -> Result<Option<Signal>, WireError> {
         let Some(saga) = &self.saga else {
             return Ok(None);
         };
-        let signal = match (self.outcome, self.topic()) {
-            (
-                Some((
-                    step,
-                    StepOutcome::Succeeded {
-                        skipped,
-                        completing,
-                    },
-                )),
-                _,
-            ) => Signal::Succeeded {
+        let signal = if let Some((step, outcome)) = self.outcome {
+            self.outcome_signal(step, outcome)
+        } else if matches!(self.topic(), Topic::Saga { .. }) {
+            let parsed = self.payload.body.parse();
+            parsed.map_err(|error| WireError::new("the body", error))?
+        } else {
+            return Ok(None);
+        };
+
+        if let Some(step) = signal.step()
+            && !saga.plan.all().contains(step)
+        {
+            return Err(WireError::new("the step", "it is not in the plan"));
+        }
+        Ok(Some(signal))
+    }
+
+    /// The signal that a step's own event stands for.
+    fn outcome_signal(&self, step: StepIndex, outcome: StepOutcome) -> Signal {
+        match outcome {
+            StepOutcome::Succeeded {
+                skipped,
+                completing,
+            } => Signal::Succeeded {
                 step,
                 skipped,
                 completing,
             },
-            (Some((step, StepOutcome::Rejected { begun })), _) => Signal::Rejected {
+            StepOutcome::Rejected { begun } => Signal::Rejected {
                 step,
                 begun,
                 cause: Cause::Rejected(self.payload.clone()),
             },
-            (None, Topic::Saga { .. }) => self
-                .payload
-                .body
-                .parse()
-                .map_err(|error| WireError::new("the body", error))?,
-            (None, _) => return Ok(None),
-        };
-        match signal.step() {
-            Some(step) if !saga.plan.all().contains(step) => {
-                Err(WireError::new("the step", "it is not in the plan"))
-            }
-            _ => Ok(Some(signal)),
         }
     }
 }

@@ -6,17 +6,20 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::Timestamp;
+use crate::{Timestamp, Topic};
 
 /// The name of a service, event, entity type, saga kind, step or handler.
 pub type Name = compact_str::CompactString;
 
 /// The longest saga id or entity key.
 pub const MAX_ID_BYTES: usize = 256;
-/// Keeps every subject, stream name and consumer name far below the server's limits.
+/// The longest word of a name. It keeps subjects, stream names and consumer names far below the
+/// limits of NATS.
 const MAX_TOKEN_BYTES: usize = 48;
+/// The longest name of a user's event.
 const MAX_NAME_BYTES: usize = 128;
 
+/// Defines a newtype of [`Uuid`] that is written and parsed as a UUID.
 macro_rules! uuid_id {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
@@ -50,12 +53,17 @@ uuid_id! {
 }
 
 impl EventId {
-    /// A stable id for something that is named by other means than a UUID.
+    /// A stable UUID for an id that is not one, and that is unique only for its source.
     pub fn derived(source: &str, id: &[u8]) -> Self {
-        Self(Uuid::new_v5(
-            &Uuid::new_v5(&Uuid::NAMESPACE_URL, source.as_bytes()),
-            id,
-        ))
+        let namespace = Uuid::new_v5(&Uuid::NAMESPACE_URL, source.as_bytes());
+        Self(Uuid::new_v5(&namespace, id))
+    }
+}
+
+impl RunId {
+    /// The id of the child saga that a step of this run starts.
+    pub fn child_id(self, step: &str) -> String {
+        format!("{self}.{step}")
     }
 }
 
@@ -66,7 +74,8 @@ impl EventId {
 pub struct Version(pub u64);
 
 impl Version {
-    /// Versions count the store's microseconds, so that they go on rising after a restore from a backup.
+    /// The version for a time on the store's clock. Versions count microseconds, so that they go on
+    /// rising after a restore from a backup.
     pub fn at(time: Timestamp) -> Self {
         Self(time.micros().unsigned_abs())
     }
@@ -78,10 +87,14 @@ impl Version {
 
     /// A UUIDv7 that sorts by this version.
     pub fn uuid(self, random: u64) -> Uuid {
+        let millis = self.0 / 1000;
+        let extra_micros = (self.0 % 1000) as u16;
+
+        // A UUIDv7 starts with the milliseconds. The microseconds come next, to keep the order.
         let mut tail = [0; 10];
-        tail[..2].copy_from_slice(&((self.0 % 1000) as u16).to_be_bytes());
+        tail[..2].copy_from_slice(&extra_micros.to_be_bytes());
         tail[2..].copy_from_slice(&random.to_be_bytes());
-        uuid::Builder::from_unix_timestamp_millis(self.0 / 1000, &tail).into_uuid()
+        uuid::Builder::from_unix_timestamp_millis(millis, &tail).into_uuid()
     }
 }
 
@@ -105,38 +118,35 @@ pub enum IdError {
         "{0:?} must be words of ASCII letters, digits, `_` or `-`, joined by dots, in {MAX_NAME_BYTES} bytes"
     )]
     Name(String),
-    /// An event's name lies among Pavane's own.
+    /// An event's name has the form that is reserved for Pavane's own events.
     #[error("{0:?} has `pavane` as its second word, which is kept for Pavane's own events")]
     Reserved(String),
 }
 
-/// Checks a saga id or an entity key.
+/// Validates a saga id or an entity key.
 pub fn check_id(id: &str) -> Result<(), IdError> {
-    if (1..=MAX_ID_BYTES).contains(&id.len()) {
-        Ok(())
-    } else {
-        Err(IdError::Length(id.len()))
+    if id.is_empty() || id.len() > MAX_ID_BYTES {
+        return Err(IdError::Length(id.len()));
     }
+    Ok(())
 }
 
-/// Checks a name that becomes one word of a subject.
+/// Validates a name that becomes one word of a subject.
 pub fn check_token(token: &str) -> Result<(), IdError> {
-    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-';
-    let fits = (1..=MAX_TOKEN_BYTES).contains(&token.len()) && token.bytes().all(allowed);
-    if fits {
-        Ok(())
-    } else {
-        Err(IdError::Token(token.into()))
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-';
+    if token.is_empty() || token.len() > MAX_TOKEN_BYTES || !token.bytes().all(is_allowed) {
+        return Err(IdError::Token(token.into()));
     }
+    Ok(())
 }
 
-/// Checks the wire name of a user's event.
+/// Validates the wire name of a user's event.
 pub fn check_event_name(name: &str) -> Result<(), IdError> {
     if name.len() > MAX_NAME_BYTES || name.split('.').any(|token| check_token(token).is_err()) {
-        Err(IdError::Name(name.into()))
-    } else if crate::Topic::of(name).is_internal() {
-        Err(IdError::Reserved(name.into()))
-    } else {
-        Ok(())
+        return Err(IdError::Name(name.into()));
     }
+    if Topic::of(name).is_internal() {
+        return Err(IdError::Reserved(name.into()));
+    }
+    Ok(())
 }

@@ -1,4 +1,6 @@
-//! JSON taken apart without losing anything. `serde_json::Value` would round a number that does not fit 64 bits.
+//! A parsed JSON value that loses nothing.
+//!
+//! `serde_json::Value` would not do, because it rounds a number that does not fit 64 bits.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +10,7 @@ use serde_json::value::RawValue;
 
 use crate::Json;
 
-/// As deep as `serde_json` reads.
+/// The deepest nesting that `serde_json` itself accepts.
 const MAX_DEPTH: usize = 127;
 
 /// A JSON value whose strings and numbers stay as they were written. It is serialised with sorted keys.
@@ -24,7 +26,7 @@ pub enum JsonTree {
 }
 
 impl JsonTree {
-    /// Takes a body apart.
+    /// Parses a body.
     pub fn parse(json: &Json) -> serde_json::Result<Self> {
         Self::from_raw(json.parse()?, 0)
     }
@@ -40,11 +42,11 @@ impl JsonTree {
             )));
         }
         if text.starts_with('[') {
-            let items: Vec<&RawValue> = serde_json::from_str(text)?;
-            let items = items
-                .into_iter()
-                .map(|item| Self::from_raw(item, depth + 1));
-            return items.collect::<Result<_, _>>().map(Self::Array);
+            let mut items = Vec::new();
+            for item in serde_json::from_str::<Vec<&RawValue>>(text)? {
+                items.push(Self::from_raw(item, depth + 1)?);
+            }
+            return Ok(Self::Array(items));
         }
         let mut fields = BTreeMap::new();
         for (name, value) in serde_json::from_str::<BTreeMap<String, &RawValue>>(text)? {
@@ -58,7 +60,7 @@ impl JsonTree {
         Self::Scalar(serde_json::value::to_raw_value(text).expect("a string is always JSON"))
     }
 
-    /// Puts it together again, with no spaces.
+    /// Encodes the value again, with no spaces.
     pub fn to_json(&self) -> Json {
         Json::of(self).expect("a tree holds only JSON")
     }
@@ -93,8 +95,16 @@ impl JsonTree {
     pub fn visit(&mut self, visit: &mut impl FnMut(&mut Self)) {
         visit(self);
         match self {
-            Self::Object(fields) => fields.values_mut().for_each(|value| value.visit(visit)),
-            Self::Array(items) => items.iter_mut().for_each(|item| item.visit(visit)),
+            Self::Object(fields) => {
+                for value in fields.values_mut() {
+                    value.visit(visit);
+                }
+            }
+            Self::Array(items) => {
+                for item in items {
+                    item.visit(visit);
+                }
+            }
             Self::Scalar(_) => {}
         }
     }
@@ -103,9 +113,9 @@ impl JsonTree {
     pub fn visit_fields(&mut self, mut visit: impl FnMut(&str, &mut Self)) {
         self.visit(&mut |value| {
             if let Self::Object(fields) = value {
-                fields
-                    .iter_mut()
-                    .for_each(|(name, value)| visit(name, value));
+                for (name, value) in fields {
+                    visit(name, value);
+                }
             }
         });
     }

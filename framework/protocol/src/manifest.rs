@@ -1,10 +1,10 @@
-//! What a build handles, as it tells the tools.
+//! The manifest, in which a build of a service describes its handlers and events to the tools.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Json, Name, Plan, StepIndex};
+use crate::{Json, Name, Plan};
 
 /// A service's handlers, and the plans that they were built with.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,16 +25,18 @@ impl Manifest {
 
     /// The event with which a step's handler succeeds.
     pub fn output(&self, handler: &str) -> Option<&Name> {
-        self.emitted(handler, false)
+        let is_rejection = false;
+        self.emitted(handler, is_rejection)
     }
 
     /// The event with which a step's handler rejects, if it has one.
     pub fn rejection(&self, handler: &str) -> Option<&Name> {
-        self.emitted(handler, true)
+        let is_rejection = true;
+        self.emitted(handler, is_rejection)
     }
 
-    fn emitted(&self, handler: &str, as_rejection: bool) -> Option<&Name> {
-        let emitter = (Name::from(handler), as_rejection);
+    fn emitted(&self, handler: &str, is_rejection: bool) -> Option<&Name> {
+        let emitter = (Name::from(handler), is_rejection);
         self.events
             .iter()
             .find(|event| event.emitted_by.contains(&emitter))
@@ -51,20 +53,22 @@ pub struct EventShape {
     pub version: u32,
     /// The body's JSON Schema, if its type has one.
     pub schema: Option<Json>,
-    /// The step that emits it, as `<kind>.<Step>`, and whether as a rejection.
+    /// Each step that emits it, as `<kind>.<Step>`, and whether it is that step's rejection.
     pub emitted_by: Vec<(Name, bool)>,
 }
 
 /// One handler.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HandlerInfo {
-    /// Unique within its service.
+    /// The handler's name, which is unique within its service.
     pub name: Name,
-    /// What it is.
+    /// Its kind.
     pub kind: HandlerKind,
-    /// The names of the events that make it run. For a step these are what it takes from the steps above it.
+    /// The names of the events that make it run. For a step, these are the events that it
+    /// takes from the steps upstream.
     pub events: Vec<Name>,
-    /// For a step or guest. A manifest of release 0.1 has none, which says nothing about the handler.
+    /// The contract of a step or guest. Manifests of release 0.1 have none, so its absence says
+    /// nothing about the handler.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub contract: Option<Contract>,
 }
@@ -72,26 +76,20 @@ pub struct HandlerInfo {
 /// What a step or guest does in a saga, and needs from it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contract {
-    /// Whether it has a `complete`.
+    /// Whether it has a completion.
     pub complete: bool,
     /// Whether it has a compensation.
     pub compensate: bool,
-    /// Whether it has no undo, and was built for a plan that never undoes it: as the pivot, or past it.
+    /// Whether it has no compensation, and was built for a plan in which it needs none, because it
+    /// is the pivot or downstream of it.
     pub is_final: bool,
-    /// The events that a step subscribes to, by the step that emits them in its build's plan. They include those that
-    /// it only waits for, and for a first step those by which the owner learns how the saga went.
+    /// The events that a step subscribes to, grouped by the step that emits them in this build's
+    /// plan. They include the events that it only waits for. For a first step, they also include
+    /// the events from which the owner makes the verdict.
     pub listens_for: BTreeMap<Name, Vec<Name>>,
 }
 
-impl Plan {
-    /// Whether a step is the pivot or comes after it, so that it is never undone once it has succeeded.
-    pub fn is_final(&self, step: StepIndex) -> bool {
-        self.pivot()
-            .is_some_and(|pivot| pivot == step || self.ancestors(step).contains(pivot))
-    }
-}
-
-/// What a handler is.
+/// The kinds of handler.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum HandlerKind {
@@ -102,12 +100,12 @@ pub enum HandlerKind {
         /// The step's name.
         step: Name,
     },
-    /// Follows sagas of this kind from outside their plan.
+    /// A guest, which joins sagas of this kind from outside their plan.
     Guest(Name),
-    /// Reacts to an event.
+    /// A reaction to an event.
     Reaction,
-    /// Reacts to a timer.
+    /// A reaction to a timer.
     Timer,
-    /// Folds events into a read model.
+    /// A view, which folds events into a read model.
     View,
 }

@@ -1,49 +1,22 @@
-//! Hides the secret fields of events, for whatever shows events to people.
+//! Hides the values of secret fields, for tools that show events to people.
 
 use std::collections::BTreeSet;
+use std::mem;
 
-use crate::{JsonTree, Payload, Topic};
+use crate::payload::secret_fields;
+use crate::{JsonTree, Payload, Topic, is_same_field};
 
 /// What stands in for a secret value.
 pub const MASK: &str = "•••";
 
-/// Whether two names of a field are the same apart from case and separators, which serde's `rename_all` changes.
-pub fn is_same_field(one: &str, other: &str) -> bool {
-    fn letters(name: &str) -> impl Iterator<Item = char> {
-        name.chars()
-            .filter(|char| !matches!(char, '_' | '-'))
-            .flat_map(char::to_lowercase)
-    }
-    letters(one).eq(letters(other))
-}
-
-/// The names that a list of marks, as in [`Payload::fields`], calls secret.
-fn secret_names(marks: &str) -> impl Iterator<Item = &str> {
-    marks.split(',').filter_map(|mark| mark.strip_prefix('!'))
-}
+/// An operator command that resolves a step holds the step's event in one of these fields. The
+/// operator does not know which of that event's fields are secret, so all of it counts as secret.
+const OPERATOR_COMMAND_MARKS: &str = "!succeeded,!rejected";
 
 impl Payload {
-    /// The names of the fields that are marked secret.
-    pub fn secret_fields(&self) -> impl Iterator<Item = &str> {
-        secret_names(&self.fields)
-    }
-
-    /// Whether any field is marked secret.
-    pub fn has_secrets(&self) -> bool {
-        self.secret_fields().next().is_some()
-    }
-
-    /// Marks every field of this name as secret.
-    pub fn mark_secret(&mut self, field: &str) {
-        if !self.is_secret(field) {
-            self.fields
-                .push_str(if self.fields.is_empty() { "!" } else { ",!" });
-            self.fields.push_str(field);
-        }
-    }
-
-    /// Replaces each secret value with [`MASK`], in the body and in the events that it quotes, as a verdict quotes a
-    /// rejection. Tells whether there was any.
+    /// Replaces each secret value with [`MASK`], and returns whether there was any.
+    ///
+    /// This covers the events that the body quotes, as an abort quotes the rejection that caused it.
     pub fn mask(&mut self) -> bool {
         !self.take_secrets().is_empty()
     }
@@ -52,61 +25,77 @@ impl Payload {
     pub fn secret_values(&self) -> BTreeSet<String> {
         let mut values = BTreeSet::new();
         for mut secret in self.clone().take_secrets() {
-            secret.visit(&mut |value| values.extend(value.text()));
+            secret.visit(&mut |value| {
+                if let Some(text) = value.text() {
+                    values.insert(text);
+                }
+            });
         }
         values
     }
 
-    /// Masks the body, and returns what it took out.
+    /// Masks the body, and returns the values that were taken out of it.
     fn take_secrets(&mut self) -> Vec<JsonTree> {
-        let is_order = matches!(Topic::of(&self.name), Topic::OperatorCommand(_));
-        let may_quote = str::from_utf8(&self.body.0).is_ok_and(|body| body.contains("\"fields\""));
-        if !self.has_secrets() && !may_quote && !is_order {
+        let is_command = matches!(Topic::of(&self.name), Topic::OperatorCommand(_));
+        if !self.has_secrets() && !self.may_quote_an_event() && !is_command {
             return Vec::new();
         }
         let Ok(mut body) = JsonTree::parse(&self.body) else {
-            // Nobody can tell where the secrets of an unreadable body are, so all of it goes.
+            // Nobody can tell where the secrets in a malformed body are, so all of it is masked.
             let whole = JsonTree::string(&String::from_utf8_lossy(&self.body.0));
             self.body = JsonTree::string(MASK).to_json();
             return vec![whole];
         };
-        let mut taken = Vec::new();
-        // An order that resolves a step holds the step's event, whose marks the operator does not know.
-        let marks = if is_order {
-            "!succeeded,!rejected"
+
+        let marks = if is_command {
+            OPERATOR_COMMAND_MARKS
         } else {
             &self.fields
         };
-        take_fields(&mut body, marks, &mut taken);
-        body.visit(&mut |quoted| {
-            if let Some(marks) = quoted.get("fields").and_then(JsonTree::text)
-                && let Some(body) = quoted.get_mut("body")
-            {
-                take_quoted(body, &marks, &mut taken);
-            }
-        });
+        let mut taken = Vec::new();
+        take_secret_fields(&mut body, marks, &mut taken);
+        body.visit(&mut |value| take_from_quoted_event(value, &mut taken));
+
         if !taken.is_empty() {
             self.body = body.to_json();
         }
         taken
     }
-}
 
-fn take_quoted(body: &mut JsonTree, marks: &str, taken: &mut Vec<JsonTree>) {
-    // A malformed body is quoted as one string.
-    let is_malformed = body.text().is_some_and(|text| text.contains(['{', '[']));
-    if is_malformed && secret_names(marks).next().is_some() {
-        taken.push(std::mem::replace(body, JsonTree::string(MASK)));
+    /// A quick test that saves parsing most bodies. A quoted [`Payload`] has a key `fields`.
+    fn may_quote_an_event(&self) -> bool {
+        str::from_utf8(&self.body.0).is_ok_and(|body| body.contains("\"fields\""))
     }
-    take_fields(body, marks, taken);
 }
 
-fn take_fields(body: &mut JsonTree, marks: &str, taken: &mut Vec<JsonTree>) {
+/// If `value` is a quoted [`Payload`], masks its body according to its own marks.
+fn take_from_quoted_event(value: &mut JsonTree, taken: &mut Vec<JsonTree>) {
+    let Some(marks) = value.get("fields").and_then(JsonTree::text) else {
+        return;
+    };
+    let Some(body) = value.get_mut("body") else {
+        return;
+    };
+
+    // A malformed body is quoted as one string, which has to be masked whole.
+    let is_malformed = body.text().is_some_and(|text| text.contains(['{', '[']));
+    if is_malformed && secret_fields(&marks).next().is_some() {
+        taken.push(take(body));
+    }
+    take_secret_fields(body, &marks, taken);
+}
+
+fn take_secret_fields(body: &mut JsonTree, marks: &str, taken: &mut Vec<JsonTree>) {
     body.visit_fields(|name, value| {
-        if secret_names(marks).any(|secret| is_same_field(secret, name)) {
-            taken.push(std::mem::replace(value, JsonTree::string(MASK)));
+        if secret_fields(marks).any(|secret| is_same_field(secret, name)) {
+            taken.push(take(value));
         }
     });
+}
+
+/// Puts the mask in the place of a value, and returns the value.
+fn take(value: &mut JsonTree) -> JsonTree {
+    mem::replace(value, JsonTree::string(MASK))
 }
 
 #[cfg(test)]
@@ -132,7 +121,7 @@ mod tests {
             "?id,!card_number",
             r#"{"all":[{"cardNumber":{"x":7}}],"id":123456789012345678901234567890}"#,
         );
-        assert_eq!(Vec::from_iter(event.secret_values()), ["7"]);
+        assert_eq!(event.secret_values(), BTreeSet::from(["7".to_owned()]));
         assert_eq!(
             masked(event),
             r#"{"all":[{"cardNumber":"•••"}],"id":123456789012345678901234567890}"#

@@ -1,4 +1,4 @@
-//! What services tell operators.
+//! The notices that services publish for operators and their tools.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,15 +7,15 @@ use crate::{EventId, Manifest, Name, Phase, StepIndex, Timestamp};
 /// A handler's failure.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HandlerFailure {
-    /// Names the work in an [`OperatorCommand`](crate::OperatorCommand).
+    /// The id by which an [`OperatorCommand`](crate::OperatorCommand) names the failed work.
     pub job: String,
     /// The handler.
     pub handler: Name,
-    /// Its step, if it is one of the event's saga.
+    /// The handler's position in the plan, if it is a step of the event's saga.
     pub step: Option<StepIndex>,
     /// Which of its methods failed.
     pub phase: Phase,
-    /// Failed attempts so far.
+    /// How many attempts have failed so far.
     pub attempts: u32,
     /// The last error, cut short.
     pub error: String,
@@ -28,7 +28,7 @@ pub struct Intervention {
     pub action: ActionTaken,
     /// The handler.
     pub handler: Name,
-    /// Its step, if it is one of the event's saga.
+    /// The handler's position in the plan, if it is a step of the event's saga.
     pub step: Option<StepIndex>,
     /// The phase that the work was in.
     pub phase: Phase,
@@ -37,10 +37,10 @@ pub struct Intervention {
 impl Intervention {
     /// The step whose compensation or completion was dropped, and so has never been carried out.
     pub fn discarded_step(&self) -> Option<StepIndex> {
-        self.step.filter(|_| {
-            self.action == ActionTaken::Discarded
-                && matches!(self.phase, Phase::Complete | Phase::Compensate)
-        })
+        match (self.action, self.phase) {
+            (ActionTaken::Discarded, Phase::Complete | Phase::Compensate) => self.step,
+            _ => None,
+        }
     }
 }
 
@@ -62,11 +62,11 @@ pub enum ActionTaken {
 pub enum Notice {
     /// An attempt failed, and another will follow.
     Failed(HandlerFailure),
-    /// The work waits for a person.
+    /// The work is parked, and waits for an operator.
     Parked(HandlerFailure),
-    /// The work that this `Parked` event announced waits no longer.
+    /// The work that the `Parked` event with this id announced is no longer parked.
     Unparked(EventId),
-    /// An outside call has run for long, and its claim is being renewed.
+    /// An outside call has been running for a long time, and its claim is being renewed.
     Claimed {
         /// The handler.
         handler: Name,
@@ -75,10 +75,10 @@ pub enum Notice {
         /// When the call started.
         since: Timestamp,
     },
-    /// An operator's order was carried out, or refused.
+    /// An operator command was carried out, or refused.
     #[serde(rename = "answered")]
     CommandAnswered {
-        /// The order's event.
+        /// The id of the event that carried the command.
         #[serde(rename = "order")]
         command: EventId,
         /// Who gave it.
@@ -87,7 +87,7 @@ pub enum Notice {
         why: String,
         /// What was done, or why nothing was.
         result: Result<String, String>,
-        /// What was done to a handler's work, if the order was about any and was carried out.
+        /// What was done to a handler's work, if the command concerned such work and succeeded.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         intervention: Option<Intervention>,
     },
@@ -96,7 +96,7 @@ pub enum Notice {
 }
 
 impl Notice {
-    /// The last word of the name of the event that carries this.
+    /// The notice's name, which is the last word in the name of the event that carries it.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Failed(_) => "failed",

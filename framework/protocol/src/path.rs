@@ -1,10 +1,10 @@
-//! Sagas in URLs. The tracker and the gateway address them alike.
+//! The URL path of a saga, which is the same in the tracker and the gateway.
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 
-/// Any text, as one segment of a path or one value of a query.
+/// Escapes any text for use as one segment of a path, or as one value of a query.
 pub fn escaped(text: &str) -> impl std::fmt::Display {
     utf8_percent_encode(text, ESCAPED)
 }

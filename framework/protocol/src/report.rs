@@ -1,23 +1,25 @@
-//! What a store tells the tools of a saga, whose events may have left the stream. None of it holds an event's body.
+//! What a service reports to the tools about a saga in its store.
+//!
+//! The tools ask for these reports because a saga's events may have expired from the stream. No
+//! report holds the body of an event.
 
 use serde::{Deserialize, Serialize};
 
-use crate::step::Forward;
-use crate::{EventId, Name, Owner, Participant, RawVerdict, RunId, SagaRef, StepSet, Timestamp};
+use crate::{EventId, Name, RawVerdict, RunId, SagaRef, StepSet, Timestamp};
 
 /// A saga, as its owner's store holds it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SagaReport {
-    /// Which saga.
+    /// The saga and its run.
     pub saga: SagaRef,
     /// When it was started.
     pub started: Timestamp,
-    /// The verdict. A rejection in it has its name alone.
+    /// The verdict. A rejection in it has its name, but not its body.
     #[serde(rename = "decision")]
     pub verdict: Option<RawVerdict>,
     /// The steps that have nothing more to do about the verdict.
     pub settled: StepSet,
-    /// When every step was settled.
+    /// When the last step was settled.
     #[serde(rename = "ended")]
     pub settled_at: Option<Timestamp>,
 }
@@ -41,7 +43,7 @@ pub struct StepReport {
 pub enum StepProgress {
     /// It has no result.
     Open,
-    /// It waits for a `finish` or a child.
+    /// It waits for a `finish` or a child saga.
     Waiting,
     /// It did its work.
     Succeeded,
@@ -49,24 +51,4 @@ pub enum StepProgress {
     Skipped,
     /// It will never succeed.
     Rejected,
-}
-
-impl Owner {
-    /// The steps that have nothing more to do about the verdict.
-    pub fn settled(&self) -> StepSet {
-        self.settled
-    }
-}
-
-impl Participant {
-    /// How far its forward phase has got.
-    pub fn progress(&self) -> StepProgress {
-        match self.forward {
-            Forward::Idle => StepProgress::Open,
-            Forward::Waiting | Forward::ChildReady => StepProgress::Waiting,
-            Forward::Succeeded => StepProgress::Succeeded,
-            Forward::Skipped => StepProgress::Skipped,
-            Forward::Rejected => StepProgress::Rejected,
-        }
-    }
 }

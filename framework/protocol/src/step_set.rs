@@ -4,12 +4,10 @@ use std::ops::{BitAnd, BitOr, BitOrAssign, Sub};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::MAX_STEPS;
-
 /// A step's position in its plan. The owner's step is 0.
 pub type StepIndex = u8;
 
-/// A set of step positions. Written as a list in JSON.
+/// A set of step positions, with one bit for each step. In JSON it is a list of the positions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct StepSet(pub u64);
 
@@ -20,6 +18,11 @@ impl StepSet {
     /// The set of one step. A position that no plan can have gives the empty set.
     pub fn of(step: StepIndex) -> Self {
         Self(1u64.checked_shl(step.into()).unwrap_or(0))
+    }
+
+    /// Adds a step. A position that no plan can have is ignored.
+    pub fn insert(&mut self, step: StepIndex) {
+        *self |= Self::of(step);
     }
 
     /// Whether the step is in the set.
@@ -39,8 +42,8 @@ impl StepSet {
 
     /// The steps, in plan order.
     pub fn iter(self) -> impl Iterator<Item = StepIndex> {
-        (0..(MAX_STEPS as u32 - self.0.leading_zeros()) as StepIndex)
-            .filter(move |&step| self.contains(step))
+        let past_last = (u64::BITS - self.0.leading_zeros()) as StepIndex;
+        (0..past_last).filter(move |&step| self.contains(step))
     }
 }
 
@@ -76,28 +79,31 @@ impl Sub for StepSet {
 
 impl FromIterator<StepIndex> for StepSet {
     fn from_iter<I: IntoIterator<Item = StepIndex>>(steps: I) -> Self {
-        steps
-            .into_iter()
-            .fold(Self::EMPTY, |set, step| set | Self::of(step))
+        let mut set = Self::EMPTY;
+        for step in steps {
+            set.insert(step);
+        }
+        set
     }
 }
 
 impl Serialize for StepSet {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        if to.is_human_readable() {
-            to.collect_seq(self.iter())
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if serializer.is_human_readable() {
+            serializer.collect_seq(self.iter())
         } else {
-            to.serialize_u64(self.0)
+            serializer.serialize_u64(self.0)
         }
     }
 }
 
 impl<'de> Deserialize<'de> for StepSet {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        if from.is_human_readable() {
-            Vec::deserialize(from).map(Self::from_iter)
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if deserializer.is_human_readable() {
+            let steps = Vec::<StepIndex>::deserialize(deserializer)?;
+            Ok(steps.into_iter().collect())
         } else {
-            u64::deserialize(from).map(Self)
+            u64::deserialize(deserializer).map(Self)
         }
     }
 }

@@ -1,12 +1,13 @@
 //! Points in time.
 
+use std::fmt;
 use std::ops::{Add, Sub};
 use std::str::FromStr;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// Microseconds since the Unix epoch. Written as RFC 3339 in text.
+/// A time, in microseconds since the Unix epoch. As text it is written in RFC 3339.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Timestamp(i64);
 
@@ -30,7 +31,7 @@ impl Timestamp {
     }
 }
 
-fn micros(duration: Duration) -> i64 {
+fn saturating_micros(duration: Duration) -> i64 {
     duration.as_micros().try_into().unwrap_or(i64::MAX)
 }
 
@@ -38,7 +39,7 @@ impl Add<Duration> for Timestamp {
     type Output = Self;
 
     fn add(self, duration: Duration) -> Self {
-        Self::from_micros(self.0.saturating_add(micros(duration)))
+        Self::from_micros(self.0.saturating_add(saturating_micros(duration)))
     }
 }
 
@@ -46,30 +47,27 @@ impl Sub<Duration> for Timestamp {
     type Output = Self;
 
     fn sub(self, duration: Duration) -> Self {
-        Self::from_micros(self.0.saturating_sub(micros(duration)))
+        Self::from_micros(self.0.saturating_sub(saturating_micros(duration)))
     }
 }
 
-impl From<std::time::SystemTime> for Timestamp {
-    fn from(time: std::time::SystemTime) -> Self {
-        Self(0)
-            + time
-                .duration_since(std::time::UNIX_EPOCH)
-                .unwrap_or_default()
+impl From<SystemTime> for Timestamp {
+    fn from(time: SystemTime) -> Self {
+        let since_epoch = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self(0) + since_epoch
     }
 }
 
-impl From<Timestamp> for std::time::SystemTime {
+impl From<Timestamp> for SystemTime {
     fn from(time: Timestamp) -> Self {
-        std::time::UNIX_EPOCH + time.since(Timestamp(0))
+        UNIX_EPOCH + time.since(Timestamp(0))
     }
 }
 
-impl std::fmt::Display for Timestamp {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        jiff::Timestamp::from_microsecond(self.0)
-            .map_err(|_| std::fmt::Error)?
-            .fmt(f)
+impl fmt::Display for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let time = jiff::Timestamp::from_microsecond(self.0).map_err(|_| fmt::Error)?;
+        fmt::Display::fmt(&time, f)
     }
 }
 
@@ -77,30 +75,29 @@ impl FromStr for Timestamp {
     type Err = jiff::Error;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Ok(Self::from_micros(
-            text.trim().parse::<jiff::Timestamp>()?.as_microsecond(),
-        ))
+        let time: jiff::Timestamp = text.trim().parse()?;
+        Ok(Self::from_micros(time.as_microsecond()))
     }
 }
 
 impl Serialize for Timestamp {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        if to.is_human_readable() {
-            to.collect_str(self)
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if serializer.is_human_readable() {
+            serializer.collect_str(self)
         } else {
-            to.serialize_i64(self.0)
+            serializer.serialize_i64(self.0)
         }
     }
 }
 
 impl<'de> Deserialize<'de> for Timestamp {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        if from.is_human_readable() {
-            String::deserialize(from)?
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if deserializer.is_human_readable() {
+            String::deserialize(deserializer)?
                 .parse()
                 .map_err(serde::de::Error::custom)
         } else {
-            i64::deserialize(from).map(Self::from_micros)
+            i64::deserialize(deserializer).map(Self::from_micros)
         }
     }
 }

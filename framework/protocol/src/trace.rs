@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::decode_attribute;
 
-/// The W3C asks that this much baggage is passed on. Any more could make an event too large to send.
+/// The most `baggage` or `tracestate` that is kept. The W3C asks that this much baggage is passed
+/// on, and any more could make an event too large to send.
 const MAX_LIST_BYTES: usize = 8192;
 /// The length of a `traceparent` of version 00. A later version may append fields.
 const PARENT_BYTES: usize = 55;
@@ -21,7 +22,7 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// Reads it from all of a message's headers, whose names may be in any case.
+    /// Reads the trace from all of a message's headers, whose names may be in any case.
     ///
     /// If there is no valid `traceparent`, the `ce-traceparent` of the CloudEvents tracing extension is used.
     pub fn from_headers<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
@@ -34,52 +35,63 @@ impl Trace {
 
     /// The trace's id, in hexadecimal.
     pub fn id(&self) -> Option<&str> {
-        self.parent
-            .split('-')
-            .nth(1)
-            .filter(|id| id.len() == 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
+        let id = self.parent.split('-').nth(1)?;
+        if id.len() != 32 || !id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return None;
+        }
+        Some(id)
     }
 }
 
 /// Collects the headers that carry a trace.
 #[derive(Default)]
 pub(crate) struct TraceHeaders {
-    own: Context,
+    /// From `traceparent` and `tracestate`.
+    plain: Context,
+    /// From `ce-traceparent` and `ce-tracestate`.
     cloud_event: Context,
     baggage: String,
 }
 
 #[derive(Default)]
 struct Context {
-    /// `None` if the header is missing, and empty if it is invalid or repeated.
-    parent: Option<String>,
+    parent: Parent,
     state: String,
 }
 
+/// What a message has for one `traceparent` header.
+#[derive(Default)]
+enum Parent {
+    #[default]
+    Missing,
+    Valid(String),
+    /// The header is malformed or repeated.
+    Invalid,
+}
+
 impl TraceHeaders {
+    /// Takes in any header of a message, and ignores it unless it carries a trace.
     pub fn add(&mut self, name: &str, value: &str) {
         let is = |known: &str| name.eq_ignore_ascii_case(known);
         if is("traceparent") {
-            self.own.add_parent(value);
+            self.plain.add_parent(value);
         } else if is("tracestate") {
-            extend_list(&mut self.own.state, value);
+            extend_list(&mut self.plain.state, value);
         } else if is("baggage") {
             extend_list(&mut self.baggage, value);
         } else if is("ce-traceparent") {
-            self.cloud_event
-                .add_parent(&decode_attribute(value).unwrap_or_default());
+            let value = decode_attribute(value).unwrap_or_default();
+            self.cloud_event.add_parent(&value);
         } else if is("ce-tracestate") {
-            extend_list(
-                &mut self.cloud_event.state,
-                &decode_attribute(value).unwrap_or_default(),
-            );
+            let value = decode_attribute(value).unwrap_or_default();
+            extend_list(&mut self.cloud_event.state, &value);
         }
     }
 
-    /// A `tracestate` means nothing without its parent. Baggage stands alone.
+    /// A `tracestate` is kept only with its valid `traceparent`. Baggage is kept in any case.
     pub fn into_trace(self) -> Trace {
-        for context in [self.own, self.cloud_event] {
-            if let Some(parent) = context.parent.filter(|parent| !parent.is_empty()) {
+        for context in [self.plain, self.cloud_event] {
+            if let Parent::Valid(parent) = context.parent {
                 return Trace {
                     parent,
                     state: context.state,
@@ -96,25 +108,18 @@ impl TraceHeaders {
 
 impl Context {
     fn add_parent(&mut self, value: &str) {
-        let parent = if self.parent.is_none() {
-            read_parent(value.trim_ascii())
+        if matches!(self.parent, Parent::Missing)
+            && let Some(parent) = parse_parent(value.trim_ascii())
+        {
+            self.parent = Parent::Valid(parent);
         } else {
-            None
-        };
-        self.parent = Some(parent.unwrap_or_default());
+            self.parent = Parent::Invalid;
+        }
     }
 }
 
-/// A valid `traceparent`, as version 00 spells it.
-fn read_parent(value: &str) -> Option<String> {
-    let is_hex = |field: &str, digits| {
-        field.len() == digits
-            && field
-                .bytes()
-                .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-    };
-    let is_id =
-        |field: &str, digits| is_hex(field, digits) && field.bytes().any(|byte| byte != b'0');
+/// Validates a `traceparent` of any version, and returns it in the form of version 00.
+fn parse_parent(value: &str) -> Option<String> {
     let mut fields = value.split('-');
     let version = fields.next()?;
     let trace_id = fields.next()?;
@@ -123,9 +128,12 @@ fn read_parent(value: &str) -> Option<String> {
     if !is_hex(version, 2) || !is_id(trace_id, 32) || !is_id(parent_id, 16) || !is_hex(flags, 2) {
         return None;
     }
+
     match version {
-        "00" => (value.len() == PARENT_BYTES).then(|| value.into()),
-        "ff" => None,
+        "00" if value.len() == PARENT_BYTES => Some(value.into()),
+        // Version 00 allows no further fields, and the W3C forbids version ff.
+        "00" | "ff" => None,
+        // Of a later version's flags, only `sampled` has a known meaning.
         _ => {
             let sampled = u8::from_str_radix(flags, 16).ok()? & 1;
             Some(format!("00-{trace_id}-{parent_id}-{sampled:02x}"))
@@ -133,17 +141,26 @@ fn read_parent(value: &str) -> Option<String> {
     }
 }
 
-/// Repeated headers make one list. A member is kept whole or not at all.
+/// Whether a field is exactly this many digits of lower-case hexadecimal.
+fn is_hex(field: &str, digits: usize) -> bool {
+    let is_digit = |byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
+    field.len() == digits && field.bytes().all(is_digit)
+}
+
+/// An id that is all zeros is invalid.
+fn is_id(field: &str, digits: usize) -> bool {
+    is_hex(field, digits) && field.bytes().any(|byte| byte != b'0')
+}
+
+/// Appends a header's members to a list, since repeated headers make one list. A member that is
+/// malformed or does not fit is dropped whole.
 fn extend_list(list: &mut String, header: &str) {
+    let is_printable = |byte| matches!(byte, b' '..=b'~' | b'\t');
     for member in header.split(',').map(str::trim_ascii) {
-        let is_printable = member
-            .bytes()
-            .all(|byte| matches!(byte, b' '..=b'~' | b'\t'));
+        let is_valid = member.contains('=') && member.bytes().all(is_printable);
         let comma = if list.is_empty() { "" } else { "," };
-        if member.contains('=')
-            && is_printable
-            && list.len() + comma.len() + member.len() <= MAX_LIST_BYTES
-        {
+        let fits = list.len() + comma.len() + member.len() <= MAX_LIST_BYTES;
+        if is_valid && fits {
             list.push_str(comma);
             list.push_str(member);
         }

@@ -1,18 +1,22 @@
-//! The frozen layouts of the protocol's types. No field or variant here may be added, removed or moved.
+//! The frozen layouts of the protocol's types. Each has the name of its type, and its format number.
 //!
-//! When a live type gains a field, this file stops compiling. List the field here with `#[serde(skip)]`, and store it
-//! in the trailer of each record that holds the type.
+//! No field or variant here may be added, removed or moved. It may be renamed, because no name is
+//! stored.
+//!
+//! When a live type gains a field, this file stops compiling. List the field here with
+//! `#[serde(skip)]`, and store it in the trailer of each record that holds the type.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::As;
-use crate::owner::Stage;
-use crate::step::{Child, Forward};
+use crate::owner::{Deadline, Stage};
+use crate::participant::{Child, Forward};
 use crate::{
     Cause, EmittingEntity, Envelope, EventId, Json, Name, Owner, Participant, Payload, Phase, Plan,
-    RawVerdict, RunId, SagaRef, StepIndex, StepOutcome, StepSet, Timestamp, Trace, Version,
+    RawVerdict, RunId, SagaRef, StepIndex, StepOutcome, StepSet, Timestamp, Trace, VerdictKind,
+    Version,
 };
 
 crate::bodies! {
@@ -20,12 +24,14 @@ crate::bodies! {
     SagaRef1 => SagaRef,
     EmittingEntity1 => EmittingEntity,
     Trace1 => Trace,
-    Mark1 => StepOutcome,
+    StepOutcome1 => StepOutcome,
     Envelope1 => Envelope,
     Cause1 => Cause,
     RawVerdict1 => RawVerdict,
     Phase1 => Phase,
     Child1 => Child,
+    VerdictKind1 => VerdictKind,
+    Deadline1 => Deadline,
 }
 
 /// A stored [`Payload`].
@@ -69,7 +75,7 @@ pub struct Trace1 {
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "StepOutcome")]
-enum Mark1 {
+enum StepOutcome1 {
     Succeeded { skipped: bool, completing: StepSet },
     Rejected { begun: bool },
 }
@@ -89,7 +95,7 @@ pub struct Envelope1 {
     emitter: Option<EmittingEntity>,
     #[serde(with = "As::<Option<SagaRef1>>")]
     saga: Option<SagaRef>,
-    #[serde(with = "As::<Option<(super::Same, Mark1)>>")]
+    #[serde(with = "As::<Option<(super::Same, StepOutcome1)>>")]
     outcome: Option<(StepIndex, StepOutcome)>,
     #[serde(with = "Trace1")]
     trace: Trace,
@@ -142,40 +148,56 @@ enum Forward1 {
 #[serde(remote = "Child")]
 enum Child1 {
     Running,
-    Told,
-    Ended,
+    HasVerdict,
+    Settled,
+}
+
+/// The order of the variants makes the stored byte 0 for an abort, and 1 for a commit.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "VerdictKind")]
+enum VerdictKind1 {
+    Abort,
+    Commit,
 }
 
 /// A stored [`Participant`].
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Participant")]
 pub struct Participant1 {
-    invited: bool,
-    arrived: StepSet,
+    has_direct_trigger: bool,
+    succeeded_parents: StepSet,
     completing: StepSet,
     #[serde(with = "Forward1")]
     forward: Forward,
-    in_flight: bool,
-    begun: bool,
-    answered: bool,
+    is_in_flight: bool,
+    has_begun: bool,
+    has_outside_result: bool,
     #[serde(with = "As::<Option<Cause1>>")]
-    halt: Option<Cause>,
+    cancel_request: Option<Cause>,
     #[serde(with = "As::<Option<Child1>>")]
     child: Option<Child>,
-    committed: Option<bool>,
+    #[serde(with = "As::<Option<VerdictKind1>>")]
+    verdict: Option<VerdictKind>,
     settled: StepSet,
-    closed: bool,
-    announced: bool,
+    has_carried_out_verdict: bool,
+    has_announced: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Stage")]
 enum Stage1 {
     Running,
-    Halting,
+    WaitingForPivot,
     Ready,
     Decided(#[serde(with = "RawVerdict1")] RawVerdict),
-    Ended(#[serde(with = "RawVerdict1")] RawVerdict),
+    Settled(#[serde(with = "RawVerdict1")] RawVerdict),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Deadline")]
+struct Deadline1 {
+    step: Option<StepIndex>,
+    at: Timestamp,
 }
 
 /// A stored [`Owner`].
@@ -188,8 +210,9 @@ pub struct Owner1 {
     succeeded: StepSet,
     completing: StepSet,
     settled: StepSet,
-    deadlines: Vec<(Option<StepIndex>, Timestamp)>,
-    patience: Duration,
+    #[serde(with = "As::<Vec<Deadline1>>")]
+    deadlines: Vec<Deadline>,
+    overdue_after: Duration,
     overdue_at: Option<Timestamp>,
     #[serde(skip)]
     has_pivot_begun: bool,

@@ -6,13 +6,18 @@
 //! body | format (1 byte) | tag (1 byte), length, bytes | .. more fields .. | checksum (4 bytes)
 //! ```
 //!
-//! The body is [postcard], which names no field and so cannot take a new one. Its layout is therefore frozen, in a
-//! struct apart from the live type. All that a type gains later goes into the trailer, as a field with a tag of its own.
+//! The body is in [postcard], which stores no field names and so cannot take a new field. Its layout
+//! is therefore frozen, in a struct that is separate from the live type. Whatever a type gains later
+//! goes into the trailer, as a field with a tag of its own.
 //!
-//! A reader passes over a field that it does not know if the tag is even, and refuses the value as newer if it is odd.
-//! It drops such a field when it writes the value again, so each field needs a safe meaning for when it is absent.
+//! A reader may meet a field that it does not know. If the tag is even, it skips the field. If the
+//! tag is odd, it refuses the value as written by a newer release. A skipped field is lost when the
+//! reader writes the value again, so every field needs a safe meaning for when it is absent.
 //!
-//! Format 1 is a body alone. Its readers ignore what follows the body, so they can run beside later releases.
+//! Format 1 is a body with no trailer. Its readers ignore whatever follows the body, so they can run
+//! beside later releases.
+//!
+//! [postcard]: https://docs.rs/postcard
 
 mod bodies;
 mod trailer;
@@ -30,15 +35,15 @@ pub use trailer::{FieldReader, FieldWriter};
 
 /// A type that can be stored.
 ///
-/// A type that implements serde's traits is its own body, and so must never change.
+/// A type that implements serde's traits is its own body, so its fields must never change.
 pub trait Layout: Sized {
     /// The frozen layout of its body.
     type Body: SerializeAs<Self> + for<'de> DeserializeAs<'de, Self>;
 
-    /// Writes the fields that its body lacks.
+    /// Writes the fields that are not in its body to the trailer.
     fn write_fields(&self, _fields: &mut FieldWriter) {}
 
-    /// Reads them. It is not called for format 1.
+    /// Reads those fields from the trailer. This is not called for a value of format 1.
     fn read_fields(&mut self, _fields: &mut FieldReader<'_>) -> Result<(), DecodeError> {
         Ok(())
     }
@@ -51,10 +56,10 @@ impl<T: Serialize + DeserializeOwned> Layout for T {
 /// Why stored bytes cannot be read.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum DecodeError {
-    /// They are not what was written.
+    /// The bytes are not those that were written.
     #[error("is damaged: {0}")]
     Damaged(String),
-    /// They are whole, but this release does not understand them.
+    /// The bytes are intact, but this release does not understand them.
     #[error("was written by a newer release of Pavane, and {0}")]
     Newer(String),
 }
@@ -67,11 +72,10 @@ impl From<postcard::Error> for DecodeError {
 
 /// The bytes to store for a value.
 pub fn encode<T: Layout>(value: &T) -> Vec<u8> {
-    let body = append(
-        Vec::with_capacity(512),
-        &SerializeAsWrap::<T, T::Body>::new(value),
-    );
-    let mut fields = FieldWriter::after(body);
+    let body = SerializeAsWrap::<T, T::Body>::new(value);
+    let bytes = append(Vec::with_capacity(512), &body);
+
+    let mut fields = FieldWriter::after(bytes);
     value.write_fields(&mut fields);
     fields.finish()
 }
@@ -80,11 +84,13 @@ pub fn encode<T: Layout>(value: &T) -> Vec<u8> {
 pub fn decode<T: Layout>(bytes: &[u8]) -> Result<T, DecodeError> {
     let (body, rest) = match postcard::take_from_bytes::<DeserializeAsWrap<T, T::Body>>(bytes) {
         Ok(parts) => parts,
+        // The checksum shows that the bytes are intact, so it is the layout that is unknown.
         Err(_) if trailer::has_checksum(bytes) => {
             return Err(DecodeError::Newer("has another layout".into()));
         }
         Err(error) => return Err(error.into()),
     };
+
     let mut value = body.into_inner();
     if !rest.is_empty() {
         let mut fields = FieldReader::new(bytes, rest)?;
@@ -98,19 +104,22 @@ fn append(bytes: Vec<u8>, value: &impl Serialize) -> Vec<u8> {
     postcard::to_extend(value, bytes).expect("Pavane's own types always encode")
 }
 
-/// Lets structs that derive serde's traits for a `remote` type stand for it inside [`As`], and as a [`Layout::Body`].
+/// Declares, for each `Body => Live`, that `Body` is the frozen layout of `Live`.
+///
+/// `Body` must derive serde's traits with `remote = "Live"`. It can then be used inside [`As`], and
+/// as a [`Layout::Body`].
 #[macro_export]
 macro_rules! bodies {
     ($($body:ty => $live:ty),* $(,)?) => {$(
         impl $crate::stored::SerializeAs<$live> for $body {
-            fn serialize_as<S: ::serde::Serializer>(value: &$live, to: S) -> ::std::result::Result<S::Ok, S::Error> {
-                <$body>::serialize(value, to)
+            fn serialize_as<S: ::serde::Serializer>(value: &$live, serializer: S) -> ::std::result::Result<S::Ok, S::Error> {
+                <$body>::serialize(value, serializer)
             }
         }
 
         impl<'de> $crate::stored::DeserializeAs<'de, $live> for $body {
-            fn deserialize_as<D: ::serde::Deserializer<'de>>(from: D) -> ::std::result::Result<$live, D::Error> {
-                <$body>::deserialize(from)
+            fn deserialize_as<D: ::serde::Deserializer<'de>>(deserializer: D) -> ::std::result::Result<$live, D::Error> {
+                <$body>::deserialize(deserializer)
             }
         }
     )*};

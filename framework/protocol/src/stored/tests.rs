@@ -1,7 +1,12 @@
+//! Tests of the stored formats, and of how they can grow.
+
+use std::time::Duration;
+
 use proptest::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::*;
+use crate::{Owner, Participant, Plan, Timestamp, VerdictKind};
 
 /// A type as a later release knows it, with one field that may be ignored and one that may not.
 #[derive(Debug, Default, PartialEq)]
@@ -21,7 +26,7 @@ struct Grown1 {
     vital: Option<String>,
 }
 
-crate::bodies!(Grown1 => Grown);
+crate::bodies!(Grown1 => Grown, Owner1 => Owner, Participant1 => Participant);
 
 impl Layout for Grown {
     type Body = Grown1;
@@ -77,6 +82,36 @@ fn a_whole_value_of_another_layout_is_newer_and_not_damaged() {
         decode::<bool>(&encode(&9u8)),
         Err(DecodeError::Newer(_))
     ));
+}
+
+#[test]
+fn a_participants_verdict_is_stored_as_whether_it_is_a_commit() {
+    let cases: [(Option<VerdictKind>, &[u8]); 3] = [
+        (None, &[0]),
+        (Some(VerdictKind::Abort), &[1, 0]),
+        (Some(VerdictKind::Commit), &[1, 1]),
+    ];
+    for (verdict, verdict_bytes) in cases {
+        let participant = Participant {
+            verdict,
+            ..Participant::default()
+        };
+        let body = SerializeAsWrap::<_, Participant1>::new(&participant);
+        let expected = [&[0; 9], verdict_bytes, &[0; 3]].concat();
+        assert_eq!(append(Vec::new(), &body), expected);
+    }
+}
+
+#[test]
+fn an_owners_deadline_is_stored_as_its_step_and_its_time() {
+    let plan: Plan = "A@1".parse().unwrap();
+    let deadline = Some(Timestamp::from_micros(7));
+    let owner = Owner::new(&plan, false, deadline, Duration::ZERO, Timestamp::default());
+
+    let deadlines = vec![(None, 7i64), (Some(0u8), 1000)];
+    let expected = append(Vec::new(), &([0u8; 5], deadlines, [0u8; 3]));
+    let body = SerializeAsWrap::<_, Owner1>::new(&owner);
+    assert_eq!(append(Vec::new(), &body), expected);
 }
 
 proptest! {

@@ -5,9 +5,11 @@ use serde::de::DeserializeOwned;
 
 use super::{DecodeError, append};
 
+/// The format that this release writes.
 const FORMAT: u8 = 2;
+const CHECKSUM_BYTES: usize = 4;
 
-fn checksum(bytes: &[u8]) -> [u8; 4] {
+fn checksum(bytes: &[u8]) -> [u8; CHECKSUM_BYTES] {
     (xxhash_rust::xxh3::xxh3_64(bytes) as u32).to_le_bytes()
 }
 
@@ -27,7 +29,8 @@ impl FieldWriter {
         Self(body)
     }
 
-    /// Writes a field, if it has a value. Give it an odd tag if a reader must not go on without understanding it.
+    /// Writes a field, if it has a value. Give it an odd tag if a reader must refuse the value
+    /// unless it knows the field.
     pub fn put(&mut self, tag: u8, value: Option<impl Serialize>) {
         if let Some(value) = value {
             let value = append(Vec::new(), &value);
@@ -42,14 +45,14 @@ impl FieldWriter {
     }
 }
 
-/// The fields of a trailer that have not been taken yet.
+/// Reads a trailer. It holds the tag and the bytes of each field that has not been taken yet.
 pub struct FieldReader<'a>(Vec<(u8, &'a [u8])>);
 
 impl<'a> FieldReader<'a> {
-    /// `trailer` is the end of `whole`.
+    /// Verifies the checksum of the `whole` value, and splits its `trailer` into fields.
     pub(super) fn new(whole: &[u8], trailer: &'a [u8]) -> Result<Self, DecodeError> {
         let damaged = || DecodeError::Damaged("its checksum does not match".into());
-        let [format, fields @ .., _, _, _, _] = trailer else {
+        let Some(([format, fields @ ..], _)) = trailer.split_last_chunk::<CHECKSUM_BYTES>() else {
             return Err(damaged());
         };
         if !has_checksum(whole) {
@@ -58,6 +61,7 @@ impl<'a> FieldReader<'a> {
         if *format != FORMAT {
             return Err(DecodeError::Newer(format!("has format {format}")));
         }
+
         let mut unread = fields;
         let mut found = Vec::new();
         while !unread.is_empty() {
@@ -68,7 +72,7 @@ impl<'a> FieldReader<'a> {
         Ok(Self(found))
     }
 
-    /// The field with this tag, if there is one.
+    /// Takes the field with this tag, if there is one.
     pub fn take<T: DeserializeOwned>(&mut self, tag: u8) -> Result<Option<T>, DecodeError> {
         let Some(at) = self.0.iter().position(|&(other, _)| other == tag) else {
             return Ok(None);
@@ -77,6 +81,7 @@ impl<'a> FieldReader<'a> {
         Ok(Some(postcard::from_bytes(bytes)?))
     }
 
+    /// Fails if a field with an odd tag is left, since such a field must not be skipped.
     pub(super) fn finish(self) -> Result<(), DecodeError> {
         match self.0.iter().find(|(tag, _)| tag % 2 == 1) {
             Some((tag, _)) => Err(DecodeError::Newer(format!(
