@@ -8,9 +8,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::install::create_folder;
+use crate::port::is_listening;
 use crate::{NatsInstaller, Process, free_port};
 
-/// A NATS server that can be killed and started again on the same port and data. Dropping it stops it.
+/// A NATS server, which can be killed and started again with the same port and data.
+///
+/// Dropping it stops it.
 #[derive(Debug)]
 pub struct Nats {
     folder: PathBuf,
@@ -44,51 +48,56 @@ impl Nats {
         self
     }
 
-    /// Sets a variable that its configuration file can use.
+    /// Sets an environment variable, which its configuration file can use.
     pub fn with_variable(mut self, name: &str, value: impl ToString) -> Self {
         self.environment.push((name.into(), value.to_string()));
         self
     }
 
-    /// Starts it.
+    /// Starts the server, and returns it.
     pub fn started(mut self) -> Result<Self> {
-        self.restart().map(|()| self)
+        self.restart()?;
+        Ok(self)
     }
 
-    /// Starts it, after killing it if it is running.
+    /// Starts the server, after killing it if it is running.
     pub fn restart(&mut self) -> Result<()> {
         self.kill();
-        std::fs::create_dir_all(&self.folder)
-            .with_context(|| format!("{} cannot be made", self.folder.display()))?;
-        let is_listening = || TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).is_ok();
-        ensure!(!is_listening(), "port {} is taken", self.port);
-        let mut command = Command::new(NatsInstaller::default().find()?);
-        command
-            .args(&self.arguments)
-            .args(["-a", "127.0.0.1", "-p", &self.port.to_string()]);
-        if !self.arguments.iter().any(|argument| argument == "-c") {
-            command.arg("-sd").arg(&self.folder);
-        }
-        command
-            .env("NATS_DATA", &self.folder)
-            .envs(self.environment.clone());
-        let mut process = Process::start(&mut command, &self.folder.join("nats.log"))?;
+        create_folder(&self.folder)?;
+        ensure!(!is_listening(self.port), "port {} is taken", self.port);
+
+        let mut process = Process::start(&mut self.command()?, &self.folder.join("nats.log"))?;
         process
-            .wait_until(is_listening)
+            .wait_until(|| is_listening(self.port))
             .context("nats-server did not start")?;
         self.process = Some(process);
         Ok(())
     }
 
-    /// Ends it with SIGKILL.
-    pub fn kill(&mut self) {
-        self.process
-            .take()
-            .into_iter()
-            .for_each(|mut process| process.kill());
+    fn command(&self) -> Result<Command> {
+        let mut command = Command::new(NatsInstaller::default().find()?);
+        command
+            .args(&self.arguments)
+            .args(["-a", "127.0.0.1", "-p", &self.port.to_string()])
+            .env("NATS_DATA", &self.folder)
+            .envs(self.environment.clone());
+
+        // A configuration file names the data folder itself, through `NATS_DATA`.
+        let has_config_file = self.arguments.iter().any(|argument| argument == "-c");
+        if !has_config_file {
+            command.arg("-sd").arg(&self.folder);
+        }
+        Ok(command)
     }
 
-    /// Shuts it down cleanly.
+    /// Ends the server with SIGKILL.
+    pub fn kill(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            process.kill();
+        }
+    }
+
+    /// Shuts the server down cleanly.
     pub fn stop(&mut self) {
         self.process = None;
     }
@@ -98,11 +107,14 @@ impl Nats {
         self.process.as_mut()
     }
 
-    /// Publishes to a stream with header lines as they are given, even such as a client library would refuse, and waits
-    /// until the message is stored. Each line ends in `\r\n`.
+    /// Publishes a message to a stream, and waits until it is stored.
+    ///
+    /// The header lines are sent as they are, even ones that a client library would refuse. Each
+    /// must end in `\r\n`.
     pub fn publish_raw(&self, subject: &str, header_lines: &str, body: &str) -> Result<()> {
         let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port))?;
         socket.set_read_timeout(Some(Duration::from_secs(30)))?;
+
         let headers = format!("NATS/1.0\r\n{header_lines}\r\n");
         let sizes = format!("{} {}", headers.len(), headers.len() + body.len());
         write!(socket, "CONNECT {{\"headers\":true}}\r\nSUB answer 1\r\n")?;
@@ -110,6 +122,7 @@ impl Nats {
             socket,
             "HPUB {subject} answer {sizes}\r\n{headers}{body}\r\n"
         )?;
+
         for line in BufReader::new(socket).lines() {
             let line = line.context("no stream answered")?;
             ensure!(

@@ -1,88 +1,42 @@
 //! A throwaway PostgreSQL server on loopback.
 
-use std::env::consts::EXE_EXTENSION;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-use crate::install::{apt_get, once, run};
 use crate::os::{self, Stop};
-use crate::{Process, Proxy, cache, free_port};
+use crate::{Process, Proxy, free_port, install};
 
 /// A PostgreSQL server with its data in a temporary folder. Dropping it stops it, and deletes the data.
 #[derive(Debug)]
 pub struct Postgres {
     process: Option<Process>,
+    /// The folder that holds `initdb`, `postgres` and the other programs.
     programs: PathBuf,
     folder: TempDir,
     port: u16,
-    /// The address that its clients use, if that has to outlast a failover.
+    /// The address that its clients use, if that has to stay the same through a failover.
     front: Option<Proxy>,
-}
-
-fn installed() -> Option<PathBuf> {
-    let on_path = which::which("initdb")
-        .ok()
-        .and_then(|initdb| Some(initdb.canonicalize().ok()?.parent()?.to_owned()));
-    let packaged = std::fs::read_dir("/usr/lib/postgresql")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|version| version.path().join("bin"));
-    on_path.into_iter().chain(packaged).find(|folder| {
-        ["initdb", "postgres", "pg_isready", "psql"]
-            .iter()
-            .all(|program| folder.join(program).with_extension(EXE_EXTENSION).exists())
-    })
-}
-
-/// The folder of PostgreSQL's programs: as installed, else from Debian's packages, else from conda-forge.
-fn programs() -> Result<PathBuf> {
-    if let Some(folder) = installed() {
-        return Ok(folder);
-    }
-    let folder = once(&cache(), "postgresql", |folder| {
-        if apt_get(&["postgresql"])? {
-            return Ok(std::fs::create_dir_all(folder)?);
-        }
-        let conda = ["micromamba", "mamba", "conda"]
-            .into_iter()
-            .find_map(|program| which::which(program).ok());
-        let mut conda = Command::new(conda.context(
-            "PostgreSQL is not installed: install it, or micromamba, and put it on PATH",
-        )?);
-        run(
-            "Installing PostgreSQL from conda-forge",
-            conda
-                .args(["create", "-y", "-c", "conda-forge", "postgresql", "-p"])
-                .arg(folder),
-        )
-    })?;
-    Ok(installed().unwrap_or(folder.join("bin")))
 }
 
 impl Postgres {
     /// Makes a cluster, and starts its server on a free port.
     pub fn start() -> Result<Self> {
         let mut server = Self::without_data()?;
-        let arguments = [
-            "-U",
-            "pavane",
-            "-A",
-            "trust",
-            "-E",
-            "UTF8",
-            "--locale=C",
-            "--no-sync",
-            "-D",
-        ];
-        finish(server.program("initdb").args(arguments).arg(server.data()))?;
-        server.restart().map(|()| server)
+        let mut initdb = server.program("initdb");
+        initdb
+            .args(["-U", "pavane", "-A", "trust", "-E", "UTF8"])
+            .args(["--locale=C", "--no-sync", "-D"])
+            .arg(server.data());
+        output_of(&mut initdb)?;
+
+        server.restart()?;
+        Ok(server)
     }
 
-    /// As [`Self::start`], with a URL that stays the same when it [fails over](Self::fail_over).
+    /// Like [`Self::start`], but with a URL that stays the same when it [fails over](Self::fail_over).
     pub fn start_with_movable_address() -> Result<Self> {
         let mut server = Self::start()?;
         server.front = Some(Proxy::start(server.port)?);
@@ -94,7 +48,7 @@ impl Postgres {
         os::hand_over(folder.path())?;
         Ok(Self {
             process: None,
-            programs: programs()?,
+            programs: install::postgres_programs()?,
             folder,
             port: free_port()?,
             front: None,
@@ -104,30 +58,26 @@ impl Postgres {
     /// Starts a streaming standby of this server, which has all that is committed so far.
     pub fn standby(&self) -> Result<Self> {
         let mut standby = Self::without_data()?;
-        let arguments = [
-            "--write-recovery-conf",
-            "--checkpoint=fast",
-            "--no-sync",
-            "--no-manifest",
-            "-D",
-        ];
-        finish(
-            self.program("pg_basebackup")
-                .args(arguments)
-                .arg(standby.data()),
-        )?;
-        standby.restart().map(|()| standby)
+        let mut backup = self.program("pg_basebackup");
+        backup
+            .args(["--write-recovery-conf", "--checkpoint=fast"])
+            .args(["--no-sync", "--no-manifest", "-D"])
+            .arg(standby.data());
+        output_of(&mut backup)?;
+
+        standby.restart()?;
+        Ok(standby)
     }
 
-    /// Makes a standby writable. It hears no more from its primary, and so falls behind if that runs on.
+    /// Makes a standby writable. It stops following its primary, and so lacks whatever the primary
+    /// commits later.
     pub fn promote(&self) -> Result<()> {
-        // A query that waits in `pg_promote()` can hold up the very replay that it waits for.
-        finish(
-            self.program("pg_ctl")
-                .args(["promote", "--wait", "-D"])
-                .arg(self.data()),
-        )
-        .map(drop)
+        // `pg_promote()` is not used, because a query that waits in it can block the replay of the
+        // log that it is waiting for.
+        let mut pg_ctl = self.program("pg_ctl");
+        pg_ctl.args(["promote", "--wait", "-D"]).arg(self.data());
+        output_of(&mut pg_ctl)?;
+        Ok(())
     }
 
     /// Crashes this server, and puts a promoted standby in its place. A movable address moves there at once.
@@ -146,8 +96,7 @@ impl Postgres {
         command
             .current_dir(self.folder.path())
             .env("PGHOST", "127.0.0.1")
-            .env("PGPORT", self.port.to_string());
-        command
+            .env("PGPORT", self.port.to_string())
             .env("PGUSER", "pavane")
             .env("PGDATABASE", "postgres");
         // PostgreSQL refuses to run as root.
@@ -158,22 +107,24 @@ impl Postgres {
     /// Starts the server, after crashing it if it is running.
     pub fn restart(&mut self) -> Result<()> {
         self.crash();
-        // A zone far from UTC shows up any use of local time.
         let settings = [
             "listen_addresses=127.0.0.1",
             "unix_socket_directories=",
             "max_connections=400",
+            // A time zone far from UTC exposes any use of local time.
             "timezone=Asia/Kathmandu",
         ];
         let mut command = self.program("postgres");
-        command
-            .arg("-D")
-            .arg(self.data())
-            .args(settings.into_iter().flat_map(|setting| ["-c", setting]));
-        let mut process = Process::start(&mut command, &self.folder.path().join("postgres.log"))?
-            .stopped_by(Stop::Quit);
+        command.arg("-D").arg(self.data());
+        for setting in settings {
+            command.args(["-c", setting]);
+        }
+
+        let log = self.folder.path().join("postgres.log");
+        // SIGQUIT is PostgreSQL's immediate shutdown, after which it recovers as from a crash.
+        let mut process = Process::start(&mut command, &log)?.stopped_by(Stop::Quit);
         process
-            .wait_until(|| finish(&mut self.program("pg_isready")).is_ok())
+            .wait_until(|| output_of(&mut self.program("pg_isready")).is_ok())
             .context("PostgreSQL did not start")?;
         self.process = Some(process);
         Ok(())
@@ -186,10 +137,9 @@ impl Postgres {
 
     /// Runs statements, and returns what they select, with `|` between columns.
     pub fn sql(&self, statements: &str) -> Result<String> {
-        finish(
-            self.program("psql")
-                .args(["-XAtq", "-v", "ON_ERROR_STOP=1", "-c", statements]),
-        )
+        let mut psql = self.program("psql");
+        psql.args(["-XAtq", "-v", "ON_ERROR_STOP=1", "-c", statements]);
+        output_of(&mut psql)
     }
 
     /// The URL of its database.
@@ -204,7 +154,7 @@ impl Postgres {
         self.port
     }
 
-    /// What its movable address leads through.
+    /// The proxy behind its movable address, if it has one.
     #[doc(hidden)]
     pub fn proxy(&self) -> Option<&Proxy> {
         self.front.as_ref()
@@ -220,7 +170,8 @@ impl Postgres {
     }
 }
 
-fn finish(command: &mut Command) -> Result<String> {
+/// Runs a command to its end, and returns what it printed. It fails if the command does.
+fn output_of(command: &mut Command) -> Result<String> {
     let output = command.output()?;
     ensure!(
         output.status.success(),

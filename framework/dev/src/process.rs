@@ -1,34 +1,18 @@
-//! A child process that does not outlive its owner.
+//! A child process that does not outlive the process that started it.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
 use crate::os::{self, Stop, Watchdog};
 
-const START_PATIENCE: Duration = Duration::from_secs(60);
-const STOP_PATIENCE: Duration = Duration::from_secs(30);
-
-/// A port on loopback that nothing listens on.
-///
-/// It lies below the range of outgoing connections, so that none takes it while its server restarts.
-pub fn free_port() -> Result<u16> {
-    static NEXT: AtomicU32 = AtomicU32::new(0);
-    let candidates = (0..10_000).map(|_| {
-        10_000
-            + (std::process::id().wrapping_mul(617) + NEXT.fetch_add(1, Ordering::Relaxed)) % 20_000
-    });
-    candidates
-        .map(|port| port as u16)
-        .find(|&port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok())
-        .context("no port is free")
-}
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const STOP_TIMEOUT: Duration = Duration::from_secs(30);
+const LOG_TAIL_BYTES: i64 = 8192;
 
 /// A running program, whose output goes to a log file. Dropping it stops it.
 #[derive(Debug)]
@@ -37,6 +21,7 @@ pub struct Process {
     log: PathBuf,
     /// `None` once the program has ended.
     watchdog: Option<Watchdog>,
+    /// How [`Self::stop`] ends the program.
     stop: Stop,
 }
 
@@ -48,15 +33,16 @@ impl Process {
             .append(true)
             .open(log)
             .with_context(|| format!("{} cannot be written", log.display()))?;
-        // It must outlast the Ctrl-C that tells its owner to drain.
+
+        // A Ctrl-C tells this process to drain its work, for which it still needs its servers.
         os::shield_from_ctrl_c(command);
         let child = command
             .stdin(Stdio::null())
             .stdout(output.try_clone()?)
             .stderr(output)
-            .spawn();
-        let child = child
+            .spawn()
             .with_context(|| format!("{} cannot be started", command.get_program().display()))?;
+
         let watchdog = Some(Watchdog::start(&child)?);
         Ok(Self {
             child,
@@ -66,6 +52,7 @@ impl Process {
         })
     }
 
+    /// Sets how [`Self::stop`] ends the program.
     pub(crate) fn stopped_by(mut self, how: Stop) -> Self {
         self.stop = how;
         self
@@ -77,9 +64,10 @@ impl Process {
         while !is_ready() {
             if let Some(status) = self.exited() {
                 bail!("it ended with {status}:\n{}", self.log_tail());
-            } else if began.elapsed() > START_PATIENCE {
+            }
+            if began.elapsed() > START_TIMEOUT {
                 bail!(
-                    "it is not ready after {START_PATIENCE:?}:\n{}",
+                    "it is not ready after {START_TIMEOUT:?}:\n{}",
                     self.log_tail()
                 );
             }
@@ -96,7 +84,7 @@ impl Process {
     /// How it ended, if it has.
     pub fn exited(&mut self) -> Option<ExitStatus> {
         let status = self.child.try_wait().ok()??;
-        // The id may now be given to another process.
+        // The system may now give the id to another process, which the watchdog must not signal.
         self.watchdog = None;
         Some(status)
     }
@@ -105,7 +93,8 @@ impl Process {
     pub fn log_tail(&self) -> String {
         let mut tail = Vec::new();
         if let Ok(mut log) = File::open(&self.log) {
-            let _ = log.seek(SeekFrom::End(-8192));
+            // This fails for a shorter log, which is then read from its start.
+            let _ = log.seek(SeekFrom::End(-LOG_TAIL_BYTES));
             let _ = log.read_to_end(&mut tail);
         }
         String::from_utf8_lossy(&tail).into_owned()
@@ -119,7 +108,7 @@ impl Process {
         }
     }
 
-    /// Lets it run on.
+    /// Lets it continue after [`Self::freeze`].
     #[cfg(unix)]
     pub fn thaw(&mut self) {
         if self.exited().is_none() {
@@ -143,10 +132,11 @@ impl Process {
         }
         let began = Instant::now();
         loop {
-            match self.exited() {
-                Some(status) => return status,
-                None if began.elapsed() > STOP_PATIENCE => os::stop(&mut self.child, Stop::Kill),
-                None => {}
+            if let Some(status) = self.exited() {
+                return status;
+            }
+            if began.elapsed() > STOP_TIMEOUT {
+                os::stop(&mut self.child, Stop::Kill);
             }
             std::thread::sleep(Duration::from_millis(5));
         }

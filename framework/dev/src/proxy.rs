@@ -1,5 +1,7 @@
-//! One address on loopback in front of a server. It can be moved to another server, as a load balancer's is, and it
-//! can delay, silence and cut the connections that pass through it.
+//! A TCP proxy on loopback, for tests of network faults.
+//!
+//! It can delay, silence and cut the connections that pass through it. It can also be moved to
+//! another server, as a load balancer's address is in a failover.
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
@@ -13,8 +15,11 @@ use crate::free_port;
 
 /// The target of a proxy that has been dropped.
 const CLOSED: u16 = 0;
+/// How many chunks may wait out their delay, in one direction of a connection.
+const MAX_WAITING_CHUNKS: usize = 1024;
+const MAX_CHUNK_BYTES: usize = 64 << 10;
 
-/// A TCP proxy that makes faults. Dropping it closes its port.
+/// A TCP proxy that injects faults. Dropping it closes its port.
 #[derive(Debug)]
 pub struct Proxy {
     port: u16,
@@ -23,27 +28,77 @@ pub struct Proxy {
 
 #[derive(Debug, Default)]
 struct State {
+    /// The port that new connections are forwarded to.
     target: AtomicU16,
     delay_micros: AtomicU64,
     /// New connections are silent from the start.
     is_black_hole: AtomicBool,
     links: Mutex<Vec<Weak<Link>>>,
-    /// These are kept open whatever their ends do, so that neither end hears of the other.
+    /// The silent connections. Holding them here keeps them open, so that neither end notices if
+    /// the other one closes.
     silent: Mutex<Vec<Arc<Link>>>,
 }
 
 /// One connection through a proxy.
 #[derive(Debug)]
 pub struct Link {
-    sockets: [TcpStream; 2],
+    client: TcpStream,
+    server: TcpStream,
     is_silent: AtomicBool,
+}
+
+#[derive(Clone, Copy)]
+enum Direction {
+    ToServer,
+    ToClient,
+}
+
+/// Bytes that have been read from one end, and when to write them to the other.
+struct Chunk {
+    bytes: Vec<u8>,
+    due: Instant,
 }
 
 impl Link {
     /// Closes both ends.
     pub fn cut(&self) {
-        for socket in &self.sockets {
-            let _ = socket.shutdown(Shutdown::Both);
+        let _ = self.client.shutdown(Shutdown::Both);
+        let _ = self.server.shutdown(Shutdown::Both);
+    }
+
+    fn source(&self, direction: Direction) -> &TcpStream {
+        match direction {
+            Direction::ToServer => &self.client,
+            Direction::ToClient => &self.server,
+        }
+    }
+
+    fn destination(&self, direction: Direction) -> &TcpStream {
+        match direction {
+            Direction::ToServer => &self.server,
+            Direction::ToClient => &self.client,
+        }
+    }
+
+    fn is_silent(&self) -> bool {
+        self.is_silent.load(Ordering::SeqCst)
+    }
+
+    /// Writes each chunk when it is due, and closes the destination after the last one. A silent
+    /// link does neither.
+    fn write_chunks(&self, direction: Direction, chunks: mpsc::Receiver<Chunk>) {
+        let mut destination = self.destination(direction);
+        for chunk in chunks {
+            std::thread::sleep(chunk.due.saturating_duration_since(Instant::now()));
+            if self.is_silent() {
+                continue;
+            }
+            if destination.write_all(&chunk.bytes).is_err() {
+                break;
+            }
+        }
+        if !self.is_silent() {
+            let _ = destination.shutdown(Shutdown::Both);
         }
     }
 }
@@ -60,15 +115,7 @@ impl Proxy {
         };
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, proxy.port))?;
         let state = proxy.state.clone();
-        std::thread::spawn(move || {
-            for client in listener.incoming().flatten() {
-                match state.target.load(Ordering::SeqCst) {
-                    CLOSED => return,
-                    // A client whose server is down sees its connection close.
-                    port => _ = state.forward(client, port),
-                }
-            }
-        });
+        std::thread::spawn(move || state.accept(&listener));
         Ok(proxy)
     }
 
@@ -77,7 +124,7 @@ impl Proxy {
         self.port
     }
 
-    /// New connections go to this port. Those that are open stay where they are.
+    /// Sends new connections to another port. Those that are open stay where they are.
     pub fn move_to(&self, target: u16) {
         self.state.target.store(target, Ordering::SeqCst);
     }
@@ -100,7 +147,7 @@ impl Proxy {
             .collect()
     }
 
-    /// These connections carry nothing more, and are not closed.
+    /// Makes these connections drop all data from now on, without closing them.
     pub fn silence(&self, links: impl IntoIterator<Item = Arc<Link>>) {
         for link in links {
             self.state.silence(link);
@@ -127,7 +174,7 @@ impl Drop for Proxy {
     fn drop(&mut self) {
         self.heal();
         self.move_to(CLOSED);
-        // This wakes the thread that listens.
+        // This wakes the thread that accepts connections, so that it sees that it must stop.
         let _ = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port));
     }
 }
@@ -138,53 +185,68 @@ impl State {
         self.silent.lock().unwrap().push(link);
     }
 
+    /// Forwards each new connection, until the proxy is dropped.
+    fn accept(self: &Arc<Self>, listener: &TcpListener) {
+        for client in listener.incoming().flatten() {
+            let target = self.target.load(Ordering::SeqCst);
+            if target == CLOSED {
+                return;
+            }
+            // If the server is down, the client sees its connection close.
+            let _ = self.forward(client, target);
+        }
+    }
+
     fn forward(self: &Arc<Self>, client: TcpStream, port: u16) -> std::io::Result<()> {
         let server = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
         let link = Arc::new(Link {
-            sockets: [client, server],
-            is_silent: false.into(),
+            client,
+            server,
+            is_silent: AtomicBool::new(false),
         });
-        {
-            let mut links = self.links.lock().unwrap();
-            links.retain(|link| link.strong_count() > 0);
-            links.push(Arc::downgrade(&link));
-        }
+
+        self.register(&link);
         if self.is_black_hole.load(Ordering::SeqCst) {
             self.silence(link.clone());
         }
-        for (from, to) in [(0, 1), (1, 0)] {
-            // Reading goes on while earlier bytes wait, so a delay does not lower the throughput.
-            let (sender, receiver) = mpsc::sync_channel(1024);
-            let (state, reading, writing) = (self.clone(), link.clone(), link.clone());
-            std::thread::spawn(move || state.read(&reading.sockets[from], sender));
-            std::thread::spawn(move || write(&writing, to, receiver));
-        }
+        self.start_copying(&link, Direction::ToServer);
+        self.start_copying(&link, Direction::ToClient);
         Ok(())
     }
 
-    fn read(&self, mut socket: &TcpStream, chunks: mpsc::SyncSender<(Instant, Vec<u8>)>) {
-        let mut buffer = vec![0; 64 << 10];
-        while let Ok(length @ 1..) = socket.read(&mut buffer) {
-            let due =
-                Instant::now() + Duration::from_micros(self.delay_micros.load(Ordering::SeqCst));
-            if chunks.send((due, buffer[..length].into())).is_err() {
+    fn register(&self, link: &Arc<Link>) {
+        let mut links = self.links.lock().unwrap();
+        links.retain(|link| link.strong_count() > 0);
+        links.push(Arc::downgrade(link));
+    }
+
+    /// One thread reads while another waits and writes, so a delay does not lower the throughput.
+    fn start_copying(self: &Arc<Self>, link: &Arc<Link>, direction: Direction) {
+        let (sender, receiver) = mpsc::sync_channel(MAX_WAITING_CHUNKS);
+
+        let state = self.clone();
+        let reading = link.clone();
+        std::thread::spawn(move || state.read_chunks(reading.source(direction), sender));
+
+        let writing = link.clone();
+        std::thread::spawn(move || writing.write_chunks(direction, receiver));
+    }
+
+    fn read_chunks(&self, mut source: &TcpStream, chunks: mpsc::SyncSender<Chunk>) {
+        let mut buffer = vec![0; MAX_CHUNK_BYTES];
+        while let Ok(length) = source.read(&mut buffer)
+            && length > 0
+        {
+            let delay = Duration::from_micros(self.delay_micros.load(Ordering::SeqCst));
+            let chunk = Chunk {
+                bytes: buffer[..length].to_vec(),
+                due: Instant::now() + delay,
+            };
+            if chunks.send(chunk).is_err() {
                 return;
             }
         }
-    }
-}
-
-fn write(link: &Link, to: usize, chunks: mpsc::Receiver<(Instant, Vec<u8>)>) {
-    let is_silent = || link.is_silent.load(Ordering::SeqCst);
-    for (due, chunk) in chunks {
-        std::thread::sleep(due.saturating_duration_since(Instant::now()));
-        if !is_silent() && (&link.sockets[to]).write_all(&chunk).is_err() {
-            break;
-        }
-    }
-    if !is_silent() {
-        let _ = link.sockets[to].shutdown(Shutdown::Both);
     }
 }

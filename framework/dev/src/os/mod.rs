@@ -1,4 +1,4 @@
-//! What differs between Unix and Windows in running a server.
+//! The parts of running a server that differ between Unix and Windows.
 
 #[cfg(unix)]
 mod unix;
@@ -10,7 +10,7 @@ pub use unix::*;
 #[cfg(windows)]
 pub use windows::*;
 
-/// The ways to end a process. Windows has only the last.
+/// The ways to end a process. On Windows, each of them kills it.
 #[derive(Clone, Copy, Debug)]
 pub enum Stop {
     /// SIGTERM.

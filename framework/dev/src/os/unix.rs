@@ -1,4 +1,4 @@
-//! Signals, process groups and users.
+//! Controls child processes on Unix, by signals, process groups and user ids.
 
 use std::fs::Permissions;
 use std::io;
@@ -11,21 +11,22 @@ use rustix::process::{Pid, Signal, geteuid, kill_process};
 
 use super::Stop;
 
+/// The id of the user and the group `nobody`.
 const NOBODY: u32 = 65534;
 
-/// A shell that stops a program once our end of its input closes, which also happens if we are killed.
+/// Waits until its input closes, then thaws and interrupts the process `$1`.
+const WATCHDOG_SCRIPT: &str = r#"read _; kill -CONT "$1"; kill -INT "$1""#;
+
+/// A shell that stops a child if this process ends without doing so.
+///
+/// Its input is a pipe from this process, which the system closes even after a SIGKILL.
 #[derive(Debug)]
 pub struct Watchdog(Child);
 
 impl Watchdog {
     pub fn start(child: &Child) -> io::Result<Self> {
         let mut shell = Command::new("sh");
-        shell.args([
-            "-c",
-            r#"read _; kill -CONT "$1"; kill -INT "$1""#,
-            "sh",
-            &child.id().to_string(),
-        ]);
+        shell.args(["-c", WATCHDOG_SCRIPT, "sh", &child.id().to_string()]);
         shield_from_ctrl_c(&mut shell);
         shell
             .stdin(Stdio::piped())
@@ -43,6 +44,7 @@ impl Drop for Watchdog {
     }
 }
 
+/// Gives the command its own process group, so that a Ctrl-C in the terminal does not reach it.
 pub fn shield_from_ctrl_c(command: &mut Command) {
     command.process_group(0);
 }
@@ -54,6 +56,7 @@ pub fn stop(child: &mut Child, how: Stop) {
         Stop::Kill => Signal::KILL,
     };
     let _ = kill_process(Pid::from_child(child), signal);
+    // A frozen process would not act on the signal.
     thaw(child);
 }
 
@@ -69,7 +72,7 @@ pub fn is_root() -> bool {
     geteuid().is_root()
 }
 
-/// Root runs the command as `nobody`. Any other user runs it as itself.
+/// Makes the command run as `nobody`, if this process runs as root.
 pub fn drop_privileges(command: &mut Command) {
     if is_root() {
         command.uid(NOBODY).gid(NOBODY);

@@ -1,4 +1,4 @@
-//! Job objects and process groups.
+//! Controls child processes on Windows, by job objects and process groups.
 
 use std::io;
 use std::os::windows::io::AsRawHandle;
@@ -12,7 +12,8 @@ use super::Stop;
 
 const CREATE_NEW_PROCESS_GROUP: u32 = 0x200;
 
-/// A job, whose processes Windows ends once our handle to it closes, which also happens if we are killed.
+/// A job object that holds a child. Windows ends the child when the handle to the job closes, which
+/// also happens if this process is killed.
 #[derive(Debug)]
 pub struct Watchdog {
     _job: Job,
@@ -26,6 +27,7 @@ impl Watchdog {
     }
 }
 
+/// Gives the command its own process group, so that a Ctrl-C in the console does not reach it.
 pub fn shield_from_ctrl_c(command: &mut Command) {
     command.creation_flags(CREATE_NEW_PROCESS_GROUP);
 }
