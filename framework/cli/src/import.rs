@@ -59,8 +59,8 @@ impl Import {
         ensure!(
             missing.is_empty(),
             "{} of the {count} messages were not stored. NATS took them for duplicates of messages \
-             that the stream held a short while ago. Wait until its duplicate window is over, which \
-             is usually two minutes, and import again with --append",
+             that the stream held a short while ago. Wait until its duplicate window is over, \
+             which is usually two minutes, and import again with --append",
             missing.len()
         );
 

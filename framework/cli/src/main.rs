@@ -155,7 +155,8 @@ fn run(arguments: Arguments) -> Result<()> {
     let output = Output {
         json: arguments.json,
     };
-    // These two are made on demand, so that a command does not fail on a setting that it never uses.
+    // These two are made on demand, so that a command does not fail on a setting that it never
+    // uses.
     let config = || read_config(arguments.nats.as_deref());
     let tracker = || TrackerClient::new(&arguments.tracker);
     let runtime = tokio::runtime::Builder::new_current_thread()

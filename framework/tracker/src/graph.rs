@@ -115,7 +115,8 @@ impl<'a> Graph<'a> {
 
     /// The node with this label, which is added if it is new.
     fn node(&mut self, label: &str) -> usize {
-        // Names come from the stream, so nothing may stay that either language would take as syntax.
+        // Names come from the stream, so nothing may stay that either language would take as
+        // syntax.
         let is_plain = |char: char| char.is_ascii_alphanumeric() || " .:_-*()".contains(char);
         let label = label.replace(|char| !is_plain(char), "_");
 

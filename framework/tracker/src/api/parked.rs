@@ -36,7 +36,8 @@ pub struct ParkedItem {
     pub time: Timestamp,
     /// The kind and id of its saga.
     pub saga: Option<(Name, Name)>,
-    /// Names it in an operator command, which is refused if the work has been released or parked again since.
+    /// Names it in an operator command, which is refused if the work has been released or parked
+    /// again since.
     pub job: String,
 }
 

@@ -54,7 +54,8 @@ pub struct SagaSummary {
     pub settled_at: Option<Timestamp>,
     /// The steps that have to act next.
     pub awaits: Vec<Name>,
-    /// The steps whose compensation or completion an operator discarded. The saga settles without them.
+    /// The steps whose compensation or completion an operator discarded. The saga settles without
+    /// them.
     #[serde(default)]
     pub discarded: Vec<Name>,
 }

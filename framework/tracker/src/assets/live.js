@@ -1,5 +1,6 @@
 // @ts-check
-// Keeps a page current, and sends operator commands. It builds no markup: the server draws every page.
+// Keeps a page current, and sends operator commands. It builds no markup: the server draws every
+// page.
 "use strict";
 
 /** @param {string} selector */
@@ -107,7 +108,8 @@ function field(name) {
 
 /** @param {HTMLElement} button */
 function openDialog(button) {
-  // The page goes on changing behind the dialog, and the command is for what was there at the click.
+  // The page goes on changing behind the dialog, and the command is for what was there at the
+  // click.
   const group = button.parentElement;
   /** @type {Command} */
   const command = {

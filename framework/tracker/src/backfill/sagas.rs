@@ -27,7 +27,8 @@ const UNSETTLED: [Status; 4] = [
     Status::NeedsAttention,
 ];
 
-/// Brings up to date every old saga that a service owns, and that it or the tables have as unsettled.
+/// Brings up to date every old saga that a service owns, and that it or the tables have as
+/// unsettled.
 pub(super) async fn backfill(
     app: &App,
     stores: &Stores<'_>,

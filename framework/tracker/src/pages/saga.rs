@@ -105,7 +105,8 @@ fn facts(saga: &SagaDetail, jaeger_url: Option<&str>) -> Markup {
             }
             @if let Some(trace) = &saga.trace_id {
                 @if let Some(jaeger) = jaeger_url {
-                    a href={ (jaeger.trim_end_matches('/')) "/trace/" (trace) } { "Trace in Jaeger" }
+                    @let link = format!("{}/trace/{trace}", jaeger.trim_end_matches('/'));
+                    a href=(link) { "Trace in Jaeger" }
                 } @else {
                     span { "Trace " code { (trace) } }
                 }

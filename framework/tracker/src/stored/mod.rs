@@ -21,7 +21,8 @@ use crate::api::ParkedItem;
 
 /// The tag of a run's discarded steps in its trailer.
 const DISCARDED: u8 = 2;
-/// The tag of the handlers' contracts in a manifest's trailer. They are JSON, so that they can grow.
+/// The tag of the handlers' contracts in a manifest's trailer. They are JSON, so that they can
+/// grow.
 const CONTRACTS: u8 = 2;
 
 /// A value that a table holds as a blob.

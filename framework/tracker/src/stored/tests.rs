@@ -10,7 +10,8 @@ const MANIFEST: &[u8] = include_bytes!("manifest-1.bin");
 const PARKED: &[u8] =
     b"\x10\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x07\x04desk\x0brent.Charge\x03\0\x02no\x14\x0a\x01\x04rent\x01a\x0473ff";
 
-/// What the value's blob has after the body, in hexadecimal. The body must be the one that release 0.1 reads.
+/// What the value's blob has after the body, in hexadecimal. The body must be the one that release
+/// 0.1 reads.
 fn trailer<T: Stored>(value: T, body: &[u8]) -> String {
     let blob = value.encode();
     hex::encode(blob.strip_prefix(body).expect("the body has changed"))
