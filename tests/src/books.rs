@@ -1,242 +1,237 @@
-//! The orders of a load, and a checker that reads the stream and the stores for itself. It does not ask the tracker.
+//! Seeds a shop for a load, and checks its books afterwards.
+//!
+//! The checker reads the stream and the stores for itself, so it does not depend on the tracker or
+//! on the shop's routes being right.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pavane::protocol::{RawVerdict, Signal, Topic};
 use pavane::sqlx::{self, AssertSqlSafe};
 use pavane::{Pool, ReadFrom};
 use serde_json::{Value, json};
+use uuid::Uuid;
 
-use crate::http;
-pub use crate::load::{Load, Tally};
+use crate::orders::{KEYS, Order, PLENTY, PRICE_CENTS, QUANTITY};
 use crate::system::System;
+use crate::{WAIT_TIMEOUT, http};
 
-const KEYS: usize = 8;
-const PRICE: u64 = 250;
-const PLENTY: u64 = 1 << 40;
-
-/// Orders 6 to 9 of each ten meet a rejection.
-pub(crate) fn order(number: usize) -> (Value, Value) {
-    let (sku, customer) = (
-        format!("sku-{}", number % KEYS),
-        format!("customer-{}", number / 10 % KEYS),
-    );
-    let (mut order, reason) = (
-        json!({ "customer": customer, "country": "NZ", "lines": [{ "sku": sku, "quantity": 2 }] }),
-        number % 10,
-    );
-    match reason {
-        6 => order["lines"][0]["quantity"] = (2 * PLENTY).into(),
-        7 => order["customer"] = "nobody".into(),
-        8 => order["customer"] = "broke".into(),
-        9 => order["country"] = "AQ".into(),
-        _ => {}
-    }
-    (
-        order,
-        json!(reason.checked_sub(6).map(|at| [
-            "out_of_stock",
-            "unknown_customer",
-            "insufficient_funds",
-            "address_refused"
-        ][at])),
-    )
-}
-
-fn is_confirmed(number: &usize) -> bool {
-    number % 10 < 6
-}
-
-/// The status in which an order must end.
-pub(crate) fn final_status(number: usize) -> &'static str {
-    if is_confirmed(&number) {
-        "confirmed"
-    } else {
-        "cancelled"
-    }
-}
-
+/// Lists the products and opens the accounts that the orders of a load use.
 pub async fn seed(system: &System) {
     for key in 0..KEYS {
-        assert_eq!(
-            http::put(
-                &system.url("inventory", &format!("/products/sku-{key}")),
-                json!({ "price_cents": PRICE, "stock": PLENTY })
-            )
-            .await
-            .0,
-            200
-        );
-        assert_eq!(
-            http::put(
-                &system.url("payments", &format!("/accounts/customer-{key}")),
-                json!({ "balance_cents": PLENTY })
-            )
-            .await
-            .0,
-            200
-        );
+        let product = system.url("inventory", &format!("/products/sku-{key}"));
+        let listing = json!({ "price_cents": PRICE_CENTS, "stock": PLENTY });
+        assert_eq!(http::put(&product, listing).await.status, 200);
+
+        set_balance(system, &format!("customer-{key}"), PLENTY).await;
     }
-    assert_eq!(
-        http::put(
-            &system.url("payments", "/accounts/broke"),
-            json!({ "balance_cents": 1 })
-        )
-        .await
-        .0,
-        200
-    );
+    set_balance(system, "broke", 1).await;
 }
 
-/// A service's entities of one type, straight from its table.
-pub async fn entities(system: &System, service: &str, entity: &str) -> BTreeMap<String, Value> {
-    let select = AssertSqlSafe("SELECT key, value FROM pavane_record WHERE key >= $1 AND key < $2");
-    let (from, to) = (
-        format!("e{entity}\0").into_bytes(),
-        format!("e{entity}\x01").into_bytes(),
-    );
-    let rows: Vec<(Vec<u8>, Vec<u8>)> = match Pool::for_service(service, &system.config()).unwrap()
-    {
-        Pool::Sqlite(pool) => sqlx::query_as(select)
-            .bind(&from)
-            .bind(to)
-            .fetch_all(&pool)
-            .await
-            .unwrap(),
-        Pool::Postgres(pool) => sqlx::query_as(select)
-            .bind(&from)
-            .bind(to)
-            .fetch_all(&pool)
-            .await
-            .unwrap(),
-        _ => unreachable!(),
-    };
-    rows.into_iter()
-        .map(|(key, value)| {
-            (
-                String::from_utf8(key[from.len()..].into()).unwrap(),
-                serde_json::from_slice(&value[4..]).unwrap(),
-            )
-        })
-        .collect()
+async fn set_balance(system: &System, customer: &str, cents: u64) {
+    let account = system.url("payments", &format!("/accounts/{customer}"));
+    let reply = http::put(&account, json!({ "balance_cents": cents })).await;
+    assert_eq!(reply.status, 200);
 }
 
-/// The distinct events of each thing that may happen only once, by order id and what it is.
-async fn story(system: &System) -> Option<BTreeMap<(String, String), BTreeSet<uuid::Uuid>>> {
-    let (operator, mut story) = (system.operator().await, BTreeMap::<_, BTreeSet<_>>::new());
-    let mut reader = operator
-        .read(ReadFrom::Beginning, &[] as &[&str])
-        .await
-        .ok()?;
-    let mut reminders = BTreeSet::new();
-    while !reader.is_at_end() {
-        for event in reader
-            .next()
-            .await
-            .ok()?
-            .iter()
-            .map(|message| message.event().unwrap())
-        {
-            // A step answers a verdict that is said again by saying again that it is settled.
-            if matches!(event.topic(), Topic::Verdict(_)) {
-                reminders.insert(event.id);
-            }
-            let is_repeat = event.cause.is_some_and(|cause| reminders.contains(&cause));
-            let (Some(signal), Some(saga)) = (event.signal().unwrap(), event.saga) else {
-                continue;
-            };
-            let what = match signal {
-                Signal::Succeeded { step, .. } | Signal::Rejected { step, .. } => {
-                    Some(format!("step {step}"))
+/// Waits until the first `count` orders of a load are settled. Then it checks that nothing happened
+/// twice to any of them, and that the books are exact.
+pub async fn check(system: &System, count: usize) {
+    let orders: Vec<Order> = (0..count).map(|number| Order { number }).collect();
+
+    let history = wait_until_settled(system, &orders).await;
+    let repeated = history.events.iter().find(|(_, ids)| ids.len() > 1);
+    assert_eq!(repeated, None, "something was decided twice");
+
+    check_orders(system, &orders).await;
+
+    let confirmed: Vec<Order> = orders
+        .into_iter()
+        .filter(|order| order.is_confirmed())
+        .collect();
+    check_products(system, &confirmed).await;
+    check_accounts(system, &confirmed).await;
+
+    let parcels = entities(system, "shipping", "parcel").await;
+    assert_eq!(parcels.len(), confirmed.len());
+    assert!(entities(system, "inventory", "hold").await.is_empty());
+}
+
+/// Something that may happen only once in a saga. A step is named by its place in the plan.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Milestone {
+    /// The step succeeded or rejected.
+    StepAnswered(usize),
+    Verdict,
+    /// The step completed or compensated.
+    StepSettled(usize),
+    Settled {
+        is_committed: bool,
+    },
+}
+
+/// What the stream says has happened.
+#[derive(Default)]
+struct History {
+    /// The ids of the events that report each milestone, by the saga's id. A copy of an event has
+    /// the same id, so two ids mean that the milestone was reached twice.
+    events: BTreeMap<(String, Milestone), BTreeSet<Uuid>>,
+}
+
+impl History {
+    /// Returns `None` if the stream cannot be read at the moment.
+    async fn read(system: &System) -> Option<Self> {
+        let operator = system.operator().await;
+        let every_event: &[&str] = &[];
+        let mut reader = operator.read(ReadFrom::Beginning, every_event).await.ok()?;
+
+        let mut history = Self::default();
+        let mut reminders = BTreeSet::new();
+        while !reader.is_at_end() {
+            for message in reader.next().await.ok()? {
+                let event = message.event().unwrap();
+
+                // An owner may repeat its verdict as a reminder. A step answers that by saying
+                // again that it is settled, which is no second completion or compensation.
+                if matches!(event.topic(), Topic::Verdict(_)) {
+                    reminders.insert(event.id);
                 }
-                Signal::Verdict { .. } => Some("verdict".into()),
-                Signal::Completed(step) | Signal::Compensated(step) if !is_repeat => {
-                    Some(format!("settled {step}"))
+                let answers_reminder = event.cause.is_some_and(|cause| reminders.contains(&cause));
+
+                let (Some(signal), Some(saga)) = (event.signal().unwrap(), &event.saga) else {
+                    continue;
+                };
+                let mut record = |milestone| {
+                    let key = (saga.id.to_string(), milestone);
+                    history.events.entry(key).or_default().insert(event.id.0);
+                };
+                match signal {
+                    Signal::Succeeded { step, .. } | Signal::Rejected { step, .. } => {
+                        record(Milestone::StepAnswered(step.into()));
+                    }
+                    Signal::Verdict { .. } => record(Milestone::Verdict),
+                    Signal::Completed(step) | Signal::Compensated(step) if !answers_reminder => {
+                        record(Milestone::StepSettled(step.into()));
+                    }
+                    _ => {}
                 }
-                _ => None,
-            };
-            let end = signal
-                .settled_verdict(&saga.plan)
-                .map(|decision| format!("ended {}", *decision == RawVerdict::Commit));
-            for what in what.into_iter().chain(end) {
-                story
-                    .entry((saga.id.to_string(), what))
-                    .or_default()
-                    .insert(event.id.0);
+                if let Some(verdict) = signal.settled_verdict(&saga.plan) {
+                    let is_committed = *verdict == RawVerdict::Commit;
+                    record(Milestone::Settled { is_committed });
+                }
             }
         }
+        Some(history)
     }
-    Some(story)
+
+    /// Whether the order's saga has begun, has a verdict, and has settled the way that it should.
+    fn is_settled(&self, order: Order) -> bool {
+        let has = |milestone| self.events.contains_key(&(order.id(), milestone));
+        let is_committed = order.is_confirmed();
+
+        has(Milestone::StepAnswered(0))
+            && has(Milestone::Verdict)
+            && has(Milestone::Settled { is_committed })
+    }
 }
 
-/// Waits until every order has ended, and checks that each was decided once and that the books are exact.
-pub async fn check(system: &System, orders: usize) {
-    let (mut ended, mut since) = (0, std::time::Instant::now());
-    let story = loop {
-        let story = story(system).await.unwrap_or_default();
-        let has = |number: usize, what: &str| {
-            story.contains_key(&(format!("order-{number}"), what.into()))
-        };
-        let open = Vec::from_iter((0..orders).filter(|number| {
-            !(has(*number, "step 0")
-                && has(*number, "verdict")
-                && has(*number, &format!("ended {}", is_confirmed(number))))
-        }));
+/// A large load may take any time to settle, so this fails only once it stops making progress.
+async fn wait_until_settled(system: &System, orders: &[Order]) -> History {
+    let mut fewest_open = orders.len();
+    let mut last_progress = Instant::now();
+    loop {
+        let history = History::read(system).await.unwrap_or_default();
+        let mut open = orders.to_vec();
+        open.retain(|order| !history.is_settled(*order));
         if open.is_empty() {
-            break story;
-        } else if orders - open.len() > ended {
-            (ended, since) = (orders - open.len(), std::time::Instant::now());
+            return history;
+        }
+
+        if open.len() < fewest_open {
+            fewest_open = open.len();
+            last_progress = Instant::now();
         }
         assert!(
-            since.elapsed().as_secs() < 90,
-            "{} orders do not end as they should, such as order-{}",
+            last_progress.elapsed() < WAIT_TIMEOUT,
+            "{} orders do not settle as they should, such as {}",
             open.len(),
-            open[0]
+            open[0].id()
         );
-        tokio::time::sleep(Duration::from_millis(500 + orders as u64 / 20)).await;
-    };
-    assert_eq!(
-        story.iter().find(|(_, events)| events.len() > 1),
-        None,
-        "something was decided twice"
-    );
 
-    let found = entities(system, "orders", "order").await;
-    assert_eq!(found.len(), orders);
-    for number in 0..orders {
-        let found = &found[&format!("order-{number}")];
-        assert_eq!(
-            (found["status"].as_str(), &found["reason"]),
-            (Some(final_status(number)), &order(number).1)
-        );
+        // Reading a long stream slows the services down, so it is read less often.
+        tokio::time::sleep(Duration::from_millis(500 + orders.len() as u64 / 20)).await;
     }
-    let (products, accounts) = (
-        entities(system, "inventory", "product").await,
-        entities(system, "payments", "account").await,
-    );
+}
+
+async fn check_orders(system: &System, orders: &[Order]) {
+    let stored = entities(system, "orders", "order").await;
+    assert_eq!(stored.len(), orders.len());
+
+    for order in orders {
+        let id = order.id();
+        assert_eq!(stored[&id]["status"], order.final_status(), "{id}");
+        assert_eq!(stored[&id]["reason"], json!(order.reason()), "{id}");
+    }
+}
+
+async fn check_products(system: &System, confirmed: &[Order]) {
+    let products = entities(system, "inventory", "product").await;
+
     for key in 0..KEYS {
-        let confirmed = |of: fn(usize) -> usize| {
-            (0..orders)
-                .filter(|number| is_confirmed(number) && of(*number) % KEYS == key)
-                .count() as u64
-        };
-        let (sold, spent) = (
-            2 * confirmed(|number| number),
-            2 * PRICE * confirmed(|number| number / 10),
-        );
-        assert_eq!(
-            products[&format!("sku-{key}")],
-            json!({ "price_cents": PRICE, "available": PLENTY - sold, "held": 0, "sold": sold })
-        );
-        assert_eq!(
-            accounts[&format!("customer-{key}")],
-            json!({ "available_cents": PLENTY - spent, "held_cents": 0, "spent_cents": spent })
-        );
+        let orders = confirmed.iter().filter(|order| order.product() == key);
+        let sold = orders.count() as u64 * QUANTITY;
+        let expected = json!({
+            "price_cents": PRICE_CENTS,
+            "available": PLENTY - sold,
+            "held": 0,
+            "sold": sold,
+        });
+        assert_eq!(products[&format!("sku-{key}")], expected);
     }
-    assert_eq!(
-        entities(system, "shipping", "parcel").await.len(),
-        (0..orders).filter(is_confirmed).count()
-    );
-    assert!(entities(system, "inventory", "hold").await.is_empty());
+}
+
+async fn check_accounts(system: &System, confirmed: &[Order]) {
+    let accounts = entities(system, "payments", "account").await;
+
+    for key in 0..KEYS {
+        let orders = confirmed.iter().filter(|order| order.customer() == key);
+        let spent = orders.count() as u64 * QUANTITY * PRICE_CENTS;
+        let expected = json!({
+            "available_cents": PLENTY - spent,
+            "held_cents": 0,
+            "spent_cents": spent,
+        });
+        assert_eq!(accounts[&format!("customer-{key}")], expected);
+    }
+}
+
+/// A service's entities of one type by key, read straight from its table.
+async fn entities(system: &System, service: &str, entity: &str) -> BTreeMap<String, Value> {
+    // A record's key is `e`, the entity's name, a zero byte and the entity's key. Its value is four
+    // bytes of version and then JSON.
+    const VERSION_BYTES: usize = 4;
+    let prefix = format!("e{entity}\0").into_bytes();
+    let end = format!("e{entity}\x01").into_bytes();
+
+    let select = AssertSqlSafe("SELECT key, value FROM pavane_record WHERE key >= $1 AND key < $2");
+    let rows: Vec<(Vec<u8>, Vec<u8>)> = match Pool::for_service(service, &system.config()).unwrap()
+    {
+        Pool::Sqlite(pool) => {
+            let query = sqlx::query_as(select).bind(&prefix).bind(end);
+            query.fetch_all(&pool).await.unwrap()
+        }
+        Pool::Postgres(pool) => {
+            let query = sqlx::query_as(select).bind(&prefix).bind(end);
+            query.fetch_all(&pool).await.unwrap()
+        }
+        _ => unreachable!(),
+    };
+
+    let mut entities = BTreeMap::new();
+    for (key, value) in rows {
+        let key = String::from_utf8(key[prefix.len()..].into()).unwrap();
+        let value = serde_json::from_slice(&value[VERSION_BYTES..]).unwrap();
+        entities.insert(key, value);
+    }
+    entities
 }

@@ -3,8 +3,21 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use reqwest::{Client, RequestBuilder};
+use reqwest::{Client, ClientBuilder, RequestBuilder};
 use serde_json::Value;
+
+use crate::eventually;
+
+/// The status of a [`Reply`] to a request that failed or timed out.
+pub const NO_ANSWER: u16 = 0;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reply {
+    /// The HTTP status, or [`NO_ANSWER`].
+    pub status: u16,
+    /// This is null if the body is not JSON.
+    pub body: Value,
+}
 
 /// A client that keeps no connection, and so can be used from any runtime.
 pub fn client() -> &'static Client {
@@ -13,37 +26,51 @@ pub fn client() -> &'static Client {
     &CLIENT
 }
 
-pub fn builder() -> reqwest::ClientBuilder {
+/// The builder of a client whose timeout outlasts a request with `?wait=60`.
+pub fn builder() -> ClientBuilder {
     pavane::install_tls_provider();
     Client::builder()
         .no_proxy()
         .timeout(Duration::from_secs(70))
 }
 
-/// The status and body. The status is 0 if there was no answer.
-pub async fn send(request: RequestBuilder) -> (u16, Value) {
+pub async fn send(request: RequestBuilder) -> Reply {
     match request.send().await {
-        Ok(response) => (
-            response.status().as_u16(),
-            response.json().await.unwrap_or_default(),
-        ),
-        Err(_) => (0, Value::Null),
+        Ok(response) => Reply {
+            status: response.status().as_u16(),
+            body: response.json().await.unwrap_or_default(),
+        },
+        Err(_) => Reply {
+            status: NO_ANSWER,
+            body: Value::Null,
+        },
     }
 }
 
-pub async fn get(url: &str) -> (u16, Value) {
+pub async fn get(url: &str) -> Reply {
     send(client().get(url)).await
 }
 
-pub async fn put(url: &str, body: Value) -> (u16, Value) {
+pub async fn put(url: &str, body: Value) -> Reply {
     send(client().put(url).json(&body)).await
 }
 
-/// Waits until the answer to a GET passes a check.
+/// The body of a page that is not JSON, or `None` if there was no answer.
+pub async fn get_text(url: &str) -> Option<String> {
+    let response = client().get(url).send().await.ok()?;
+    response.text().await.ok()
+}
+
+/// Repeats a GET until it is answered with 200 and a body that passes the check, and returns that
+/// body.
 pub async fn until(url: &str, passes: impl Fn(&Value) -> bool) -> Value {
-    crate::eventually(&format!("{url} passes its check"), async || {
-        Some(get(url).await).filter(|(status, body)| *status == 200 && passes(body))
+    eventually(&format!("{url} passes its check"), async || {
+        let reply = get(url).await;
+        if reply.status == 200 && passes(&reply.body) {
+            Some(reply.body)
+        } else {
+            None
+        }
     })
     .await
-    .1
 }

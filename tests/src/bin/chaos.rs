@@ -1,3 +1,5 @@
+//! The `chaos` command. It runs the workspace's other programs, so build them all first:
+//!
 //! `cargo build --release --workspace && target/release/chaos`
 
 use clap::Parser;
@@ -8,9 +10,14 @@ use serde_json::json;
 async fn main() {
     let chaos = Chaos::parse();
     let faults = chaos.faults;
+
+    // The run panics unless the books are exact.
     let tally = chaos.run().await;
-    println!(
-        "{}",
-        json!({ "sagas": tally.orders, "faults": faults, "lost_starts": tally.lost_starts, "books": "exact" })
-    );
+    let report = json!({
+        "sagas": tally.orders,
+        "faults": faults,
+        "lost_starts": tally.lost_starts,
+        "books": "exact",
+    });
+    println!("{report}");
 }

@@ -5,6 +5,8 @@ use pavane::{Config, Error, Pool};
 use pavane_tests::eventually;
 use pavane_tests::system::System;
 
+use crate::support::wait_until_published;
+
 #[derive(Event, Serialize, Deserialize)]
 #[event("deposited")]
 pub struct Deposit(pub i64);
@@ -13,6 +15,7 @@ pub struct Deposit(pub i64);
 #[entity("balance")]
 pub struct Balance(pub i64);
 
+/// Adds every deposit to the balance under the key `deposits`.
 pub struct Bank;
 
 #[pavane::handlers]
@@ -42,32 +45,24 @@ pub async fn balance(service: &Service, key: &str) -> Option<i64> {
         .map(|balance| balance.value.0)
 }
 
-pub async fn set(service: &Service, key: &str, cents: Option<i64>) -> Result<(), Error> {
+/// Sets the balance under a key, or deletes it if given `None`.
+pub async fn set_balance(service: &Service, key: &str, cents: Option<i64>) -> Result<(), Error> {
     let change = move |balance: &mut One<Balance>, _: &mut Context| {
         **balance = cents.map(Balance);
         Ok(())
     };
-    service.update(key, change).await.map(drop)
+    service.update(key, change).await?;
+    Ok(())
 }
 
-/// Stops it once all is in the journal, and closes its files.
-pub async fn close(service: Service) {
-    eventually("all is published", async || {
-        service
-            .vitals()
-            .await
-            .ok()
-            .filter(|it| it.outbox_age == 0.0)
-    })
-    .await;
+/// Stops the service once all of its commits are in the journal, and closes its SQLite files.
+pub async fn stop_and_close(service: Service) {
+    wait_until_published(&service).await;
+
     service.stop().await.unwrap();
     if let Some(Pool::Sqlite(pool)) = service.pool() {
         pool.close().await;
     }
-}
-
-pub fn sql(system: &System, statements: &str) -> String {
-    system.postgres.as_ref().unwrap().sql(statements).unwrap()
 }
 
 /// Emits a deposit, however often that has to be tried, and waits until the deposits have grown.
@@ -78,7 +73,7 @@ pub async fn deposit(service: &Service) {
                 .get::<Balance>("deposits")
                 .await
                 .ok()?
-                .map_or(0, |it| it.value.0),
+                .map_or(0, |deposits| deposits.value.0),
         )
     };
     let before = eventually("the deposits can be read", total).await;

@@ -8,7 +8,7 @@ use pavane_tests::system::System;
 use pavane_tests::{eventually, http};
 use serde_json::Value;
 
-use crate::printed;
+use crate::support::printed;
 
 #[derive(Event, Serialize, Deserialize)]
 #[event("desk.asked")]
@@ -91,7 +91,7 @@ async fn until_listed(system: &System, list: &str, count: usize) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_saga_is_shown_by_its_id_alone_unless_several_kinds_have_that_id() {
-    let mut system = System::new(1, false);
+    let mut system = System::on_sqlite();
     system.add(["tracker"]).await;
     let desk = desk(system.config()).await;
     settle::<Rental>(&desk, "a").await;
@@ -127,7 +127,7 @@ async fn a_saga_is_shown_by_its_id_alone_unless_several_kinds_have_that_id() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_saga_that_is_older_than_the_stream_is_found_by_its_id_alone() {
-    let mut system = System::new(1, false);
+    let mut system = System::on_sqlite();
     system.environment.extend([
         ("PAVANE_STREAM_RETENTION".into(), "6s".into()),
         ("PAVANE_OUTBOX_RETENTION".into(), "2s".into()),
@@ -164,7 +164,7 @@ async fn a_saga_that_is_older_than_the_stream_is_found_by_its_id_alone() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_handler_filter_limits_what_is_listed_and_what_is_discarded() {
-    let mut system = System::new(1, false);
+    let mut system = System::on_sqlite();
     system.add(["tracker"]).await;
     let desk = desk(system.config()).await;
     desk.emit(&Opened).await.unwrap();

@@ -1,51 +1,49 @@
-//! A database goes silent, is demoted, refuses a start or is damaged, and the service goes on or says why not.
+//! A database goes silent, is demoted, refuses a start or is damaged, and the service goes on or
+//! says why not.
 
 use std::io::{Seek, SeekFrom, Write};
 
 use futures_util::future::try_join_all;
+use pavane::Error;
 use pavane::prelude::*;
 use pavane::sqlx::{self, postgres::PgPoolOptions};
-use pavane::{Error, Pool};
-use pavane_dev::Postgres;
+use pavane_tests::http;
+use pavane_tests::system::Database;
 use pavane_tests::system::System;
-use pavane_tests::{eventually, http};
+use pavane_tests::wait_until;
 
-use crate::bank::{self, Bank, balance, close, deposit, sql};
-use crate::printed;
-
-fn behind_a_proxy() -> System {
-    let mut system = System::new(1, false);
-    system.postgres = Some(Postgres::start_with_movable_address().unwrap());
-    system
-}
+use crate::bank::{self, Bank, balance, deposit, stop_and_close};
+use crate::support::{printed, sqlite_pool};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn silent_connections_are_dropped_from_pavanes_pool_and_from_a_users() -> Result<()> {
-    let system = behind_a_proxy();
-    let server = system.postgres.as_ref().unwrap();
-    // Were these dropped only one by one, each after its deadline, the test would run out of time.
+    let system = System::new(1, Database::PostgresBehindProxy);
+    let server = system.postgres();
+
+    // If the service dropped silent connections one by one, each after its own timeout, these 40
+    // would make the test run out of time.
     let pool = PgPoolOptions::new()
         .max_connections(40)
         .connect(&server.url())
         .await?;
     drop(try_join_all((0..40).map(|_| pool.acquire())).await?);
-    let theirs = Service::builder("branch", system.config())
+    let on_users_pool = Service::builder("branch", system.config())
         .handle(Bank)
         .pool(pool)
         .spawn()
         .await?;
-    let own = bank::spawn(system.config()).await?;
-    tokio::join!(deposit(&own), deposit(&theirs));
+    let on_own_pool = bank::spawn(system.config()).await?;
+    tokio::join!(deposit(&on_own_pool), deposit(&on_users_pool));
 
     let proxy = server.proxy().unwrap();
     proxy.silence(proxy.links());
-    tokio::join!(deposit(&own), deposit(&theirs));
-    eventually("each deposit is booked once by each service", async || {
+    tokio::join!(deposit(&on_own_pool), deposit(&on_users_pool));
+    wait_until("each deposit is booked once by each service", async || {
         let totals = [
-            balance(&own, "deposits").await,
-            balance(&theirs, "deposits").await,
+            balance(&on_own_pool, "deposits").await,
+            balance(&on_users_pool, "deposits").await,
         ];
-        (totals == [Some(4); 2]).then_some(())
+        totals == [Some(4); 2]
     })
     .await;
     Ok(())
@@ -53,39 +51,30 @@ async fn silent_connections_are_dropped_from_pavanes_pool_and_from_a_users() -> 
 
 #[tokio::test(flavor = "multi_thread")]
 async fn connections_to_a_server_that_has_become_read_only_are_dropped() -> Result<()> {
-    let system = System::new(1, true);
+    let system = System::on_postgres();
     let service = bank::spawn(system.config()).await?;
     deposit(&service).await;
+
     // The role's setting reaches only new connections, and the server's reaches the open ones.
-    sql(
-        &system,
-        "ALTER ROLE pavane SET default_transaction_read_only = off",
-    );
-    sql(
-        &system,
-        "ALTER SYSTEM SET default_transaction_read_only = on",
-    );
-    sql(&system, "SELECT pg_reload_conf()");
-    let log = system
-        .postgres
-        .as_ref()
-        .unwrap()
-        .folder()
-        .join("postgres.log");
+    system.sql("ALTER ROLE pavane SET default_transaction_read_only = off");
+    system.sql("ALTER SYSTEM SET default_transaction_read_only = on");
+    system.sql("SELECT pg_reload_conf()");
+    let log = system.postgres().folder().join("postgres.log");
     let has_refused = || {
         std::fs::read_to_string(&log)
             .unwrap()
             .contains("in a read-only transaction")
     };
-    eventually("a write is refused", async || has_refused().then_some(())).await;
+    wait_until("a write is refused", async || has_refused()).await;
+
     deposit(&service).await;
     Ok(())
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_refusal_that_cannot_pass_stops_the_start_with_its_cause() -> Result<()> {
-    let system = System::new(1, true);
-    let server = system.postgres.as_ref().unwrap();
+async fn a_permanent_refusal_stops_the_start_with_its_cause() -> Result<()> {
+    let system = System::on_postgres();
+    let server = system.postgres();
     let rules = server.folder().join("data/pg_hba.conf");
     std::fs::write(
         &rules,
@@ -94,13 +83,10 @@ async fn a_refusal_that_cannot_pass_stops_the_start_with_its_cause() -> Result<(
             std::fs::read_to_string(&rules)?
         ),
     )?;
-    sql(
-        &system,
-        "CREATE USER guarded PASSWORD 'right'; CREATE USER reader; SELECT pg_reload_conf()",
-    );
+    system.sql("CREATE USER guarded PASSWORD 'right'; CREATE USER reader; SELECT pg_reload_conf()");
     let read_only =
         "GRANT USAGE ON SCHEMA bank TO reader; GRANT SELECT ON ALL TABLES IN SCHEMA bank TO reader";
-    sql(&system, &(pavane::migration_sql("bank", 0)? + read_only));
+    system.sql(&(pavane::migration_sql("bank", 0)? + read_only));
 
     let url = server.url();
     let cases = [
@@ -127,20 +113,21 @@ async fn a_refusal_that_cannot_pass_stops_the_start_with_its_cause() -> Result<(
         let mut config = system.config();
         config.database_url = Some(url);
         let error = bank::spawn(config).await.unwrap_err();
-        assert!(
-            matches!(&error, Error::Config(text) if text.contains(cause) && !text.contains("hunter2")),
-            "{error}"
-        );
+        let Error::Config(text) = &error else {
+            panic!("the error is of another kind: {error}");
+        };
+        assert!(text.contains(cause), "{text}");
+        assert!(!text.contains("hunter2"), "{text}");
     }
     Ok(())
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn more_services_than_connections_share_a_users_pool() -> Result<()> {
-    let system = System::new(1, true);
+    let system = System::on_postgres();
     let pool = PgPoolOptions::new()
         .max_connections(4)
-        .connect(&system.postgres.as_ref().unwrap().url())
+        .connect(&system.postgres().url())
         .await?;
     let mut services = Vec::new();
     for number in 0..6 {
@@ -161,24 +148,23 @@ async fn more_services_than_connections_share_a_users_pool() -> Result<()> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_damaged_sqlite_file_stops_the_service_and_says_how_to_rebuild() -> Result<()> {
-    let system = System::new(1, false);
+    let system = System::on_sqlite();
     let service = bank::spawn(system.config()).await?;
     deposit(&service).await;
-    let Some(Pool::Sqlite(pool)) = service.pool() else {
-        unreachable!()
-    };
-    let index = "SELECT (rootpage - 1) * page_size FROM sqlite_master, pragma_page_size WHERE name = 'pavane_record_due'";
-    let index: u64 = sqlx::query_scalar(index).fetch_one(pool).await?;
-    close(service).await;
+    let pool = sqlite_pool(&service);
+    let index_offset = "SELECT (rootpage - 1) * page_size FROM sqlite_master, pragma_page_size
+        WHERE name = 'pavane_record_due'";
+    let index_offset: u64 = sqlx::query_scalar(index_offset).fetch_one(pool).await?;
+    stop_and_close(service).await;
 
     let mut file = std::fs::File::options()
         .write(true)
         .open(system.folder().join("bank/store.db"))?;
-    file.seek(SeekFrom::Start(index))?;
+    file.seek(SeekFrom::Start(index_offset))?;
     file.write_all(&[0; 512])?;
-    let with_a_zeroed_page = async { bank::spawn(system.config()).await?.stopped().await }
-        .await
-        .unwrap_err();
+    let run = async { bank::spawn(system.config()).await?.stopped().await };
+    let with_a_zeroed_page = run.await.unwrap_err();
+
     file.set_len(6000)?;
     let truncated = bank::spawn(system.config()).await.unwrap_err();
     for error in [with_a_zeroed_page, truncated] {
@@ -192,22 +178,12 @@ async fn a_damaged_sqlite_file_stops_the_service_and_says_how_to_rebuild() -> Re
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_tracker_runs_on_exported_migrations_as_a_user_who_can_create_nothing() {
-    let mut system = System::new(1, true);
+    let mut system = System::on_postgres();
     let grants = "CREATE USER app; GRANT USAGE ON SCHEMA tracker TO app;
                   GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA tracker TO app";
-    sql(
-        &system,
-        &(printed(system.pavane(&["migrations", "tracker"]), 0) + grants),
-    );
+    system.sql(&(printed(system.pavane(&["migrations", "tracker"]), 0) + grants));
     system.add(["orders"]).await;
-    system.pooler_url = Some(
-        system
-            .postgres
-            .as_ref()
-            .unwrap()
-            .url()
-            .replace("pavane@", "app@"),
-    );
+    system.pooler_url = Some(system.postgres().url().replace("pavane@", "app@"));
     system.add(["tracker"]).await;
     http::until(&system.url("tracker", "/api/services"), |services| {
         services[0]["name"] == "orders"

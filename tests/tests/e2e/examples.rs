@@ -1,15 +1,16 @@
 //! The shop and the trip, as their callers see them.
 
 use pavane_dev::{Process, free_port};
+use pavane_tests::http::Reply;
 use pavane_tests::http::{self, client, get, put, send};
 use pavane_tests::system::System;
 use pavane_tests::{eventually, program};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::checkout;
+use crate::support::checkout;
 
-async fn shop() -> System {
-    let mut shop = System::new(1, false);
+async fn seeded_shop() -> System {
+    let mut shop = System::on_sqlite();
     shop.add(["orders,inventory,payments,shipping,notifications,customers,analytics,tracker"])
         .await;
     put(
@@ -27,138 +28,115 @@ async fn shop() -> System {
 
 #[tokio::test]
 async fn each_outcome_leaves_stock_and_money_right_and_the_tracker_agrees() {
-    let shop = shop().await;
-    let url = |path: &str| shop.url("orders", path);
-    let mut twice = checkout("acme", "NZ", "tea", 5);
-    twice["lines"] = json!([twice["lines"][0], twice["lines"][0]]);
-    let orders = [
-        (
-            "a%2Fb%20%E2%82%AC%00.%3E",
-            checkout("acme", "NZ", "tea", 3),
-            json!(null),
-        ),
-        (
-            "2",
-            checkout("acme", "NZ", "coffee", 1),
-            json!("unknown_product"),
-        ),
-        ("3", twice, json!("out_of_stock")),
-        (
-            "4",
-            checkout("nobody", "NZ", "tea", 1),
-            json!("unknown_customer"),
-        ),
-        (
-            "5",
-            checkout("acme", "NZ", "tea", 5),
-            json!("insufficient_funds"),
-        ),
-        (
-            "6",
-            checkout("acme", " aq", "tea", 1),
-            json!("address_refused"),
-        ),
+    let shop = seeded_shop().await;
+    let confirmed_id = "a%2Fb%20%E2%82%AC%00.%3E";
+    let confirmed = checkout("acme", "NZ", "tea", 3);
+    let mut two_lines = checkout("acme", "NZ", "tea", 5);
+    two_lines["lines"] = json!([two_lines["lines"][0], two_lines["lines"][0]]);
+
+    place_twice_and_check(&shop, confirmed_id, &confirmed, None).await;
+    let rejected = [
+        ("2", checkout("acme", "NZ", "coffee", 1), "unknown_product"),
+        ("3", two_lines, "out_of_stock"),
+        ("4", checkout("nobody", "NZ", "tea", 1), "unknown_customer"),
+        ("5", checkout("acme", "NZ", "tea", 5), "insufficient_funds"),
+        ("6", checkout("acme", " aq", "tea", 1), "address_refused"),
     ];
-    for (id, order, reason) in &orders {
-        for _repeat in 0..2 {
-            let (status, answer) = put(&url(&format!("/orders/{id}?wait=60")), order.clone()).await;
-            assert_eq!(
-                (status, &answer["reason"], answer["status"] == "confirmed"),
-                (200, reason, reason.is_null())
-            );
-            assert_eq!(
-                get(&url("/products/tea")).await.1,
-                json!({ "price_cents": 100, "available": 7, "held": 0, "sold": 3 })
-            );
-            assert_eq!(
-                get(&url("/accounts/acme")).await.1,
-                json!({ "available_cents": 400, "held_cents": 0, "spent_cents": 300 })
-            );
-        }
-        let expected = if reason.is_null() {
-            "completed"
-        } else {
-            "compensated"
-        };
-        let saga = http::until(
-            &shop.url("tracker", &format!("/api/sagas/checkout/{id}")),
-            |saga| saga["status"] == expected,
-        )
-        .await;
+    for (id, order, reason) in rejected {
+        place_twice_and_check(&shop, id, &order, Some(reason)).await;
+    }
+
+    let id_reused = put(&shop.url("orders", "/orders/2"), confirmed).await;
+    assert_eq!(id_reused.status, 409);
+
+    let mail = shop.url("notifications", &format!("/mails/{confirmed_id}"));
+    assert_eq!(http::until(&mail, |_| true).await["sent"], 1);
+
+    let sales = shop.url("analytics", "/analytics/products/tea");
+    http::until(&sales, |sales| *sales == json!({ "orders": 1, "units": 3 })).await;
+
+    assert_tracker_lists_and_finds_the_rejected_orders(&shop).await;
+    assert_every_metric_of_the_alert_rules_is_exported(&shop).await;
+}
+
+/// Checks an order's outcome, that the books show only the one confirmed order of three teas, and
+/// what the tracker shows.
+async fn place_twice_and_check(shop: &System, id: &str, order: &Value, reason: Option<&str>) {
+    for _ in 0..2 {
+        let url = shop.url("orders", &format!("/orders/{id}?wait=60"));
+        let Reply { status, body } = put(&url, order.clone()).await;
+        assert_eq!(status, 200);
+        assert_eq!(body["reason"], json!(reason));
+        assert_eq!(body["status"] == "confirmed", reason.is_none());
+
         assert_eq!(
-            (
-                &saga["events"][0]["name"],
-                &saga["steps"][3]["service"],
-                &saga["waiting_for"]
-            ),
-            (&json!("orders.placed"), &json!("shipping"), &json!([]))
+            get(&shop.url("inventory", "/products/tea")).await.body,
+            json!({ "price_cents": 100, "available": 7, "held": 0, "sold": 3 })
+        );
+        assert_eq!(
+            get(&shop.url("payments", "/accounts/acme")).await.body,
+            json!({ "available_cents": 400, "held_cents": 0, "spent_cents": 300 })
         );
     }
-    assert_eq!(put(&url("/orders/2"), orders[0].1.clone()).await.0, 409);
-    assert_eq!(
-        http::until(&url(&format!("/mails/{}", orders[0].0)), |_| true).await["sent"],
-        1
-    );
-    http::until(&url("/analytics/products/tea"), |sales| {
-        *sales == json!({ "orders": 1, "units": 3 })
-    })
-    .await;
 
-    let page = get(&shop.url(
-        "tracker",
-        "/api/sagas?kind=checkout&status=compensated&limit=3",
-    ))
-    .await
-    .1;
-    let rest = get(&shop.url(
-        "tracker",
-        &format!(
-            "/api/sagas?status=Compensated&cursor={}",
-            page["next"].as_str().unwrap()
-        ),
-    ))
-    .await
-    .1;
-    let ids = Vec::from_iter(
-        [&page, &rest]
-            .iter()
-            .flat_map(|page| page["sagas"].as_array().unwrap())
-            .map(|saga| saga["id"].as_str().unwrap()),
-    );
-    assert_eq!(
-        (ids, &rest["next"]),
-        (vec!["6", "5", "4", "3", "2"], &json!(null))
-    );
-    assert_eq!(
-        get(&shop.url("tracker", "/api/sagas?q=NOBO")).await.1["sagas"][0]["id"],
-        "4"
-    );
-    let metrics = client()
-        .get(url("/metrics"))
-        .send()
-        .await
-        .unwrap()
-        .text()
+    let status = match reason {
+        None => "completed",
+        Some(_) => "compensated",
+    };
+    let url = shop.url("tracker", &format!("/api/sagas/checkout/{id}"));
+    let saga = http::until(&url, |saga| saga["status"] == status).await;
+    assert_eq!(saga["events"][0]["name"], "orders.placed");
+    assert_eq!(saga["steps"][3]["service"], "shipping");
+    assert_eq!(saga["waiting_for"], json!([]));
+}
+
+async fn assert_tracker_lists_and_finds_the_rejected_orders(shop: &System) {
+    let list = async |query: &str| {
+        get(&shop.url("tracker", &format!("/api/sagas?{query}")))
+            .await
+            .body
+    };
+
+    let first_page = list("kind=checkout&status=compensated&limit=3").await;
+    let cursor = first_page["next"].as_str().unwrap();
+    let last_page = list(&format!("status=Compensated&cursor={cursor}")).await;
+
+    let mut ids = Vec::new();
+    for page in [&first_page, &last_page] {
+        for saga in page["sagas"].as_array().unwrap() {
+            ids.push(saga["id"].as_str().unwrap());
+        }
+    }
+    assert_eq!(ids, ["6", "5", "4", "3", "2"]);
+    assert_eq!(last_page["next"], Value::Null);
+
+    // The search finds the customer "nobody".
+    assert_eq!(list("q=NOBO").await["sagas"][0]["id"], "4");
+}
+
+async fn assert_every_metric_of_the_alert_rules_is_exported(shop: &System) {
+    let metrics = http::get_text(&shop.url("orders", "/metrics"))
         .await
         .unwrap();
     let rules = std::fs::read_to_string(pavane_tests::source("deploy/alerts.yml")).unwrap();
-    let words = rules.split(|char: char| !char.is_ascii_alphanumeric() && char != '_');
-    for name in words.filter(|word| word.starts_with("pavane_") || word.starts_with("messaging_")) {
-        assert!(
-            metrics.contains(&format!("\n{name}{{")),
-            "{name} is in the alert rules, and not among:\n{metrics}"
-        );
+
+    for word in rules.split(|char: char| !char.is_ascii_alphanumeric() && char != '_') {
+        if word.starts_with("pavane_") || word.starts_with("messaging_") {
+            assert!(
+                metrics.contains(&format!("\n{word}{{")),
+                "{word} is in the alert rules, and not among:\n{metrics}"
+            );
+        }
     }
 }
 
 #[tokio::test]
 async fn a_malformed_request_gets_a_4xx_that_names_the_cause() {
-    let shop = shop().await;
-    let (long, fine) = (
-        "x".repeat(257),
-        checkout("acme", "NZ", "tea", 1).to_string(),
-    );
-    let huge = json!({ "customer": "acme", "country": "NZ", "lines": vec![json!({ "sku": &long[1..], "quantity": 1 }); 5000] }).to_string();
+    let shop = seeded_shop().await;
+    let long = "x".repeat(257);
+    let fine = checkout("acme", "NZ", "tea", 1).to_string();
+    let lines = vec![json!({ "sku": &long[1..], "quantity": 1 }); 5000];
+    let huge = json!({ "customer": "acme", "country": "NZ", "lines": lines }).to_string();
     let requests = [
         ("/orders/1", "{".into(), "EOF"),
         (
@@ -177,55 +155,59 @@ async fn a_malformed_request_gets_a_4xx_that_names_the_cause() {
         ("/nowhere", fine.clone(), "Not Found"),
     ];
     for (path, body, cause) in requests {
-        let (status, answer) = send(client().put(shop.url("orders", path)).body(body)).await;
+        let Reply {
+            status,
+            body: answer,
+        } = send(client().put(shop.url("orders", path)).body(body)).await;
+        assert!((400..500).contains(&status), "{path}: {status} {answer}");
         assert!(
-            (400..500).contains(&status) && answer["error"].as_str().unwrap().contains(cause),
+            answer["error"].as_str().unwrap().contains(cause),
             "{path}: {status} {answer}"
         );
     }
-    assert_eq!(get(&shop.url("orders", "/orders/1")).await.0, 404);
+    assert_eq!(get(&shop.url("orders", "/orders/1")).await.status, 404);
     assert_eq!(
-        get(&shop.url("tracker", "/api/sagas?limit=1001")).await.0,
+        get(&shop.url("tracker", "/api/sagas?limit=1001"))
+            .await
+            .status,
         400
     );
-    let with_mark = client()
+
+    let with_byte_order_mark = client()
         .put(shop.url("orders", "/orders/1?wait=60"))
         .body(format!("\u{feff}{fine}\r\n"));
-    assert_eq!(send(with_mark).await.1["status"], "confirmed");
+    assert_eq!(send(with_byte_order_mark).await.body["status"], "confirmed");
 }
 
 #[tokio::test]
 async fn a_customer_is_written_only_at_the_version_read_and_found_by_email() {
-    let shop = shop().await;
-    let write = async |email: &str, tag: Option<&str>| {
-        let request = client()
+    let shop = seeded_shop().await;
+    let write = async |email: &str, etag: Option<&str>| {
+        let mut request = client()
             .put(shop.url("customers", "/customers/acme"))
             .json(&json!({ "name": "Acme", "email": email }));
-        let response = tag
-            .into_iter()
-            .fold(request, |request, tag| request.header("if-match", tag))
-            .send()
-            .await
-            .unwrap();
-        (
-            response.status().as_u16(),
-            response
-                .headers()
-                .get("etag")
-                .map(|tag| tag.to_str().unwrap().to_owned()),
-        )
+        if let Some(etag) = etag {
+            request = request.header("if-match", etag);
+        }
+        request.send().await.unwrap()
     };
-    let (_, first) = write("old@example.com", None).await;
-    let statuses = [
-        write("blind@example.com", None).await.0,
-        write("New@Example.com", first.as_deref()).await.0,
-        write("stale@example.com", first.as_deref()).await.0,
-    ];
-    assert_eq!(statuses, [428, 200, 412]);
+
+    let created = write("old@example.com", None).await;
+    let first_etag = created.headers()["etag"].to_str().unwrap();
+    assert_eq!(write("blind@example.com", None).await.status(), 428);
+    assert_eq!(
+        write("New@Example.com", Some(first_etag)).await.status(),
+        200
+    );
+    assert_eq!(
+        write("stale@example.com", Some(first_etag)).await.status(),
+        412
+    );
+
     assert_eq!(
         get(&shop.url("customers", "/customers?email=old@example.com"))
             .await
-            .1["customers"],
+            .body["customers"],
         json!([])
     );
     http::until(
@@ -237,8 +219,9 @@ async fn a_customer_is_written_only_at_the_version_read_and_found_by_email() {
 
 #[tokio::test]
 async fn every_card_leaves_bookings_and_money_in_agreement() {
-    let mut agency = System::new(1, false);
-    (agency.example, agency.deadline) = ("trip", "8s");
+    let mut agency = System::on_sqlite();
+    agency.example = "trip";
+    agency.deadline = "8s";
     agency
         .add(["trips,hotel,car,flight,billing,provider"])
         .await;
@@ -250,6 +233,8 @@ async fn every_card_leaves_bookings_and_money_in_agreement() {
         )
         .await;
     }
+
+    // Each trip has a card, a number of seats, and the reason for which it must be cancelled.
     let trips = [
         ("ok", 2, None),
         ("webhook", 2, None),
@@ -258,28 +243,27 @@ async fn every_card_leaves_bookings_and_money_in_agreement() {
         ("silent", 2, Some("deadline")),
         ("ok", 99, Some("no_seats")),
     ];
-    futures_util::future::join_all(trips.iter().enumerate().map(
-        async |(id, &(card, seats, reason))| {
-            let trip = put(
-                &url(&format!("/trips/{id}?wait=60")),
-                json!({ "rooms": 1, "cars": 0, "seats": seats, "card": card }),
-            )
+    let book_and_check = async |id: usize| {
+        let (card, seats, reason) = trips[id];
+        let request = json!({ "rooms": 1, "cars": 0, "seats": seats, "card": card });
+        let trip = put(&url(&format!("/trips/{id}?wait=60")), request)
             .await
-            .1;
-            assert_eq!(
-                (trip["status"].as_str(), trip["reason"].as_str()),
-                (Some(reason.map_or("confirmed", |_| "cancelled")), reason)
-            );
-            assert_eq!(
-                get(&url(&format!("/provider/charges/{id}"))).await.1["net_cents"],
-                reason.map_or(30_000, |_| 0)
-            );
-        },
-    ))
-    .await;
+            .body;
+        let charges = get(&url(&format!("/provider/charges/{id}"))).await.body;
+
+        let (status, net_cents) = match reason {
+            None => ("confirmed", 30_000),
+            Some(_) => ("cancelled", 0),
+        };
+        assert_eq!(trip["status"], status);
+        assert_eq!(trip["reason"].as_str(), reason);
+        assert_eq!(charges["net_cents"], net_cents);
+    };
+    futures_util::future::join_all((0..trips.len()).map(book_and_check)).await;
+
     for (supplier, left) in [("hotel", 17), ("car", 20), ("flight", 14)] {
         assert_eq!(
-            get(&url(&format!("/capacity/{supplier}"))).await.1["available"],
+            get(&url(&format!("/capacity/{supplier}"))).await.body["available"],
             left
         );
     }
@@ -287,10 +271,8 @@ async fn every_card_leaves_bookings_and_money_in_agreement() {
 
 #[tokio::test]
 async fn one_command_starts_everything_and_stops_its_server_on_exit() {
-    let (folder, tracker) = (
-        tempfile::tempdir().unwrap(),
-        format!("127.0.0.1:{}", free_port().unwrap()),
-    );
+    let folder = tempfile::tempdir().unwrap();
+    let tracker = format!("127.0.0.1:{}", free_port().unwrap());
     let mut command = program("shop");
     command
         .args(["--http", "127.0.0.1:0", "--tracker", &tracker, "--data"])
@@ -301,11 +283,9 @@ async fn one_command_starts_everything_and_stops_its_server_on_exit() {
         |page| page["sagas"][0].is_object(),
     )
     .await;
-    assert!(
-        shop.stop().success() && shop.log_tail().contains(&tracker),
-        "{}",
-        shop.log_tail()
-    );
+    assert!(shop.stop().success(), "{}", shop.log_tail());
+    assert!(shop.log_tail().contains(&tracker), "{}", shop.log_tail());
+
     let nats = std::fs::read_to_string(folder.path().join("nats/url")).unwrap();
     eventually("NATS has stopped", async || {
         std::net::TcpStream::connect(nats.trim_start_matches("nats://")).err()

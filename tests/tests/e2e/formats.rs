@@ -1,10 +1,11 @@
 //! Data of every released format opens, and its sagas finish.
 
-use pavane_tests::fixture::{self, ORDERS};
+use pavane_tests::fixture::{self, ORDERS, Restore};
+use pavane_tests::system::Database;
 use pavane_tests::{books, http};
 
-async fn finishes(format: u32, has_postgres: bool, has_stores: bool) {
-    let shop = fixture::open(format, has_postgres, has_stores).await;
+async fn assert_sagas_finish(format: u32, database: Database, restore: Restore) {
+    let shop = fixture::open(format, database, restore).await;
     books::check(&shop, ORDERS).await;
     http::until(
         &shop.url("tracker", "/api/sagas/checkout/order-19"),
@@ -16,6 +17,7 @@ async fn finishes(format: u32, has_postgres: bool, has_stores: bool) {
         |sales| sales["orders"] == 2,
     )
     .await;
+
     for order in [0, 10] {
         http::until(
             &shop.url("notifications", &format!("/mails/order-{order}")),
@@ -23,28 +25,30 @@ async fn finishes(format: u32, has_postgres: bool, has_stores: bool) {
         )
         .await;
     }
+
     // A repair would hide a part that did not open.
     let log = shop.log(0);
-    assert!(
-        !["damaged", "published again", "snapshot is being taken"]
-            .iter()
-            .any(|sign| log.contains(sign)),
+    for sign in ["damaged", "published again", "snapshot is being taken"] {
+        assert!(!log.contains(sign), "{log}");
+    }
+    assert_eq!(
+        log.contains("has caught up"),
+        restore == Restore::OnlyNats,
         "{log}"
     );
-    assert_eq!(log.contains("has caught up"), !has_stores, "{log}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn format_1_on_sqlite() {
-    finishes(1, false, true).await;
+async fn format_1_opens_on_sqlite() {
+    assert_sagas_finish(1, Database::Sqlite, Restore::Everything).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn format_1_on_postgres() {
-    finishes(1, true, true).await;
+async fn format_1_opens_on_postgres() {
+    assert_sagas_finish(1, Database::Postgres, Restore::Everything).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn format_1_from_its_journals() {
-    finishes(1, false, false).await;
+async fn format_1_is_rebuilt_from_its_journals() {
+    assert_sagas_finish(1, Database::Sqlite, Restore::OnlyNats).await;
 }

@@ -1,27 +1,26 @@
 //! Participants in Python, through the gateway and on NATS itself.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::Command;
 
 use pavane_dev::{Process, free_port};
+use pavane_tests::http::Reply;
 use pavane_tests::http::{self, client, put, send};
 use pavane_tests::system::System;
 use pavane_tests::{program, source};
 use serde_json::json;
+use sha2::{Digest, Sha256};
 
-use crate::printed;
+use crate::support::printed;
 
 const SECRET: &str = "whsec_c2l4dGVlbi1ieXRlcy1vci1tb3Jl";
 
-/// A virtual environment with the participants' requirements.
+/// A command from a virtual environment that has the participants' requirements.
 fn python(program: &str) -> Command {
     let requirements = source("tests/python/requirements.txt");
-    let name = format!(
-        "python-{}",
-        &hex::encode(<sha2::Sha256 as sha2::Digest>::digest(
-            std::fs::read(&requirements).unwrap()
-        ))[..12]
-    );
+    let digest = hex::encode(Sha256::digest(std::fs::read(&requirements).unwrap()));
+    let name = format!("python-{}", &digest[..12]);
     let folder = pavane_dev::once(&pavane_dev::cache(), &name, |folder| {
         pavane_dev::run(
             "Making a Python environment",
@@ -61,19 +60,15 @@ fn the_python_participants_pass_their_linter_and_type_checker() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn python_participants_commit_and_compensate_through_a_kill_of_the_gateway() {
-    let (system, port, participant) = (
-        System::new(1, false),
-        free_port().unwrap(),
-        free_port().unwrap(),
-    );
-    let (file, text) = (
-        system.folder().join("gateway.toml"),
-        std::fs::read_to_string(source("tests/python/gateway.toml")).unwrap(),
-    );
+    let system = System::on_sqlite();
+    let port = free_port().unwrap();
+    let participant_port = free_port().unwrap();
+    let file = system.folder().join("gateway.toml");
+    let text = std::fs::read_to_string(source("tests/python/gateway.toml")).unwrap();
     std::fs::write(
         &file,
         text.replace("8070", &port.to_string())
-            .replace("9000", &participant.to_string()),
+            .replace("9000", &participant_port.to_string()),
     )
     .unwrap();
     let start = |command: &mut Command, log: &str| {
@@ -82,8 +77,9 @@ async fn python_participants_commit_and_compensate_through_a_kill_of_the_gateway
             .env("PAVANE_DATA", system.folder());
         Process::start(command, &system.folder().join(log)).unwrap()
     };
+
     // The participant keeps its secret, while the gateway that is restarted has begun a rotation.
-    let settled = [("PAVANE_GATEWAY_SECRET", SECRET)];
+    let one_secret = [("PAVANE_GATEWAY_SECRET", SECRET)];
     let rotating = [
         ("PAVANE_GATEWAY_SECRET", "the secret of next year"),
         ("PAVANE_GATEWAY_PREVIOUS_SECRET", SECRET),
@@ -99,11 +95,11 @@ async fn python_participants_commit_and_compensate_through_a_kill_of_the_gateway
         http::until(&format!("http://127.0.0.1:{port}/healthz"), |_| true).await;
         process
     };
-    let mut running = gateway(&settled).await;
+    let mut running = gateway(&one_secret).await;
     let _over_http = start(
         python("python")
-            .args(["over_http.py", &participant.to_string()])
-            .envs(settled),
+            .args(["over_http.py", &participant_port.to_string()])
+            .envs(one_secret),
         "http.log",
     );
     let native = start(
@@ -114,42 +110,45 @@ async fn python_participants_commit_and_compensate_through_a_kill_of_the_gateway
     );
 
     let uri = |number: usize| format!("http://127.0.0.1:{port}/sagas/signup/user%20{number}");
-    let request = |number: usize| json!({ "name": format!("user {number}"), "plan": (["free", "later", "taken", "unpaid"][number % 4]) });
+
+    // Each plan makes the participants behave differently. The first two commit.
+    let request = |number: usize| {
+        let plan = ["free", "later", "taken", "unpaid"][number % 4];
+        json!({ "name": format!("user {number}"), "plan": plan })
+    };
     for number in 0..40 {
-        assert_eq!(put(&uri(number), request(number)).await.0, 201);
+        assert_eq!(put(&uri(number), request(number)).await.status, 201);
         if number % 15 == 14 {
             running.kill();
             running = gateway(&rotating).await;
         }
     }
     for number in 0..40 {
-        let (status, saga) = put(&(uri(number) + "?wait=60"), request(number)).await;
-        let expected = [
-            ("completed", None),
-            ("completed", None),
-            ("compensated", Some("names.taken")),
-            ("compensated", Some("billing.refused")),
-        ][number % 4];
+        let Reply { status, body: saga } = put(&(uri(number) + "?wait=60"), request(number)).await;
+        let (expected_status, expected_rejection) = match number % 4 {
+            0 | 1 => ("completed", None),
+            2 => ("compensated", Some("names.taken")),
+            _ => ("compensated", Some("billing.refused")),
+        };
+        let log = native.log_tail();
+        assert_eq!(status, 200, "{log}");
+        assert_eq!(saga["status"], expected_status, "{log}");
         assert_eq!(
-            (
-                status,
-                saga["status"].as_str(),
-                saga["rejection"]["event"].as_str()
-            ),
-            (200, Some(expected.0), expected.1),
-            "{}",
-            native.log_tail()
+            saga["rejection"]["event"].as_str(),
+            expected_rejection,
+            "{log}"
         );
     }
-    let kept = json!(Vec::from_iter(std::collections::BTreeSet::from_iter(
-        (0..40)
-            .filter(|number| number % 4 < 2)
-            .map(|number| format!("user {number}"))
-    )));
-    http::until(&format!("http://127.0.0.1:{participant}/"), |state| {
-        *state == json!({ "accounts": kept, "welcomed": kept, "drafts": [] })
+
+    let committed = (0..40).filter(|number| number % 4 < 2);
+    let kept: BTreeSet<String> = committed.map(|number| format!("user {number}")).collect();
+    let kept = json!(kept);
+    let expected_state = json!({ "accounts": kept, "welcomed": kept, "drafts": [] });
+    http::until(&format!("http://127.0.0.1:{participant_port}/"), |state| {
+        *state == expected_state
     })
     .await;
+
     let names = python("python")
         .arg("native.py")
         .arg(system.folder().join("native.db"))
@@ -160,28 +159,25 @@ async fn python_participants_commit_and_compensate_through_a_kill_of_the_gateway
         kept
     );
 
+    // A saga that is settled takes no other request, and can no longer be cancelled.
+    assert_eq!(put(&uri(0), request(1)).await.status, 409);
+    assert_eq!(send(client().delete(uri(0))).await.status, 409);
+    assert_eq!(http::get(&uri(99)).await.status, 404);
     assert_eq!(
-        [
-            put(&uri(0), request(1)).await.0,
-            send(client().delete(uri(0))).await.0,
-            http::get(&uri(99)).await.0
-        ],
-        [409, 409, 404]
-    );
-    assert_eq!(
-        put(&(uri(2) + "/guests/mailer"), json!({})).await.1["result"],
+        put(&(uri(2) + "/guests/mailer"), json!({})).await.body["result"],
         "duplicate"
     );
-    assert_eq!(send(client().delete(uri(99))).await.0, 404);
-    assert_eq!(put(&(uri(99) + "/guests/mailer"), json!({})).await.0, 404);
+    assert_eq!(send(client().delete(uri(99))).await.status, 404);
+    assert_eq!(
+        put(&(uri(99) + "/guests/mailer"), json!({})).await.status,
+        404
+    );
 }
 
 #[test]
 fn a_wrong_gateway_file_names_the_line_and_key() {
-    let (folder, good) = (
-        tempfile::tempdir().unwrap(),
-        std::fs::read_to_string(source("tests/python/gateway.toml")).unwrap(),
-    );
+    let folder = tempfile::tempdir().unwrap();
+    let good = std::fs::read_to_string(source("tests/python/gateway.toml")).unwrap();
     let check = |text: String, code| {
         std::fs::write(folder.path().join("g.toml"), text).unwrap();
         printed(
@@ -197,6 +193,7 @@ fn a_wrong_gateway_file_names_the_line_and_key() {
         check(format!("\u{feff}{}", good.replace('\n', "\r\n")), 0),
         check(good.clone(), 0)
     );
+
     let mistakes = [
         ("deadline = \"5m\"", "deadline = \"soon\""),
         ("deadline = \"5m\"", "deadline = \"5M\""),
@@ -205,15 +202,14 @@ fn a_wrong_gateway_file_names_the_line_and_key() {
         ("complete = \"http:", "complete = \"ftp://user:hunter2@"),
     ];
     for (right, wrong) in mistakes {
-        let (line, key) = (
-            good[..good.find(right).unwrap()].lines().count() + 1,
-            wrong.split(' ').next().unwrap(),
-        );
+        let line = good[..good.find(right).unwrap()].lines().count() + 1;
+        let key = wrong.split(' ').next().unwrap();
         let error = check(good.replacen(right, wrong, 1), 1);
         assert!(
-            error.contains(&format!("line {line}, key `{key}`")) && !error.contains("hunter2"),
+            error.contains(&format!("line {line}, key `{key}`")),
             "{error}"
         );
+        assert!(!error.contains("hunter2"), "{error}");
     }
 }
 
@@ -236,8 +232,13 @@ fn the_asyncapi_parser_accepts_the_shops_document() {
     })
     .unwrap();
     let document = printed(program("shop").arg("asyncapi").output().unwrap(), 0);
-    let script = "new (require('@asyncapi/parser').Parser)().parse(process.argv[1]).then(({ document, diagnostics }) =>
-        console.log(document ? JSON.stringify(document.channels().get('orders_placed').messages()[0].payload().required()) : diagnostics))";
+    let script = "
+        const { Parser } = require('@asyncapi/parser');
+        new Parser().parse(process.argv[1]).then(({ document, diagnostics }) => {
+            if (!document) return console.log(diagnostics);
+            const message = document.channels().get('orders_placed').messages()[0];
+            console.log(JSON.stringify(message.payload().required()));
+        })";
     let required = printed(
         Command::new("node")
             .args(["-e", script, &document])

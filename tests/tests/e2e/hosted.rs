@@ -10,63 +10,27 @@ use pavane::{Config, Error, ReadFrom};
 use pavane_dev::{Nats, free_port};
 use pavane_tests::eventually;
 use pavane_tests::system::System;
+use pavane_tests::wait_until;
 use serde_json::{Value, json};
 
 use crate::bank::{self, Deposit, in_folder};
-use crate::security::{credentials, jwt};
-
-const JETSTREAM: &str = "jetstream { store_dir: $NATS_DATA }";
-
-fn write(system: &System, file: &str, text: &str) -> std::path::PathBuf {
-    let path = system.folder().join(file);
-    std::fs::write(&path, text).unwrap();
-    path
-}
-
-/// Writes the file of a server with JetStream and these further settings.
-pub(super) fn write_settings(system: &System, name: &str, settings: &str) -> std::path::PathBuf {
-    write(
-        system,
-        &format!("{name}.conf"),
-        &format!("server_name: {name}\n{JETSTREAM}\n{settings}"),
-    )
-}
-
-fn start(file: &std::path::Path) -> Nats {
-    let server = Nats::new(&file.with_extension("nats"), free_port().unwrap());
-    server
-        .with(["-c".into(), file.display().to_string()])
-        .started()
-        .unwrap()
-}
-
-pub(super) fn server(system: &System, name: &str, settings: &str) -> Nats {
-    start(&write_settings(system, name, settings))
-}
-
-fn server_without_jetstream(system: &System, name: &str, settings: &str) -> Nats {
-    start(&write(
-        system,
-        &format!("{name}.conf"),
-        &format!("server_name: {name}\n{settings}"),
-    ))
-}
+use crate::support::credentials::{credentials, jwt};
+use crate::support::nats::{
+    start_server, start_server_without_jetstream, write_file, write_settings,
+};
 
 fn cluster_settings(port: u16, routes: &[u16]) -> String {
-    let routes = Vec::from_iter(
-        routes
-            .iter()
-            .map(|port| format!("\"nats://127.0.0.1:{port}\"")),
-    )
-    .join(", ");
+    let url = |port| format!("\"nats://127.0.0.1:{port}\"");
+    let urls: Vec<String> = routes.iter().map(url).collect();
+    let routes = urls.join(", ");
     format!("cluster {{ name: hosted, listen: \"127.0.0.1:{port}\", routes: [{routes}] }}")
 }
 
-/// The nodes, and the ports of their routes.
+/// Starts a cluster, and returns its nodes and the ports of their routes.
 fn cluster(system: &System, size: usize, settings: &str) -> (Vec<Nats>, Vec<u16>) {
-    let ports = Vec::from_iter((0..size).map(|_| free_port().unwrap()));
+    let ports: Vec<_> = (0..size).map(|_| free_port().unwrap()).collect();
     let node = |&port| {
-        server(
+        start_server(
             system,
             &format!("node-{port}"),
             &format!("{}\n{settings}", cluster_settings(port, &ports)),
@@ -75,7 +39,8 @@ fn cluster(system: &System, size: usize, settings: &str) -> (Vec<Nats>, Vec<u16>
     (ports.iter().map(node).collect(), ports)
 }
 
-/// Takes a deposit from the journal through the stream to the consumer, and then reads the stream as a view does.
+/// Takes a deposit from the journal through the stream to the consumer, and then reads the stream
+/// as a view does.
 async fn assert_works(config: Config) -> Result<()> {
     let service = bank::spawn(config.clone()).await?;
     service.emit(&Deposit(7)).await?;
@@ -85,6 +50,7 @@ async fn assert_works(config: Config) -> Result<()> {
         .await,
         7
     );
+
     let operator = Operator::connect("test", &config).await?;
     let read = async || {
         operator
@@ -107,6 +73,7 @@ async fn refusal(config: Config) -> String {
     }
 }
 
+/// The settings of a server whose clients all belong to one account with these limits.
 fn account(limits: &str) -> String {
     format!(
         "accounts {{ APP {{ jetstream {{ {limits} }}, users: [{{ user: app, password: app }}] }} }}\nno_auth_user: app"
@@ -137,10 +104,10 @@ async fn a_limit_of_the_account_stops_the_start_with_its_remedy() {
             "one stream for events and one for each service",
         ),
     ];
-    let mut system = System::new(1, false);
+    let mut system = System::on_sqlite();
     for (number, (limits, size, remedy)) in cases.into_iter().enumerate() {
         let name = format!("case-{number}");
-        system.nats = vec![server(&system, &name, &account(limits))];
+        system.nats = vec![start_server(&system, &name, &account(limits))];
         let mut config = in_folder(&system, &name);
         config.stream_max_bytes = size;
         let said = refusal(config).await;
@@ -150,8 +117,12 @@ async fn a_limit_of_the_account_stops_the_start_with_its_remedy() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_limit_on_consumers_stops_the_start_with_its_remedy() -> Result<()> {
-    let mut system = System::new(1, false);
-    system.nats = vec![server(&system, "hosted", &account("max_consumers: 1"))];
+    let mut system = System::on_sqlite();
+    system.nats = vec![start_server(
+        &system,
+        "hosted",
+        &account("max_consumers: 1"),
+    )];
     let operator = system.operator().await;
     operator.prepare().await?;
     let _only_one = operator.read(ReadFrom::Beginning, &["deposited"]).await?;
@@ -165,15 +136,15 @@ async fn a_limit_on_consumers_stops_the_start_with_its_remedy() -> Result<()> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_service_runs_within_the_limits_of_a_small_account() -> Result<()> {
-    let mut system = System::new(1, false);
+    let mut system = System::on_sqlite();
     let limits = "max_bytes_required: true, max_file: 3MB, max_mem: 0, max_streams: 2, max_consumers: 3, max_ack_pending: 10";
-    system.nats = vec![server(&system, "hosted", &account(limits))];
+    system.nats = vec![start_server(&system, "hosted", &account(limits))];
     let mut config = system.config();
     config.stream_max_bytes = Some(1 << 20);
     assert_works(config).await
 }
 
-/// An operator that issues accounts, as a hosting provider does.
+/// A NATS operator that issues accounts, as a hosting provider does.
 struct Provider {
     key: KeyPair,
     accounts: Vec<String>,
@@ -215,7 +186,7 @@ impl Provider {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_account_may_allow_only_one_replica_or_only_three() -> Result<()> {
-    let mut system = System::new(1, false);
+    let mut system = System::on_sqlite();
     let mut provider = Provider::new();
     let tier = json!({ "disk_storage": -1, "streams": -1, "consumer": -1 });
     let accounts = ["R1", "R3"].map(|name| {
@@ -224,11 +195,15 @@ async fn an_account_may_allow_only_one_replica_or_only_three() -> Result<()> {
             provider.add_account(json!({ "tiered_limits": { name: tier } })),
         )
     });
-    system.nats = cluster(&system, 3, &provider.into_settings()).0;
+    let (nodes, _routes) = cluster(&system, 3, &provider.into_settings());
+    system.nats = nodes;
     for (name, account) in accounts {
         let mut config = in_folder(&system, name);
-        config.nats.credentials_file =
-            Some(write(&system, "user.creds", &credentials(&account, None)));
+        config.nats.credentials_file = Some(write_file(
+            &system,
+            "user.creds",
+            &credentials(&account, None),
+        ));
         assert_works(config).await?;
     }
     Ok(())
@@ -236,23 +211,23 @@ async fn an_account_may_allow_only_one_replica_or_only_three() -> Result<()> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn credentials_that_expire_are_read_again() -> Result<()> {
-    let mut system = System::new(1, false);
+    let mut system = System::on_sqlite();
     let mut provider = Provider::new();
     let account =
         provider.add_account(json!({ "disk_storage": -1, "streams": -1, "consumer": -1 }));
-    system.nats = vec![server(&system, "hosted", &provider.into_settings())];
+    system.nats = vec![start_server(&system, "hosted", &provider.into_settings())];
     let mut config = system.config();
     config.nats.credentials_file = Some(system.folder().join("user.creds"));
     let (operator, expiry) = eventually("it connects before they expire", async || {
         let expiry = SystemTime::now() + Duration::from_secs(2);
-        write(&system, "user.creds", &credentials(&account, Some(expiry)));
+        write_file(&system, "user.creds", &credentials(&account, Some(expiry)));
         Some((Operator::connect("test", &config).await.ok()?, expiry))
     })
     .await;
     tokio::time::sleep(expiry.duration_since(SystemTime::now()).unwrap_or_default()).await;
     eventually("it is locked out", async || operator.prepare().await.err()).await;
 
-    write(&system, "user.creds", &credentials(&account, None));
+    write_file(&system, "user.creds", &credentials(&account, None));
     eventually("it is let in again", async || operator.prepare().await.ok()).await;
     Ok(())
 }
@@ -260,13 +235,13 @@ async fn credentials_that_expire_are_read_again() -> Result<()> {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_cluster_of_two_is_refused_until_the_replicas_are_set_and_a_member_needs_no_jetstream()
 -> Result<()> {
-    let mut system = System::new(1, false);
-    let routes;
-    (system.nats, routes) = cluster(&system, 2, "");
+    let mut system = System::on_sqlite();
+    let (nodes, routes) = cluster(&system, 2, "");
+    system.nats = nodes;
     let said = refusal(system.config()).await;
     assert!(said.contains("set PAVANE_STREAM_REPLICAS"), "{said}");
 
-    let member = server_without_jetstream(
+    let member = start_server_without_jetstream(
         &system,
         "member",
         &cluster_settings(free_port().unwrap(), &routes),
@@ -279,14 +254,14 @@ async fn a_cluster_of_two_is_refused_until_the_replicas_are_set_and_a_member_nee
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_leaf_node_needs_no_jetstream_of_its_own() -> Result<()> {
-    let system = System::new(1, false);
+    let system = System::on_sqlite();
     let port = free_port().unwrap();
     let accounts = format!("{}\ndefault_js_domain {{ APP: \"\" }}", account(""));
     let listen = format!("leafnodes {{ listen: \"127.0.0.1:{port}\" }}");
-    let _hub = server(&system, "hub", &format!("{listen}\n{accounts}"));
+    let _hub = start_server(&system, "hub", &format!("{listen}\n{accounts}"));
     let remote =
         format!("leafnodes {{ remotes: [{{ url: \"nats://app:app@127.0.0.1:{port}\" }}] }}");
-    let leaf = server_without_jetstream(
+    let leaf = start_server_without_jetstream(
         &system,
         "leaf",
         &format!("{remote}\ndefault_js_domain {{ \"$G\": \"\" }}"),
@@ -298,9 +273,9 @@ async fn a_leaf_node_needs_no_jetstream_of_its_own() -> Result<()> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_server_may_be_reached_by_websocket() -> Result<()> {
-    let system = System::new(1, false);
+    let system = System::on_sqlite();
     let port = free_port().unwrap();
-    let _server = server(
+    let _server = start_server(
         &system,
         "web",
         &format!("websocket {{ listen: \"127.0.0.1:{port}\", no_tls: true }}"),
@@ -312,13 +287,13 @@ async fn a_server_may_be_reached_by_websocket() -> Result<()> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_server_may_expect_tls_first() -> Result<()> {
-    let mut system = System::new(1, false);
+    let mut system = System::on_sqlite();
     let tls = rcgen::generate_simple_self_signed(["127.0.0.1".into()])?;
-    let certificate = write(&system, "cert.pem", &tls.cert.pem());
-    let key = write(&system, "key.pem", &tls.signing_key.serialize_pem());
+    let certificate = write_file(&system, "cert.pem", &tls.cert.pem());
+    let key = write_file(&system, "key.pem", &tls.signing_key.serialize_pem());
     let settings =
         format!("tls {{ cert_file: {certificate:?}, key_file: {key:?}, handshake_first: true }}");
-    system.nats = vec![server(&system, "secure", &settings)];
+    system.nats = vec![start_server(&system, "secure", &settings)];
     let mut config = system.config();
     config.nats.ca_file = Some(certificate);
     config.nats.tls_first = true;
@@ -327,7 +302,7 @@ async fn a_server_may_expect_tls_first() -> Result<()> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn readers_that_are_done_leave_room_for_the_next() -> Result<()> {
-    let system = System::new(1, false);
+    let system = System::on_sqlite();
     let operator = system.operator().await;
     operator.prepare().await?;
     let client = async_nats::connect(system.nats_url()).await?;
@@ -338,15 +313,19 @@ async fn readers_that_are_done_leave_room_for_the_next() -> Result<()> {
 
     let reader = operator.read(ReadFrom::Beginning, &["deposited"]).await?;
     assert_eq!(events.info().await?.state.consumer_count, 1);
+
     drop(reader);
-    // The server too removes a reader in the end, so only the request shows who did.
+
+    // The server would also remove the consumer after a while. Only the request shows that the
+    // reader did it.
     tokio::time::timeout(
         Duration::from_secs(60),
         futures_util::StreamExt::next(&mut deletions),
     )
     .await?;
-    eventually("it is gone", async || {
-        (events.info().await.ok()?.state.consumer_count == 0).then_some(())
+    wait_until("it is gone", async || {
+        let info = events.info().await;
+        info.is_ok_and(|info| info.state.consumer_count == 0)
     })
     .await;
     Ok(())
@@ -354,8 +333,8 @@ async fn readers_that_are_done_leave_room_for_the_next() -> Result<()> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_message_from_before_the_payload_limit_was_lowered_is_read() -> Result<()> {
-    let mut system = System::new(1, false);
-    system.nats = vec![server(&system, "hosted", "max_payload: 8MB")];
+    let mut system = System::on_sqlite();
+    system.nats = vec![start_server(&system, "hosted", "max_payload: 8MB")];
     system.operator().await.prepare().await?;
     system.nats[0]
         .publish_raw("pavane.event.large", "", &"x".repeat(5 << 20))
@@ -381,7 +360,7 @@ async fn a_message_from_before_the_payload_limit_was_lowered_is_read() -> Result
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_server_that_goes_silent_is_given_up_and_found_again() -> Result<()> {
-    let mut system = System::new(1, false);
+    let mut system = System::on_sqlite();
     let service = bank::spawn(system.config()).await?;
     let operator = system.operator().await;
     system.nats[0].process().unwrap().freeze();
@@ -392,10 +371,7 @@ async fn a_server_that_goes_silent_is_given_up_and_found_again() -> Result<()> {
             .unwrap_err()
             .is_transient()
     );
-    eventually("it is given up", async || {
-        (!service.health().connected).then_some(())
-    })
-    .await;
+    wait_until("it is given up", async || !service.health().connected).await;
 
     system.nats[0].process().unwrap().thaw();
     assert_eq!(

@@ -13,8 +13,10 @@ use axum::http::Request;
 use axum::routing::{any, get};
 use pavane::{CancellationToken, Error, HttpLimits, web};
 use pavane_dev::{Process, free_port};
+use pavane_tests::http::Reply;
 use pavane_tests::http::{self, client, send};
 use pavane_tests::system::System;
+use pavane_tests::wait_until;
 use pavane_tests::{eventually, program};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -30,7 +32,7 @@ struct Server {
     address: SocketAddr,
     /// How many requests have reached `/held` or `/stream`.
     arrived: Arc<AtomicUsize>,
-    /// Lets those end.
+    /// Cancelling this lets those requests finish.
     release: CancellationToken,
 }
 
@@ -42,7 +44,8 @@ impl Server {
         change(&mut limits);
         let arrived = Arc::new(AtomicUsize::new(0));
         let release = CancellationToken::new();
-        let (count, released) = (arrived.clone(), release.clone());
+        let count = arrived.clone();
+        let released = release.clone();
         let held = async move || {
             count.fetch_add(1, Ordering::SeqCst);
             released.cancelled().await;
@@ -102,39 +105,48 @@ impl Server {
         (requests, tokio::spawn(connection))
     }
 
-    /// Returns once the request is in its route.
-    async fn hold(&self, request: reqwest::RequestBuilder) -> JoinHandle<(u16, Value)> {
+    /// Sends a request in the background, and returns once it has reached its route.
+    async fn hold(&self, request: reqwest::RequestBuilder) -> JoinHandle<Reply> {
         let before = self.arrived.load(Ordering::SeqCst);
         let answer = tokio::spawn(send(request));
-        self.await_arrivals(before + 1).await;
+        self.wait_for_arrivals(before + 1).await;
         answer
     }
 
-    async fn await_arrivals(&self, count: usize) {
-        eventually("the request arrives", async || {
-            (self.arrived.load(Ordering::SeqCst) == count).then_some(())
+    async fn wait_for_arrivals(&self, count: usize) {
+        wait_until("the request arrives", async || {
+            self.arrived.load(Ordering::SeqCst) == count
         })
         .await
     }
 }
 
-async fn soon<T>(future: impl Future<Output = T>) -> T {
+async fn within_a_minute<T>(future: impl Future<Output = T>) -> T {
     tokio::time::timeout(Duration::from_secs(60), future)
         .await
         .expect("it did not happen within a minute")
 }
 
 /// All that the server sends until it closes the connection.
-async fn rest(mut socket: TcpStream) -> String {
+async fn read_until_closed(mut socket: TcpStream) -> String {
     let mut bytes = Vec::new();
-    let _ = soon(socket.read_to_end(&mut bytes)).await;
+    let _ = within_a_minute(socket.read_to_end(&mut bytes)).await;
     String::from_utf8_lossy(&bytes).into()
+}
+
+/// A 200 whose body is this number.
+fn ok(number: usize) -> Reply {
+    Reply {
+        status: 200,
+        body: json!(number),
+    }
 }
 
 async fn assert_busy(request: reqwest::RequestBuilder, cause: &str) {
     let response = request.send().await.unwrap();
     assert_eq!(response.status(), 503);
     assert!(response.headers().contains_key("retry-after"));
+
     let body: Value = response.json().await.unwrap();
     assert!(body["error"].as_str().unwrap().contains(cause), "{body}");
 }
@@ -143,15 +155,19 @@ async fn assert_busy(request: reqwest::RequestBuilder, cause: &str) {
 async fn a_client_that_never_finishes_its_head_is_dropped() {
     let server = Server::start(|limits| limits.read_timeout = Duration::from_millis(300)).await;
     for first_bytes in ["", HALF_A_HEAD] {
-        assert_eq!(rest(server.connect(first_bytes).await).await, "");
+        assert_eq!(
+            read_until_closed(server.connect(first_bytes).await).await,
+            ""
+        );
     }
-    let half_a_preface = rest(server.connect("PRI * HTTP/2").await).await;
+    let half_a_preface = read_until_closed(server.connect("PRI * HTTP/2").await).await;
     assert!(
         half_a_preface.is_empty() || half_a_preface.starts_with("HTTP/1.1 400"),
         "{half_a_preface}"
     );
+
     let (_requests, connection) = server.connect_http2().await;
-    let _closed = soon(connection).await.unwrap();
+    let _closed = within_a_minute(connection).await.unwrap();
 }
 
 #[tokio::test]
@@ -160,7 +176,13 @@ async fn a_client_that_stalls_in_a_later_head_is_dropped() {
     let socket = server
         .connect(&format!("{HALF_A_HEAD}\r\n{HALF_A_HEAD}"))
         .await;
-    assert_eq!(rest(socket).await.matches("HTTP/1.1 200").count(), 1);
+    assert_eq!(
+        read_until_closed(socket)
+            .await
+            .matches("HTTP/1.1 200")
+            .count(),
+        1
+    );
 }
 
 #[tokio::test]
@@ -173,12 +195,11 @@ async fn a_body_that_stalls_gets_a_408() {
     let (response, _body) = requests
         .send_request(Request::put(server.url("/size")).body(()).unwrap(), false)
         .unwrap();
-    assert_eq!(soon(response).await.unwrap().status(), 408);
-    let answer = rest(socket).await;
-    assert!(
-        answer.starts_with("HTTP/1.1 408") && answer.contains("retry-after: 1"),
-        "{answer}"
-    );
+    assert_eq!(within_a_minute(response).await.unwrap().status(), 408);
+
+    let answer = read_until_closed(socket).await;
+    assert!(answer.starts_with("HTTP/1.1 408"), "{answer}");
+    assert!(answer.contains("retry-after: 1"), "{answer}");
     assert!(
         answer.ends_with(r#"{"error":"the body did not arrive within 2s"}"#),
         "{answer}"
@@ -196,13 +217,12 @@ async fn long_polls_and_streams_outlast_the_timeouts() {
         .hold(client().put(server.url("/held")).body("{}"))
         .await;
     let stream = server.hold(client().get(server.url("/stream"))).await;
+
     // By the time that a later connection has timed out, these two would have as well.
-    rest(server.connect("").await).await;
+    read_until_closed(server.connect("").await).await;
     server.release.cancel();
-    assert_eq!(
-        [poll.await.unwrap(), stream.await.unwrap()],
-        [(200, json!(7)), (200, json!(7))]
-    );
+    assert_eq!(poll.await.unwrap(), ok(7));
+    assert_eq!(stream.await.unwrap(), ok(7));
 }
 
 #[tokio::test]
@@ -215,10 +235,11 @@ async fn past_the_limit_on_connections_a_request_is_refused_and_a_probe_is_answe
         "2 connections",
     )
     .await;
-    assert_eq!(http::get(&server.url("/livez")).await.0, 200);
+    assert_eq!(http::get(&server.url("/livez")).await.status, 200);
 
     server.release.cancel();
-    assert_eq!([poll.await.unwrap().0, stream.await.unwrap().0], [200, 200]);
+    assert_eq!(poll.await.unwrap().status, 200);
+    assert_eq!(stream.await.unwrap().status, 200);
     http::until(&server.url("/size"), |size| size == 0).await;
 }
 
@@ -228,9 +249,10 @@ async fn an_idle_connection_makes_room_for_a_request() {
     let poll = server.hold(client().get(server.url("/held"))).await;
     let idle = server.connect(HALF_A_HEAD).await;
     http::until(&server.url("/size"), |size| size == 0).await;
-    assert_eq!(rest(idle).await, "");
+    assert_eq!(read_until_closed(idle).await, "");
+
     server.release.cancel();
-    assert_eq!(poll.await.unwrap().0, 200);
+    assert_eq!(poll.await.unwrap().status, 200);
 }
 
 #[tokio::test]
@@ -244,11 +266,12 @@ async fn one_http2_connection_cannot_pass_the_limit_on_requests() {
             .0
     };
     let held = [ask(), ask()];
-    server.await_arrivals(2).await;
-    assert_eq!(soon(ask()).await.unwrap().status(), 503);
+    server.wait_for_arrivals(2).await;
+    assert_eq!(within_a_minute(ask()).await.unwrap().status(), 503);
+
     server.release.cancel();
     for response in held {
-        assert_eq!(soon(response).await.unwrap().status(), 200);
+        assert_eq!(within_a_minute(response).await.unwrap().status(), 200);
     }
 }
 
@@ -261,12 +284,12 @@ async fn past_the_limit_on_bytes_large_requests_are_refused_and_small_ones_serve
         .await;
     let held = server.hold(put("/held", 1000 * KIB)).await;
     assert_busy(put("/size", 900 * KIB), "1024000 bytes").await;
-    assert_eq!(send(put("/size", KIB)).await, (200, json!(KIB)));
-    assert_eq!(send(put("/size", 1001 * KIB)).await.0, 413);
+    assert_eq!(send(put("/size", KIB)).await, ok(KIB));
+    assert_eq!(send(put("/size", 1001 * KIB)).await.status, 413);
 
     server.release.cancel();
     held.await.unwrap();
-    assert_eq!(send(put("/size", 900 * KIB)).await, (200, json!(900 * KIB)));
+    assert_eq!(send(put("/size", 900 * KIB)).await, ok(900 * KIB));
 }
 
 #[tokio::test]
@@ -275,7 +298,7 @@ async fn an_answer_that_is_not_taken_holds_its_room_and_only_reads_are_refused_f
     let mut stalled = server
         .connect("GET /huge HTTP/1.1\r\nhost: localhost\r\n\r\n")
         .await;
-    soon(stalled.read_u8()).await.unwrap();
+    within_a_minute(stalled.read_u8()).await.unwrap();
     assert_busy(client().get(server.url("/huge")), "bytes in flight").await;
     assert_eq!(
         client()
@@ -313,7 +336,7 @@ async fn a_client_that_never_takes_its_answer_is_dropped() {
     let mut stalled = server
         .connect("GET /huge HTTP/1.1\r\nhost: localhost\r\n\r\n")
         .await;
-    soon(stalled.read_u8()).await.unwrap();
+    within_a_minute(stalled.read_u8()).await.unwrap();
     let has_room = async || {
         client()
             .get(server.url("/huge"))
@@ -324,7 +347,7 @@ async fn a_client_that_never_takes_its_answer_is_dropped() {
             .ok()
     };
     eventually("its room is free", has_room).await;
-    assert!(rest(stalled).await.len() < 32 * KIB * KIB);
+    assert!(read_until_closed(stalled).await.len() < 32 * KIB * KIB);
 }
 
 #[tokio::test]
@@ -344,7 +367,7 @@ async fn a_busy_service_says_why_and_when_to_come_back() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn idle_clients_cannot_use_up_the_files_of_the_process() {
-    let system = System::new(1, false);
+    let system = System::on_sqlite();
     let address = format!("127.0.0.1:{}", free_port().unwrap());
     let mut command = Command::new("sh");
     command
@@ -374,9 +397,11 @@ async fn idle_clients_cannot_use_up_the_files_of_the_process() {
         idle.push(socket);
     }
     let account = format!("http://{address}/accounts/ada");
-    let is_served =
-        async || (http::put(&account, json!({ "balance_cents": 5 })).await.0 == 200).then_some(());
-    eventually("a request is served", is_served).await;
+    wait_until("a request is served", async || {
+        let reply = http::put(&account, json!({ "balance_cents": 5 })).await;
+        reply.status == 200
+    })
+    .await;
     assert!(
         shop.log_tail().contains("takes 66 connections"),
         "{}",

@@ -1,71 +1,73 @@
-//! A service has one store. Another takes its place only when a person says so, and that can be taken back.
+//! A service has one store. Another takes its place only when a person says so, and that can be
+//! taken back.
 
 use pavane::prelude::*;
 use pavane::sqlx::{self, PgConnection, PgPool};
 use pavane::{Config, Error};
 use pavane_dev::{Process, free_port};
-use pavane_tests::system::{System, copy};
-use pavane_tests::{eventually, http, with_consent};
+use pavane_tests::system::Database;
+use pavane_tests::system::{System, copy_folder};
+use pavane_tests::wait_until;
+use pavane_tests::{eventually, http, spawn_with_resume_code};
 use serde_json::json;
 
-use crate::bank::{self, Deposit, balance, close, in_folder, set, sql};
+use crate::bank::{self, Deposit, balance, in_folder, set_balance, stop_and_close};
+use crate::support::sqlite_pool;
 
 /// Runs the bank in a folder, and leaves it with a balance under the folder's name.
-async fn run_in(system: &System, folder: &str, needs_consent: bool) {
-    let config = in_folder(system, folder);
-    let service = if needs_consent {
-        with_consent(config, bank::spawn).await
-    } else {
-        bank::spawn(config).await
-    };
-    let service = service.unwrap();
-    set(&service, folder, Some(1)).await.unwrap();
-    close(service).await;
+async fn run_in(system: &System, folder: &str) {
+    let service = bank::spawn(in_folder(system, folder)).await.unwrap();
+    leave_a_balance(service, folder).await;
 }
 
+/// Like [`run_in`], for a store that replaces another, and so needs a resume code.
+async fn take_over_in(system: &System, folder: &str) {
+    let service = spawn_with_resume_code(in_folder(system, folder), bank::spawn).await;
+    leave_a_balance(service.unwrap(), folder).await;
+}
+
+async fn leave_a_balance(service: Service, key: &str) {
+    set_balance(&service, key, Some(1)).await.unwrap();
+    stop_and_close(service).await;
+}
+
+/// Starts the bank, which must refuse to run and offer a resume code. Returns what it said.
 async fn refusal(config: Config) -> String {
     let refusal = bank::spawn(config).await.unwrap_err();
-    assert!(
-        refusal.resume_code().is_some() && !refusal.to_string().contains("delete"),
-        "{refusal}"
-    );
+    assert!(refusal.resume_code().is_some(), "{refusal}");
+    assert!(!refusal.to_string().contains("delete"), "{refusal}");
     refusal.to_string()
 }
 
-fn wipe_nats(system: &mut System) {
-    system.nats[0].kill();
-    std::fs::remove_dir_all(system.nats[0].data()).unwrap();
-    system.nats[0].restart().unwrap();
-}
-
 #[tokio::test]
-async fn an_empty_store_is_refused_and_a_code_that_is_left_behind_agrees_to_nothing_later()
--> Result<()> {
-    let system = System::new(1, false);
-    run_in(&system, "real", false).await;
+async fn an_empty_store_is_refused_and_a_code_that_is_left_behind_is_not_valid_later() -> Result<()>
+{
+    let system = System::on_sqlite();
+    run_in(&system, "real").await;
     let mut stray = in_folder(&system, "stray");
     assert!(
         refusal(stray.clone())
             .await
             .contains("is empty, but another store has run under that name")
     );
+
     stray.resume = bank::spawn(stray.clone())
         .await
         .unwrap_err()
         .resume_code()
         .map(String::from);
 
-    run_in(&system, "real", false).await;
+    run_in(&system, "real").await;
     refusal(stray).await;
     Ok(())
 }
 
 #[tokio::test]
 async fn the_code_for_an_empty_store_does_not_let_another_history_take_its_place() -> Result<()> {
-    let mut system = System::new(1, false);
-    run_in(&system, "unrelated", false).await;
-    wipe_nats(&mut system);
-    run_in(&system, "lost", false).await;
+    let mut system = System::on_sqlite();
+    run_in(&system, "unrelated").await;
+    system.wipe_nats();
+    run_in(&system, "lost").await;
     let mut config = in_folder(&system, "new");
     config.resume = bank::spawn(config.clone())
         .await
@@ -80,30 +82,40 @@ async fn the_code_for_an_empty_store_does_not_let_another_history_take_its_place
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_chosen_store_outlasts_the_replicas_of_the_one_that_it_replaced() {
-    let mut system = payments(true).await;
+    let mut system = payments_with_one_account(Database::Postgres).await;
     system.add(["payments", "payments"]).await;
-    (0..3).for_each(|at| system.process(at).freeze());
-    system
-        .environment
-        .push(("PAVANE_SCHEMA".into(), "rebuilt".into()));
+    for index in 0..3 {
+        system.process(index).freeze();
+    }
+    system.set_variable("PAVANE_SCHEMA", "rebuilt");
     let chosen = system.define("payments");
-    system.launch_with_consent(chosen).await;
+    system.launch_with_resume_code(chosen).await;
     let account = format!(
         "http://127.0.0.1:{}/accounts/saver",
         system.replicas[chosen].port
     );
     http::until(&account, |account| account["available_cents"] == 50).await;
 
-    (0..3).for_each(|at| system.process(at).thaw());
-    for at in 0..3 {
-        eventually("an old replica ends", async || system.process(at).exited()).await;
+    for index in 0..3 {
+        system.process(index).thaw();
     }
-    assert_eq!(http::get(&account).await.0, 200, "{}", system.log(chosen));
+    for index in 0..3 {
+        eventually("an old replica ends", async || {
+            system.process(index).exited()
+        })
+        .await;
+    }
+    assert_eq!(
+        http::get(&account).await.status,
+        200,
+        "{}",
+        system.log(chosen)
+    );
 }
 
 #[tokio::test]
 async fn a_process_prints_the_codes_of_all_its_services_at_once() -> Result<()> {
-    let system = System::new(1, false);
+    let system = System::on_sqlite();
     let spawn = async |config: Config| {
         pavane::spawn_all(
             ["a", "b", "c", "d", "e", "f", "g"].map(|name| Service::builder(name, config.clone())),
@@ -111,8 +123,8 @@ async fn a_process_prints_the_codes_of_all_its_services_at_once() -> Result<()> 
         .await
     };
     for service in spawn(in_folder(&system, "lost")).await? {
-        set(&service, "kept", Some(7)).await?;
-        close(service).await;
+        set_balance(&service, "kept", Some(7)).await?;
+        stop_and_close(service).await;
     }
     let mut config = in_folder(&system, "new");
     let refusal = spawn(config.clone()).await.unwrap_err();
@@ -125,34 +137,31 @@ async fn a_process_prints_the_codes_of_all_its_services_at_once() -> Result<()> 
             .ends_with(&codes),
         "`main` prints them all"
     );
+
     config.resume = Some(codes.replace(',', ", "));
     for service in spawn(config).await? {
         assert_eq!(balance(&service, "kept").await, Some(7));
-        close(service).await;
+        stop_and_close(service).await;
     }
     Ok(())
 }
 
 #[tokio::test]
 async fn a_store_that_was_replaced_by_mistake_is_put_back_and_catches_up() -> Result<()> {
-    let system = System::new(1, false);
-    run_in(&system, "real", false).await;
-    run_in(&system, "mistake", true).await;
+    let system = System::on_sqlite();
+    run_in(&system, "real").await;
+    take_over_in(&system, "mistake").await;
     assert!(
         refusal(in_folder(&system, "real"))
             .await
             .contains("has been replaced by another")
     );
 
-    let real = with_consent(in_folder(&system, "real"), bank::spawn).await?;
-    assert_eq!(
-        (
-            balance(&real, "real").await,
-            balance(&real, "mistake").await
-        ),
-        (Some(1), Some(1))
-    );
-    close(real).await;
+    let real = spawn_with_resume_code(in_folder(&system, "real"), bank::spawn).await?;
+    assert_eq!(balance(&real, "real").await, Some(1));
+    assert_eq!(balance(&real, "mistake").await, Some(1));
+
+    stop_and_close(real).await;
     assert!(
         refusal(in_folder(&system, "mistake"))
             .await
@@ -163,60 +172,51 @@ async fn a_store_that_was_replaced_by_mistake_is_put_back_and_catches_up() -> Re
 
 #[tokio::test]
 async fn the_only_copy_comes_back_after_a_wipe_and_a_start_in_the_wrong_folder() -> Result<()> {
-    let mut system = System::new(1, false);
-    run_in(&system, "real", false).await;
-    wipe_nats(&mut system);
-    run_in(&system, "mistake", false).await;
+    let mut system = System::on_sqlite();
+    run_in(&system, "real").await;
+    system.wipe_nats();
+    run_in(&system, "mistake").await;
     assert!(
         refusal(in_folder(&system, "real"))
             .await
             .contains("does not share its history")
     );
 
-    let real = with_consent(in_folder(&system, "real"), bank::spawn).await?;
-    set(&real, "later", Some(1)).await?;
-    let stream = async_nats::jetstream::new(async_nats::connect(system.nats_url()).await?);
-    let first = async || {
-        Some(
-            stream
-                .get_stream("pavane-journal-bank")
-                .await
-                .ok()?
-                .cached_info()
-                .state
-                .first_sequence,
-        )
-    };
-    eventually("its snapshot replaces the other's journal", async || {
-        first().await.filter(|&first| first > 1)
+    let real = spawn_with_resume_code(in_folder(&system, "real"), bank::spawn).await?;
+    set_balance(&real, "later", Some(1)).await?;
+    let jetstream = system.jetstream().await;
+    wait_until("its snapshot replaces the other's journal", async || {
+        let journal = jetstream.get_stream("pavane-journal-bank").await;
+        journal.is_ok_and(|journal| journal.cached_info().state.first_sequence > 1)
     })
     .await;
-    close(real).await;
 
-    let rebuilt = with_consent(in_folder(&system, "rebuilt"), bank::spawn).await?;
-    let kept = Vec::from_iter(
-        rebuilt
-            .list::<bank::Balance>(None, 9)
-            .await?
-            .into_iter()
-            .map(|it| it.key),
-    );
+    stop_and_close(real).await;
+
+    let rebuilt = spawn_with_resume_code(in_folder(&system, "rebuilt"), bank::spawn).await?;
+    let kept: Vec<_> = rebuilt
+        .list::<bank::Balance>(None, 9)
+        .await?
+        .into_iter()
+        .map(|balance| balance.key)
+        .collect();
     assert_eq!(kept, ["later", "real"]);
     Ok(rebuilt.stop().await?)
 }
 
 #[tokio::test]
 async fn the_newest_store_runs_after_nats_is_rolled_back_past_two_replacements() -> Result<()> {
-    let mut system = System::new(1, false);
-    run_in(&system, "first", false).await;
-    let (data, backup) = (system.nats[0].data(), system.folder().join("nats-backup"));
+    let mut system = System::on_sqlite();
+    run_in(&system, "first").await;
+    let data = system.nats[0].data();
+    let backup = system.folder().join("nats-backup");
     system.nats[0].stop();
-    copy(&data, &backup);
+    copy_folder(&data, &backup);
     system.nats[0].restart()?;
-    run_in(&system, "second", true).await;
-    run_in(&system, "third", true).await;
+    take_over_in(&system, "second").await;
+    take_over_in(&system, "third").await;
     system.nats[0].stop();
-    copy(&backup, &data);
+    copy_folder(&backup, &data);
     system.nats[0].restart()?;
 
     let third = bank::spawn(in_folder(&system, "third")).await?;
@@ -226,32 +226,28 @@ async fn the_newest_store_runs_after_nats_is_rolled_back_past_two_replacements()
 
 #[tokio::test]
 async fn a_store_whose_unpublished_commit_was_overtaken_is_refused() -> Result<()> {
-    let mut system = System::new(1, false);
+    let mut system = System::on_sqlite();
     let config = in_folder(&system, "real");
-    let (store, before, fork) = (
-        config.data.clone(),
-        system.folder().join("before"),
-        system.folder().join("fork"),
-    );
-    run_in(&system, "real", false).await;
-    copy(&store, &before);
+    let store = config.data.clone();
+    let before = system.folder().join("before");
+    let fork = system.folder().join("fork");
+    run_in(&system, "real").await;
+    copy_folder(&store, &before);
 
     let service = bank::spawn(config.clone()).await?;
     system.nats[0].stop();
-    set(&service, "real", Some(2)).await?;
+    set_balance(&service, "real", Some(2)).await?;
     service.stop().await?;
-    let Some(pavane::Pool::Sqlite(pool)) = service.pool() else {
-        unreachable!()
-    };
+    let pool = sqlite_pool(&service);
     pool.close().await;
-    copy(&store, &fork);
+    copy_folder(&store, &fork);
     system.nats[0].restart()?;
 
-    copy(&before, &store);
+    copy_folder(&before, &store);
     let service = bank::spawn(config.clone()).await?;
-    set(&service, "real", Some(3)).await?;
-    close(service).await;
-    copy(&fork, &store);
+    set_balance(&service, "real", Some(3)).await?;
+    stop_and_close(service).await;
+    copy_folder(&fork, &store);
     assert!(
         refusal(config)
             .await
@@ -260,14 +256,14 @@ async fn a_store_whose_unpublished_commit_was_overtaken_is_refused() -> Result<(
     Ok(())
 }
 
-/// Payments in a process of its own, with one account.
-async fn payments(has_postgres: bool) -> System {
-    let mut system = System::new(1, has_postgres);
+/// Starts `payments` in a process of its own.
+async fn payments_with_one_account(database: Database) -> System {
+    let mut system = System::new(1, database);
     system.add(["payments"]).await;
     let account = http::client()
         .put(system.url("payments", "/accounts/saver"))
         .json(&json!({ "balance_cents": 50 }));
-    assert_eq!(http::send(account).await.0, 200);
+    assert_eq!(http::send(account).await.status, 200);
     system
 }
 
@@ -280,9 +276,10 @@ async fn assert_the_account_stands(system: &System) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_copy_is_refused_while_the_original_cannot_answer() -> Result<()> {
-    let mut system = payments(true).await;
+    let mut system = payments_with_one_account(Database::Postgres).await;
     assert!(system.process(0).stop().success());
-    sql(&system, "CREATE DATABASE staging TEMPLATE postgres");
+
+    system.sql("CREATE DATABASE staging TEMPLATE postgres");
     system.launch(0);
     system.ready().await;
     system.process(0).freeze();
@@ -301,6 +298,7 @@ async fn a_copy_is_refused_while_the_original_cannot_answer() -> Result<()> {
             .contains("/staging, schema payments, but it last ran at"),
         "{refusal}"
     );
+
     system.process(0).thaw();
     assert_the_account_stands(&system).await;
     Ok(())
@@ -308,21 +306,20 @@ async fn a_copy_is_refused_while_the_original_cannot_answer() -> Result<()> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_running_store_stays_when_another_starts_on_a_wiped_broker() -> Result<()> {
-    let mut system = payments(false).await;
+    let mut system = payments_with_one_account(Database::Sqlite).await;
     system.process(0).freeze();
-    wipe_nats(&mut system);
+    system.wipe_nats();
     let port = free_port()?;
     let mut command = system.command("payments", port, 0);
     let mut stray = Process::start(
         command.arg("--data").arg(system.folder().join("stray")),
         &system.folder().join("stray.log"),
     )?;
-    eventually("the stray is ready", async || {
-        (http::get(&format!("http://127.0.0.1:{port}/healthz"))
+    wait_until("the stray is ready", async || {
+        http::get(&format!("http://127.0.0.1:{port}/healthz"))
             .await
-            .0
-            == 200)
-            .then_some(())
+            .status
+            == 200
     })
     .await;
 
@@ -333,6 +330,7 @@ async fn a_running_store_stays_when_another_starts_on_a_wiped_broker() -> Result
             .code(),
         Some(1)
     );
+
     system.ready().await;
     assert_the_account_stands(&system).await;
     Ok(())
@@ -347,8 +345,8 @@ impl Ledger {
         sqlx::query("INSERT INTO ledger VALUES ($1)")
             .bind(deposit.0)
             .execute(db)
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 }
 
@@ -363,8 +361,8 @@ impl Report {
             .bind(i64::from(call.generation()))
             .bind(deposit.0)
             .execute(db)
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 
     async fn clear(&self, call: &Call, db: &mut PgConnection) -> sqlx::Result<()> {
@@ -372,26 +370,27 @@ impl Report {
         delete
             .bind(i64::from(call.generation()))
             .execute(db)
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_rebuild_lists_the_changes_whose_sql_the_build_no_longer_has() -> Result<()> {
-    let system = System::new(1, true);
-    sql(&system, "CREATE TABLE ledger (cents bigint)");
+    let system = System::on_postgres();
+    system.sql("CREATE TABLE ledger (cents bigint)");
     let service = Service::builder("bank", system.config())
         .handle(Ledger)
         .spawn()
         .await?;
     service.emit(&Deposit(100)).await?;
-    eventually("it is booked", async || {
-        (sql(&system, "SELECT * FROM ledger") == "100").then_some(())
+    wait_until("it is booked", async || {
+        system.sql("SELECT * FROM ledger") == "100"
     })
     .await;
-    close(service).await;
-    sql(&system, "DROP SCHEMA bank CASCADE");
+
+    stop_and_close(service).await;
+    system.sql("DROP SCHEMA bank CASCADE");
     assert!(
         refusal(system.config())
             .await
@@ -403,17 +402,12 @@ async fn a_rebuild_lists_the_changes_whose_sql_the_build_no_longer_has() -> Resu
 #[tokio::test(flavor = "multi_thread")]
 async fn a_mistyped_schema_leaves_the_users_tables_alone_and_a_rebuilt_view_keeps_off_the_old_rows()
 -> Result<()> {
-    let system = System::new(1, true);
-    sql(
-        &system,
+    let system = System::on_postgres();
+    system.sql(
         "CREATE TABLE ledger (cents bigint); CREATE TABLE report (generation bigint, cents bigint)",
     );
-    let sums = || {
-        sql(
-            &system,
-            "SELECT (SELECT sum(cents) FROM ledger), (SELECT sum(cents) FROM report)",
-        )
-    };
+    let sums =
+        || system.sql("SELECT (SELECT sum(cents) FROM ledger), (SELECT sum(cents) FROM report)");
     let spawn = async |config: Config| -> Result<Service, Error> {
         let pool = PgPool::connect_lazy(config.database_url.as_ref().unwrap()).unwrap();
         Service::builder("bank", config)
@@ -425,8 +419,9 @@ async fn a_mistyped_schema_leaves_the_users_tables_alone_and_a_rebuilt_view_keep
     };
     let real = spawn(system.config()).await?;
     real.emit(&Deposit(100)).await?;
-    eventually("it is booked", async || (sums() == "100|100").then_some(())).await;
-    close(real).await;
+    wait_until("it is booked", async || sums() == "100|100").await;
+
+    stop_and_close(real).await;
 
     let mut mistyped = system.config();
     mistyped.schema = Some("banks".into());
@@ -437,18 +432,16 @@ async fn a_mistyped_schema_leaves_the_users_tables_alone_and_a_rebuilt_view_keep
     );
     assert_eq!(sums(), "100|100");
 
-    sql(&system, "TRUNCATE ledger");
-    let rebuilt = with_consent(mistyped, spawn).await?;
+    system.sql("TRUNCATE ledger");
+    let rebuilt = spawn_with_resume_code(mistyped, spawn).await?;
     let last = rebuilt.emit(&Deposit(1)).await?;
     rebuilt.view("report")?.seen(last).await?;
-    eventually("it is booked", async || {
-        sums().starts_with("101|").then_some(())
-    })
-    .await;
+    wait_until("it is booked", async || sums().starts_with("101|")).await;
+
     let generation = rebuilt.view("report")?.generation().await?;
     let by_generation = format!(
         "SELECT generation = {generation}, sum(cents) FROM report GROUP BY generation ORDER BY 1"
     );
-    assert_eq!(sql(&system, &by_generation), "f|100\nt|101");
+    assert_eq!(system.sql(&by_generation), "f|100\nt|101");
     Ok(rebuilt.stop().await?)
 }

@@ -1,15 +1,18 @@
-//! One bad event, slow view or open transaction holds up nothing else, and healthy services leave no error in the log.
+//! One bad event, slow view or open transaction holds up nothing else, and healthy services leave
+//! no error in the log.
 
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
+use pavane::Status;
 use pavane::prelude::*;
 use pavane::sqlx::{self, PgConnection, SqliteConnection};
-use pavane::{Pool, Status};
 use pavane_tests::eventually;
 use pavane_tests::system::System;
+use pavane_tests::wait_until;
 
-use crate::bank::{self, Balance, Deposit, balance, sql};
+use crate::bank::{self, Balance, Deposit, balance};
+use crate::support::{postgres_pool, sqlite_pool};
 
 #[derive(Event, Serialize, Deserialize)]
 #[event("asked")]
@@ -30,8 +33,8 @@ impl Ledger {
         sqlx::query("INSERT INTO entries VALUES ($1)")
             .bind(deposit.0)
             .execute(db)
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 }
 
@@ -39,10 +42,13 @@ impl Ledger {
 const ENTRIES: &str = "
     CREATE TABLE entries (cents bigint);
     CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-        IF NEW.cents < 0 THEN RAISE 'refused' USING ERRCODE = (ARRAY['ZZ001', '55000', '42501'])[-NEW.cents]; END IF;
+        IF NEW.cents < 0 THEN
+            RAISE 'refused' USING ERRCODE = (ARRAY['ZZ001', '55000', '42501'])[-NEW.cents];
+        END IF;
         RETURN NULL;
     END $$;
-    CREATE CONSTRAINT TRIGGER audit AFTER INSERT ON entries INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION audit()";
+    CREATE CONSTRAINT TRIGGER audit AFTER INSERT ON entries INITIALLY DEFERRED
+        FOR EACH ROW EXECUTE FUNCTION audit()";
 
 async fn emit_deposits(service: &Service, amounts: impl IntoIterator<Item = i64>) -> Result<()> {
     try_join_all(
@@ -56,8 +62,8 @@ async fn emit_deposits(service: &Service, amounts: impl IntoIterator<Item = i64>
 
 #[tokio::test(flavor = "multi_thread")]
 async fn work_that_a_commit_refuses_is_parked_whatever_the_error_code() -> Result<()> {
-    let system = System::new(1, true);
-    sql(&system, ENTRIES);
+    let system = System::on_postgres();
+    system.sql(ENTRIES);
     let service = Service::builder("ledger", system.config())
         .handle(Ledger)
         .spawn()
@@ -71,8 +77,8 @@ async fn work_that_a_commit_refuses_is_parked_whatever_the_error_code() -> Resul
             .filter(|parked| parked.len() == 3)
     })
     .await;
-    eventually("the rest are posted", async || {
-        (sql(&system, "SELECT count(*) FROM entries") == "200").then_some(())
+    wait_until("the rest are posted", async || {
+        system.sql("SELECT count(*) FROM entries") == "200"
     })
     .await;
     Ok(())
@@ -80,20 +86,19 @@ async fn work_that_a_commit_refuses_is_parked_whatever_the_error_code() -> Resul
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_open_transaction_holds_up_only_the_work_that_wants_its_entity() -> Result<()> {
-    let system = System::new(1, true);
+    let system = System::on_postgres();
     let service = bank::spawn(system.config()).await?;
     let add = |balance: &mut One<Balance>, _: &mut Context| {
         balance.or_default().0 += 1;
         Ok(())
     };
     service.update("held", add).await?;
-    let Some(Pool::Postgres(pool)) = service.pool() else {
-        unreachable!()
-    };
+    let pool = postgres_pool(&service);
     let mut open = pool.begin().await?;
     service.update("held", add).within(&mut open).await?;
 
-    // Were the others to wait their turn, these would give up before the transaction ends.
+    // If the updates of the free entity had to queue behind these, these would time out before the
+    // transaction commits.
     let held = join_all((0..10).map(|_| service.update("held", add).into_future()));
     let others = async {
         for _ in 0..5 {
@@ -104,13 +109,8 @@ async fn an_open_transaction_holds_up_only_the_work_that_wants_its_entity() -> R
     let (held, others) = tokio::join!(held, others);
     others?;
     assert!(held.iter().all(Result::is_ok));
-    assert_eq!(
-        (
-            balance(&service, "held").await,
-            balance(&service, "free").await
-        ),
-        (Some(12), Some(5))
-    );
+    assert_eq!(balance(&service, "held").await, Some(12));
+    assert_eq!(balance(&service, "free").await, Some(5));
     Ok(())
 }
 
@@ -160,7 +160,7 @@ struct Called(String);
 
 #[tokio::test(flavor = "multi_thread")]
 async fn three_busy_replicas_leave_no_error_in_the_databases_log() -> Result<()> {
-    let system = System::new(1, true);
+    let system = System::on_postgres();
     let replicas = try_join_all((0..3).map(|_| {
         Service::builder("desk", system.config())
             .handle(Desk)
@@ -191,14 +191,7 @@ async fn three_busy_replicas_leave_no_error_in_the_databases_log() -> Result<()>
         })
         .await;
     }
-    let log = std::fs::read_to_string(
-        system
-            .postgres
-            .as_ref()
-            .unwrap()
-            .folder()
-            .join("postgres.log"),
-    )?;
+    let log = std::fs::read_to_string(system.postgres().folder().join("postgres.log"))?;
     assert!(!log.contains("ERROR"), "{log}");
     Ok(())
 }
@@ -213,30 +206,29 @@ impl SlowSales {
         sqlx::query("INSERT INTO sales VALUES ($1)")
             .bind(deposit.0)
             .execute(db)
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_slow_view_on_sqlite_commits_as_it_catches_up() -> Result<()> {
-    let system = System::new(1, false);
+    let system = System::on_sqlite();
     let first = bank::spawn(system.config()).await?;
+
     // Together they take far longer than a lease.
     emit_deposits(&first, 0..2000).await?;
-    bank::close(first).await;
+    bank::stop_and_close(first).await;
     let builder = Service::builder("bank", system.config())
         .set_up("CREATE TABLE IF NOT EXISTS sales (cents)");
     let service = builder.handle(SlowSales).spawn().await?;
-    let Some(Pool::Sqlite(pool)) = service.pool() else {
-        unreachable!()
-    };
+    let pool = sqlite_pool(&service);
     let counts = || {
         sqlx::query_as::<_, (i64, i64)>("SELECT count(*), count(DISTINCT cents) FROM sales")
             .fetch_one(pool)
     };
     let (rows, distinct) = eventually("some are kept", async || {
-        counts().await.ok().filter(|it| it.0 >= 15)
+        counts().await.ok().filter(|&(rows, _)| rows >= 15)
     })
     .await;
     assert_eq!(rows, distinct);
@@ -252,34 +244,30 @@ impl Sales {
         sqlx::query("INSERT INTO sales VALUES ($1, txid_current())")
             .bind(deposit.0)
             .execute(db)
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_view_on_postgres_keeps_under_64_savepoints_in_a_transaction() -> Result<()> {
-    let system = System::new(1, true);
+    let system = System::on_postgres();
     let first = bank::spawn(system.config()).await?;
     emit_deposits(&first, 0..500).await?;
-    bank::close(first).await;
-    sql(
-        &system,
-        "CREATE TABLE sales (cents bigint PRIMARY KEY, transaction bigint)",
-    );
+    bank::stop_and_close(first).await;
+    system.sql("CREATE TABLE sales (cents bigint PRIMARY KEY, transaction bigint)");
     let _service = Service::builder("bank", system.config())
         .handle(Sales)
         .spawn()
         .await?;
-    eventually("it catches up", async || {
-        (sql(&system, "SELECT count(*) FROM sales") == "500").then_some(())
+    wait_until("it catches up", async || {
+        system.sql("SELECT count(*) FROM sales") == "500"
     })
     .await;
-    let most: u32 = sql(
-        &system,
-        "SELECT count(*) FROM sales GROUP BY transaction ORDER BY 1 DESC LIMIT 1",
-    )
-    .parse()?;
+
+    let most: u32 = system
+        .sql("SELECT count(*) FROM sales GROUP BY transaction ORDER BY 1 DESC LIMIT 1")
+        .parse()?;
     assert!((2..64).contains(&most), "{most}");
     Ok(())
 }

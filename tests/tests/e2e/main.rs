@@ -1,7 +1,9 @@
-//! Real processes on real servers.
+//! End-to-end tests, with real processes on real servers. `support` and `bank` hold what several of
+//! them share.
 
 mod answers;
 mod bank;
+mod check;
 mod command_lookup;
 mod crashes;
 mod databases;
@@ -19,6 +21,7 @@ mod install;
 mod isolation;
 mod nats_files;
 mod overload;
+mod poison;
 mod poolers;
 mod progress;
 mod recovery;
@@ -30,20 +33,8 @@ mod security;
 mod shared_turns;
 mod slow_sql;
 mod streams;
+mod support;
 mod telemetry;
 mod tools;
 mod tracker;
 mod transactions;
-
-use std::process::Output;
-
-/// What a command printed, once it has exited with this code.
-fn printed(output: Output, code: i32) -> String {
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert_eq!(output.status.code(), Some(code), "{text}");
-    text
-}
-
-fn checkout(customer: &str, country: &str, sku: &str, quantity: u64) -> serde_json::Value {
-    serde_json::json!({ "customer": customer, "country": country, "lines": [{ "sku": sku, "quantity": quantity }] })
-}

@@ -7,7 +7,7 @@ use async_nats::ConnectOptions;
 use pavane_dev::{NatsInstaller, Process, free_port};
 use pavane_tests::source;
 
-use crate::printed;
+use crate::support::printed;
 
 const PASSWORDS: [(&str, &str); 9] = [
     ("admin", "12345678"),

@@ -1,4 +1,5 @@
-//! Under more work than it can do, a service keeps its claims, puts live sagas first, and tells callers that it is busy.
+//! Under more work than it can do, a service keeps its claims, puts live sagas first, and tells
+//! callers that it is busy.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -8,11 +9,13 @@ use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use pavane::Error;
 use pavane::prelude::*;
-use pavane_dev::Postgres;
 use pavane_tests::eventually;
+use pavane_tests::system::Database;
 use pavane_tests::system::System;
+use pavane_tests::wait_until;
 
 use crate::bank::{self, Deposit};
+use crate::support::wait_until_published;
 
 #[derive(Event, Serialize, Deserialize)]
 #[event("ordered")]
@@ -53,7 +56,7 @@ impl SlowProvider {
     #[step(Job::Make, compensate = none, concurrency = 10000)]
     async fn make(&self) -> Outcome<Made> {
         self.calls.fetch_add(1, Ordering::SeqCst);
-        // A claim has to be renewed several times in this.
+        // A claim has to be renewed several times during so long a call.
         tokio::time::sleep(Duration::from_secs(10)).await;
         Ok(Made)
     }
@@ -62,20 +65,15 @@ impl SlowProvider {
 #[tokio::test(flavor = "multi_thread")]
 async fn many_slow_calls_far_from_the_database_are_each_made_once() -> Result<()> {
     const CALLS: usize = 1000;
-    let mut system = System::new(1, false);
-    system.postgres = Some(Postgres::start_with_movable_address().unwrap());
+    let system = System::new(1, Database::PostgresBehindProxy);
     let provider = Arc::<SlowProvider>::default();
     let service = Service::builder("works", system.config())
         .handle(Counter)
         .handle_shared(provider.clone())
         .spawn()
         .await?;
-    system
-        .postgres
-        .as_ref()
-        .and_then(Postgres::proxy)
-        .unwrap()
-        .delay(Duration::from_millis(10));
+    let proxy = system.postgres().proxy().unwrap();
+    proxy.delay(Duration::from_millis(10));
 
     let run = async |number: usize| {
         service
@@ -112,7 +110,7 @@ impl Workshop {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_live_saga_overtakes_a_backlog_of_expired_ones() -> Result<()> {
     const EXPIRED: usize = 12_000;
-    let system = System::new(1, false);
+    let system = System::on_sqlite();
     let counter = Service::builder("counter", system.config())
         .handle(Counter)
         .spawn()
@@ -122,18 +120,10 @@ async fn a_live_saga_overtakes_a_backlog_of_expired_ones() -> Result<()> {
             .start::<Job>(&number.to_string(), &Ordered)
             .deadline(Duration::from_millis(1))
             .await
-            .map(drop)
     };
     try_join_all((0..EXPIRED).map(start)).await?;
     let live = counter.start::<Job>("live", &Ordered).await?;
-    eventually("all is published", async || {
-        counter
-            .vitals()
-            .await
-            .ok()
-            .filter(|it| it.outbox_age == 0.0)
-    })
-    .await;
+    wait_until_published(&counter).await;
 
     let workshop = Arc::<Workshop>::default();
     let _service = Service::builder("workshop", system.config())
@@ -141,14 +131,15 @@ async fn a_live_saga_overtakes_a_backlog_of_expired_ones() -> Result<()> {
         .spawn()
         .await?;
     assert!(matches!(live.verdict().await?, Verdict::Committed));
-    let place = workshop
+
+    let position = workshop
         .made
         .lock()
         .iter()
         .position(|id| id == "live")
         .unwrap();
-    eventually("the consumer goes on with the others", async || {
-        (workshop.made.lock().len() > place + 1).then_some(())
+    wait_until("the consumer goes on with the others", async || {
+        workshop.made.lock().len() > position + 1
     })
     .await;
     Ok(())
@@ -156,7 +147,7 @@ async fn a_live_saga_overtakes_a_backlog_of_expired_ones() -> Result<()> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn past_the_limit_of_the_outbox_callers_are_told_to_come_back() -> Result<()> {
-    let mut system = System::new(1, false);
+    let mut system = System::on_sqlite();
     let mut config = system.config();
     config.max_outbox = 5;
     let service = bank::spawn(config).await?;
@@ -169,6 +160,7 @@ async fn past_the_limit_of_the_outbox_callers_are_told_to_come_back() -> Result<
         matches!(&refusal, Error::Busy { cause, .. } if cause.contains("PAVANE_MAX_OUTBOX")),
         "{refusal}"
     );
+
     system.nats[0].restart().unwrap();
     bank::deposit(&service).await;
     Ok(())
@@ -176,7 +168,7 @@ async fn past_the_limit_of_the_outbox_callers_are_told_to_come_back() -> Result<
 
 #[tokio::test(flavor = "multi_thread")]
 async fn past_the_limit_of_open_sagas_a_start_is_refused_and_a_cancel_is_not() -> Result<()> {
-    let system = System::new(1, false);
+    let system = System::on_sqlite();
     let mut config = system.config();
     config.max_open_sagas = 2;
     let counter = Service::builder("counter", config)
@@ -194,6 +186,7 @@ async fn past_the_limit_of_open_sagas_a_start_is_refused_and_a_cancel_is_not() -
         matches!(&refusal, Error::Busy { cause, .. } if cause.contains("2 sagas are open")),
         "{refusal}"
     );
+
     counter.cancel::<Job>("first", "it waits too long").await?;
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use async_nats::jetstream::{self, stream::DiscardPolicy};
+use async_nats::jetstream::stream::DiscardPolicy;
 use pavane::prelude::*;
 use pavane_dev::{Proxy, apt_get, cache, once, run};
 use pavane_tests::system::System;
@@ -10,11 +10,11 @@ use pavane_tests::{eventually, http, source};
 use serde_json::json;
 
 use crate::bank::{self, deposit};
-use crate::{checkout, printed};
+use crate::support::{checkout, printed};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_leader_that_has_lost_only_nats_gives_way() -> Result<()> {
-    let mut system = System::new(1, true);
+    let mut system = System::on_postgres();
     let direct = system.config();
     system.nats_proxies = vec![Proxy::start(system.nats[0].port()).unwrap()];
     let leader = bank::spawn(system.config()).await?;
@@ -25,20 +25,23 @@ async fn a_leader_that_has_lost_only_nats_gives_way() -> Result<()> {
     system.nats_proxies[0].black_hole();
     deposit(&other).await;
     assert_ne!(other.vitals().await?.leader, first);
-    assert!(leader.health().ready && leader.health().problem.is_some());
+    assert!(leader.health().ready);
+    assert!(leader.health().problem.is_some());
     Ok(())
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_stall_is_named_by_the_probe_the_gauge_the_doctor_and_the_tracker() -> Result<()> {
-    let mut system = System::new(1, false);
+    let mut system = System::on_sqlite();
     system.add(["orders,tracker"]).await;
     let services = system.url("tracker", "/api/services");
     http::until(&services, |services| {
         services[0]["vitals"]["stalls"] == json!([])
     })
     .await;
-    let broker = jetstream::new(async_nats::connect(system.nats_url()).await?);
+
+    // A stream that is full refuses every further event.
+    let broker = system.jetstream().await;
     let mut config = broker
         .get_stream("pavane-events")
         .await?
@@ -66,7 +69,7 @@ async fn a_stall_is_named_by_the_probe_the_gauge_the_doctor_and_the_tracker() ->
             .problems()
             .await
             .into_iter()
-            .find(|it| it.contains(cause))
+            .find(|problem| problem.contains(cause))
     })
     .await;
     http::until(&services, |services| {
@@ -74,10 +77,10 @@ async fn a_stall_is_named_by_the_probe_the_gauge_the_doctor_and_the_tracker() ->
     })
     .await;
     assert!(printed(system.pavane(&["doctor"]), 1).contains(cause));
-    let text = async |url: String| http::client().get(url).send().await.ok()?.text().await.ok();
+
     for page in ["/", "/services"] {
         assert!(
-            text(system.url("tracker", page))
+            http::get_text(&system.url("tracker", page))
                 .await
                 .is_some_and(|page| page.contains(cause)),
             "{page}"
@@ -88,9 +91,9 @@ async fn a_stall_is_named_by_the_probe_the_gauge_the_doctor_and_the_tracker() ->
     };
     let metrics = system.url("orders", "/metrics");
     eventually("the gauge is raised", async || {
-        text(metrics.clone())
+        http::get_text(&metrics)
             .await
-            .filter(|it| it.lines().any(is_raised))
+            .filter(|metrics| metrics.lines().any(is_raised))
     })
     .await;
     Ok(())

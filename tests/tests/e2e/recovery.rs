@@ -1,14 +1,22 @@
 //! The broker or a store loses data, under load and while one service is stopped.
 
-use pavane_dev::{Process, free_port};
-use pavane_tests::books::{self, Load};
-use pavane_tests::eventually;
-use pavane_tests::system::{CHECKOUT, System, copy};
+use std::path::Path;
 
+use pavane_dev::{Process, free_port};
+use pavane_tests::books;
+use pavane_tests::eventually;
+use pavane_tests::load::Load;
+use pavane_tests::system::Database;
+use pavane_tests::system::{CHECKOUT, System, copy_folder};
+use pavane_tests::wait_until;
+
+// The indices of replicas, in the order of `CHECKOUT`.
 const INVENTORY: usize = 1;
+const PAYMENTS: usize = 2;
 const SHIPPING: usize = 3;
 
-/// Runs `before` early on, and `loss` once shipping has been stopped for a while. Then it checks the books.
+/// Runs `before` early on, and `loss` once shipping has been stopped for a while. Then it checks
+/// the books.
 async fn survives(
     mut shop: System,
     before: impl AsyncFnOnce(&mut System),
@@ -30,33 +38,38 @@ async fn survives(
     shop
 }
 
-fn with_nats_stopped(shop: &mut System, change: impl Fn(&std::path::Path, &std::path::Path)) {
-    shop.nats.iter_mut().for_each(|node| node.kill());
-    shop.nats
-        .iter()
-        .for_each(|node| change(&node.data(), &node.data().with_extension("old")));
-    shop.nats
-        .iter_mut()
-        .for_each(|node| node.restart().unwrap());
+/// Calls `change` with each node's data folder, and a folder for a backup of it.
+fn with_nats_stopped(shop: &mut System, change: impl Fn(&Path, &Path)) {
+    for node in &mut shop.nats {
+        node.kill();
+    }
+    for node in &shop.nats {
+        change(&node.data(), &node.data().with_extension("old"));
+    }
+    for node in &mut shop.nats {
+        node.restart().unwrap();
+    }
 }
 
 async fn nats_rolled_back(nodes: usize) {
     let back_up = async |shop: &mut System| {
-        with_nats_stopped(shop, copy);
+        with_nats_stopped(shop, copy_folder);
         eventually("NATS is back", async || {
             shop.operator().await.extent().await.ok()
         })
         .await;
     };
-    survives(System::new(nodes, false), back_up, async |shop| {
-        with_nats_stopped(shop, |data, old| copy(old, data))
-    })
+    survives(
+        System::new(nodes, Database::Sqlite),
+        back_up,
+        async |shop| with_nats_stopped(shop, |data, old| copy_folder(old, data)),
+    )
     .await;
 }
 
 async fn nats_deleted(nodes: usize) {
     survives(
-        System::new(nodes, false),
+        System::new(nodes, Database::Sqlite),
         async |_| {},
         async |shop| with_nats_stopped(shop, |data, _| std::fs::remove_dir_all(data).unwrap()),
     )
@@ -64,37 +77,35 @@ async fn nats_deleted(nodes: usize) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn one_node_is_rolled_back() {
+async fn the_books_survive_a_rollback_of_one_node() {
     nats_rolled_back(1).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn three_nodes_are_rolled_back() {
+async fn the_books_survive_a_rollback_of_three_nodes() {
     nats_rolled_back(3).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn one_node_is_wiped() {
+async fn the_books_survive_a_wipe_of_one_node() {
     nats_deleted(1).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn three_nodes_are_wiped() {
+async fn the_books_survive_a_wipe_of_three_nodes() {
     nats_deleted(3).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_stream_and_its_consumers_are_deleted_and_holes_made() {
-    let jetstream = async |shop: &System| {
-        async_nats::jetstream::new(async_nats::connect(shop.nats_url()).await.unwrap())
-    };
+async fn the_books_survive_deleted_streams_consumers_and_messages() {
     let before = async |shop: &mut System| {
         for stream in ["pavane-events", "pavane-journal-inventory"] {
-            jetstream(shop).await.delete_stream(stream).await.unwrap();
+            shop.jetstream().await.delete_stream(stream).await.unwrap();
         }
     };
     let loss = async |shop: &mut System| {
-        let stream = jetstream(shop)
+        let stream = shop
+            .jetstream()
             .await
             .get_stream("pavane-events")
             .await
@@ -110,25 +121,20 @@ async fn a_stream_and_its_consumers_are_deleted_and_holes_made() {
         // The journal that was deleted must be whole again.
         shop.kill(INVENTORY);
         std::fs::remove_dir_all(shop.folder().join("inventory")).unwrap();
-        shop.launch_with_consent(INVENTORY).await;
+        shop.launch_with_resume_code(INVENTORY).await;
     };
-    survives(System::new(1, false), before, loss).await;
+    survives(System::on_sqlite(), before, loss).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_sqlite_store_is_deleted_and_the_one_that_it_replaced_is_fenced() {
-    let store = |shop: &System| {
-        (
-            shop.folder().join("inventory"),
-            shop.folder().join("replaced"),
-        )
-    };
     let loss = async |shop: &mut System| {
         shop.kill(INVENTORY);
-        std::fs::rename(store(shop).0, store(shop).1).unwrap();
-        shop.launch_with_consent(INVENTORY).await;
+        let folder = shop.folder();
+        std::fs::rename(folder.join("inventory"), folder.join("replaced")).unwrap();
+        shop.launch_with_resume_code(INVENTORY).await;
     };
-    let mut shop = survives(System::new(1, false), async |_| {}, loss).await;
+    let mut shop = survives(System::on_sqlite(), async |_| {}, loss).await;
 
     let refusal = async |shop: &System, data: &str| {
         let mut command = shop.command("inventory", free_port().unwrap(), 0);
@@ -150,9 +156,14 @@ async fn a_sqlite_store_is_deleted_and_the_one_that_it_replaced_is_fenced() {
             .await
             .contains("already running on another store")
     );
+
     shop.kill(INVENTORY);
     std::fs::create_dir(shop.folder().join("third")).unwrap();
-    std::fs::rename(store(&shop).1, shop.folder().join("third/inventory")).unwrap();
+    std::fs::rename(
+        shop.folder().join("replaced"),
+        shop.folder().join("third/inventory"),
+    )
+    .unwrap();
     assert!(
         refusal(&shop, "third")
             .await
@@ -160,7 +171,8 @@ async fn a_sqlite_store_is_deleted_and_the_one_that_it_replaced_is_fenced() {
     );
 }
 
-fn with_inventory_stopped(shop: &mut System, change: impl Fn(&std::path::Path, &std::path::Path)) {
+/// Calls `change` with the folder of the store, and a folder for a backup of it.
+fn with_inventory_stopped(shop: &mut System, change: impl Fn(&Path, &Path)) {
     shop.kill(INVENTORY);
     change(
         &shop.folder().join("inventory"),
@@ -172,11 +184,11 @@ fn with_inventory_stopped(shop: &mut System, change: impl Fn(&std::path::Path, &
 #[tokio::test(flavor = "multi_thread")]
 async fn a_sqlite_store_is_put_back_from_an_old_backup() {
     let back_up = async |shop: &mut System| {
-        with_inventory_stopped(shop, copy);
+        with_inventory_stopped(shop, copy_folder);
         shop.ready().await;
     };
-    let shop = survives(System::new(1, false), back_up, async |shop| {
-        with_inventory_stopped(shop, |store, backup| copy(backup, store))
+    let shop = survives(System::on_sqlite(), back_up, async |shop| {
+        with_inventory_stopped(shop, |store, backup| copy_folder(backup, store))
     })
     .await;
     assert!(shop.log(INVENTORY).contains("has caught up"));
@@ -184,24 +196,15 @@ async fn a_sqlite_store_is_put_back_from_an_old_backup() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn postgres_stores_are_restored_from_a_dump_under_a_running_service_or_dropped() {
-    let run = |shop: &System, program: &str, arguments: &[&str]| {
-        assert!(
-            shop.postgres
-                .as_ref()
-                .unwrap()
-                .program(program)
-                .args(arguments)
-                .status()
-                .unwrap()
-                .success()
-        )
+    let back_up = async |shop: &mut System| {
+        let mut dump = shop.postgres().program("pg_dump");
+        dump.args(["-Fc", "-n", "inventory", "-f", "dump"]);
+        assert!(dump.status().unwrap().success());
     };
     let loss = async |shop: &mut System| {
-        // The restore may lose a deadlock with a turn.
+        // The restore may deadlock with a turn and be the one to fail, so it is tried again.
         let restore = || {
-            shop.postgres
-                .as_ref()
-                .unwrap()
+            shop.postgres()
                 .program("pg_restore")
                 .args(["--clean", "--single-transaction", "-d", "postgres", "dump"])
                 .status()
@@ -209,49 +212,28 @@ async fn postgres_stores_are_restored_from_a_dump_under_a_running_service_or_dro
                 .success()
         };
         assert!((0..10).any(|_| restore()));
-        shop.kill(2);
-        shop.postgres
-            .as_ref()
-            .unwrap()
-            .sql("DROP SCHEMA payments CASCADE")
-            .unwrap();
-        shop.launch_with_consent(2).await;
+        shop.kill(PAYMENTS);
+        shop.postgres().sql("DROP SCHEMA payments CASCADE").unwrap();
+        shop.launch_with_resume_code(PAYMENTS).await;
     };
-    let shop = survives(
-        System::new(1, true),
-        async |shop| run(shop, "pg_dump", &["-Fc", "-n", "inventory", "-f", "dump"]),
-        loss,
-    )
-    .await;
+    let shop = survives(System::on_postgres(), back_up, loss).await;
     assert!(shop.log(INVENTORY).contains("has caught up"));
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_store_is_rebuilt_from_a_snapshot_once_its_journal_is_trimmed() {
-    let mut shop = System::new(1, false);
-    shop.environment
-        .push(("PAVANE_OUTBOX_RETENTION".into(), "1s".into()));
+    let mut shop = System::on_sqlite();
+    shop.set_variable("PAVANE_OUTBOX_RETENTION", "1s");
     let loss = async |shop: &mut System| {
-        let jetstream =
-            async_nats::jetstream::new(async_nats::connect(shop.nats_url()).await.unwrap());
-        let first = async || {
-            Some(
-                jetstream
-                    .get_stream("pavane-journal-inventory")
-                    .await
-                    .ok()?
-                    .cached_info()
-                    .state
-                    .first_sequence,
-            )
-        };
-        eventually("the journal is trimmed", async || {
-            first().await.filter(|&first| first > 1)
+        let jetstream = shop.jetstream().await;
+        wait_until("the journal is trimmed", async || {
+            let journal = jetstream.get_stream("pavane-journal-inventory").await;
+            journal.is_ok_and(|journal| journal.cached_info().state.first_sequence > 1)
         })
         .await;
         shop.kill(INVENTORY);
         std::fs::remove_dir_all(shop.folder().join("inventory")).unwrap();
-        shop.launch_with_consent(INVENTORY).await;
+        shop.launch_with_resume_code(INVENTORY).await;
     };
     survives(shop, async |_| {}, loss).await;
 }

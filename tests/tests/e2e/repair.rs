@@ -1,9 +1,10 @@
-//! A large repair: what it puts back first, how little it reads, and that nothing keeps it from ending.
+//! A large repair: what it puts back first, how little it reads, and that nothing keeps it from
+//! ending.
 
 use std::collections::BTreeSet;
 
 use async_nats::jetstream::stream::{Config as StreamConfig, DiscardPolicy};
-use async_nats::jetstream::{self, Context as Api};
+use async_nats::jetstream::{self};
 use futures_util::future::try_join_all;
 use futures_util::{FutureExt, StreamExt};
 use pavane::admin::RawMessage;
@@ -12,9 +13,10 @@ use pavane::sqlx::{self, Connection, SqliteConnection};
 use pavane::{Error, ReadFrom};
 use pavane_tests::eventually;
 use pavane_tests::system::System;
+use pavane_tests::wait_until;
 
 use crate::bank::{self, Balance};
-use crate::streams::{await_audit, wipe_nats};
+use crate::support::{first_parked_error, wait_for_audit};
 
 const EVENTS: &str = "pavane-events";
 
@@ -66,27 +68,25 @@ impl Desk {
     }
 }
 
-async fn desk(system: &System) -> Result<Service, Error> {
+async fn spawn_desk(system: &System) -> Result<Service, Error> {
     Service::builder("desk", system.config())
         .handle(Desk)
         .spawn()
         .await
 }
 
-/// Emits the numbers below `count`, a hundred to a row.
+/// Emits the numbers below `count`, a hundred in each outbox row.
 async fn count_to(service: &Service, count: u64) -> Result<()> {
     for first in (0..count).step_by(100) {
         let emit = move |_: &mut One<Balance>, cx: &mut Context| {
-            (first..first + 100).for_each(|number| cx.emit(&Counted(number)));
+            for number in first..first + 100 {
+                cx.emit(&Counted(number));
+            }
             Ok(())
         };
         service.update("any", emit).await?;
     }
     Ok(())
-}
-
-async fn api(system: &System) -> Api {
-    jetstream::new(async_nats::connect(system.nats_url()).await.unwrap())
 }
 
 async fn read(system: &System, name: &str) -> Vec<RawMessage> {
@@ -104,7 +104,7 @@ async fn read(system: &System, name: &str) -> Vec<RawMessage> {
 }
 
 /// The numbers in the stream, once there are `count` of them.
-async fn await_numbers(system: &System, count: usize) -> Vec<u64> {
+async fn wait_for_numbers(system: &System, count: usize) -> Vec<u64> {
     let all_back =
         async || Some(read(system, "counted").await).filter(|messages| messages.len() >= count);
     let messages = eventually("the numbers are back", all_back).await;
@@ -117,24 +117,26 @@ async fn await_numbers(system: &System, count: usize) -> Vec<u64> {
 #[tokio::test(flavor = "multi_thread")]
 async fn an_open_saga_is_repaired_first_and_the_rest_in_order_through_a_restart() -> Result<()> {
     const NUMBERS: u64 = 4000;
-    let mut system = System::new(1, false);
-    let service = desk(&system).await?;
+    let mut system = System::on_sqlite();
+    let service = spawn_desk(&system).await?;
     count_to(&service, NUMBERS).await?;
     service.start::<Loan>("open", &Wanted).await?;
+
     // These settle, and put the loan far from the newest rows.
     for round in 0..15 {
-        let ids = Vec::from_iter((0..100).map(|number| format!("{round}-{number}")));
+        let ids: Vec<_> = (0..100).map(|number| format!("{round}-{number}")).collect();
         try_join_all(
             ids.iter()
                 .map(|id| service.start::<Gift>(id, &Wanted).into_future()),
         )
         .await?;
     }
-    bank::close(service).await;
+    bank::stop_and_close(service).await;
 
-    // The new stream has too little room, so the repair is certain to be under way when the service stops.
-    wipe_nats(&mut system)?;
-    let api = api(&system).await;
+    // The new stream has too little room, so the repair is certain to be under way when the service
+    // stops.
+    system.wipe_nats();
+    let jetstream = system.jetstream().await;
     let subjects = vec!["pavane.event.>".into()];
     let roomy = StreamConfig {
         name: EVENTS.into(),
@@ -142,32 +144,37 @@ async fn an_open_saga_is_repaired_first_and_the_rest_in_order_through_a_restart(
         discard: DiscardPolicy::New,
         ..Default::default()
     };
-    let mut events = api
+    let mut events = jetstream
         .create_stream(StreamConfig {
             max_messages: 4000,
             ..roomy.clone()
         })
         .await?;
-    let service = desk(&system).await?;
-    eventually("it is full", async || {
-        (events.info().await.ok()?.state.messages == 4000).then_some(())
+    let service = spawn_desk(&system).await?;
+    wait_until("it is full", async || {
+        let info = events.info().await;
+        info.is_ok_and(|info| info.state.messages == 4000)
     })
     .await;
+
     service.stop().await?;
     let numbers = read(&system, "counted").await;
     assert!(numbers.len() < NUMBERS as usize);
     assert!(read(&system, "opened").await[0].sequence < numbers[0].sequence);
 
-    api.update_stream(roomy).await?;
-    let _service = desk(&system).await?;
+    jetstream.update_stream(roomy).await?;
+    let _service = spawn_desk(&system).await?;
     assert_eq!(
-        await_numbers(&system, NUMBERS as usize).await,
-        Vec::from_iter(0..NUMBERS)
+        wait_for_numbers(&system, NUMBERS as usize).await,
+        (0..NUMBERS).collect::<Vec<_>>()
     );
-    eventually("the settled sagas are back", async || {
+    wait_until("the settled sagas are back", async || {
         let given = read(&system, "given").await;
-        (BTreeSet::from_iter(given.iter().map(|message| &message.headers["ce-id"])).len() == 1500)
-            .then_some(())
+        let ids: BTreeSet<_> = given
+            .iter()
+            .map(|message| &message.headers["ce-id"])
+            .collect();
+        ids.len() == 1500
     })
     .await;
     Ok(())
@@ -175,11 +182,12 @@ async fn an_open_saga_is_repaired_first_and_the_rest_in_order_through_a_restart(
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_deleted_event_is_put_back_without_reading_what_came_before_it() -> Result<()> {
-    let system = System::new(1, false);
-    let service = desk(&system).await?;
+    let system = System::on_sqlite();
+    let service = spawn_desk(&system).await?;
     count_to(&service, 1000).await?;
-    await_numbers(&system, 1000).await;
-    await_audit(&system, EVENTS, "desk").await;
+    wait_for_numbers(&system, 1000).await;
+    wait_for_audit(&system, EVENTS, "desk").await;
+
     let deleted = read(&system, "counted").await[900].sequence;
 
     let client = async_nats::connect(system.nats_url()).await?;
@@ -191,7 +199,7 @@ async fn a_deleted_event_is_put_back_without_reading_what_came_before_it() -> Re
         .await?
         .delete_message(deleted)
         .await?;
-    assert!(await_numbers(&system, 1000).await[999..].contains(&900));
+    assert!(wait_for_numbers(&system, 1000).await[999..].contains(&900));
 
     let mut starts = Vec::new();
     while let Some(Some(request)) = readers.next().now_or_never() {
@@ -209,10 +217,10 @@ async fn a_deleted_event_is_put_back_without_reading_what_came_before_it() -> Re
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_damaged_row_is_reported_and_the_others_are_put_back() -> Result<()> {
-    let mut system = System::new(1, false);
-    let service = desk(&system).await?;
+    let mut system = System::on_sqlite();
+    let service = spawn_desk(&system).await?;
     count_to(&service, 300).await?;
-    bank::close(service).await;
+    bank::stop_and_close(service).await;
     let file = system.folder().join("desk/store.db");
     let mut store = SqliteConnection::connect(&format!("sqlite:{}", file.display())).await?;
     let second_newest =
@@ -225,19 +233,17 @@ async fn a_damaged_row_is_reported_and_the_others_are_put_back() -> Result<()> {
             .rows_affected(),
         1
     );
+
     store.close().await?;
 
-    wipe_nats(&mut system)?;
-    let service = desk(&system).await?;
+    system.wipe_nats();
+    let service = spawn_desk(&system).await?;
     assert_eq!(
-        await_numbers(&system, 200).await,
-        Vec::from_iter((0..100).chain(200..300))
+        wait_for_numbers(&system, 200).await,
+        (0..100).chain(200..300).collect::<Vec<_>>()
     );
-    let notice = eventually("it is reported", async || {
-        service.parked(1).await.ok()?.pop()
-    })
-    .await
-    .error;
+
+    let notice = first_parked_error(&service).await;
     assert!(notice.contains("of its log is damaged"), "{notice}");
     Ok(())
 }

@@ -2,31 +2,29 @@
 
 use std::path::PathBuf;
 
-use async_nats::{HeaderMap, jetstream};
+use async_nats::HeaderMap;
 use pavane_tests::system::System;
+use pavane_tests::wait_until;
 use pavane_tests::{eventually, http};
 use serde_json::json;
 
-use crate::printed;
+use crate::support::printed;
 
 const EMAIL: &str = "ann-7319@example.com";
 
-async fn jetstream(system: &System) -> jetstream::Context {
-    jetstream::new(async_nats::connect(system.nats_url()).await.unwrap())
-}
-
 /// A stream that holds a customer's secret email, and no running service.
 async fn with_a_customer() -> System {
-    let mut shop = System::new(1, false);
+    let mut shop = System::on_sqlite();
     shop.add(["customers"]).await;
-    let (status, _) = http::put(
+    let status = http::put(
         &shop.url("customers", "/customers/c"),
         json!({ "name": "Ann", "email": EMAIL }),
     )
-    .await;
+    .await
+    .status;
     assert_eq!(status, 200);
-    eventually("the event is published", async || {
-        export(&shop, &[]).contains("Ann").then_some(())
+    wait_until("the event is published", async || {
+        export(&shop, &[]).contains("Ann")
     })
     .await;
     assert!(shop.process(0).stop().success());
@@ -51,16 +49,15 @@ async fn an_export_masks_secrets_unless_asked_and_only_an_unmasked_one_can_be_im
     let mut shop = with_a_customer().await;
     let masked = export(&shop, &[]);
     let clear = export(&shop, &["--with-secrets"]);
-    assert!(
-        masked.contains("•••") && !masked.contains(EMAIL),
-        "{masked}"
-    );
+    assert!(masked.contains("•••"), "{masked}");
+    assert!(!masked.contains(EMAIL), "{masked}");
     assert!(clear.contains(EMAIL), "{clear}");
 
-    shop.environment
-        .push(("PAVANE_NAMESPACE".into(), "copy".into()));
+    shop.set_variable("PAVANE_NAMESPACE", "copy");
     assert!(import(&shop, &masked, &[], 1).contains("--with-secrets"));
-    // This would be refused if any of the masked export had reached the stream.
+
+    // An import needs an empty stream, so this would be refused if any of the masked export had
+    // reached the stream.
     assert_eq!(
         import(&shop, &clear, &[], 0),
         format!("Imported {} messages.\n", clear.lines().count())
@@ -79,7 +76,7 @@ async fn an_import_says_which_messages_nats_dropped_as_duplicates() {
         format!("Imported 0 messages. The other {count} were already in the stream.\n")
     );
 
-    jetstream(&shop)
+    shop.jetstream()
         .await
         .get_stream("pavane-events")
         .await
@@ -97,7 +94,7 @@ async fn an_import_says_which_messages_nats_dropped_as_duplicates() {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_secret_of_an_unreadable_event_is_shown_nowhere() {
     const SECRET: &str = "731942865013";
-    let mut shop = System::new(1, false);
+    let mut shop = System::on_sqlite();
     shop.add(["notifications,tracker"]).await;
     let mut headers = HeaderMap::new();
     let attributes = [
@@ -112,7 +109,7 @@ async fn the_secret_of_an_unreadable_event_is_shown_nowhere() {
         headers.insert(name, value);
     }
     let body = format!(r#"{{"name":"Ann","email":{SECRET}}}"#);
-    let jetstream = jetstream(&shop).await;
+    let jetstream = shop.jetstream().await;
     jetstream
         .publish_with_headers("pavane.event.customers.changed", headers, body.into())
         .await
@@ -126,9 +123,7 @@ async fn the_secret_of_an_unreadable_event_is_shown_nowhere() {
     })
     .await;
     for shown in [listed, shop.log(0), export(&shop, &[])] {
-        assert!(
-            shown.contains("customers.changed") && !shown.contains(SECRET),
-            "{shown}"
-        );
+        assert!(shown.contains("customers.changed"), "{shown}");
+        assert!(!shown.contains(SECRET), "{shown}");
     }
 }

@@ -1,4 +1,5 @@
-//! SQL that is slow, or that waits for a lock, is not taken for a silent connection and starves no other work.
+//! SQL that is slow, or that waits for a lock, is not taken for a silent connection and starves no
+//! other work.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -6,14 +7,15 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
-use pavane::Pool;
 use pavane::prelude::*;
-use pavane::sqlx::{self, PgConnection, PgPool};
+use pavane::sqlx::{self, PgConnection};
 use pavane_tests::eventually;
 use pavane_tests::system::System;
+use pavane_tests::wait_until;
 use tokio::time::{sleep, timeout};
 
-use crate::bank::{self, Balance, Deposit, balance, sql};
+use crate::bank::{self, Balance, Deposit, balance};
+use crate::support::postgres_pool;
 
 #[derive(Event, Serialize, Deserialize)]
 #[event("overrun")]
@@ -29,7 +31,8 @@ struct Tick;
 
 #[derive(Default)]
 struct Ledger {
-    /// The runs for entries that are not refused. A second copy of a refused event may run before the first is parked.
+    /// The runs for entries that are not refused. A second copy of a refused event may run before
+    /// the first is parked.
     sound_posts: AtomicUsize,
     overruns: AtomicUsize,
 }
@@ -44,17 +47,15 @@ impl Ledger {
         sqlx::query("INSERT INTO entries SELECT $1 FROM pg_sleep($1)")
             .bind(deposit.0)
             .execute(db)
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 
     #[on(timeout = "100ms", attempts = 1)]
     async fn overrun(&self, _: &Overrun, db: &mut PgConnection) -> sqlx::Result<()> {
         self.overruns.fetch_add(1, Ordering::SeqCst);
-        sqlx::query("SELECT pg_sleep(6)")
-            .execute(db)
-            .await
-            .map(drop)
+        sqlx::query("SELECT pg_sleep(6)").execute(db).await?;
+        Ok(())
     }
 
     #[on(timeout = "10min")]
@@ -68,35 +69,26 @@ impl Ledger {
     }
 }
 
-/// An entry of 0 cents is refused at the commit, after a long think.
+/// An entry of 0 cents is refused at the commit, after six seconds.
 const ENTRIES: &str = "
     CREATE TABLE entries (cents bigint);
-    CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM pg_sleep(6); RAISE 'unbalanced'; END $$;
+    CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        PERFORM pg_sleep(6);
+        RAISE 'unbalanced';
+    END $$;
     CREATE CONSTRAINT TRIGGER audit AFTER INSERT ON entries INITIALLY DEFERRED
         FOR EACH ROW WHEN (NEW.cents = 0) EXECUTE FUNCTION audit()";
 
-async fn ledger(system: &System) -> Result<(Service, Arc<Ledger>)> {
-    sql(system, ENTRIES);
+async fn spawn_ledger(system: &System) -> Result<(Service, Arc<Ledger>)> {
+    system.sql(ENTRIES);
     let ledger = Arc::<Ledger>::default();
-    Ok((
-        Service::builder("ledger", system.config())
-            .handle_shared(ledger.clone())
-            .spawn()
-            .await?,
-        ledger,
-    ))
+    let builder = Service::builder("ledger", system.config()).handle_shared(ledger.clone());
+    Ok((builder.spawn().await?, ledger))
 }
 
-fn lent_pool(service: &Service) -> &PgPool {
-    let Some(Pool::Postgres(pool)) = service.pool() else {
-        unreachable!()
-    };
-    pool
-}
-
-async fn await_entry(system: &System) {
-    eventually("it is posted", async || {
-        (sql(system, "SELECT count(*) FROM entries") == "1").then_some(())
+async fn wait_for_entry(system: &System) {
+    wait_until("it is posted", async || {
+        system.sql("SELECT count(*) FROM entries") == "1"
     })
     .await;
 }
@@ -104,14 +96,19 @@ async fn await_entry(system: &System) {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_statement_that_outlasts_its_handler_and_a_slow_refusal_each_use_an_attempt() -> Result<()>
 {
-    let system = System::new(1, true);
-    let (service, ledger) = ledger(&system).await?;
+    let system = System::on_postgres();
+    let (service, ledger) = spawn_ledger(&system).await?;
     service.emit(&Overrun).await?;
     service.emit(&Deposit(0)).await?;
     service.emit(&Deposit(7)).await?;
-    await_entry(&system).await;
+    wait_for_entry(&system).await;
+
     let parked = eventually("two are parked", async || {
-        service.parked(9).await.ok().filter(|it| it.len() == 2)
+        service
+            .parked(9)
+            .await
+            .ok()
+            .filter(|parked| parked.len() == 2)
     })
     .await;
     for cause in ["no answer within 100ms", "unbalanced"] {
@@ -120,43 +117,36 @@ async fn a_statement_that_outlasts_its_handler_and_a_slow_refusal_each_use_an_at
             "{parked:?}"
         );
     }
-    assert_eq!(
-        (
-            ledger.overruns.load(Ordering::SeqCst),
-            ledger.sound_posts.load(Ordering::SeqCst)
-        ),
-        (1, 1)
-    );
+    assert_eq!(ledger.overruns.load(Ordering::SeqCst), 1);
+    assert_eq!(ledger.sound_posts.load(Ordering::SeqCst), 1);
     Ok(())
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn renewals_of_claims_do_not_abort_a_serializable_handler() -> Result<()> {
-    let system = System::new(1, true);
-    sql(
-        &system,
-        "ALTER ROLE pavane SET default_transaction_isolation = serializable",
-    );
-    let (service, _) = ledger(&system).await?;
+    let system = System::on_postgres();
+    system.sql("ALTER ROLE pavane SET default_transaction_isolation = serializable");
+    let (service, _) = spawn_ledger(&system).await?;
     service.emit(&Ring).await?;
+
     // The call's claim is renewed at least once during each run of the handler.
     service.emit(&Deposit(4)).await?;
-    await_entry(&system).await;
+    wait_for_entry(&system).await;
     Ok(())
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_user_who_takes_every_lent_connection_leaves_the_service_its_own() -> Result<()> {
-    let system = System::new(1, true);
+    let system = System::on_postgres();
     let service = bank::spawn(system.config()).await?;
-    let _taken = try_join_all((0..16).map(|_| lent_pool(&service).acquire())).await?;
+    let _taken = try_join_all((0..16).map(|_| postgres_pool(&service).acquire())).await?;
     bank::deposit(&service).await;
     Ok(())
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_read_that_is_not_being_polled_holds_up_no_other() -> Result<()> {
-    let system = System::new(1, false);
+    let system = System::on_sqlite();
     let service = bank::spawn(system.config()).await?;
     let report = async {
         let mut reads = stream::iter(["a", "b", "c", "d"])
@@ -175,9 +165,9 @@ async fn a_read_that_is_not_being_polled_holds_up_no_other() -> Result<()> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_lock_on_the_services_tables_is_named_and_does_not_pile_up_connections() -> Result<()> {
-    let system = System::new(1, true);
+    let system = System::on_postgres();
     let service = bank::spawn(system.config()).await?;
-    let mut maintenance = lent_pool(&service).begin().await?;
+    let mut maintenance = postgres_pool(&service).begin().await?;
     sqlx::query("LOCK TABLE pavane_record, pavane_log")
         .execute(&mut *maintenance)
         .await?;
@@ -188,37 +178,39 @@ async fn a_lock_on_the_services_tables_is_named_and_does_not_pile_up_connections
             .filter(|problem| problem.contains("tables are locked"))
     };
     eventually("health names it", async || problem()).await;
-    let waiting: u32 = sql(
-        &system,
-        "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'",
-    )
-    .parse()?;
+
+    let waiting: u32 = system
+        .sql("SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'")
+        .parse()?;
     assert!(waiting <= 8, "{waiting}");
+
     maintenance.rollback().await?;
     bank::deposit(&service).await;
     Ok(())
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_timer_whose_entity_is_held_holds_up_no_other_timer() -> Result<()> {
-    let system = System::new(1, true);
-    let (service, _) = ledger(&system).await?;
-    let set = |key: &'static str| {
+async fn a_timer_whose_entity_is_locked_holds_up_no_other_timer() -> Result<()> {
+    let system = System::on_postgres();
+    let (service, _) = spawn_ledger(&system).await?;
+    let set_timer = |key: &'static str| {
         service.update("clock", move |_: &mut One<Balance>, cx: &mut Context| {
             cx.schedule(key, Duration::ZERO, &Tick);
             Ok(())
         })
     };
-    let mut open = lent_pool(&service).begin().await?;
+    let mut open = postgres_pool(&service).begin().await?;
     service
         .update("held", |_: &mut One<Balance>, _: &mut Context| Ok(()))
         .within(&mut open)
         .await?;
-    set("held").await?;
-    // Were each to wait until the held one is given up on, the test would run out of time.
+    set_timer("held").await?;
+
+    // If each of these had to wait until the scheduler gave up on the locked one, the test would
+    // run out of time.
     let others = async {
         for round in 1..=20 {
-            set("free").await?;
+            set_timer("free").await?;
             eventually("it fires", async || {
                 balance(&service, "free")
                     .await
@@ -230,6 +222,7 @@ async fn a_timer_whose_entity_is_held_holds_up_no_other_timer() -> Result<()> {
     };
     timeout(Duration::from_secs(60), others).await??;
     assert_eq!(balance(&service, "held").await, None);
+
     open.rollback().await?;
     eventually("the held one fires", async || {
         balance(&service, "held").await

@@ -1,7 +1,6 @@
 //! The `OTEL_*` variables, and the names that standard dashboards look for.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::process::Command;
 use std::sync::Arc;
 
 use axum::Router;
@@ -10,19 +9,13 @@ use axum::http::HeaderMap;
 use axum::routing::post;
 use pavane_dev::{Process, free_port};
 use pavane_tests::system::System;
+use pavane_tests::wait_until;
 use pavane_tests::{eventually, http};
 use rustls::crypto::CryptoProvider;
 use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig, ServerConnection, StreamOwned};
 
-use crate::printed;
-
-/// Makes a program find no CA certificates.
-pub fn without_certificates(command: &mut Command) -> &mut Command {
-    command
-        .env("SSL_CERT_FILE", "/dev/null")
-        .env("SSL_CERT_DIR", "/nonexistent")
-}
+use crate::support::{printed, without_certificates};
 
 /// Runs `payments` with these variables, and makes a request that has a span.
 async fn traced_service(system: &System, variables: &[(&str, &str)]) -> Process {
@@ -36,7 +29,7 @@ async fn traced_service(system: &System, variables: &[(&str, &str)]) -> Process 
     assert_eq!(
         http::get(&format!("http://127.0.0.1:{port}/accounts/nobody"))
             .await
-            .0,
+            .status,
         404
     );
     process
@@ -44,7 +37,7 @@ async fn traced_service(system: &System, variables: &[(&str, &str)]) -> Process 
 
 #[test]
 fn a_variable_that_cannot_be_honoured_is_refused_by_name() {
-    let system = System::new(1, false);
+    let system = System::on_sqlite();
     let refused = [
         ("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc"),
         ("OTEL_EXPORTER_OTLP_METRICS_PROTOCOL", "http/json"),
@@ -68,14 +61,16 @@ fn a_variable_that_cannot_be_honoured_is_refused_by_name() {
 #[tokio::test(flavor = "multi_thread")]
 async fn spans_reach_a_plain_collector_compressed() {
     let (exports, mut received) = tokio::sync::mpsc::unbounded_channel();
-    let collect = async move |headers: HeaderMap, body: Bytes| _ = exports.send((headers, body));
+    let collect = async move |headers: HeaderMap, body: Bytes| {
+        let _ = exports.send((headers, body));
+    };
     let listener = pavane::web::listen("127.0.0.1:0").await.unwrap();
     let collector = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(
         axum::serve(listener, Router::new().route("/v1/traces", post(collect))).into_future(),
     );
 
-    let system = System::new(1, false);
+    let system = System::on_sqlite();
     let variables = [
         ("OTEL_EXPORTER_OTLP_ENDPOINT", &*collector),
         ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf"),
@@ -85,6 +80,7 @@ async fn spans_reach_a_plain_collector_compressed() {
     let _service = traced_service(&system, &variables).await;
     let (headers, body) = eventually("spans are exported", async || received.try_recv().ok()).await;
     assert_eq!(headers["content-encoding"], "gzip");
+
     let mut spans = Vec::new();
     flate2::read::GzDecoder::new(&body[..])
         .read_to_end(&mut spans)
@@ -96,7 +92,7 @@ async fn spans_reach_a_plain_collector_compressed() {
 async fn spans_reach_a_collector_that_has_its_own_authority_and_wants_a_client_certificate() {
     pavane::install_tls_provider();
     let provider = CryptoProvider::get_default().unwrap();
-    let system = System::new(1, false);
+    let system = System::on_sqlite();
     let tls = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
     let certificate = system.folder().join("Certificate.pem");
     let key = system.folder().join("Key.pem");
@@ -127,9 +123,8 @@ async fn spans_reach_a_collector_that_has_its_own_authority_and_wants_a_client_c
         );
         let mut line = String::new();
         BufReader::new(&mut stream).read_line(&mut line)?;
-        stream
-            .write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
-            .map(|()| line)
+        stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")?;
+        std::io::Result::Ok(line)
     });
 
     let variables = [
@@ -145,10 +140,7 @@ async fn spans_reach_a_collector_that_has_its_own_authority_and_wants_a_client_c
         ("OTEL_EXPORTER_OTLP_CLIENT_KEY", key.to_str().unwrap()),
     ];
     let _service = traced_service(&system, &variables).await;
-    eventually("the collector is called", async || {
-        first_line.is_finished().then_some(())
-    })
-    .await;
+    wait_until("the collector is called", async || first_line.is_finished()).await;
     assert_eq!(
         first_line.join().unwrap().unwrap(),
         "POST /v1/traces HTTP/1.1\r\n"

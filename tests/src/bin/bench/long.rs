@@ -1,4 +1,4 @@
-//! A plan of 50 steps in a row, which two services take in turns.
+//! A plan of 50 steps in a row, which two services serve alternately.
 
 #![allow(non_snake_case, reason = "each step's name is its method's too")]
 
@@ -11,6 +11,8 @@ pub struct Hop<const N: usize>;
 pub struct Even;
 pub struct Odd;
 
+/// Takes one entry for each pair of steps: their two names, and the numbers of the events before,
+/// between and after them. Writes the events, the saga `Long`, and the handlers of both services.
 macro_rules! plan {
     ($($even:ident $odd:ident $before:literal $between:literal $after:literal),*) => {
         impl Event for Hop<0> { const NAME: &str = "hop.0"; }
@@ -19,13 +21,34 @@ macro_rules! plan {
             impl Event for Hop<$after> { const NAME: &str = concat!("hop.", $after); }
         )*
 
-        saga! { pub Long { $($even: Hop<$before> => Hop<$between>; $odd: Hop<$between> => Hop<$after>;)* } }
+        saga! {
+            pub Long {
+                $(
+                    $even: Hop<$before> => Hop<$between>;
+                    $odd: Hop<$between> => Hop<$after>;
+                )*
+            }
+        }
 
         #[pavane::handlers]
-        impl Even { $(#[step(Long::$even, compensate = none)] fn $even(&self) -> Outcome<Hop<$between>> { Ok(Hop) })* }
+        impl Even {
+            $(
+                #[step(Long::$even, compensate = none)]
+                fn $even(&self) -> Outcome<Hop<$between>> {
+                    Ok(Hop)
+                }
+            )*
+        }
 
         #[pavane::handlers]
-        impl Odd { $(#[step(Long::$odd, compensate = none)] fn $odd(&self) -> Outcome<Hop<$after>> { Ok(Hop) })* }
+        impl Odd {
+            $(
+                #[step(Long::$odd, compensate = none)]
+                fn $odd(&self) -> Outcome<Hop<$after>> {
+                    Ok(Hop)
+                }
+            )*
+        }
     };
 }
 

@@ -12,15 +12,38 @@ use clap::Parser;
 use pavane::prelude::*;
 use serde_json::Value;
 
+use crate::scale::Workload;
+
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// With no command, each of these runs in a process of its own.
-const ALL: &str = "shape; shape --keys 1; shape --aborts; shape --bytes 500000 --count 300 --callers 16; \
-    shape --long --count 1500; shape --postgres; shape --postgres --replicas 3; shape --nodes 3; \
-    shop; shop --lines 1000 --count 100 --callers 16; tracing; trip; cli; idle; \
-    calls 1000; gateway 20000; waiting 100000; tracker 1000000; stored 1000000; stored 1000000 --alone; \
-    backlog 100000; backlog 1000000; store 100000; store 1000000";
+const ALL: &[&str] = &[
+    "shape",
+    "shape --keys 1",
+    "shape --aborts",
+    "shape --bytes 500000 --count 300 --callers 16",
+    "shape --long --count 1500",
+    "shape --postgres",
+    "shape --postgres --replicas 3",
+    "shape --nodes 3",
+    "shop",
+    "shop --lines 1000 --count 100 --callers 16",
+    "tracing",
+    "trip",
+    "cli",
+    "idle",
+    "calls 1000",
+    "gateway 20000",
+    "waiting 100000",
+    "tracker 1000000",
+    "stored 1000000",
+    "stored 1000000 --alone",
+    "backlog 100000",
+    "backlog 1000000",
+    "store 100000",
+    "store 1000000",
+];
 
 /// Times Pavane's features. Build first with `cargo build --release --workspace`.
 #[derive(Parser)]
@@ -34,7 +57,7 @@ enum Bench {
     /// A saga between two services, in one of many shapes
     Shape(shapes::Shape),
     /// The shop's HTTP API, with the tracker on
-    Shop(examples::Orders),
+    Shop(examples::OrderLoad),
     /// The shop with no tracing, and with every span exported
     Tracing,
     /// The trip's HTTP API, with the tracker on
@@ -79,10 +102,17 @@ async fn run(bench: Bench) -> Result<Value> {
         Bench::Gateway { count } => features::gateway(count).await,
         Bench::Waiting { count } => scale::waiting(count).await,
         Bench::Tracker { count } => features::tracker(count).await,
-        Bench::Stored { count, alone } => scale::stored(count, alone).await,
+        Bench::Stored { count, alone } => {
+            let workload = if alone {
+                Workload::OneService
+            } else {
+                Workload::TwoServices
+            };
+            scale::stored(count, workload).await
+        }
         Bench::Backlog { count } => scale::backlog(count).await,
         Bench::Store { count } => scale::store(count).await,
-        Bench::Apart { part, count } => scale::apart(part, count).await,
+        Bench::Apart { part, count } => scale::run_part(part, count).await,
     }
 }
 
@@ -90,14 +120,16 @@ async fn run(bench: Bench) -> Result<Value> {
 async fn main() -> Result<()> {
     match Arguments::parse().bench {
         Some(bench) => println!("{}", run(bench).await?),
-        None => {
-            for command in ALL.split("; ") {
-                println!(
-                    "{command}: {}",
-                    measure::printed(pavane_tests::program("bench").args(command.split(' ')))?
-                );
-            }
-        }
+        None => run_all()?,
+    }
+    Ok(())
+}
+
+fn run_all() -> Result<()> {
+    for arguments in ALL {
+        let mut command = pavane_tests::program("bench");
+        let figures = measure::printed_json(command.args(arguments.split(' ')))?;
+        println!("{arguments}: {figures}");
     }
     Ok(())
 }

@@ -1,17 +1,23 @@
-//! A saga between two services in this process.
+//! A benchmark of a saga between two services in this process. Flags vary its shape.
+
+use std::process;
 
 use futures_util::future::try_join_all;
 use pavane::ServiceBuilder;
 use pavane::prelude::*;
-use pavane_tests::system::System;
+use pavane_tests::system::{Database, System};
 use serde_json::{Value, json};
 
 use crate::long::{Even, Hop, Long, Odd};
-use crate::measure::{CALLERS, id, median, megabytes, rate};
+use crate::measure::{CALLERS, median, peak_megabytes, random_id, rate};
 use crate::work::Count;
 
 const KEYS: usize = 10_000;
 const BYTES: usize = 100;
+
+/// Each event takes its text from one of this many places in a long random text, so that the events
+/// differ and do not compress well.
+const TEXT_OFFSETS: usize = 1 << 20;
 
 #[derive(clap::Args)]
 pub struct Shape {
@@ -34,10 +40,10 @@ pub struct Shape {
     long: bool,
     #[arg(long)]
     postgres: bool,
-    /// Of each service
+    /// The replicas of each service
     #[arg(long, default_value_t = 1)]
     replicas: usize,
-    /// Of NATS: 1 or 3
+    /// The nodes of NATS: 1 or 3
     #[arg(long, default_value_t = 1)]
     nodes: usize,
 }
@@ -51,11 +57,11 @@ pub struct Asked {
 }
 
 impl Asked {
-    pub fn usual() -> Self {
-        let text = (0..BYTES).map(|_| fastrand::alphanumeric()).collect();
+    /// A request as the default flags make it.
+    pub fn typical() -> Self {
         Self {
             key: fastrand::usize(..KEYS).to_string(),
-            text,
+            text: random_text(BYTES),
             aborts: false,
         }
     }
@@ -73,7 +79,12 @@ pub struct Received(Asked);
 #[event("refused")]
 pub struct Refused;
 
-saga! { pub Short { Send: Asked => Sent; Receive: Sent => Received | Refused, pivot; } }
+saga! {
+    pub Short {
+        Send:    Asked => Sent;
+        Receive: Sent  => Received | Refused, pivot;
+    }
+}
 
 pub struct Sender;
 
@@ -110,48 +121,55 @@ impl Receiver {
 }
 
 pub async fn run(shape: Shape) -> Result<Value> {
-    let system = System::new(shape.nodes, shape.postgres);
-    let replicas = async |name, handlers: fn(ServiceBuilder) -> ServiceBuilder| {
-        try_join_all(
-            (0..shape.replicas).map(|_| handlers(Service::builder(name, system.config())).spawn()),
-        )
-        .await
+    let database = if shape.postgres {
+        Database::Postgres
+    } else {
+        Database::Sqlite
     };
-    let senders = replicas("sender", |service| service.handle(Sender).handle(Even)).await?;
-    replicas("receiver", |service| service.handle(Receiver).handle(Odd)).await?;
-    let text = String::from_iter((0..shape.bytes + (1 << 20)).map(|_| fastrand::alphanumeric()));
-    let one = async |number: usize| {
+    let system = System::new(shape.nodes, database);
+
+    let spawn_replicas = async |name, add_handlers: fn(ServiceBuilder) -> ServiceBuilder| {
+        let spawn = |_| add_handlers(Service::builder(name, system.config())).spawn();
+        try_join_all((0..shape.replicas).map(spawn)).await
+    };
+    let senders = spawn_replicas("sender", |builder| builder.handle(Sender).handle(Even)).await?;
+    spawn_replicas("receiver", |builder| builder.handle(Receiver).handle(Odd)).await?;
+
+    let text = random_text(TEXT_OFFSETS + shape.bytes);
+    let run_saga = async |number: usize| {
         let sender = &senders[number % senders.len()];
         let is_committed = if shape.long {
-            sender
-                .start::<Long>(&id(), &Hop)
-                .await?
-                .settled()
-                .await?
-                .is_committed()
+            commits::<Long>(sender, &Hop).await?
         } else {
-            let (key, text) = (
-                fastrand::usize(..shape.keys),
-                &text[fastrand::usize(..1 << 20)..][..shape.bytes],
-            );
-            let asked = Asked {
-                key: key.to_string(),
-                text: text.into(),
-                aborts: shape.aborts,
-            };
-            sender
-                .start::<Short>(&id(), &asked)
-                .await?
-                .settled()
-                .await?
-                .is_committed()
+            commits::<Short>(sender, &shape.request(&text)).await?
         };
         if is_committed == shape.aborts {
-            fatal("a saga had the wrong verdict")
-        } else {
-            Ok(())
+            return fatal("a saga had the wrong verdict");
         }
+        Ok(())
     };
-    let sagas = median(async || rate(shape.count, shape.callers, &one).await).await?;
-    Ok(json!({ "sagas_per_s": sagas, "peak_mb": megabytes("self", "VmHWM")? }))
+
+    let sagas = median(async || rate(shape.count, shape.callers, &run_saga).await).await?;
+    Ok(json!({ "sagas_per_s": sagas, "peak_mb": peak_megabytes(process::id())? }))
+}
+
+impl Shape {
+    fn request(&self, text: &str) -> Asked {
+        let offset = fastrand::usize(..TEXT_OFFSETS);
+        Asked {
+            key: fastrand::usize(..self.keys).to_string(),
+            text: text[offset..offset + self.bytes].into(),
+            aborts: self.aborts,
+        }
+    }
+}
+
+/// Runs one saga until it is settled, and tells whether it was committed.
+async fn commits<S: Saga>(owner: &Service, request: &S::Request) -> Result<bool> {
+    let saga = owner.start::<S>(&random_id(), request).await?;
+    Ok(saga.settled().await?.is_committed())
+}
+
+fn random_text(bytes: usize) -> String {
+    (0..bytes).map(|_| fastrand::alphanumeric()).collect()
 }

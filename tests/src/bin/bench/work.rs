@@ -1,4 +1,4 @@
-//! The handlers that the benchmarks run.
+//! The sagas and handlers that the benchmarks run.
 
 use std::time::Duration;
 
@@ -8,8 +8,10 @@ use pavane_tests::http;
 
 use crate::measure::{CALLERS, rate};
 
+/// How many entities the `Sold` events are spread over.
 pub const KEYS: usize = 1000;
 
+/// Declares events that each hold one number.
 macro_rules! events {
     ($($name:ident = $wire:literal),*) => {$(
         #[derive(Debug, Event, Serialize, Deserialize)]
@@ -28,40 +30,76 @@ events!(
     Slow = "slow"
 );
 
-saga! { pub Quick { Take: Job => Taken; Check: Taken => Checked; Finish: Checked => Done; } }
-saga! { pub Waiting { Take: Job => Taken; } }
-saga! { pub Calling { Call: Job => Taken; } }
+saga! {
+    /// Three steps that change nothing.
+    pub Quick {
+        Take:   Job     => Taken;
+        Check:  Taken   => Checked;
+        Finish: Checked => Done;
+    }
+}
+
+saga! {
+    /// One step that sets a timer, and then waits for ever.
+    pub Waiting {
+        Take: Job => Taken;
+    }
+}
+
+saga! {
+    /// One step that calls an HTTP participant.
+    pub Calling {
+        Call: Job => Taken;
+    }
+}
 
 #[derive(Default, Entity, Serialize, Deserialize)]
 #[entity("count")]
 pub struct Count(pub usize);
 
+/// Serves all three sagas.
 struct Worker {
-    participant: String,
+    participant_url: String,
     http: reqwest::Client,
 }
 
-pub async fn worker(config: Config, participant: &str) -> Result<Service> {
-    let worker = Worker {
-        participant: participant.into(),
-        http: http::builder().build()?,
-    };
-    Ok(Service::builder("worker", config)
-        .handle(worker)
-        .spawn()
-        .await?)
+/// Starts the service `worker`, for a benchmark that runs no [`Calling`] saga.
+pub async fn spawn_worker(config: Config) -> Result<Service> {
+    spawn_calling_worker(config, "").await
 }
 
-/// Runs sagas of three steps within the worker, and returns how many a second.
-pub async fn quick(worker: &Service, count: usize, id: impl Fn(usize) -> String) -> Result<u64> {
+pub async fn spawn_calling_worker(config: Config, participant_url: &str) -> Result<Service> {
+    let worker = Worker {
+        participant_url: participant_url.into(),
+        http: http::builder().build()?,
+    };
+    let builder = Service::builder("worker", config).handle(worker);
+    Ok(builder.spawn().await?)
+}
+
+/// Runs `count` [`Quick`] sagas, and returns how many settled per second.
+pub async fn run_quick_sagas(
+    worker: &Service,
+    count: usize,
+    id_of: impl Fn(usize) -> String,
+) -> Result<u64> {
     rate(count, CALLERS, async |number| {
-        Ok(worker
-            .start::<Quick>(&id(number), &Job(number))
-            .await?
-            .settled()
-            .await?)
+        let saga = worker.start::<Quick>(&id_of(number), &Job(number)).await?;
+        Ok(saga.settled().await?)
     })
     .await
+}
+
+/// Waits until the [`Count`] under a key has reached `goal`. It checks often, since it is timed.
+pub async fn wait_for_count(service: &Service, key: &str, goal: usize) -> Result<()> {
+    loop {
+        if let Some(count) = service.get::<Count>(key).await?
+            && count.value.0 >= goal
+        {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
 }
 
 #[pavane::handlers]
@@ -83,24 +121,15 @@ impl Worker {
 
     #[step(Waiting::Take, compensate = none)]
     fn hold(&self, job: &Job, cx: &mut Context) -> Deferred<Taken> {
-        cx.schedule(
-            &job.0.to_string(),
-            Duration::from_secs(86_400),
-            &Alarm(job.0),
-        );
+        let day = Duration::from_secs(86_400);
+        cx.schedule(&job.0.to_string(), day, &Alarm(job.0));
         wait()
     }
 
     #[step(Calling::Call, compensate = none)]
     async fn call(&self, job: &Job) -> Outcome<Taken> {
-        Ok(self
-            .http
-            .post(&self.participant)
-            .json(job)
-            .send()
-            .await?
-            .json()
-            .await?)
+        let request = self.http.post(&self.participant_url).json(job);
+        Ok(request.send().await?.json().await?)
     }
 
     #[on(timer)]
@@ -113,6 +142,7 @@ impl Worker {
     }
 }
 
+/// Counts `Sold` events in a handler: by key, and in total under the key `all`.
 pub struct Tally;
 
 #[pavane::handlers]
@@ -123,12 +153,13 @@ impl Tally {
         sold: &Sold,
         #[keys(["all".into(), (sold.0 % KEYS).to_string()])] counts: &mut Many<Count>,
     ) {
-        counts
-            .iter_mut()
-            .for_each(|count| count.or_default().0 += 1);
+        for count in counts.iter_mut() {
+            count.or_default().0 += 1;
+        }
     }
 }
 
+/// Counts `Sold` events by key in a view.
 pub struct Sales;
 
 #[pavane::view("sales")]

@@ -1,0 +1,92 @@
+//! A verdict is told only once it is in the journal, and reaches a step that was down.
+
+use super::*;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_abort_is_not_told_before_it_is_journalled_and_the_call_that_waited_is_never_made()
+-> Result<()> {
+    let mut system = System::on_sqlite();
+    let (service, card) = spawn_card(system.config()).await;
+    system.nats[0].kill();
+    service.start::<Sale>("s", &Asked).await?;
+    assert!(matches!(
+        service.cancel::<Sale>("s", "no").await,
+        Err(Error::Broker(_))
+    ));
+    assert!(matches!(
+        service.status::<Sale>("s").await?,
+        Some(Status::Running)
+    ));
+
+    system.nats[0].restart()?;
+    assert_eq!(
+        eventually("it answers", async || service
+            .cancel::<Sale>("s", "no")
+            .await
+            .ok())
+        .await,
+        Cancellation::Aborted
+    );
+    assert!(matches!(
+        service.status::<Sale>("s").await?,
+        Some(Status::Decided(Verdict::Aborted(_)))
+    ));
+
+    // Outside calls begin in order. So once a later saga has been charged, the first one's call
+    // would have been made too.
+    service.start::<Sale>("later", &Asked).await?;
+    wait_until("the second is charged", async || {
+        card.charges.load(Ordering::SeqCst) > 0
+    })
+    .await;
+
+    service.stop().await?;
+    assert_eq!(card.charges.load(Ordering::SeqCst), 1);
+    assert_eq!(card.refunds.load(Ordering::SeqCst), 0);
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_step_that_was_down_while_the_verdict_left_the_stream_is_undone() -> Result<()> {
+    let system = System::on_sqlite();
+    let mut config = system.config();
+    config.outbox_retention = Duration::from_secs(2);
+    config.stream_retention = Duration::from_secs(3);
+    let stock = async || {
+        Service::builder("stock", config.clone())
+            .handle(Stock)
+            .spawn()
+            .await
+    };
+    let (owner, _) = spawn_card(config.clone()).await;
+    let first = stock().await?;
+    owner.start::<Sale>("s", &Asked).await?;
+    eventually("it is held", async || balance(&first, "held").await).await;
+
+    stop_and_close(first).await;
+
+    assert_eq!(
+        owner.cancel::<Sale>("s", "no").await?,
+        Cancellation::Aborted
+    );
+
+    let jetstream = system.jetstream().await;
+    let stream = jetstream.get_stream("pavane-events").await?;
+    let has_verdict = async || {
+        stream
+            .get_last_raw_message_by_subject("pavane.event.card.pavane.saga.sale.aborted")
+            .await
+            .is_ok()
+    };
+    wait_until("the verdict is published", async || has_verdict().await).await;
+    wait_until("the verdict has expired", async || !has_verdict().await).await;
+
+    let second = stock().await?;
+    eventually("it is released", async || {
+        balance(&second, "held").await.filter(|&held| held == 0)
+    })
+    .await;
+
+    tokio::try_join!(owner.stop(), second.stop())?;
+    Ok(())
+}
