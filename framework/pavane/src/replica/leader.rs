@@ -5,8 +5,11 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
 
+use crate::handles::relay_health::RelayHealth;
 use crate::shared::Shared;
-use crate::tasks::{audit, overtake, relay, scheduler, views};
+use crate::tasks::journal::{JournalOpener, Recovery};
+use crate::tasks::relay::{Announcer, Forwarder, Relay};
+use crate::tasks::{audit, overtake, scheduler, views};
 
 /// Runs the leader's tasks for one term. The election drops this future when the lease is lost.
 pub(crate) async fn lead(shared: Arc<Shared>) {
@@ -17,7 +20,7 @@ pub(crate) async fn lead(shared: Arc<Shared>) {
     );
     // The relay is what verifies the store, so it cannot wait for that as the other duties do.
     tokio::select! { biased;
-        () = relay::run(&shared) => {}
+        () = relay(&shared).run() => {}
         () = run_while_verified(&shared) => {}
     }
 }
@@ -50,4 +53,48 @@ async fn run_duties(shared: &Arc<Shared>) {
         all_views,
         overtake::run(shared),
     );
+}
+
+fn relay(shared: &Shared) -> Relay {
+    let forwarder = Forwarder {
+        database: shared.database.clone(),
+        handover: shared.handover.clone(),
+        marks: shared.sent_marks.clone(),
+        publisher: shared.publisher.clone(),
+        announcer: Announcer {
+            membership: shared.membership.clone(),
+            durability: shared.durability.clone(),
+            peers: shared.peers.clone(),
+        },
+    };
+    Relay {
+        is_passive: shared.service.is_passive,
+        bus: shared.bus.clone(),
+        database: shared.database.clone(),
+        heartbeat: shared.heartbeat.clone(),
+        marks: shared.sent_marks.clone(),
+        opener: journal_opener(shared),
+        forwarder,
+        supervisor: RelayHealth::new(shared.lifecycle.clone()).relay_supervisor(),
+    }
+}
+
+fn journal_opener(shared: &Shared) -> JournalOpener {
+    let recovery = Recovery {
+        service: shared.service.clone(),
+        bus: shared.bus.clone(),
+        database: shared.database.clone(),
+        lifecycle: shared.lifecycle.clone(),
+        random: shared.random.clone(),
+        heartbeat: shared.heartbeat.clone(),
+        publisher: shared.publisher.clone(),
+    };
+    JournalOpener {
+        service: shared.service.clone(),
+        bus: shared.bus.clone(),
+        database: shared.database.clone(),
+        membership: shared.membership.clone(),
+        marks: shared.sent_marks.clone(),
+        recovery,
+    }
 }

@@ -48,7 +48,7 @@ use crate::tasks::publisher::Publisher;
 use crate::turn::records::Records;
 use crate::{
     Config, Error, Foreign, Handlers, Sql, handler::plain, handles::consent, record,
-    replica::declare, replica::introduce, replica::leader, tasks::consumer as intake,
+    replica::declare, replica::introduce::Introduction, replica::leader, tasks::consumer as intake,
     tasks::election::clock, tasks::peers,
 };
 
@@ -448,7 +448,15 @@ async fn start(shared: &Arc<Shared>, set_up: &[&'static str]) -> Result<(), Erro
     shared
         .lifecycle
         .spawn(peers::listen(shared.clone(), shared.bus.listen().await?));
-    patiently(name, || introduce::introduce(shared)).await?;
+    let introduction = Introduction {
+        service: shared.service.clone(),
+        bus: shared.bus.clone(),
+        membership: shared.membership.clone(),
+        database: shared.database.clone(),
+        random: shared.random.clone(),
+        heartbeat: shared.heartbeat.clone(),
+    };
+    patiently(name, || introduction.run()).await?;
     let election = Election {
         lifecycle: shared.lifecycle.clone(),
         membership: shared.membership.clone(),

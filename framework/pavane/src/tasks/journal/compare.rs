@@ -1,261 +1,318 @@
-//! Compares the store with its journal, and brings whichever is behind up to the other.
+//! Decides whether a store is intact, behind its journal, or a stranger to it. It does no I/O.
 
-use pavane_protocol::Timestamp;
+use super::Identity;
+use super::dry_run::DryRun;
+use super::frame::Frame;
+use super::reader::{LastFrame, Span};
+use crate::bus::StreamState;
 
-use super::frame::{Entry, Frame};
-use super::succession::{self, Last, Relation};
-use super::{Identity, Journal, restore, survey};
-use crate::Error;
-use crate::ErrorKind;
-use crate::bus::{Start, StoredMessage, Stream, StreamState};
-use crate::handles::consent::Code;
-use crate::shared::Shared;
-use crate::store::WENT_BACK;
-use crate::tasks::election::Intent;
-use crate::turn::records::Records;
+/// What has been read from a store, and from a journal that is not empty.
+pub(super) struct Facts<'a> {
+    /// The store's identity. A store that has never run has none.
+    pub saved: Option<&'a Identity>,
+    pub journal: &'a StreamState,
+    pub last: &'a LastFrame,
+    /// The frame that the journal holds at the store's saved position.
+    pub at_position: Option<&'a Frame>,
+}
 
-async fn last_frame(shared: &Shared, state: &StreamState) -> Result<Option<Last>, Error> {
-    let read = |stored: StoredMessage| {
-        let frame = Frame::read(&stored.message().body)?;
-        Ok::<_, Error>(frame.map(|frame| Last {
-            sequence: stored.sequence,
-            time: stored.time,
-            frame,
-        }))
+/// How a store stands to its journal.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Comparison {
+    /// The store holds all that the journal does.
+    Intact {
+        /// The journal also holds all that it takes to rebuild the store.
+        can_rebuild: bool,
+    },
+    /// The journal goes on past the store's position. Only a dry run can tell whether the store
+    /// lacks any of that.
+    MayBeBehind { relation: Relation, span: Span },
+    /// The journal was last written by a store with another history, so this one cannot catch up.
+    Stranger,
+}
+
+/// Why a journal can go on past the position of a store that is no stranger to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Relation {
+    /// The last frame was written by this store, or by one whose history this store continues.
+    Own,
+    /// This store has never run.
+    Empty,
+    /// Another store has continued this store's history.
+    Replaced,
+}
+
+/// What is done about a store that may be behind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Remedy {
+    /// It lacks nothing. Only its position had not been saved yet.
+    NotNeeded,
+    /// It catches up with its own journal, which loses nothing, so nobody is asked.
+    CatchUp,
+    /// It catches up in full and takes another store's place, if a person agrees.
+    TakeOver,
+    /// It catches up as far as it can, if a person accepts the loss of the rest.
+    AcceptLoss,
+}
+
+pub(super) fn compare(facts: &Facts) -> Comparison {
+    let last = &facts.last.frame;
+    let Some(saved) = facts.saved else {
+        return facts.may_be_behind(Relation::Empty);
     };
-    if state.messages == 0 {
-        return Ok(None);
-    }
-    if let Some(stored) = shared.bus.get(&Stream::Journal, state.last).await?
-        && let Some(last) = read(stored)?
-    {
-        return Ok(Some(last));
-    }
-    // The journal ends in a hole.
-    let mut feed = shared
-        .bus
-        .read(&Stream::Journal, Start::Sequence(1), &[])
-        .await?;
-    let mut last = None;
-    while !feed.is_at_end() {
-        for stored in feed.next(true).await? {
-            last = read(stored)?.or(last);
+
+    if saved.is_or_continues(last.store) {
+        if last.count > saved.count {
+            return facts.may_be_behind(Relation::Own);
         }
+        let has_whole_tail = last.count == saved.count && facts.last.sequence == facts.journal.last;
+        return Comparison::Intact {
+            can_rebuild: has_whole_tail && facts.has_snapshot(),
+        };
     }
-    Ok(last)
-}
 
-async fn frame_at(shared: &Shared, sequence: u64) -> Result<Option<Frame>, Error> {
-    let stored = if sequence == 0 {
-        None
+    let is_continued = match &last.writer {
+        Some(writer) => writer.ancestors.contains(&saved.store),
+        // A frame of format 1 does not name its writer's ancestors.
+        None => facts.is_position_in_journal() && last.count > saved.count,
+    };
+    if is_continued {
+        facts.may_be_behind(Relation::Replaced)
     } else {
-        shared.bus.get(&Stream::Journal, sequence).await?
-    };
-    Ok(stored
-        .map(|stored| Frame::read(&stored.message().body))
-        .transpose()?
-        .flatten())
+        Comparison::Stranger
+    }
 }
 
-/// Returns a journal that can be appended to, once the store holds all that the journal does.
-pub(crate) async fn open(shared: &Shared) -> Result<Journal, Error> {
-    shared.bus.prepare(&Stream::Journal).await?;
-    let (saved, epoch, now) = {
-        let mut session = shared.database.store.session().await?;
-        let mut records = Records::new(session.begin().await?);
-        records.load(vec![Identity::key()]).await?;
-        (
-            records.get::<Identity>(&Identity::key())?,
-            records.epoch,
-            records.now,
-        )
-    };
-    if epoch == Some(WENT_BACK) {
-        shared.heartbeat.send(Intent::SetVerified(None)).await?;
-        return Err(Error::new(ErrorKind::StoreUnverified, "it has gone back"));
+pub(super) fn choose_remedy(relation: Relation, dry_run: &DryRun) -> Remedy {
+    if relation == Relation::Own && !dry_run.is_outdated {
+        Remedy::NotNeeded
+    } else if dry_run.obstacle().is_some() {
+        Remedy::AcceptLoss
+    } else if relation == Relation::Own {
+        Remedy::CatchUp
+    } else {
+        Remedy::TakeOver
     }
-    let is_empty = saved.is_none();
-    let identity = saved.unwrap_or_else(|| {
-        let mut identity = Identity {
-            owner: Identity::owner_of(shared),
-            is_whole: shared.service.config.journal,
+}
+
+/// Whether a stranger may take the journal back without asking a person.
+///
+/// A store that finds the journal empty takes the service over without knowing it. If that was the
+/// last writer and this replica was running all along, then this store is the right one.
+pub(super) fn may_take_back_unasked(last: &Frame, has_started: bool) -> bool {
+    has_started && last.writer.as_ref().is_some_and(|writer| !writer.is_chosen)
+}
+
+impl Facts<'_> {
+    /// Whether the journal still holds the store's newest snapshot, and has no hole.
+    pub fn has_snapshot(&self) -> bool {
+        let snapshot = self.saved.and_then(|saved| saved.snapshot);
+        snapshot.is_some_and(|snapshot| snapshot.is_intact(self.journal))
+    }
+
+    /// Whether the frame at the store's position is still the one that was written there.
+    fn is_position_in_journal(&self) -> bool {
+        let (Some(saved), Some(frame)) = (self.saved, self.at_position) else {
+            return false;
+        };
+        frame.count == saved.count && saved.is_or_continues(frame.store)
+    }
+
+    fn may_be_behind(&self, relation: Relation) -> Comparison {
+        let first = match self.saved {
+            Some(saved) if self.is_position_in_journal() => saved.sequence + 1,
+            _ => self.journal.first,
+        };
+        let span = Span {
+            first,
+            last: self.last.sequence,
+            after_count: Some(self.saved.map_or(0, |saved| saved.count)),
+        };
+        Comparison::MayBeBehind { relation, span }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pavane_protocol::Timestamp;
+    use uuid::Uuid;
+
+    use super::*;
+    use crate::tasks::journal::frame::{self, Entry};
+    use crate::tasks::journal::identity::SnapshotStart;
+
+    const OURS: Uuid = Uuid::from_u128(1);
+    const OTHER: Uuid = Uuid::from_u128(2);
+
+    /// A frame's stream sequence is its count plus this, so that a test notices a mix-up.
+    const OFFSET: u64 = 100;
+
+    fn frame(store: Uuid, ancestors: &[Uuid], count: u64) -> Frame {
+        let writer = Identity {
+            store,
+            ancestors: ancestors.to_vec(),
+            count: count - 1,
             ..Identity::default()
         };
-        identity.renew(shared, now, Vec::new());
-        identity
-    });
-    identity.check_owner(shared)?;
-    let state = shared.bus.state(&Stream::Journal).await?;
-    let mut comparison = Comparison {
-        shared,
-        identity,
-        is_empty,
-        state: &state,
-        now,
-        epoch,
-    };
-    let is_sound = match last_frame(shared, &state).await? {
-        Some(last) => comparison.run(&last).await?,
-        None => false,
-    };
-    let mut identity = comparison.identity;
-    let is_sound = is_sound && identity.is_whole == shared.service.config.journal;
-    identity.sequence = state.last;
-    identity.is_whole = shared.service.config.journal;
-    identity.snapshot = identity.snapshot.filter(|_| is_sound);
-
-    let mut journal = Journal {
-        identity,
-        epoch,
-        sent: Vec::new(),
-        snapshot: None,
-        has_grown: true,
-        no_snapshot_before: now,
-        bytes_to_check: 0,
-    };
-    shared.sent_marks.save_position(journal.position()).await?;
-    journal.make_room(shared, &state).await?;
-    if !is_sound {
-        if !is_empty {
-            tracing::warn!(service = %shared.service.name, "the journal cannot rebuild the store as it stands, so a snapshot is being taken");
-        }
-        journal.begin_snapshot(shared).await?;
-        // A new store's first snapshot is empty, so a recovery can start from nothing and go row by row.
-        let mut session = shared.database.store.session().await?;
-        while is_empty && journal.is_snapshotting() {
-            journal
-                .continue_snapshot(shared, &mut *session, None)
-                .await?;
-        }
-    } else if shared.database.verification.epoch() != epoch {
-        // After this, neither a store that was replaced nor an append that is still on its way can add to the journal.
-        journal.append(shared, &Entry::Ids(Vec::new())).await?;
-        shared.sent_marks.save_position(journal.position()).await?;
+        let bodies = frame::split(&writer, &Entry::Begin, 1 << 20);
+        Frame::read(&bodies[0]).unwrap().unwrap()
     }
-    Ok(journal)
-}
 
-struct Comparison<'a> {
-    shared: &'a Shared,
-    identity: Identity,
-    is_empty: bool,
-    state: &'a StreamState,
-    now: Timestamp,
-    /// The store's epoch when `identity` was read.
-    epoch: Option<i64>,
-}
+    struct Case {
+        saved: Option<Identity>,
+        journal: StreamState,
+        last: LastFrame,
+        at_position: Option<Frame>,
+    }
 
-impl Comparison<'_> {
-    /// Brings the store and its identity up to the last frame. Tells whether the journal could then rebuild the store.
-    async fn run(&mut self, last: &Last) -> Result<bool, Error> {
-        let (shared, state) = (self.shared, self.state);
-        let at_position = frame_at(shared, self.identity.sequence).await?;
-        let stands = at_position.is_some_and(|frame| {
-            frame.count == self.identity.count && self.identity.lineage().contains(&frame.store)
-        });
-        let saved = (!self.is_empty).then_some(&self.identity);
-        let relation = succession::relation(saved, &last.frame, stands);
-        let own = saved.map(|saved| (saved.store, saved.count));
-        let code = Code::new(
-            shared,
-            &(
-                own,
-                last.frame.store,
-                last.frame.count,
-                shared.database.store.location().address,
-            ),
-        );
-        let has_snapshot = self
-            .identity
-            .snapshot
-            .is_some_and(|(start, _)| start >= state.first)
-            && state.holes() == 0;
-
-        if relation == Relation::Unrelated {
-            self.take_back(last, code).await?;
-            return Ok(false);
+    impl Case {
+        /// Our store has saved its position at frame 5, and the journal ends in this frame.
+        fn ending_in(last: Frame) -> Self {
+            let time = Timestamp::default();
+            let sequence = OFFSET + last.count;
+            Self {
+                saved: Some(Identity {
+                    store: OURS,
+                    count: 5,
+                    sequence: OFFSET + 5,
+                    snapshot: Some(SnapshotStart {
+                        sequence: OFFSET + 1,
+                        time,
+                    }),
+                    ..Identity::default()
+                }),
+                journal: StreamState {
+                    first: OFFSET + 1,
+                    last: sequence,
+                    messages: last.count,
+                    ..StreamState::default()
+                },
+                at_position: Some(frame(OURS, &[], 5)),
+                last: LastFrame {
+                    sequence,
+                    time,
+                    frame: last,
+                },
+            }
         }
-        if relation == Relation::Own && last.frame.count <= self.identity.count {
-            return Ok(has_snapshot
-                && last.frame.count == self.identity.count
-                && last.sequence == state.last);
+
+        fn compare(&self) -> Comparison {
+            compare(&Facts {
+                saved: self.saved.as_ref(),
+                journal: &self.journal,
+                last: &self.last,
+                at_position: self.at_position.as_ref(),
+            })
         }
-        let from = if stands {
-            self.identity.sequence + 1
-        } else {
-            state.first
+    }
+
+    /// The journal has to be read from one frame up to frame 9.
+    fn behind(relation: Relation, first_frame: u64, after_count: u64) -> Comparison {
+        let span = Span {
+            first: OFFSET + first_frame,
+            last: OFFSET + 9,
+            after_count: Some(after_count),
         };
-        let survey = survey::survey(shared, &self.identity, from, last.sequence).await?;
-        // What was surveyed across a failover is true of neither database.
-        restore::check_epoch(
-            shared,
-            Some(
-                shared
-                    .database
-                    .store
-                    .session()
-                    .await?
-                    .load_unlocked(&[])
-                    .await?
-                    .epoch,
-            ),
-            self.epoch,
-        )?;
-        let mut is_sound = has_snapshot && survey.is_contiguous;
-        if survey.is_outdated || relation != Relation::Own {
-            shared.heartbeat.send(Intent::SetVerified(None)).await?;
-            let is_exact = survey.problem().is_none();
-            let redo_code = code.further().further();
-            if relation != Relation::Own || !is_exact {
-                let code = if is_exact { code } else { code.further() };
-                code.require(
-                    shared,
-                    &succession::account(shared, relation, last, Some(&survey)),
-                )?;
-            }
-            let stretch = (from, self.identity.count, last.sequence);
-            restore::restore(shared, &survey, stretch, self.epoch, redo_code).await?;
-            if relation != Relation::Own {
-                // A store that lacks part of the history must not pass for its continuation.
-                self.identity.renew(
-                    shared,
-                    self.now,
-                    if is_exact {
-                        last.frame.lineage()
-                    } else {
-                        Vec::new()
-                    },
-                );
-                self.identity.is_chosen = true;
-            }
-            // Without a snapshot to keep, the next one would trim away the rows that an older copy catches up from.
-            let own_snapshot = self.identity.snapshot.filter(|_| is_sound);
-            self.identity.snapshot = survey
-                .newest_snapshot
-                .map(|start| (start, self.now))
-                .or(own_snapshot);
-            is_sound = is_exact && self.identity.snapshot.is_some() && state.holes() == 0;
-        }
-        self.identity.has_sql |= survey.has_sql;
-        self.identity.count = last.frame.count;
-        Ok(is_sound)
+        Comparison::MayBeBehind { relation, span }
     }
 
-    /// Takes the journal over from a store with another history.
-    async fn take_back(&mut self, last: &Last, code: Code) -> Result<(), Error> {
-        let shared = self.shared;
-        if succession::may_take_back(shared, &last.frame) {
-            tracing::error!(service = %shared.service.name, "another store started while the journal was empty, and is being stopped: what it has done is not taken over");
-        } else {
-            shared.heartbeat.send(Intent::SetVerified(None)).await?;
-            code.require(
-                shared,
-                &succession::account(shared, Relation::Unrelated, last, None),
-            )?;
-        }
-        self.identity.is_chosen = true;
-        // The gap in the count keeps any recovery from running on from one history into the other.
-        self.identity.count = self.identity.count.max(last.frame.count) + 1;
-        Ok(())
+    const NEEDS_SNAPSHOT: Comparison = Comparison::Intact { can_rebuild: false };
+
+    #[test]
+    fn a_store_at_the_end_of_its_journal_is_intact() {
+        let case = Case::ending_in(frame(OURS, &[], 5));
+        assert_eq!(case.compare(), Comparison::Intact { can_rebuild: true });
+    }
+
+    #[test]
+    fn a_journal_that_has_lost_its_end_cannot_rebuild_the_store() {
+        let mut case = Case::ending_in(frame(OURS, &[], 3));
+        case.at_position = None;
+        assert_eq!(case.compare(), NEEDS_SNAPSHOT);
+    }
+
+    #[test]
+    fn a_journal_that_has_lost_its_snapshot_or_has_a_hole_cannot_rebuild_the_store() {
+        let mut case = Case::ending_in(frame(OURS, &[], 5));
+        case.journal.messages -= 1;
+        assert_eq!(case.compare(), NEEDS_SNAPSHOT);
+
+        case.journal.first += 1;
+        assert_eq!(case.journal.holes(), 0);
+        assert_eq!(case.compare(), NEEDS_SNAPSHOT);
+    }
+
+    #[test]
+    fn a_store_that_may_be_behind_is_checked_from_its_position() {
+        let case = Case::ending_in(frame(OURS, &[], 9));
+        assert_eq!(case.compare(), behind(Relation::Own, 6, 5));
+    }
+
+    #[test]
+    fn a_position_that_holds_another_frame_is_not_trusted() {
+        let mut case = Case::ending_in(frame(OURS, &[], 9));
+        case.at_position = Some(frame(OURS, &[], 7));
+        assert_eq!(case.compare(), behind(Relation::Own, 1, 5));
+    }
+
+    #[test]
+    fn an_empty_store_is_behind_the_whole_journal() {
+        let mut case = Case::ending_in(frame(OTHER, &[], 9));
+        case.saved = None;
+        assert_eq!(case.compare(), behind(Relation::Empty, 1, 0));
+    }
+
+    #[test]
+    fn an_ancestors_journal_is_the_stores_own() {
+        let mut case = Case::ending_in(frame(OTHER, &[], 9));
+        case.saved.as_mut().unwrap().ancestors = vec![OTHER];
+        assert_eq!(case.compare(), behind(Relation::Own, 6, 5));
+    }
+
+    #[test]
+    fn a_store_can_follow_only_a_writer_that_continued_its_history() {
+        let continued = Case::ending_in(frame(OTHER, &[OURS], 9));
+        assert_eq!(continued.compare(), behind(Relation::Replaced, 6, 5));
+
+        let unrelated = Case::ending_in(frame(OTHER, &[], 9));
+        assert_eq!(unrelated.compare(), Comparison::Stranger);
+    }
+
+    #[test]
+    fn a_writer_of_format_1_continued_the_history_if_the_position_is_still_there() {
+        let mut case = Case::ending_in(frame(OTHER, &[], 9));
+        case.last.frame.writer = None;
+        assert_eq!(case.compare(), behind(Relation::Replaced, 6, 5));
+
+        case.at_position = None;
+        assert_eq!(case.compare(), Comparison::Stranger);
+    }
+
+    #[test]
+    fn only_a_full_catch_up_with_its_own_journal_needs_no_person() {
+        let mut dry_run = DryRun::default();
+        assert_eq!(choose_remedy(Relation::Own, &dry_run), Remedy::NotNeeded);
+        assert_eq!(choose_remedy(Relation::Empty, &dry_run), Remedy::TakeOver);
+
+        dry_run.is_outdated = true;
+        assert_eq!(choose_remedy(Relation::Own, &dry_run), Remedy::CatchUp);
+        assert_eq!(
+            choose_remedy(Relation::Replaced, &dry_run),
+            Remedy::TakeOver
+        );
+
+        dry_run.has_gap = true;
+        assert_eq!(choose_remedy(Relation::Own, &dry_run), Remedy::AcceptLoss);
+        assert_eq!(choose_remedy(Relation::Empty, &dry_run), Remedy::AcceptLoss);
+    }
+
+    #[test]
+    fn only_a_running_store_takes_the_journal_back_from_one_that_nobody_chose() {
+        let mut last = frame(OTHER, &[], 9);
+        assert!(may_take_back_unasked(&last, true));
+        assert!(!may_take_back_unasked(&last, false));
+
+        last.writer.as_mut().unwrap().is_chosen = true;
+        assert!(!may_take_back_unasked(&last, true));
     }
 }

@@ -43,10 +43,10 @@ struct Unsaved {
 
 /// How far the journal has got.
 #[derive(Clone)]
-pub(crate) struct Position {
-    pub(super) identity: Identity,
+pub(super) struct Position {
+    pub identity: Identity,
     /// The store's epoch for which this holds.
-    pub(super) epoch: Option<i64>,
+    pub epoch: Option<i64>,
 }
 
 impl SentMarks {
@@ -66,7 +66,7 @@ impl SentMarks {
         self.publishing.lock().await
     }
 
-    pub fn add(&self, marks: Vec<SentMark>, position: Position) {
+    pub(super) fn add(&self, marks: Vec<SentMark>, position: Position) {
         let mut unsaved = self.unsaved.lock();
         unsaved.marks.extend(marks);
         unsaved.position = Some(position);
