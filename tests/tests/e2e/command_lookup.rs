@@ -146,14 +146,17 @@ async fn a_saga_that_is_older_than_the_stream_is_found_by_its_id_alone() {
         (extent.reaches_back_to > settled).then_some(())
     })
     .await;
+
     system.add(["tracker"]).await;
     let services = system.url("tracker", "/api/services");
     http::until(&services, |services| services[0]["name"] == "desk").await;
+
     settle::<Rental>(&desk, "shared").await;
     until_listed(&system, "sagas", 1).await;
 
     let shown = pavane(&system, &["sagas", "show", "old"], 0);
     assert!(shown.starts_with("sale old: completed"), "{shown}");
+
     let refusal = pavane(&system, &["sagas", "show", "shared"], 1);
     assert!(refusal.contains("rental, sale"), "{refusal}");
 

@@ -17,10 +17,8 @@ async fn with_thousands_in_flight_no_kill_loses_or_doubles_anything() {
     shop.nats[0].kill();
     let load = Load::start(&shop, usize::MAX, 32, 0.0);
     load.advance(2000).await;
-    assert_eq!(
-        http::get(&shop.url("orders", "/healthz")).await.body["orders"]["connected"],
-        false
-    );
+    let reply = http::get(&shop.url("orders", "/healthz")).await;
+    assert_eq!(reply.body["orders"]["connected"], false);
 
     shop.nats[0].restart().unwrap();
     for index in 0..4 {

@@ -254,10 +254,8 @@ async fn deploy_under_load(owner_is: OwnerIs) -> Result<()> {
         } else {
             assert_eq!(sum, accepted_sum, "in {name}, after {placed} orders");
         }
-        assert!(
-            service.parked(1).await?.is_empty(),
-            "{name} has parked work"
-        );
+        let parked = service.parked(1).await?;
+        assert!(parked.is_empty(), "{name} has parked work");
         service.stop().await?;
     }
     Ok(())

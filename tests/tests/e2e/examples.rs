@@ -69,12 +69,14 @@ async fn place_twice_and_check(shop: &System, id: &str, order: &Value, reason: O
         assert_eq!(body["reason"], json!(reason));
         assert_eq!(body["status"] == "confirmed", reason.is_none());
 
+        let reply = get(&shop.url("inventory", "/products/tea")).await;
         assert_eq!(
-            get(&shop.url("inventory", "/products/tea")).await.body,
+            reply.body,
             json!({ "price_cents": 100, "available": 7, "held": 0, "sold": 3 })
         );
+        let reply = get(&shop.url("payments", "/accounts/acme")).await;
         assert_eq!(
-            get(&shop.url("payments", "/accounts/acme")).await.body,
+            reply.body,
             json!({ "available_cents": 400, "held_cents": 0, "spent_cents": 300 })
         );
     }
@@ -166,12 +168,9 @@ async fn a_malformed_request_gets_a_4xx_that_names_the_cause() {
         );
     }
     assert_eq!(get(&shop.url("orders", "/orders/1")).await.status, 404);
-    assert_eq!(
-        get(&shop.url("tracker", "/api/sagas?limit=1001"))
-            .await
-            .status,
-        400
-    );
+
+    let reply = get(&shop.url("tracker", "/api/sagas?limit=1001")).await;
+    assert_eq!(reply.status, 400);
 
     let with_byte_order_mark = client()
         .put(shop.url("orders", "/orders/1?wait=60"))
@@ -204,12 +203,8 @@ async fn a_customer_is_written_only_at_the_version_read_and_found_by_email() {
         412
     );
 
-    assert_eq!(
-        get(&shop.url("customers", "/customers?email=old@example.com"))
-            .await
-            .body["customers"],
-        json!([])
-    );
+    let reply = get(&shop.url("customers", "/customers?email=old@example.com")).await;
+    assert_eq!(reply.body["customers"], json!([]));
     http::until(
         &shop.url("customers", "/customers?email=new@example.com"),
         |found| found["customers"][0]["id"] == "acme",
@@ -262,10 +257,8 @@ async fn every_card_leaves_bookings_and_money_in_agreement() {
     futures_util::future::join_all((0..trips.len()).map(book_and_check)).await;
 
     for (supplier, left) in [("hotel", 17), ("car", 20), ("flight", 14)] {
-        assert_eq!(
-            get(&url(&format!("/capacity/{supplier}"))).await.body["available"],
-            left
-        );
+        let reply = get(&url(&format!("/capacity/{supplier}"))).await;
+        assert_eq!(reply.body["available"], left);
     }
 }
 

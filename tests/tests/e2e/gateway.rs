@@ -163,15 +163,13 @@ async fn python_participants_commit_and_compensate_through_a_kill_of_the_gateway
     assert_eq!(put(&uri(0), request(1)).await.status, 409);
     assert_eq!(send(client().delete(uri(0))).await.status, 409);
     assert_eq!(http::get(&uri(99)).await.status, 404);
-    assert_eq!(
-        put(&(uri(2) + "/guests/mailer"), json!({})).await.body["result"],
-        "duplicate"
-    );
+
+    let reply = put(&(uri(2) + "/guests/mailer"), json!({})).await;
+    assert_eq!(reply.body["result"], "duplicate");
     assert_eq!(send(client().delete(uri(99))).await.status, 404);
-    assert_eq!(
-        put(&(uri(99) + "/guests/mailer"), json!({})).await.status,
-        404
-    );
+
+    let reply = put(&(uri(99) + "/guests/mailer"), json!({})).await;
+    assert_eq!(reply.status, 404);
 }
 
 #[test]

@@ -75,9 +75,8 @@ async fn refusal(config: Config) -> String {
 
 /// The settings of a server whose clients all belong to one account with these limits.
 fn account(limits: &str) -> String {
-    format!(
-        "accounts {{ APP {{ jetstream {{ {limits} }}, users: [{{ user: app, password: app }}] }} }}\nno_auth_user: app"
-    )
+    let users = "[{ user: app, password: app }]";
+    format!("accounts {{ APP {{ jetstream {{ {limits} }}, users: {users} }} }}\nno_auth_user: app")
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -126,18 +125,16 @@ async fn a_limit_on_consumers_stops_the_start_with_its_remedy() -> Result<()> {
     let operator = system.operator().await;
     operator.prepare().await?;
     let _only_one = operator.read(ReadFrom::Beginning, &["deposited"]).await?;
-    assert!(
-        refusal(system.config())
-            .await
-            .contains("two consumers for each service")
-    );
+    let said = refusal(system.config()).await;
+    assert!(said.contains("two consumers for each service"));
     Ok(())
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_service_runs_within_the_limits_of_a_small_account() -> Result<()> {
     let mut system = System::on_sqlite();
-    let limits = "max_bytes_required: true, max_file: 3MB, max_mem: 0, max_streams: 2, max_consumers: 3, max_ack_pending: 10";
+    let limits = "max_bytes_required: true, max_file: 3MB, max_mem: 0, \
+         max_streams: 2, max_consumers: 3, max_ack_pending: 10";
     system.nats = vec![start_server(&system, "hosted", &account(limits))];
     let mut config = system.config();
     config.stream_max_bytes = Some(1 << 20);
@@ -179,7 +176,8 @@ impl Provider {
         let operator = jwt(&self.key, &self.key, json!({ "type": "operator" }), None);
         let accounts = self.accounts.join(", ");
         format!(
-            "operator: {operator}\nsystem_account: {system}\nresolver: MEMORY\nresolver_preload {{ {accounts} }}"
+            "operator: {operator}\nsystem_account: {system}\nresolver: MEMORY\n\
+         resolver_preload {{ {accounts} }}"
         )
     }
 }

@@ -45,11 +45,8 @@ async fn an_empty_store_is_refused_and_a_code_that_is_left_behind_is_not_valid_l
     let system = System::on_sqlite();
     run_in(&system, "real").await;
     let mut stray = in_folder(&system, "stray");
-    assert!(
-        refusal(stray.clone())
-            .await
-            .contains("is empty, but another store has run under that name")
-    );
+    let said = refusal(stray.clone()).await;
+    assert!(said.contains("is empty, but another store has run under that name"));
 
     stray.resume = bank::spawn(stray.clone())
         .await
@@ -105,12 +102,8 @@ async fn a_chosen_store_outlasts_the_replicas_of_the_one_that_it_replaced() {
         })
         .await;
     }
-    assert_eq!(
-        http::get(&account).await.status,
-        200,
-        "{}",
-        system.log(chosen)
-    );
+    let reply = http::get(&account).await;
+    assert_eq!(reply.status, 200, "{}", system.log(chosen));
 }
 
 #[tokio::test]
@@ -151,22 +144,16 @@ async fn a_store_that_was_replaced_by_mistake_is_put_back_and_catches_up() -> Re
     let system = System::on_sqlite();
     run_in(&system, "real").await;
     take_over_in(&system, "mistake").await;
-    assert!(
-        refusal(in_folder(&system, "real"))
-            .await
-            .contains("has been replaced by another")
-    );
+    let said = refusal(in_folder(&system, "real")).await;
+    assert!(said.contains("has been replaced by another"));
 
     let real = spawn_with_resume_code(in_folder(&system, "real"), bank::spawn).await?;
     assert_eq!(balance(&real, "real").await, Some(1));
     assert_eq!(balance(&real, "mistake").await, Some(1));
 
     stop_and_close(real).await;
-    assert!(
-        refusal(in_folder(&system, "mistake"))
-            .await
-            .contains("has been replaced by another")
-    );
+    let said = refusal(in_folder(&system, "mistake")).await;
+    assert!(said.contains("has been replaced by another"));
     Ok(())
 }
 
@@ -176,11 +163,8 @@ async fn the_only_copy_comes_back_after_a_wipe_and_a_start_in_the_wrong_folder()
     run_in(&system, "real").await;
     system.wipe_nats();
     run_in(&system, "mistake").await;
-    assert!(
-        refusal(in_folder(&system, "real"))
-            .await
-            .contains("does not share its history")
-    );
+    let said = refusal(in_folder(&system, "real")).await;
+    assert!(said.contains("does not share its history"));
 
     let real = spawn_with_resume_code(in_folder(&system, "real"), bank::spawn).await?;
     set_balance(&real, "later", Some(1)).await?;
@@ -248,11 +232,8 @@ async fn a_store_whose_unpublished_commit_was_overtaken_is_refused() -> Result<(
     set_balance(&service, "real", Some(3)).await?;
     stop_and_close(service).await;
     copy_folder(&fork, &store);
-    assert!(
-        refusal(config)
-            .await
-            .contains("unpublished commits that another copy of it has overtaken")
-    );
+    let said = refusal(config).await;
+    assert!(said.contains("unpublished commits that another copy of it has overtaken"));
     Ok(())
 }
 
@@ -391,11 +372,8 @@ async fn a_rebuild_lists_the_changes_whose_sql_the_build_no_longer_has() -> Resu
 
     stop_and_close(service).await;
     system.sql("DROP SCHEMA bank CASCADE");
-    assert!(
-        refusal(system.config())
-            .await
-            .contains("this build lacks their SQL: on:deposited")
-    );
+    let said = refusal(system.config()).await;
+    assert!(said.contains("this build lacks their SQL: on:deposited"));
     Ok(())
 }
 

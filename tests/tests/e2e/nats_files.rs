@@ -60,10 +60,8 @@ async fn any_password_is_taken_as_it_is_and_an_empty_one_is_refused() {
     assert!(log_in("orders", "a").await.is_err());
 
     let mut command = start_script("nats/secured.conf", folder.path(), port);
-    assert!(
-        printed(command.env("ORDERS_PASSWORD", "").output().unwrap(), 1)
-            .contains("ORDERS_PASSWORD")
-    );
+    let output = printed(command.env("ORDERS_PASSWORD", "").output().unwrap(), 1);
+    assert!(output.contains("ORDERS_PASSWORD"));
 }
 
 #[test]

@@ -41,9 +41,10 @@ async fn transaction_mode_works_or_is_refused_by_name_and_leaves_no_setting_behi
     if PgBouncer::keeps_prepared_statements() {
         bank::deposit(&started?).await;
     } else {
-        assert!(
-            matches!(started, Err(Error::Config(text)) if text.contains("pooler in transaction mode"))
-        );
+        let Err(Error::Config(refusal)) = started else {
+            panic!("it was not refused: {started:?}");
+        };
+        assert!(refusal.contains("pooler in transaction mode"), "{refusal}");
     }
     let mut other_client = system.postgres().program("psql");
     let path = other_client

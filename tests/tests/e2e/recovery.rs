@@ -151,11 +151,8 @@ async fn a_sqlite_store_is_deleted_and_the_one_that_it_replaced_is_fenced() {
         );
         process.log_tail()
     };
-    assert!(
-        refusal(&shop, "second")
-            .await
-            .contains("already running on another store")
-    );
+    let said = refusal(&shop, "second").await;
+    assert!(said.contains("already running on another store"));
 
     shop.kill(INVENTORY);
     std::fs::create_dir(shop.folder().join("third")).unwrap();
@@ -164,11 +161,8 @@ async fn a_sqlite_store_is_deleted_and_the_one_that_it_replaced_is_fenced() {
         shop.folder().join("third/inventory"),
     )
     .unwrap();
-    assert!(
-        refusal(&shop, "third")
-            .await
-            .contains("has been replaced by another")
-    );
+    let said = refusal(&shop, "third").await;
+    assert!(said.contains("has been replaced by another"));
 }
 
 /// Calls `change` with the folder of the store, and a folder for a backup of it.

@@ -64,7 +64,8 @@ async fn wait_for_deposits(service: &Service, total: i64) {
 fn denying(kind: &str, subject: &str) -> String {
     let permissions = format!("{{ {kind}: {{ deny: [{subject:?}] }} }}");
     format!(
-        "authorization {{ users: [{{ user: app, password: app, permissions: {permissions} }}] }}\nno_auth_user: app"
+        "authorization {{ users: [{{ user: app, password: app, permissions: {permissions} }}] }}\n\
+         no_auth_user: app"
     )
 }
 

@@ -48,8 +48,9 @@ fn a_server_without_jetstream_or_too_old_gets_one_clear_line() {
     let url = format!("nats://{}", old.local_addr().unwrap());
     std::thread::spawn(move || {
         let (mut socket, _) = old.accept().unwrap();
+        let info = r#"{"version":"2.9.10","jetstream":true,"headers":true,"max_payload":1024}"#;
         socket
-            .write_all(b"INFO {\"version\":\"2.9.10\",\"jetstream\":true,\"headers\":true,\"max_payload\":1024}\r\n")
+            .write_all(format!("INFO {info}\r\n").as_bytes())
             .unwrap();
         let reader = BufReader::new(socket.try_clone().unwrap());
         for line in reader.lines().map_while(Result::ok) {
@@ -195,10 +196,8 @@ async fn with_least_privilege_the_shop_works_and_no_service_can_pose_as_another(
         shop.set_variable("PAVANE_CREATE_STREAMS", creates_streams);
     };
     log_in(&mut shop, "orders", "off");
-    assert!(
-        printed(shop.command("orders", 0, 0).output().unwrap(), 1)
-            .contains("the stream pavane-events does not exist")
-    );
+    let output = printed(shop.command("orders", 0, 0).output().unwrap(), 1);
+    assert!(output.contains("the stream pavane-events does not exist"));
 
     log_in(&mut shop, "admin", "on");
     printed(shop.pavane(&[&["streams"], &users[1..8]].concat()), 0);

@@ -26,12 +26,9 @@ async fn traced_service(system: &System, variables: &[(&str, &str)]) -> Process 
         .envs(variables.iter().copied());
     let process = Process::start(&mut command, &system.folder().join("payments.log")).unwrap();
     http::until(&format!("http://127.0.0.1:{port}/healthz"), |_| true).await;
-    assert_eq!(
-        http::get(&format!("http://127.0.0.1:{port}/accounts/nobody"))
-            .await
-            .status,
-        404
-    );
+
+    let reply = http::get(&format!("http://127.0.0.1:{port}/accounts/nobody")).await;
+    assert_eq!(reply.status, 404);
     process
 }
 

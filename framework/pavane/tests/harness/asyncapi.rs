@@ -24,19 +24,21 @@ fn each_event_has_its_own_channel_even_if_nobody_reads_it() {
         .handle(Reader)
         .emits::<Unread>();
     let document = pavane::asyncapi("A", "1", &[service]);
-    let operations = document["operations"].as_object().unwrap().values();
-    let found = operations.map(|operation| {
+
+    let mut found = Vec::new();
+    for operation in document["operations"].as_object().unwrap().values() {
+        let reference = operation["channel"]["$ref"].as_str().unwrap();
         let channel = document
-            .pointer(&operation["channel"]["$ref"].as_str().unwrap()[1..])
+            .pointer(reference.strip_prefix('#').unwrap())
             .unwrap();
-        json!([operation["action"], channel["address"]])
-    });
+        found.push(json!([operation["action"], channel["address"]]));
+    }
     let expected = [
         ["receive", "pavane.event.a.b_c"],
         ["receive", "pavane.event.a_b.c"],
         ["send", "pavane.event.a.unread"],
     ];
-    assert_eq!(json!(Vec::from_iter(found)), json!(expected));
+    assert_eq!(json!(found), json!(expected));
 }
 
 #[test]

@@ -1,6 +1,5 @@
-//! Events, entities and plans that change, and events from elsewhere.
+//! Events, entities and plans that change from one build to the next.
 
-use pavane::{Foreign, Identity, ReadFrom};
 use serde_json::{Value, json};
 
 use crate::events;
@@ -28,9 +27,9 @@ struct Old;
 #[pavane::handlers]
 impl Old {
     #[on(attempts = 1)]
-    fn add(&self, it: &OldPrice, #[key("sum")] sum: &mut One<Count>, cx: &mut Context) {
-        sum.or_default().0 += it.price * 100;
-        cx.schedule(&it.price.to_string(), DAY, it);
+    fn add(&self, priced: &OldPrice, #[key("sum")] sum: &mut One<Count>, cx: &mut Context) {
+        sum.or_default().0 += priced.price * 100;
+        cx.schedule(&priced.price.to_string(), DAY, priced);
     }
 
     #[on(timer)]
@@ -42,13 +41,13 @@ struct New;
 #[pavane::handlers]
 impl New {
     #[on]
-    fn renamed(&self, it: &Price, #[key("sum")] sum: &mut One<Count>) {
-        sum.or_default().0 += it.cents;
+    fn renamed(&self, priced: &Price, #[key("sum")] sum: &mut One<Count>) {
+        sum.or_default().0 += priced.cents;
     }
 
     #[on(timer)]
-    fn later(&self, it: &Price, #[key("timed")] sum: &mut One<Count>) {
-        sum.or_default().0 += it.cents;
+    fn later(&self, priced: &Price, #[key("timed")] sum: &mut One<Count>) {
+        sum.or_default().0 += priced.cents;
     }
 }
 
@@ -61,75 +60,80 @@ async fn a_newer_event_is_put_off_and_an_older_one_upcast_from_the_stream_or_a_t
     source.emit(&OldPrice { price: 1 }).await?;
     source.emit(&Price { cents: 20 }).await?;
     test.advance(5 * MINUTE).await;
-    assert_eq!(
-        (count(&old, "sum").await, old.parked(9).await?.len()),
-        (100, 0)
-    );
+    assert_eq!(count(&old, "sum").await, 100);
+    assert_eq!(old.parked(9).await?.len(), 0);
 
     let new = test.service("reader", |service| service.handle(New)).await;
     source.emit(&OldPrice { price: 3 }).await?;
     test.advance(2 * DAY).await;
     test.redeliver_all().await;
-    assert_eq!(
-        (count(&new, "sum").await, count(&new, "timed").await),
-        (420, 100)
-    );
+    assert_eq!(count(&new, "sum").await, 420);
+    assert_eq!(count(&new, "timed").await, 100);
+    Ok(())
+}
+
+/// A user as the old build knows it.
+#[derive(Default, Entity, Serialize, Deserialize)]
+#[entity("user")]
+struct OldUser {
+    visits: u32,
+}
+
+fn visit_in_old_build(user: &mut One<OldUser>, _: &mut Context) -> Result<()> {
+    user.or_default().visits = 1;
     Ok(())
 }
 
 #[tokio::test]
-async fn an_old_build_writes_no_entity_back_with_fields_lost() -> Result<()> {
-    #[derive(Default, Entity, Serialize, Deserialize)]
-    #[entity("user")]
-    struct Before {
-        visits: u32,
-    }
+async fn an_old_build_keeps_the_fields_of_an_entity_that_it_does_not_know() -> Result<()> {
     #[derive(Debug, Default, PartialEq, Entity, Serialize, Deserialize)]
     #[entity("user")]
-    struct Wider {
+    struct WiderUser {
         visits: u32,
         credit: u64,
     }
-    #[derive(Default, Entity, Serialize, Deserialize)]
-    #[entity("user", version = 2)]
-    struct Newer {}
 
     let test = Harness::new();
     let service = test.service("users", |service| service).await;
-    let visit = |user: &mut One<Before>, _: &mut Context| {
-        Ok(std::mem::replace(&mut user.or_default().visits, 1))
+    let create = |user: &mut One<WiderUser>, _: &mut Context| {
+        user.set(WiderUser {
+            visits: 0,
+            credit: u64::MAX,
+        });
+        Ok(())
     };
-    service
-        .update("wider", |user: &mut One<Wider>, _| {
-            Ok(user
-                .replace(Wider {
-                    visits: 0,
-                    credit: u64::MAX,
-                })
-                .is_some())
-        })
-        .await?;
-    service.update("wider", visit).await?;
-    assert_eq!(
-        service.get("wider").await?.map(|user| user.value),
-        Some(Wider {
-            visits: 1,
-            credit: u64::MAX
-        })
-    );
-    service
-        .update("newer", |user: &mut One<Newer>, _| {
-            Ok(user.replace(Newer {}).is_some())
-        })
-        .await?;
-    assert!(
-        service
-            .update("newer", visit)
-            .await
-            .unwrap_err()
-            .to_string()
-            .contains("is of version 2")
-    );
+    service.update("wider", create).await?;
+
+    service.update("wider", visit_in_old_build).await?;
+
+    let user = service.get::<WiderUser>("wider").await?.unwrap();
+    let expected = WiderUser {
+        visits: 1,
+        credit: u64::MAX,
+    };
+    assert_eq!(user.value, expected);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_old_build_refuses_to_change_an_entity_of_a_newer_version() -> Result<()> {
+    #[derive(Default, Entity, Serialize, Deserialize)]
+    #[entity("user", version = 2)]
+    struct NewerUser {}
+
+    let test = Harness::new();
+    let service = test.service("users", |service| service).await;
+    let create = |user: &mut One<NewerUser>, _: &mut Context| {
+        user.set(NewerUser {});
+        Ok(())
+    };
+    service.update("newer", create).await?;
+
+    let refusal = service
+        .update("newer", visit_in_old_build)
+        .await
+        .unwrap_err();
+    assert!(refusal.to_string().contains("is of version 2"));
     Ok(())
 }
 
@@ -168,7 +172,7 @@ impl NewInventory {
 #[tokio::test]
 async fn a_step_is_added_and_one_retired_with_sagas_in_flight_and_the_owner_deployed_first()
 -> Result<()> {
-    let (shop, payments) = Shop::open().await;
+    let (shop, payments) = Shop::open_with_payments().await;
     shop.orders
         .start::<Checkout>("old", &order("wait"))
         .deadline(DAY)
@@ -189,93 +193,13 @@ async fn a_step_is_added_and_one_retired_with_sagas_in_flight_and_the_owner_depl
         .await?;
     assert!(shop.test.settled::<Reviewing>("old").await.is_committed());
 
-    // Its consumer did not have the new filter when the review was published.
+    // The consumer of `inventory` did not have the new filter when the review was published.
     shop.test
         .service("inventory", |service| service.handle(NewInventory))
         .await;
     tokio::time::sleep(MINUTE).await;
     assert!(shop.test.settled::<Reviewing>("new").await.is_committed());
-    assert_eq!(
-        (
-            shop.test.events::<Reviewed>().len(),
-            shop.test.events::<Paid>().len()
-        ),
-        (1, 1)
-    );
-    Ok(())
-}
-
-#[derive(Event, Serialize, Deserialize)]
-#[event("carts.submitted")]
-struct Cart {
-    id: String,
-}
-
-#[derive(Event, Serialize, Deserialize)]
-#[event("bank.settled")]
-struct Settlement {
-    token: pavane::Token,
-}
-
-struct Edge;
-
-#[pavane::handlers]
-impl Edge {
-    #[on]
-    fn cart(&self, cart: &Cart, cx: &mut Context) {
-        cx.start::<Checkout>(&cart.id, &order("wait"));
-    }
-
-    #[on]
-    fn settled(&self, it: &Settlement, cx: &mut Context) {
-        cx.finish(Checkout::Charge, it.token, Ok(Paid::default()));
-    }
-}
-
-#[tokio::test]
-async fn a_foreign_event_can_start_a_saga_and_finish_a_step() -> Result<()> {
-    let test = Harness::new();
-    let service = test.service("all", |service| {
-        let service = service
-            .handle(Orders(Notes::default()))
-            .handle(Inventory(Notes::default()))
-            .handle(Payments(Notes::default()));
-        let service = service.consume(Foreign::new::<Cart>(
-            "carts",
-            "carts.>",
-            Identity::Field("/id"),
-            ReadFrom::Beginning,
-        ));
-        service
-            .consume(Foreign::new::<Settlement>(
-                "bank",
-                "bank.*",
-                Identity::CloudEvent,
-                ReadFrom::Now,
-            ))
-            .handle(Edge)
-    });
-    let service = service.await;
-    for body in [
-        json!({ "id": "c" }),
-        json!({ "no": "id" }),
-        json!({ "id": "c" }),
-    ] {
-        test.publish_foreign("carts.new", &body).await;
-    }
-    let token = service.saga::<Checkout>("c").await?.unwrap().token();
-    test.publish_foreign(
-        "bank.done",
-        &json!({ "specversion": "1.0", "id": "1", "source": "bank", "type": "settled", "data": { "token": token } }),
-    )
-    .await;
-    assert!(test.settled::<Checkout>("c").await.is_committed());
-    assert_eq!(
-        (
-            count(&service, "held").await,
-            &service.parked(9).await?[0].events[0].body.0[..]
-        ),
-        (1, &br#"{"no":"id"}"#[..])
-    );
+    assert_eq!(shop.test.events::<Reviewed>().len(), 1);
+    assert_eq!(shop.test.events::<Paid>().len(), 1);
     Ok(())
 }

@@ -24,9 +24,9 @@ impl Mailbox {
     #[on]
     fn transfer(
         &self,
-        it: &Paid,
+        paid: &Paid,
         #[key("a")] from: &mut One<Count>,
-        #[key(&it.0)] to: &mut One<Count>,
+        #[key(&paid.0)] to: &mut One<Count>,
     ) {
         from.or_default().0 -= 1;
         to.or_default().0 += 1;
@@ -50,29 +50,32 @@ async fn a_repeated_request_gets_the_first_answer_again() -> Result<()> {
         answers.push((updated.answer, updated.is_repeat));
     }
     test.quiet().await;
-    assert_eq!(
-        (answers, test.events::<Ping>().len()),
-        (vec![(1, false), (2, false), (1, true)], 2)
-    );
+    assert_eq!(answers, vec![(1, false), (2, false), (1, true)]);
+    assert_eq!(test.events::<Ping>().len(), 2);
     Ok(())
 }
 
 #[tokio::test]
-async fn a_stale_or_blind_write_is_refused_and_versions_never_repeat() -> Result<()> {
+async fn a_write_with_a_stale_or_missing_version_is_refused_and_versions_never_repeat() -> Result<()>
+{
     let (test, service) = mailbox().await;
     let first = service.update("c", add).expecting(None).await?.version;
     assert_eq!(
         service.update("c", add).expecting(None).await.err(),
         Some(Error::Blind)
     );
+
     let second = service.update("c", add).expecting(first).await?.version;
     assert_eq!(
         service.update("c", add).expecting(first).await.err(),
         Some(Error::Stale { current: second })
     );
-    service
-        .update("c", |count: &mut One<Count>, _| Ok(count.take().is_some()))
-        .await?;
+
+    let delete = |count: &mut One<Count>, _: &mut Context| {
+        count.delete();
+        Ok(())
+    };
+    service.update("c", delete).await?;
     let third = service.update("c", add).await?.version;
     test.quiet().await;
     let emitted: Vec<Option<Version>> = test
@@ -81,7 +84,8 @@ async fn a_stale_or_blind_write_is_refused_and_versions_never_repeat() -> Result
         .filter_map(|event| event.emitter)
         .map(|emitter| Some(emitter.version))
         .collect();
-    assert!(first < second && second < third);
+    assert!(first < second);
+    assert!(second < third);
     assert_eq!(emitted, [first, second, third]);
     Ok(())
 }
@@ -101,11 +105,9 @@ async fn two_parameters_for_one_entity_park_instead_of_losing_a_write() -> Resul
     service.emit(&Paid("a".into())).await?;
     test.quiet().await;
     assert_eq!(count(&service, "a").await, 0);
-    assert!(
-        service.parked(1).await?[0]
-            .error
-            .contains("take both in one `Many`")
-    );
+
+    let parked = service.parked(1).await?;
+    assert!(parked[0].error.contains("take both in one `Many`"));
     Ok(())
 }
 
@@ -120,16 +122,10 @@ async fn partners_are_listed_by_their_own_entity_alone() -> Result<()> {
     ] {
         service.update(&partner(key, other), add).await?;
     }
-    assert_eq!(
-        Vec::from_iter(
-            service
-                .partners::<Count>("tea", None, 9)
-                .await?
-                .into_iter()
-                .map(|it| it.key)
-        ),
-        ["cup", "pot"]
-    );
+
+    let partners = service.partners::<Count>("tea", None, 9).await?;
+    let keys: Vec<_> = partners.into_iter().map(|partner| partner.key).collect();
+    assert_eq!(keys, ["cup", "pot"]);
     Ok(())
 }
 
@@ -142,7 +138,7 @@ struct OpenStore {
 }
 
 impl OpenStore {
-    /// The count "c" is 1250.
+    /// Starts the service, and sets the count "c" to 1250.
     async fn new() -> Result<Self> {
         let folder = tempfile::tempdir()?;
         let options = SqliteConnectOptions::new()
@@ -156,11 +152,11 @@ impl OpenStore {
                 service.pool(for_service.clone()).handle(Mailbox)
             })
             .await;
-        service
-            .update("c", |count: &mut One<Count>, _| {
-                Ok(count.replace(Count(1250)).is_some())
-            })
-            .await?;
+        let create = |count: &mut One<Count>, _: &mut Context| {
+            count.set(Count(1250));
+            Ok(())
+        };
+        service.update("c", create).await?;
         Ok(Self {
             test,
             service,
@@ -169,9 +165,10 @@ impl OpenStore {
         })
     }
 
+    /// Changes the stored bytes of that count, which begin with its version and the text `1250`.
     async fn edit(&self, change: impl FnOnce(&mut Vec<u8>)) -> Result<()> {
-        let select =
-            "SELECT key, value FROM pavane_record WHERE substr(value, 1, 8) = x'0100000031323530'";
+        let select = "SELECT key, value FROM pavane_record
+            WHERE substr(value, 1, 8) = x'0100000031323530'";
         let (key, mut value): (Vec<u8>, Vec<u8>) =
             sqlx::query_as(select).fetch_one(&self.pool).await?;
         change(&mut value);
@@ -197,13 +194,11 @@ async fn a_flipped_digit_is_noticed_by_every_reader_until_it_is_repaired() -> Re
     assert!(is_damaged(service.get::<Count>("c").await.err()));
     assert!(is_damaged(service.list::<Count>(None, 9).await.err()));
     assert!(is_damaged(service.update("c", add).await.err()));
+
     service.send("c", &Order::default()).await?;
     store.test.quiet().await;
-    assert!(
-        service.parked(1).await?[0]
-            .error
-            .contains("`Service::repair`")
-    );
+    let parked = service.parked(1).await?;
+    assert!(parked[0].error.contains("`Service::repair`"));
 
     repair().await?;
     assert_eq!(count(service, "c").await, 1250);
@@ -224,8 +219,10 @@ async fn an_unchanged_entity_is_not_written_even_if_it_has_no_checksum_yet() -> 
             .update("c", |count: &mut One<Count>, _| Ok(count.or_default().0))
     };
     assert_eq!(touch().await?.version, version);
+
     store.edit(|value| value.truncate(8)).await?;
     let touched = touch().await?;
-    assert_eq!((touched.answer, touched.version), (1250, version));
+    assert_eq!(touched.answer, 1250);
+    assert_eq!(touched.version, version);
     Ok(())
 }

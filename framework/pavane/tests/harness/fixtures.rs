@@ -1,11 +1,17 @@
-//! A saga of three steps whose handlers note what they do, and do as a script says.
+//! What most of these tests run: a checkout of three steps, each in a service of its own.
+//!
+//! The text of an [`Order`] is a script that tells the handlers how to behave, such as `"no stock"`
+//! or `"wait"`. A text that no handler knows makes every step succeed. The handlers write down
+//! their calls in [`Notes`].
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub use pavane::prelude::*;
+
 pub use pavane::testing::*;
 
+/// Declares events that each hold one text.
 #[macro_export]
 macro_rules! events {
     ($($name:ident = $wire:literal),* $(,)?) => {$(
@@ -40,12 +46,10 @@ pub const DAY: Duration = Duration::from_secs(24 * 3600);
 #[entity("count")]
 pub struct Count(pub i64);
 
+/// The [`Count`] under a key, or 0 if there is none.
 pub async fn count(service: &Service, key: &str) -> i64 {
-    service
-        .get::<Count>(key)
-        .await
-        .unwrap()
-        .map_or(0, |count| count.value.0)
+    let count = service.get::<Count>(key).await.unwrap();
+    count.map_or(0, |count| count.value.0)
 }
 
 /// What handlers have done, in order.
@@ -147,6 +151,19 @@ impl Payments {
     }
 }
 
+/// Starts a service whose handlers write to `notes`, or replaces the build of one that runs.
+pub async fn start_with_notes<H: pavane::Handlers>(
+    test: &Harness,
+    name: &str,
+    handlers: fn(Notes) -> H,
+    notes: &Notes,
+) -> Service {
+    let notes = notes.clone();
+    test.service(name, move |service| service.handle(handlers(notes.clone())))
+        .await
+}
+
+/// The services of [`Checkout`] in a harness.
 pub struct Shop {
     pub test: Harness,
     pub notes: Notes,
@@ -155,20 +172,26 @@ pub struct Shop {
 }
 
 impl Shop {
-    /// Without payments, which a test may add late or stub.
-    pub async fn half_open() -> Self {
-        let (test, notes) = (Harness::new(), Notes::default());
-        let [first, second] = [(); 2].map(|()| notes.clone());
-        let orders = test
-            .service("orders", move |service| {
-                service.handle(Orders(first.clone()))
-            })
-            .await;
-        let inventory = test
-            .service("inventory", move |service| {
-                service.handle(Inventory(second.clone()))
-            })
-            .await;
+    /// Starts all three services.
+    pub async fn open() -> Self {
+        let shop = Self::without_payments().await;
+        shop.start_payments().await;
+        shop
+    }
+
+    /// Like [`Self::open`], and also returns the service `payments`.
+    pub async fn open_with_payments() -> (Self, Service) {
+        let shop = Self::without_payments().await;
+        let payments = shop.start_payments().await;
+        (shop, payments)
+    }
+
+    /// Leaves out `payments`, so that a test can start it late or stub its step.
+    pub async fn without_payments() -> Self {
+        let test = Harness::new();
+        let notes = Notes::default();
+        let orders = start_with_notes(&test, "orders", Orders, &notes).await;
+        let inventory = start_with_notes(&test, "inventory", Inventory, &notes).await;
         Self {
             test,
             notes,
@@ -177,49 +200,42 @@ impl Shop {
         }
     }
 
-    pub async fn open() -> (Self, Service) {
-        let shop = Self::half_open().await;
-        let payments = shop.payments().await;
-        (shop, payments)
+    pub async fn start_payments(&self) -> Service {
+        start_with_notes(&self.test, "payments", Payments, &self.notes).await
     }
 
-    pub async fn payments(&self) -> Service {
-        let notes = self.notes.clone();
-        self.test
-            .service("payments", move |service| {
-                service.handle(Payments(notes.clone()))
-            })
-            .await
+    /// The names of the methods that have written a note, in order. A note begins with that name.
+    pub fn calls(&self) -> Vec<String> {
+        let first_word = |note: &String| note.split(' ').next().unwrap().to_owned();
+        self.notes.all().iter().map(first_word).collect()
     }
 
-    /// The first word of each note.
-    pub fn deeds(&self) -> Vec<String> {
-        self.notes
-            .all()
-            .iter()
-            .map(|note| note.split(' ').next().unwrap().into())
-            .collect()
-    }
-
+    /// The token of the saga with this id.
     pub async fn token(&self, id: &str) -> pavane::Token {
-        self.orders
-            .saga::<Checkout>(id)
-            .await
-            .unwrap()
-            .unwrap()
-            .token()
+        let saga = self.orders.saga::<Checkout>(id).await.unwrap();
+        saga.unwrap().token()
     }
 
+    /// Runs a checkout until it is settled. The script is also the saga's id.
     pub async fn run(&self, script: &str) -> Verdict<Checkout> {
         self.test.run::<Checkout>(script, &order(script)).await
     }
 }
 
+/// The first event of this name that was published.
+pub fn first_event(test: &Harness, name: &str) -> Envelope {
+    let mut history = test.history().into_iter();
+    history.find(|event| event.payload.name == name).unwrap()
+}
+
 /// The bodies of Pavane's own events whose names end with this word.
 pub fn notices(test: &Harness, word: &str) -> Vec<serde_json::Value> {
-    let own = test.history().into_iter().filter(|event| {
-        event.topic().is_internal() && event.payload.name.ends_with(&format!(".{word}"))
-    });
-    own.map(|event| event.payload.body.parse::<serde_json::Value>().unwrap())
-        .collect()
+    let suffix = format!(".{word}");
+    let mut bodies = Vec::new();
+    for event in test.history() {
+        if event.topic().is_internal() && event.payload.name.ends_with(&suffix) {
+            bodies.push(event.payload.body.parse().unwrap());
+        }
+    }
+    bodies
 }

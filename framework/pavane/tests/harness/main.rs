@@ -2,10 +2,16 @@
 
 mod answers;
 mod asyncapi;
+mod cancelled_timers;
 mod change;
+mod children;
+mod deadlines;
 mod entities;
+mod exports;
 mod failures;
 mod fixtures;
+mod foreign;
+mod guests;
 mod obligations;
 mod operators;
 mod outside;
@@ -14,6 +20,7 @@ mod pivot;
 mod retry_after;
 mod sagas;
 mod sql;
+mod timers;
 mod values;
 mod views;
 mod waiting;

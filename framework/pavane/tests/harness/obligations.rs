@@ -4,22 +4,23 @@ use pavane::Status;
 
 use crate::fixtures::*;
 
-/// Reserves with no second phase.
-struct Takes;
+/// A build of `inventory` that has neither a completion nor a compensation.
+struct WithoutSecondPhase;
 
 #[pavane::handlers]
-impl Takes {
+impl WithoutSecondPhase {
     #[step(Checkout::Reserve, compensate = keep)]
     fn reserve(&self, placed: &Placed) -> Outcome<Reserved, NoStock> {
         Ok(Reserved(placed.0.clone()))
     }
 }
 
-/// Undoes by the output, which [`Inventory`] never reads.
-struct Recalls(Notes);
+/// A build of `inventory` whose compensation takes the step's event, which that of [`Inventory`]
+/// does not.
+struct ReleasesByOutput(Notes);
 
 #[pavane::handlers]
-impl Recalls {
+impl ReleasesByOutput {
     #[step(Checkout::Reserve, compensate = release)]
     fn reserve(&self, placed: &Placed) -> Outcome<Reserved, NoStock> {
         Ok(Reserved(placed.0.clone()))
@@ -30,9 +31,9 @@ impl Recalls {
     }
 }
 
-/// A saga whose Reserve has run, and whose Charge has no service yet.
-async fn with_a_hold() -> Shop {
-    let shop = Shop::half_open().await;
+/// A shop with one saga, whose `Reserve` step has run and whose `Charge` step has no service yet.
+async fn shop_with_a_hold() -> Shop {
+    let shop = Shop::without_payments().await;
     shop.orders
         .start::<Checkout>("o", &order("fine"))
         .deadline(30 * DAY)
@@ -44,43 +45,40 @@ async fn with_a_hold() -> Shop {
 }
 
 async fn deploy_inventory(shop: &Shop) {
-    let notes = shop.notes.clone();
-    shop.test
-        .service("inventory", move |service| {
-            service.handle(Inventory(notes.clone()))
-        })
-        .await;
+    start_with_notes(&shop.test, "inventory", Inventory, &shop.notes).await;
 }
 
 #[tokio::test]
 async fn a_completion_waits_through_a_rollback_for_a_build_that_has_it() {
-    let shop = with_a_hold().await;
+    let shop = shop_with_a_hold().await;
     shop.test
-        .service("inventory", |service| service.handle(Takes))
+        .service("inventory", |service| service.handle(WithoutSecondPhase))
         .await;
-    shop.payments().await;
+    shop.start_payments().await;
     shop.test.advance(MINUTE).await;
-    assert!(matches!(
-        shop.test.status::<Checkout>("o").await,
-        Status::Decided(Verdict::Committed)
-    ));
+    let status = shop.test.status::<Checkout>("o").await;
+    assert!(matches!(status, Status::Decided(Verdict::Committed)));
+
     deploy_inventory(&shop).await;
     assert!(shop.test.settled::<Checkout>("o").await.is_committed());
-    assert_eq!(shop.deeds(), ["charge", "confirm", "sell"]);
+    assert_eq!(shop.calls(), ["charge", "confirm", "sell"]);
 }
 
 #[tokio::test]
 async fn a_completion_that_no_build_has_is_parked_and_never_announced() {
-    let shop = with_a_hold().await;
+    let shop = shop_with_a_hold().await;
     let inventory = shop
         .test
-        .service("inventory", |service| service.handle(Takes))
+        .service("inventory", |service| service.handle(WithoutSecondPhase))
         .await;
-    shop.payments().await;
+    shop.start_payments().await;
     shop.test.advance(120 * MINUTE).await;
     let parked = inventory.parked(9).await.unwrap();
     assert_eq!(
-        Vec::from_iter(parked.iter().map(|it| (it.saga.as_deref(), it.phase))),
+        parked
+            .iter()
+            .map(|work| (work.saga.as_deref(), work.phase))
+            .collect::<Vec<_>>(),
         [(Some("o"), Phase::Complete)]
     );
     assert!(
@@ -88,26 +86,24 @@ async fn a_completion_that_no_build_has_is_parked_and_never_announced() {
         "{}",
         parked[0].error
     );
-    assert!(matches!(
-        shop.test.status::<Checkout>("o").await,
-        Status::Decided(_)
-    ));
+
+    let status = shop.test.status::<Checkout>("o").await;
+    assert!(matches!(status, Status::Decided(_)));
 }
 
 #[tokio::test]
-async fn an_undo_waits_through_a_rollback_for_a_build_that_has_it() {
-    let shop = with_a_hold().await;
+async fn a_compensation_waits_through_a_rollback_for_a_build_that_has_it() {
+    let shop = shop_with_a_hold().await;
     shop.test
-        .service("inventory", |service| service.handle(Takes))
+        .service("inventory", |service| service.handle(WithoutSecondPhase))
         .await;
     shop.test
         .stub(Checkout::Charge, |_| reject(Declined::default()))
         .await;
     shop.test.advance(MINUTE).await;
-    assert!(matches!(
-        shop.test.status::<Checkout>("o").await,
-        Status::Decided(Verdict::Aborted(_))
-    ));
+    let status = shop.test.status::<Checkout>("o").await;
+    assert!(matches!(status, Status::Decided(Verdict::Aborted(_))));
+
     deploy_inventory(&shop).await;
     shop.test.settled::<Checkout>("o").await;
     assert_eq!(
@@ -117,28 +113,24 @@ async fn an_undo_waits_through_a_rollback_for_a_build_that_has_it() {
 }
 
 #[tokio::test]
-async fn a_new_build_does_not_undo_what_an_old_one_never_held() {
-    let shop = Shop::half_open().await;
+async fn a_new_build_does_not_compensate_for_what_an_old_one_never_held() {
+    let shop = Shop::without_payments().await;
     shop.test
-        .service("inventory", |service| service.handle(Takes))
+        .service("inventory", |service| service.handle(WithoutSecondPhase))
         .await;
     shop.test.start::<Checkout>("o", &order("declined")).await;
     assert_eq!(shop.test.events::<Reserved>().len(), 1);
+
     deploy_inventory(&shop).await;
-    shop.payments().await;
+    shop.start_payments().await;
     assert!(!shop.test.settled::<Checkout>("o").await.is_committed());
-    assert_eq!(shop.deeds(), ["charge", "cancel"]);
+    assert_eq!(shop.calls(), ["charge", "cancel"]);
 }
 
 #[tokio::test]
 async fn a_compensation_that_is_deployed_later_gets_the_output() {
-    let shop = with_a_hold().await;
-    let notes = shop.notes.clone();
-    shop.test
-        .service("inventory", move |service| {
-            service.handle(Recalls(notes.clone()))
-        })
-        .await;
+    let shop = shop_with_a_hold().await;
+    start_with_notes(&shop.test, "inventory", ReleasesByOutput, &shop.notes).await;
     shop.test
         .stub(Checkout::Charge, |_| reject(Declined::default()))
         .await;
@@ -156,10 +148,10 @@ saga! {
     }
 }
 
-struct Sells;
+struct SellsAsPivot;
 
 #[pavane::handlers]
-impl Sells {
+impl SellsAsPivot {
     #[step(Short::Reserve, compensate = none)]
     fn sell(&self, #[key("sold")] sold: &mut One<Count>) -> Outcome<Reserved> {
         sold.or_default().0 += 1;
@@ -168,13 +160,13 @@ impl Sells {
 }
 
 #[tokio::test]
-async fn a_former_pivot_does_not_run_in_a_plan_that_may_undo_it() {
-    let shop = Shop::half_open().await;
+async fn a_former_pivot_does_not_run_in_a_plan_that_may_abort_after_it() {
+    let shop = Shop::without_payments().await;
     let inventory = shop
         .test
-        .service("inventory", |service| service.handle(Sells))
+        .service("inventory", |service| service.handle(SellsAsPivot))
         .await;
-    shop.payments().await;
+    shop.start_payments().await;
     shop.test.start::<Checkout>("o", &order("fine")).await;
     assert_eq!(count(&inventory, "sold").await, 0);
     assert!(
@@ -182,6 +174,7 @@ async fn a_former_pivot_does_not_run_in_a_plan_that_may_undo_it() {
             .to_string()
             .contains("with no compensation")
     );
+
     deploy_inventory(&shop).await;
     assert!(shop.test.settled::<Checkout>("o").await.is_committed());
 }
@@ -207,22 +200,18 @@ impl Card {
 
 #[tokio::test]
 async fn a_skip_after_a_lost_attempt_is_completed_with_its_output() {
-    let (test, notes) = (Harness::new(), Notes::default());
-    let shared = notes.clone();
-    test.service("card", move |service| service.handle(Card(shared.clone())))
-        .await;
-    assert!(
-        test.run::<Authorisation>("a", &order(""))
-            .await
-            .is_committed()
-    );
+    let test = Harness::new();
+    let notes = Notes::default();
+    start_with_notes(&test, "card", Card, &notes).await;
+    let verdict = test.run::<Authorisation>("a", &order("")).await;
+    assert!(verdict.is_committed());
     assert_eq!(notes.all(), ["nothing to pay"]);
 }
 
-struct Mourner;
+struct AbortCounter;
 
 #[pavane::handlers]
-impl Mourner {
+impl AbortCounter {
     #[on]
     fn aborted(&self, _: &Aborted<Checkout>, #[key("aborted")] aborted: &mut One<Count>) {
         aborted.or_default().0 += 1;
@@ -230,11 +219,11 @@ impl Mourner {
 }
 
 #[tokio::test]
-async fn a_verdict_that_is_said_again_fires_no_reaction_and_repeats_no_undo() {
-    let shop = with_a_hold().await;
-    let mourner = shop
+async fn a_repeated_verdict_fires_no_reaction_and_repeats_no_compensation() {
+    let shop = shop_with_a_hold().await;
+    let counter = shop
         .test
-        .service("mourner", |service| service.handle(Mourner))
+        .service("abort_counter", |service| service.handle(AbortCounter))
         .await;
     shop.test
         .inject(Checkout::Place, Phase::Compensate, Fault::Fail(u32::MAX));
@@ -246,12 +235,10 @@ async fn a_verdict_that_is_said_again_fires_no_reaction_and_repeats_no_undo() {
         .test
         .history()
         .into_iter()
-        .filter(|it| it.payload.name == "orders.pavane.verdict.checkout");
+        .filter(|event| event.payload.name == "orders.pavane.verdict.checkout");
     assert!(reminders.count() >= 3);
-    assert_eq!(
-        (count(&mourner, "aborted").await, shop.deeds()),
-        (1, vec!["release".into()])
-    );
+    assert_eq!(count(&counter, "aborted").await, 1);
+    assert_eq!(shop.calls(), ["release"]);
 }
 
 struct Loyalty;
@@ -269,8 +256,8 @@ impl Loyalty {
 }
 
 #[tokio::test]
-async fn an_undo_whose_whole_handler_is_gone_is_parked_and_runs_once_it_is_back() {
-    let shop = with_a_hold().await;
+async fn a_compensation_whose_whole_handler_is_gone_is_parked_and_runs_once_it_is_back() {
+    let shop = shop_with_a_hold().await;
     shop.test
         .service("loyalty", |service| service.handle(Loyalty))
         .await;
@@ -281,10 +268,8 @@ async fn an_undo_whose_whole_handler_is_gone_is_parked_and_runs_once_it_is_back(
         .await;
     shop.test.advance(120 * MINUTE).await;
     let parked = without.parked(9).await.unwrap().remove(0);
-    assert_eq!(
-        (parked.phase, count(&without, "points").await),
-        (Phase::Compensate, 1)
-    );
+    assert_eq!(parked.phase, Phase::Compensate);
+    assert_eq!(count(&without, "points").await, 1);
 
     let with = shop
         .test
@@ -298,16 +283,11 @@ async fn an_undo_whose_whole_handler_is_gone_is_parked_and_runs_once_it_is_back(
 }
 
 #[tokio::test]
-async fn a_step_that_ran_is_undone_though_another_store_rejected_in_its_name() {
+async fn a_step_that_ran_is_compensated_though_another_store_rejected_in_its_name() {
     use pavane::protocol::StepOutcome;
 
-    let shop = with_a_hold().await;
-    let reserved = shop
-        .test
-        .history()
-        .into_iter()
-        .find(|event| event.payload.name == "reserved")
-        .unwrap();
+    let shop = shop_with_a_hold().await;
+    let reserved = first_event(&shop.test, "reserved");
     let payload = pavane::Payload {
         name: "no_stock".into(),
         ..reserved.payload.clone()
@@ -337,21 +317,14 @@ impl SendsOnce {
 }
 
 #[tokio::test]
-async fn an_only_attempt_stays_the_only_one_under_a_build_that_would_retry() {
-    let (test, notes) = (Harness::new(), Notes::default());
-    let [first, second] = [notes.clone(), notes.clone()];
-    let old = test
-        .service("card", move |service| {
-            service.handle(SendsOnce(first.clone()))
-        })
-        .await;
+async fn an_at_most_once_step_is_not_repeated_by_a_build_that_would_retry() {
+    let test = Harness::new();
+    let notes = Notes::default();
+    let old = start_with_notes(&test, "card", SendsOnce, &notes).await;
     old.start::<Authorisation>("a", &order("")).await.unwrap();
     tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-    test.service("card", move |service| service.handle(Card(second.clone())))
-        .await;
-    assert!(matches!(
-        test.settled::<Authorisation>("a").await,
-        Verdict::Aborted(Abort::Failed(_))
-    ));
+    start_with_notes(&test, "card", Card, &notes).await;
+    let verdict = test.settled::<Authorisation>("a").await;
+    assert!(matches!(verdict, Verdict::Aborted(Abort::Failed(_))));
     assert_eq!(notes.all(), ["send"]);
 }

@@ -9,7 +9,8 @@ use tokio::time::sleep;
 
 use crate::fixtures::*;
 
-fn keys(shop: &Shop) -> std::collections::BTreeSet<String> {
+/// The distinct keys that `charge` and `refund` have noted.
+fn idempotency_keys(shop: &Shop) -> std::collections::BTreeSet<String> {
     shop.notes
         .all()
         .iter()
@@ -20,13 +21,11 @@ fn keys(shop: &Shop) -> std::collections::BTreeSet<String> {
 
 #[tokio::test]
 async fn a_call_that_never_answers_is_compensated_by_its_key_and_with_no_output() {
-    let (shop, _) = Shop::open().await;
-    assert!(matches!(
-        shop.run("silent").await,
-        Verdict::Aborted(Abort::Deadline)
-    ));
+    let shop = Shop::open().await;
+    let verdict = shop.run("silent").await;
+    assert!(matches!(verdict, Verdict::Aborted(Abort::Deadline)));
     assert!(
-        shop.deeds()
+        shop.calls()
             .ends_with(&["charge", "refund", "release", "cancel"].map(String::from))
     );
     assert!(
@@ -35,15 +34,15 @@ async fn a_call_that_never_answers_is_compensated_by_its_key_and_with_no_output(
             .iter()
             .any(|note| note.starts_with("refund") && note.ends_with("false"))
     );
-    assert_eq!(keys(&shop).len(), 1);
+    assert_eq!(idempotency_keys(&shop).len(), 1);
 }
 
 #[tokio::test]
 async fn a_rejection_after_a_lost_answer_is_compensated_all_the_same() {
-    let (shop, _) = Shop::open().await;
+    let shop = Shop::open().await;
     shop.run("lost, then declined").await;
     assert_eq!(
-        shop.deeds(),
+        shop.calls(),
         ["charge", "charge", "refund", "release", "cancel"]
     );
 }
@@ -51,21 +50,19 @@ async fn a_rejection_after_a_lost_answer_is_compensated_all_the_same() {
 #[tokio::test]
 async fn a_call_whose_process_dies_is_made_again_with_the_same_key_within_ten_seconds() -> Result<()>
 {
-    let (shop, _) = Shop::open().await;
+    let shop = Shop::open().await;
     shop.orders.start::<Checkout>("o", &order("silent")).await?;
     sleep(Duration::from_secs(1)).await;
     shop.test.crash("payments").await;
     sleep(Duration::from_secs(8)).await;
-    assert_eq!(
-        (shop.deeds(), keys(&shop).len()),
-        (vec!["charge".to_owned(); 2], 1)
-    );
+    assert_eq!(shop.calls(), vec!["charge".to_owned(); 2]);
+    assert_eq!(idempotency_keys(&shop).len(), 1);
     Ok(())
 }
 
 #[tokio::test]
 async fn finish_says_whether_it_was_accepted_a_duplicate_or_too_late() -> Result<()> {
-    let (shop, payments) = Shop::open().await;
+    let (shop, payments) = Shop::open_with_payments().await;
     let finish = async |id, result| {
         payments
             .finish(Checkout::Charge, shop.token(id).await, result)
@@ -83,13 +80,15 @@ async fn finish_says_whether_it_was_accepted_a_duplicate_or_too_late() -> Result
         finish("declined", Err(Declined::default())).await?,
         Finish::Accepted
     );
+
     shop.test.settled::<Checkout>("late").await;
     assert_eq!(finish("late", Ok(Paid::default())).await?, Finish::TooLate);
 
     assert!(shop.test.settled::<Checkout>("paid").await.is_committed());
+
     // Waiting counts as having run, so both aborts bring a refund.
     assert_eq!(
-        shop.deeds().iter().filter(|deed| *deed == "refund").count(),
+        shop.calls().iter().filter(|call| *call == "refund").count(),
         2
     );
     assert_eq!(shop.test.events::<Paid>().len(), 1);
@@ -98,28 +97,28 @@ async fn finish_says_whether_it_was_accepted_a_duplicate_or_too_late() -> Result
 
 #[tokio::test]
 async fn finish_may_come_before_the_wait_commits() -> Result<()> {
-    let (shop, payments) = Shop::open().await;
+    let (shop, payments) = Shop::open_with_payments().await;
     let saga = shop
         .orders
         .start::<Checkout>("o", &order("slow wait"))
         .await?;
     sleep(Duration::from_secs(1)).await;
-    assert_eq!(
-        payments
-            .finish(Checkout::Charge, saga.token(), Ok(Paid("early".into())))
-            .await?,
-        Finish::Accepted
-    );
+    let finish = payments
+        .finish(Checkout::Charge, saga.token(), Ok(Paid("early".into())))
+        .await?;
+    assert_eq!(finish, Finish::Accepted);
     assert!(saga.verdict().await?.is_committed());
+
     shop.test.quiet().await;
     assert_eq!(shop.test.events::<Paid>(), [Paid("early".into())]);
     Ok(())
 }
 
+/// Counts outside calls. The text of a `Ping` says for how many milliseconds its call lasts.
 #[derive(Default)]
 struct Gauge {
     running: AtomicU32,
-    most: AtomicU32,
+    most_at_once: AtomicU32,
     calls: AtomicU32,
 }
 
@@ -128,10 +127,8 @@ impl Gauge {
     #[on(concurrency = 7, timeout = "3h")]
     async fn call(&self, ping: &Ping, cx: &mut Context) {
         self.calls.fetch_add(1, Ordering::Relaxed);
-        self.most.fetch_max(
-            self.running.fetch_add(1, Ordering::Relaxed) + 1,
-            Ordering::Relaxed,
-        );
+        let running = self.running.fetch_add(1, Ordering::Relaxed) + 1;
+        self.most_at_once.fetch_max(running, Ordering::Relaxed);
         sleep(Duration::from_millis(ping.0.parse().unwrap_or(0))).await;
         self.running.fetch_sub(1, Ordering::Relaxed);
         cx.update("done", |done: &mut One<Count>| done.or_default().0 += 1);
@@ -148,41 +145,35 @@ impl Gauge {
     }
 }
 
-async fn gauge(test: &Harness) -> (Service, Arc<Gauge>) {
+async fn start_gauge(test: &Harness) -> (Service, Arc<Gauge>) {
     let gauge = Arc::new(Gauge::default());
     let shared = gauge.clone();
-    (
-        test.service("gauge", move |service| {
+    let service = test
+        .service("gauge", move |service| {
             service.handle_shared(shared.clone())
         })
-        .await,
-        gauge,
-    )
+        .await;
+    (service, gauge)
 }
 
 #[tokio::test]
 async fn calls_overlap_up_to_their_limit_and_each_write_commits_once() -> Result<()> {
     let test = Harness::new();
-    let (service, gauge) = gauge(&test).await;
+    let (service, gauge) = start_gauge(&test).await;
     for _ in 0..100 {
         service.emit(&Ping("100".into())).await?;
     }
     sleep(Duration::from_secs(2)).await;
-    assert_eq!(
-        (
-            count(&service, "done").await,
-            gauge.most.load(Ordering::Relaxed),
-            gauge.calls.load(Ordering::Relaxed)
-        ),
-        (100, 7, 100)
-    );
+    assert_eq!(count(&service, "done").await, 100);
+    assert_eq!(gauge.most_at_once.load(Ordering::Relaxed), 7);
+    assert_eq!(gauge.calls.load(Ordering::Relaxed), 100);
     Ok(())
 }
 
 #[tokio::test]
 async fn a_long_call_keeps_its_claim_shows_its_holder_and_holds_nothing_up() -> Result<()> {
     let test = Harness::new();
-    let (service, gauge) = gauge(&test).await;
+    let (service, gauge) = start_gauge(&test).await;
     service
         .emit(&Ping((30 * MINUTE).as_millis().to_string()))
         .await?;
@@ -195,32 +186,26 @@ async fn a_long_call_keeps_its_claim_shows_its_holder_and_holds_nothing_up() -> 
             .unwrap()
             .starts_with("gauge-")
     );
+
     test.quiet().await;
-    assert_eq!(
-        (
-            count(&service, "done").await,
-            gauge.calls.load(Ordering::Relaxed)
-        ),
-        (2, 2)
-    );
+    assert_eq!(count(&service, "done").await, 2);
+    assert_eq!(gauge.calls.load(Ordering::Relaxed), 2);
     Ok(())
 }
 
 #[tokio::test]
-async fn an_at_most_once_step_is_undone_instead_of_retried() {
-    let shop = Shop::half_open().await;
-    let (service, gauge) = gauge(&shop.test).await;
+async fn an_at_most_once_step_is_compensated_instead_of_retried() {
+    let shop = Shop::without_payments().await;
+    let (service, gauge) = start_gauge(&shop.test).await;
     shop.test.start::<Checkout>("o", &order("ok")).await;
-    assert!(
-        matches!(shop.test.status::<Checkout>("o").await, Status::Settled(Verdict::Aborted(Abort::Failed(why))) if why.contains("connection reset"))
-    );
+    let status = shop.test.status::<Checkout>("o").await;
+    let Status::Settled(Verdict::Aborted(Abort::Failed(why))) = status else {
+        panic!("the step has not failed: {status:?}");
+    };
+    assert!(why.contains("connection reset"), "{why}");
+
     // The other call is the reaction to the reservation's ping.
-    assert_eq!(
-        (
-            count(&service, "refunds").await,
-            notices(&shop.test, "rejected").len()
-        ),
-        (1, 1)
-    );
+    assert_eq!(count(&service, "refunds").await, 1);
+    assert_eq!(notices(&shop.test, "rejected").len(), 1);
     assert_eq!(gauge.calls.load(Ordering::Relaxed), 2);
 }

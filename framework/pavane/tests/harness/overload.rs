@@ -45,7 +45,7 @@ struct Provider {
 
 #[pavane::handlers]
 impl Provider {
-    /// It can do ten a second.
+    /// With 20 calls at once, of two seconds each, it serves ten sagas a second.
     #[step(Job::Work, compensate = none, concurrency = 20)]
     async fn work(&self) -> Outcome<Done> {
         self.calls.fetch_add(1, Ordering::SeqCst);
@@ -61,10 +61,8 @@ async fn desk_and_provider(test: &Harness) -> (Service, Arc<Provider>) {
         service.handle_shared(handlers.clone())
     })
     .await;
-    (
-        test.service("desk", |service| service.handle(Desk)).await,
-        provider,
-    )
+    let desk = test.service("desk", |service| service.handle(Desk)).await;
+    (desk, provider)
 }
 
 async fn commits(desk: &Service, id: &str, deadline: Duration) -> bool {
@@ -84,11 +82,10 @@ async fn at_three_times_its_capacity_a_steps_calls_still_end_in_commits() {
         sleep(Duration::from_secs(1) * number / 30).await;
         commits(&desk, &number.to_string(), Duration::from_secs(10)).await
     };
-    let committed = join_all((0..30 * 60).map(run))
-        .await
-        .into_iter()
-        .filter(|&committed| committed)
-        .count();
+
+    // Thirty sagas start each second, for a minute.
+    let outcomes = join_all((0..30 * 60).map(run)).await;
+    let committed = outcomes.iter().filter(|&&committed| committed).count();
     assert!(committed >= 10 * 60, "{committed}");
     assert_eq!(provider.calls.load(Ordering::SeqCst), committed);
 }
@@ -101,6 +98,7 @@ async fn a_call_that_cannot_end_before_the_deadline_is_not_begun() {
         async |number: u32| commits(&desk, &number.to_string(), Duration::from_secs(10)).await;
     assert_eq!(join_all((0..20).map(run)).await, [true; 20]);
     assert!(!commits(&desk, "hurried", Duration::from_secs(1)).await);
+
     test.settled::<Job>("hurried").await;
     assert_eq!(provider.calls.load(Ordering::SeqCst), 20);
 }

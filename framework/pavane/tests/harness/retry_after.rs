@@ -14,8 +14,8 @@ saga! {
     }
 }
 
-/// The order says how many calls are put off.
-fn call(notes: &Notes, order: &Order, call: &Call) -> Outcome<Paid> {
+/// Notes the attempt and the time. The text of the order says how many calls ask for a pause.
+fn call_provider(notes: &Notes, order: &Order, call: &Call) -> Outcome<Paid> {
     let millis = call
         .now()
         .duration_since(SystemTime::UNIX_EPOCH)?
@@ -27,13 +27,13 @@ fn call(notes: &Notes, order: &Order, call: &Call) -> Outcome<Paid> {
     Ok(Paid::default())
 }
 
-struct Patient(Notes);
+struct Retrying(Notes);
 
 #[pavane::handlers]
-impl Patient {
+impl Retrying {
     #[step(Payout::Pay, compensate = refund, attempts = 1)]
-    async fn pay(&self, order: &Order, details: &Call) -> Outcome<Paid> {
-        call(&self.0, order, details)
+    async fn pay(&self, order: &Order, call: &Call) -> Outcome<Paid> {
+        call_provider(&self.0, order, call)
     }
 
     async fn refund(&self) {
@@ -41,13 +41,13 @@ impl Patient {
     }
 }
 
-struct Once(Notes);
+struct AtMostOnce(Notes);
 
 #[pavane::handlers]
-impl Once {
+impl AtMostOnce {
     #[step(Payout::Pay, compensate = refund, at_most_once)]
-    async fn pay(&self, order: &Order, details: &Call) -> Outcome<Paid> {
-        call(&self.0, order, details)
+    async fn pay(&self, order: &Order, call: &Call) -> Outcome<Paid> {
+        call_provider(&self.0, order, call)
     }
 
     async fn refund(&self) {
@@ -57,33 +57,30 @@ impl Once {
 
 async fn pay<H: pavane::Handlers>(
     handlers: fn(Notes) -> H,
-    put_off: u32,
+    pauses: u32,
 ) -> (Verdict<Payout>, Vec<String>) {
     let notes = Notes::default();
     let test = Harness::new();
-    let noted = notes.clone();
-    test.service("bank", move |service| {
-        service.handle(handlers(noted.clone()))
-    })
-    .await;
-    let verdict = test.run::<Payout>("p", &Order(put_off.to_string())).await;
+    start_with_notes(&test, "bank", handlers, &notes).await;
+    let verdict = test.run::<Payout>("p", &Order(pauses.to_string())).await;
     (verdict, notes.all())
 }
 
 #[tokio::test]
 async fn each_pause_is_kept_and_uses_no_attempt() {
-    let (verdict, notes) = pay(Patient, 5).await;
+    let (verdict, notes) = pay(Retrying, 5).await;
     assert!(verdict.is_committed());
+
     let (attempts, times): (Vec<_>, Vec<_>) = notes
         .iter()
         .map(|note| note.split_once(' ').unwrap())
         .unzip();
     assert_eq!(attempts, ["1"; 6]);
-    let times = Vec::from_iter(
-        times
-            .iter()
-            .map(|millis| Duration::from_millis(millis.parse().unwrap())),
-    );
+
+    let times: Vec<_> = times
+        .iter()
+        .map(|millis| Duration::from_millis(millis.parse().unwrap()))
+        .collect();
     assert!(
         times
             .windows(2)
@@ -94,14 +91,14 @@ async fn each_pause_is_kept_and_uses_no_attempt() {
 
 #[tokio::test]
 async fn the_deadline_ends_the_pauses_and_the_call_is_compensated() {
-    let (verdict, notes) = pay(Patient, u32::MAX).await;
+    let (verdict, notes) = pay(Retrying, u32::MAX).await;
     assert!(matches!(verdict, Verdict::Aborted(Abort::Deadline)));
     assert_eq!(notes.last().unwrap(), "refund");
 }
 
 #[tokio::test]
 async fn an_at_most_once_step_is_not_called_again() {
-    let (verdict, notes) = pay(Once, 1).await;
+    let (verdict, notes) = pay(AtMostOnce, 1).await;
     assert!(!verdict.is_committed());
     assert_eq!(notes[1..], ["refund"]);
 }

@@ -14,7 +14,7 @@ saga! {
 type Payment = Deferred<Paid, Declined>;
 
 mod mine {
-    /// It only has the name.
+    /// This has the name of the type that may wait, but is an ordinary outcome.
     pub type Deferred<T> = pavane::Outcome<T>;
 }
 
@@ -41,18 +41,15 @@ async fn only_a_step_whose_type_can_wait_can_be_finished() -> Result<()> {
         .await;
     let token = billing.start::<Invoice>("i", &order("")).await?.token();
     test.quiet().await;
-    assert!(matches!(
-        billing
-            .finish(Invoice::Send, token, Ok(Placed::default()))
-            .await,
-        Err(Error::Config(_))
-    ));
-    assert_eq!(
-        billing
-            .finish(Invoice::Pay, token, Ok(Paid::default()))
-            .await?,
-        Finish::Accepted
-    );
+    let finish = billing
+        .finish(Invoice::Send, token, Ok(Placed::default()))
+        .await;
+    assert!(matches!(finish, Err(Error::Config(_))));
+
+    let finish = billing
+        .finish(Invoice::Pay, token, Ok(Paid::default()))
+        .await?;
+    assert_eq!(finish, Finish::Accepted);
     assert!(test.settled::<Invoice>("i").await.is_committed());
     Ok(())
 }

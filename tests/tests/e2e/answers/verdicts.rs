@@ -9,14 +9,11 @@ async fn an_abort_is_not_told_before_it_is_journalled_and_the_call_that_waited_i
     let (service, card) = spawn_card(system.config()).await;
     system.nats[0].kill();
     service.start::<Sale>("s", &Asked).await?;
-    assert!(matches!(
-        service.cancel::<Sale>("s", "no").await,
-        Err(Error::Broker(_))
-    ));
-    assert!(matches!(
-        service.status::<Sale>("s").await?,
-        Some(Status::Running)
-    ));
+    let cancellation = service.cancel::<Sale>("s", "no").await;
+    assert!(matches!(cancellation, Err(Error::Broker(_))));
+
+    let status = service.status::<Sale>("s").await?;
+    assert!(matches!(status, Some(Status::Running)));
 
     system.nats[0].restart()?;
     assert_eq!(
@@ -27,10 +24,9 @@ async fn an_abort_is_not_told_before_it_is_journalled_and_the_call_that_waited_i
         .await,
         Cancellation::Aborted
     );
-    assert!(matches!(
-        service.status::<Sale>("s").await?,
-        Some(Status::Decided(Verdict::Aborted(_)))
-    ));
+
+    let status = service.status::<Sale>("s").await?;
+    assert!(matches!(status, Some(Status::Decided(Verdict::Aborted(_)))));
 
     // Outside calls begin in order. So once a later saga has been charged, the first one's call
     // would have been made too.
@@ -65,10 +61,8 @@ async fn a_step_that_was_down_while_the_verdict_left_the_stream_is_undone() -> R
 
     stop_and_close(first).await;
 
-    assert_eq!(
-        owner.cancel::<Sale>("s", "no").await?,
-        Cancellation::Aborted
-    );
+    let cancellation = owner.cancel::<Sale>("s", "no").await?;
+    assert_eq!(cancellation, Cancellation::Aborted);
 
     let jetstream = system.jetstream().await;
     let stream = jetstream.get_stream("pavane-events").await?;

@@ -15,8 +15,9 @@ async fn survives_crash_recovery(
     server.sql("CREATE TABLE public.receipts (id text)")?;
     server.sql("ALTER SYSTEM SET synchronous_commit = off")?;
     server.sql("SELECT pg_reload_conf()")?;
-    eventually("syncing is off", async || {
-        (server.sql("SHOW synchronous_commit").ok()? == "off").then_some(())
+    wait_until("syncing is off", async || {
+        let setting = server.sql("SHOW synchronous_commit");
+        setting.is_ok_and(|setting| setting == "off")
     })
     .await;
 

@@ -68,13 +68,12 @@ async fn spawn_till(config: Config) -> Result<Service, Error> {
 }
 
 async fn deposit(till: &Service, id: &str) -> Result<()> {
-    assert!(matches!(
-        till.start::<Deposit>(id, &DepositAsked)
-            .await?
-            .settled()
-            .await?,
-        Verdict::Committed
-    ));
+    let verdict = till
+        .start::<Deposit>(id, &DepositAsked)
+        .await?
+        .settled()
+        .await?;
+    assert!(matches!(verdict, Verdict::Committed));
     Ok(())
 }
 
@@ -127,7 +126,8 @@ fn refuse_subject(system: &mut System, subject: &str) {
         "{{ user: till, password: till, permissions: {{ publish: {{ deny: [{subject:?}] }} }} }}"
     );
     let rules = format!(
-        "jetstream {{ store_dir: $NATS_DATA }}\nno_auth_user: till\nauthorization {{ users: [{user}] }}"
+        "jetstream {{ store_dir: $NATS_DATA }}\nno_auth_user: till\n\
+         authorization {{ users: [{user}] }}"
     );
     std::fs::write(&file, rules).unwrap();
     if is_in_place {

@@ -145,7 +145,10 @@ async fn assert_holds(ledger: &Service, key: &str, expected: impl IntoIterator<I
     let expected: Vec<u32> = expected.into_iter().collect();
     let mut found = eventually(&format!("{expected:?} are {key}"), async || {
         let found = ledger.get::<Payments>(key).await.ok()??.value.0;
-        (found.len() >= expected.len()).then_some(found)
+        if found.len() < expected.len() {
+            return None;
+        }
+        Some(found)
     })
     .await;
     found.sort();
@@ -153,5 +156,11 @@ async fn assert_holds(ledger: &Service, key: &str, expected: impl IntoIterator<I
 }
 
 fn cloud_event(id: &str, kind: &str, cents: u32) -> serde_json::Value {
-    json!({ "specversion": "1.0", "id": id, "source": "/bank", "type": kind, "data": { "cents": cents } })
+    json!({
+        "specversion": "1.0",
+        "id": id,
+        "source": "/bank",
+        "type": kind,
+        "data": { "cents": cents },
+    })
 }

@@ -36,13 +36,8 @@ async fn a_request_is_a_repeat_however_it_is_spelled() {
         (r#"{"to":"é","cents":500,"wei":100000000000000000002}"#, 409),
     ];
     for (body, status) in bodies {
-        assert_eq!(
-            send(client().put(gateway.saga("job/j")).body(body))
-                .await
-                .status,
-            status,
-            "{body}"
-        );
+        let reply = send(client().put(gateway.saga("job/j")).body(body)).await;
+        assert_eq!(reply.status, status, "{body}");
     }
 }
 
@@ -91,12 +86,8 @@ async fn a_callback_and_a_cancel_are_told_what_became_of_them() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_guest_that_comes_after_an_abort_is_too_late() {
     let gateway = Gateway::start().await;
-    assert_eq!(
-        put(&gateway.saga("job/rejects?wait=60"), json!({}))
-            .await
-            .body["status"],
-        "compensated"
-    );
+    let reply = put(&gateway.saga("job/rejects?wait=60"), json!({})).await;
+    assert_eq!(reply.body["status"], "compensated");
 
     let Reply {
         status,
@@ -109,12 +100,8 @@ async fn a_guest_that_comes_after_an_abort_is_too_late() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_plain_ok_is_a_success_and_json_is_passed_on_byte_for_byte() {
     let gateway = Gateway::start().await;
-    assert_eq!(
-        put(&gateway.saga("relay/plain?wait=60"), json!({}))
-            .await
-            .body["status"],
-        "completed"
-    );
+    let reply = put(&gateway.saga("relay/plain?wait=60"), json!({})).await;
+    assert_eq!(reply.body["status"], "completed");
 
     let second = gateway.calls.lock().pop().unwrap().body;
     assert!(
@@ -142,12 +129,8 @@ async fn a_plain_ok_is_a_success_and_json_is_passed_on_byte_for_byte() {
 #[tokio::test(flavor = "multi_thread")]
 async fn retry_after_is_waited_for_and_uses_no_attempt() {
     let gateway = Gateway::start().await;
-    assert_eq!(
-        put(&gateway.saga("relay/limited?wait=60"), json!({}))
-            .await
-            .body["status"],
-        "completed"
-    );
+    let reply = put(&gateway.saga("relay/limited?wait=60"), json!({})).await;
+    assert_eq!(reply.body["status"], "completed");
 
     let calls = gateway.calls.lock();
     assert_eq!(calls[0].body, calls[1].body);
@@ -158,10 +141,8 @@ async fn retry_after_is_waited_for_and_uses_no_attempt() {
 async fn during_a_rotation_each_call_has_two_signatures() {
     let gateway =
         Gateway::start_with(&[("PAVANE_GATEWAY_PREVIOUS_SECRET", "the secret of last year")]).await;
-    assert_eq!(
-        put(&gateway.saga("job/j?wait=60"), json!({})).await.body["status"],
-        "completed"
-    );
+    let reply = put(&gateway.saga("job/j?wait=60"), json!({})).await;
+    assert_eq!(reply.body["status"], "completed");
 
     let call = gateway.calls.lock().pop().unwrap();
     let signatures: Vec<_> = call.headers["webhook-signature"]

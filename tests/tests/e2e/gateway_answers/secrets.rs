@@ -49,12 +49,8 @@ async fn a_secret_that_a_participant_repeats_is_shown_nowhere() -> Result<()> {
         .handle(Vault)
         .spawn()
         .await?;
-    assert_eq!(
-        put(&gateway.saga("login/succeeds?wait=60"), json!({}))
-            .await
-            .body["status"],
-        "completed"
-    );
+    let reply = put(&gateway.saga("login/succeeds?wait=60"), json!({})).await;
+    assert_eq!(reply.body["status"], "completed");
 
     let saga = put(&gateway.saga("login/rejects?wait=60"), json!({}))
         .await

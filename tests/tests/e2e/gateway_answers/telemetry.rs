@@ -26,22 +26,14 @@ async fn trace_context_and_baggage_reach_participants_with_or_without_a_tracer()
 #[tokio::test(flavor = "multi_thread")]
 async fn metrics_follow_the_messaging_conventions_and_count_refusals() {
     let gateway = Gateway::start_with(&[("PAVANE_HTTP_MAX_BYTES", "20kB")]).await;
-    assert_eq!(
-        put(&gateway.saga("job/large"), json!("x".repeat(20_000)))
-            .await
-            .status,
-        413
-    );
-    assert_eq!(
-        put(&gateway.saga("job/fails-once?wait=60"), json!({}))
-            .await
-            .body["status"],
-        "completed"
-    );
-    assert_eq!(
-        put(&gateway.saga("relay/r?wait=60"), json!({})).await.body["status"],
-        "completed"
-    );
+    let reply = put(&gateway.saga("job/large"), json!("x".repeat(20_000))).await;
+    assert_eq!(reply.status, 413);
+
+    let reply = put(&gateway.saga("job/fails-once?wait=60"), json!({})).await;
+    assert_eq!(reply.body["status"], "completed");
+
+    let reply = put(&gateway.saga("relay/r?wait=60"), json!({})).await;
+    assert_eq!(reply.body["status"], "completed");
 
     let nats = r#"messaging_system="nats""#;
 

@@ -42,11 +42,9 @@ async fn an_event_that_the_server_refuses_after_its_commit_is_parked() -> Result
     service.emit(&ping(&"x".repeat(9000))).await?;
     service.emit(&ping("fine")).await?;
     assert_counted(&service, 1).await;
-    assert!(
-        service.parked(9).await?[0]
-            .error
-            .contains("`ping` cannot be published")
-    );
+
+    let parked = service.parked(9).await?;
+    assert!(parked[0].error.contains("`ping` cannot be published"));
     Ok(service.stop().await?)
 }
 
@@ -105,10 +103,17 @@ async fn foreign_cloudevents_are_read_in_both_modes_and_plain_messages_published
         .await?
         .await?;
     for (id, kind) in [(1, "ping"), (2, "other"), (3, "ping")] {
-        let event = format!(
-            r#"{{"specversion":"1.0","id":"{id}","source":"/them","type":"{kind}","data":{{"text":"forward"}}}}"#
-        );
-        jetstream.publish("theirs.in", event.into()).await?.await?;
+        let event = serde_json::json!({
+            "specversion": "1.0",
+            "id": id.to_string(),
+            "source": "/them",
+            "type": kind,
+            "data": { "text": "forward" },
+        });
+        jetstream
+            .publish("theirs.in", event.to_string().into())
+            .await?
+            .await?;
     }
     let foreign = Foreign::new::<Ping>(
         "THEIRS",
@@ -180,12 +185,6 @@ async fn two_subscriptions_that_would_share_a_consumer_are_refused() {
         .handle(Counter)
         .consume(read("a"))
         .consume(read("b"));
-    assert!(
-        service
-            .spawn()
-            .await
-            .unwrap_err()
-            .to_string()
-            .contains("`ping` is read from THEIRS twice")
-    );
+    let error = service.spawn().await.unwrap_err().to_string();
+    assert!(error.contains("`ping` is read from THEIRS twice"));
 }

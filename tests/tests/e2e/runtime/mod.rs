@@ -83,13 +83,8 @@ async fn with_the_journal_off_an_outdated_store_is_still_refused() -> Result<()>
             pavane_tests::system::copy_folder(&backup, &store)
         }
     }
-    assert!(
-        spawn_counter(config)
-            .await
-            .unwrap_err()
-            .to_string()
-            .contains("its journal is switched off")
-    );
+    let error = spawn_counter(config).await.unwrap_err().to_string();
+    assert!(error.contains("its journal is switched off"));
     Ok(())
 }
 

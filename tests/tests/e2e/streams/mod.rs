@@ -75,7 +75,10 @@ async fn deposit(system: &System, bank: &Service, note: &str) -> Result<()> {
 async fn assert_booked(ledger: &Service, expected: &[&str]) {
     let mut notes = eventually(&format!("{expected:?} are booked"), async || {
         let notes = ledger.get::<Notes>("all").await.ok()??.value.0;
-        (notes.len() >= expected.len()).then_some(notes)
+        if notes.len() < expected.len() {
+            return None;
+        }
+        Some(notes)
     })
     .await;
     notes.sort();

@@ -121,8 +121,6 @@ async fn a_command_through_the_tracker_holds_only_for_what_it_showed() {
             "{outcomes}"
         );
     }
-    assert!(matches!(
-        loans.status::<Loan>("broken").await.unwrap(),
-        Some(Status::Running)
-    ));
+    let status = loans.status::<Loan>("broken").await.unwrap();
+    assert!(matches!(status, Some(Status::Running)));
 }

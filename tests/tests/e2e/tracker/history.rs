@@ -76,17 +76,14 @@ async fn a_compensated_saga_is_one_connected_trace_across_four_processes() {
         let request = client()
             .put(shop.url("orders", &format!("/orders/{id}?wait=60")))
             .json(&checkout("customer-0", "AQ", "sku-0", 1));
-        assert_eq!(
-            send(
-                request
-                    .header("traceparent", &parent)
-                    .header("tracestate", "a=b")
-                    .header("baggage", "tenant=7")
-            )
-            .await
-            .body["reason"],
-            "address_refused"
-        );
+        let reply = send(
+            request
+                .header("traceparent", &parent)
+                .header("tracestate", "a=b")
+                .header("baggage", "tenant=7"),
+        )
+        .await;
+        assert_eq!(reply.body["reason"], "address_refused");
         for line in printed(shop.pavane(&["export", "--saga", id]), 0).lines() {
             let headers = &serde_json::from_str::<Value>(line).unwrap()["headers"];
             let sent = headers["traceparent"].as_str().unwrap();

@@ -32,13 +32,8 @@ async fn the_tracker_refuses_other_sites_other_hosts_and_other_addresses_without
         ("sec-fetch-site", "same-site"),
         ("host", "rebound.example"),
     ] {
-        assert_eq!(
-            send(client().post(&url).json(&commands).header(name, value))
-                .await
-                .status,
-            403,
-            "{name}"
-        );
+        let reply = send(client().post(&url).json(&commands).header(name, value)).await;
+        assert_eq!(reply.status, 403, "{name}");
     }
     let open = program("pavane")
         .args([

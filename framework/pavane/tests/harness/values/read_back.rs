@@ -37,10 +37,12 @@ async fn store<T: Sample>(service: &Service, key: &str, value: &T) -> Result<(),
         });
         Ok(())
     };
-    service.update(key, set).await.map(drop)
+    service.update(key, set).await?;
+    Ok(())
 }
 
-/// The value is refused as an entity, as an event and as an answer, with an error that holds `cause`.
+/// The value is refused as an entity, as an event and as an answer, with an error that holds
+/// `cause`.
 async fn assert_refused<T: Sample>(service: &Service, value: T, cause: &str) {
     let answer = value.clone();
     let count_and_answer = move |count: &mut One<Count>, _: &mut Context| {
@@ -49,20 +51,20 @@ async fn assert_refused<T: Sample>(service: &Service, value: T, cause: &str) {
             inner: answer.clone(),
         })
     };
-    let results = [
-        store(service, "refused", &value).await,
+    let errors = [
+        store(service, "refused", &value).await.err(),
         service
             .emit(&Holder {
                 inner: value.clone(),
             })
             .await
-            .map(drop),
-        service.update("refused", count_and_answer).await.map(drop),
+            .err(),
+        service.update("refused", count_and_answer).await.err(),
     ];
-    for result in results {
+    for error in errors {
         assert!(
-            matches!(&result, Err(Error::Invalid(text)) if text.contains(cause)),
-            "{value:?}: {result:?}"
+            matches!(&error, Some(Error::Invalid(text)) if text.contains(cause)),
+            "{value:?}: {error:?}"
         );
     }
     assert_eq!(service.get::<Holder<T>>("refused").await, Ok(None));
@@ -84,7 +86,7 @@ async fn assert_kept<T: Sample>(service: &Service, value: T) {
     );
 }
 
-async fn service() -> (Harness, Service) {
+async fn start_service() -> (Harness, Service) {
     let test = Harness::new();
     let service = test
         .service("values", |service| service.handle(Meter))
@@ -123,7 +125,7 @@ impl Meter {
 
 #[tokio::test]
 async fn a_number_that_json_lacks_is_refused_wherever_it_lies() {
-    let (test, service) = service().await;
+    let (test, service) = start_service().await;
     let cause = "in `inner`, a number is NaN or infinite";
     assert_refused(&service, f64::NAN, cause).await;
     assert_refused(&service, Some(f32::INFINITY), cause).await;
@@ -133,10 +135,10 @@ async fn a_number_that_json_lacks_is_refused_wherever_it_lies() {
         cause,
     )
     .await;
-    assert!(matches!(
-        service.start::<Race>("r", &Speed(f64::NAN)).await,
-        Err(Error::Invalid(_))
-    ));
+
+    let started = service.start::<Race>("r", &Speed(f64::NAN)).await;
+    assert!(matches!(started, Err(Error::Invalid(_))));
+
     let publish = |_: &mut One<Count>, cx: &mut Context| {
         cx.publish("theirs.speed", &f64::NAN);
         Ok(())
@@ -145,6 +147,7 @@ async fn a_number_that_json_lacks_is_refused_wherever_it_lies() {
         service.update("c", publish).await,
         Err(Error::Invalid(_))
     ));
+
     test.quiet().await;
     assert!(
         test.history()
@@ -155,7 +158,7 @@ async fn a_number_that_json_lacks_is_refused_wherever_it_lies() {
 
 #[tokio::test]
 async fn a_handler_that_computes_infinity_is_parked_and_its_entity_stays_readable() -> Result<()> {
-    let (test, service) = service().await;
+    let (test, service) = start_service().await;
     for hours in [2.0, 0.0] {
         service.emit(&Driven { km: 90.0, hours }).await?;
         test.quiet().await;
@@ -167,11 +170,9 @@ async fn a_handler_that_computes_infinity_is_parked_and_its_entity_stays_readabl
             .map(|speed| speed.value.0),
         Some(45.0)
     );
-    assert!(
-        service.parked(1).await?[0]
-            .error
-            .contains("NaN or infinite")
-    );
+
+    let parked = service.parked(1).await?;
+    assert!(parked[0].error.contains("NaN or infinite"));
     Ok(())
 }
 
@@ -184,7 +185,7 @@ async fn a_value_that_would_come_back_as_another_is_refused() {
         Tipped { cents: u32, tip: u32 },
     }
 
-    let (_test, service) = service().await;
+    let (_test, service) = start_service().await;
     let cause = "another value in `inner`";
     assert_refused(&service, Some(None::<u32>), cause).await;
     assert_refused(&service, vec![Some(())], cause).await;
@@ -199,7 +200,11 @@ async fn a_value_that_would_come_back_as_another_is_refused() {
 }
 
 fn nested(depth: usize) -> Value {
-    (0..depth).fold(json!(1), |inner, _| json!([inner]))
+    let mut value = json!(1);
+    for _ in 0..depth {
+        value = json!([value]);
+    }
+    value
 }
 
 #[tokio::test]
@@ -216,7 +221,7 @@ async fn a_value_that_could_not_be_read_is_refused() {
         ByRow { rows: BTreeMap<u32, u32> },
     }
 
-    let (_test, service) = service().await;
+    let (_test, service) = start_service().await;
     assert_refused(&service, Tags { tags: Vec::new() }, "missing field `tags`").await;
     assert_refused(
         &service,
@@ -239,16 +244,17 @@ async fn a_value_that_could_not_be_read_is_refused() {
 
 #[tokio::test]
 async fn every_finite_float_comes_back_exactly() {
-    let (_test, service) = service().await;
+    let (_test, service) = start_service().await;
     let mut random = fastrand::Rng::with_seed(14);
     let doubles = (0..5000)
         .map(|_| f64::from_bits(random.u64(..)))
         .filter(|number| number.is_finite());
-    assert_kept(&service, Vec::from_iter(doubles)).await;
+    assert_kept(&service, doubles.collect::<Vec<_>>()).await;
+
     let singles = (0..5000)
         .map(|_| f32::from_bits(random.u32(..)))
         .filter(|number| number.is_finite());
-    assert_kept(&service, Vec::from_iter(singles)).await;
+    assert_kept(&service, singles.collect::<Vec<_>>()).await;
 }
 
 #[tokio::test]
@@ -258,15 +264,13 @@ async fn unordered_and_wide_values_are_kept() {
     struct Hidden(#[serde(serialize_with = "as_list")] HashSet<u32>);
 
     fn as_list<S: serde::Serializer>(set: &HashSet<u32>, to: S) -> Result<S::Ok, S::Error> {
-        Vec::from_iter(set).serialize(to)
+        let list: Vec<&u32> = set.iter().collect();
+        list.serialize(to)
     }
 
-    let (_test, service) = service().await;
-    assert_kept(
-        &service,
-        HashMap::<u32, HashSet<u32>>::from_iter((0..30).map(|key| (key, (0..key).collect()))),
-    )
-    .await;
+    let (_test, service) = start_service().await;
+    let sets: HashMap<u32, HashSet<u32>> = (0..30).map(|key| (key, (0..key).collect())).collect();
+    assert_kept(&service, sets).await;
     assert_kept(&service, Hidden((0..30).collect())).await;
     assert_kept(&service, (u128::MAX, i128::MIN, 'é', Some(Some(0)))).await;
 }
@@ -289,7 +293,7 @@ async fn fields_that_are_skipped_or_written_anew_on_purpose_are_accepted() {
         (sealed.0, fastrand::u64(..)).serialize(to)
     }
 
-    let (_test, service) = service().await;
+    let (_test, service) = start_service().await;
     assert_eq!(
         store(&service, "invoice", &Invoice { cache: 1, total: 2 }).await,
         Ok(())

@@ -75,11 +75,11 @@ async fn start<S: Saga>(agency: &Service, id: &str, request: &Value) -> Started 
 }
 
 fn tour(seats: u32) -> Value {
-    let seats = Vec::from_iter(0..seats);
+    let seats: Vec<_> = (0..seats).collect();
     json!({ "route": [1, 2], "guests": { "ann": seats, "bob": seats, "cy": [] }, "budget": 5 })
 }
 
-fn with(mut request: Value, field: &str, value: Value) -> Value {
+fn with_field(mut request: Value, field: &str, value: Value) -> Value {
     request[field] = value;
     request
 }
@@ -100,7 +100,7 @@ async fn the_order_of_a_hash_set_does_not_count_and_that_of_a_list_does() {
         Started::Conflict
     );
     assert_eq!(
-        start::<Before>(&agency, "t", &with(tour(30), "route", json!([2, 1]))).await,
+        start::<Before>(&agency, "t", &with_field(tour(30), "route", json!([2, 1]))).await,
         Started::Conflict
     );
 }
@@ -129,7 +129,7 @@ async fn a_repeat_is_recognised_after_a_deploy_has_added_fields_with_defaults() 
             ("coaches", json!(0)),
             ("budget", json!(0)),
         ] {
-            let other = with(tour(seats), field, value);
+            let other = with_field(tour(seats), field, value);
             assert_eq!(
                 start::<After>(&agency, id, &other).await,
                 Started::Conflict,
@@ -162,9 +162,8 @@ async fn a_request_may_hold_a_number_past_64_bits() -> Result<()> {
             .await?
             .is_new()
     );
-    assert!(matches!(
-        agency.start::<Before>("t", &tour(u128::MAX - 1)).await,
-        Err(Error::Conflict(_))
-    ));
+
+    let started = agency.start::<Before>("t", &tour(u128::MAX - 1)).await;
+    assert!(matches!(started, Err(Error::Conflict(_))));
     Ok(())
 }

@@ -28,7 +28,7 @@ fn card() -> Card {
     }
 }
 
-/// An event that marks nothing itself.
+/// An event that marked_fields nothing itself.
 #[derive(Serialize, Deserialize)]
 struct Outer<T> {
     inner: T,
@@ -83,16 +83,18 @@ async fn a_secret_field_is_marked_however_its_type_is_nested() -> Result<()> {
         })
         .await?;
     test.quiet().await;
-    let published = Vec::from_iter(
-        test.history()
-            .into_iter()
-            .filter(|event| event.payload.name == "outer"),
-    );
+    let published: Vec<_> = test
+        .history()
+        .into_iter()
+        .filter(|event| event.payload.name == "outer")
+        .collect();
     assert_eq!(published.len(), 6);
+
     for mut event in published {
         event.payload.mask();
         let shown = str::from_utf8(&event.payload.body.0)?;
-        assert!(shown.contains("visa") && !shown.contains(PAN), "{shown}");
+        assert!(shown.contains("visa"), "{shown}");
+        assert!(!shown.contains(PAN), "{shown}");
     }
     Ok(())
 }
@@ -151,22 +153,23 @@ impl Checker {
     #[on]
     fn check(
         &self,
-        it: &Checked,
-        #[key(&it.card.as_ref().unwrap().card_number)] uses: &mut One<Count>,
+        checked: &Checked,
+        #[key(&checked.card.as_ref().unwrap().card_number)] uses: &mut One<Count>,
     ) -> Result<()> {
-        uses.existing().map(drop)
+        uses.existing()?;
+        Ok(())
     }
 }
 
 /// The error with which another service's event is parked.
-async fn error_for(marks: &str, body: Value) -> String {
+async fn error_for(marked_fields: &str, body: Value) -> String {
     let test = Harness::new();
     let service = test
         .service("checker", |service| service.handle(Checker))
         .await;
     test.quiet().await;
     let payload = Payload {
-        fields: marks.into(),
+        fields: marked_fields.into(),
         ..Payload::new("checked", Json::of(&body).unwrap())
     };
     let now = test.history().last().unwrap().time;
@@ -189,18 +192,20 @@ async fn an_error_names_the_place_of_a_wrong_secret_but_not_its_value() {
     )
     .await;
     assert!(
-        error.contains("in `card.pan`, invalid type, expected a string") && !error.contains(PAN),
+        error.contains("in `card.pan`, invalid type, expected a string"),
         "{error}"
     );
+    assert!(!error.contains(PAN), "{error}");
 }
 
 #[tokio::test]
 async fn a_types_own_message_is_withheld_for_a_field_that_the_sender_marked() {
     let error = error_for("!code", json!({ "code": PAN })).await;
     assert!(
-        error.contains("`checked` cannot be read: in `code`") && !error.contains(PAN),
+        error.contains("`checked` cannot be read: in `code`"),
         "{error}"
     );
+    assert!(!error.contains(PAN), "{error}");
 }
 
 #[tokio::test]
