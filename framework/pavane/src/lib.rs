@@ -95,7 +95,7 @@ mod turn;
 #[cfg(feature = "axum")]
 pub mod web;
 
-pub use bus::connect::install_tls_provider;
+pub use bus::install_tls_provider;
 pub use config::{Config, Nats};
 pub use foreign::{Foreign, Identity, ReadFrom};
 pub use handler::call::{Call, Token};

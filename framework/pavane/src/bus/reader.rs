@@ -1,7 +1,8 @@
 //! Reads a stream in order, up to the end that the stream's leader names.
 //!
-//! NATS serves a reader from any node that has a copy of the stream. A node that is catching up says that nothing is
-//! pending when it reaches the end of its own copy. So where reading starts and where it ends are asked of the leader.
+//! NATS serves a reader from any node that has a copy of the stream. A node that is catching up says
+//! that nothing is pending when it reaches the end of its own copy. So the reader asks the leader
+//! where to start and where the end is, and moves to another copy if its own stays behind.
 
 use std::time::Duration;
 
@@ -9,18 +10,19 @@ use async_trait::async_trait;
 use futures_util::future::try_join_all;
 use tokio::time::Instant;
 
-use super::crawl::{IN_FLIGHT, crawl};
+use super::crawl::{IN_FLIGHT, crawl, or_every_subject};
+use super::error::unavailable;
+use super::subjects::EVERY_SUBJECT;
 use super::{Bus, BusResult, Feed, Start, StoredMessage, Stream};
-use crate::Error;
-use crate::ErrorKind;
+use crate::model::error::Error;
 
 /// How long a copy may lack what the leader has, before the reader looks for another copy.
-const PATIENCE: Duration = Duration::from_secs(2);
-/// NATS picks a copy at random, so this many poor picks in a row mean that no copy can serve the reader.
-const MOST_MOVES: u32 = 10;
-pub(super) const EVERY_SUBJECT: &str = ">";
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
+/// NATS picks a copy at random. This many poor picks in a row mean that no copy can serve the reader.
+const MAX_MOVES: u32 = 10;
 
-/// The sequence of the first message after `after` that the stream's leader holds for these filters, or with none at all.
+/// The sequence of the first matching message after `after` that the stream's leader holds. With no
+/// filters, every message matches.
 pub(crate) async fn first_match(
     bus: &dyn Bus,
     stream: &Stream,
@@ -28,26 +30,21 @@ pub(crate) async fn first_match(
     filters: &[String],
 ) -> BusResult<Option<u64>> {
     let start = Start::Sequence(after + 1);
-    let mut questions = Vec::new();
-    for filter in filters {
-        questions.push(bus.find(stream, start, filter));
-    }
-    if filters.is_empty() {
-        questions.push(bus.find(stream, start, EVERY_SUBJECT));
-    }
-    Ok(try_join_all(questions)
-        .await?
+    let searches = or_every_subject(filters)
         .into_iter()
-        .flatten()
-        .map(|stored| stored.sequence)
-        .min())
+        .map(|filter| bus.find(stream, start, filter));
+    let found = try_join_all(searches).await?;
+    Ok(found.iter().flatten().map(|stored| stored.sequence).min())
 }
 
+/// The feed that [`Bus::read`] returns.
 pub(crate) struct Reader<B> {
     bus: B,
     stream: Stream,
     filters: Vec<String>,
+    /// The stream's epoch when the reader was opened.
     epoch: Option<String>,
+    /// The feed from one node's copy of the stream.
     copy: Box<dyn Feed>,
     /// The copy has given all that it had.
     is_drained: bool,
@@ -57,6 +54,7 @@ pub(crate) struct Reader<B> {
     end: u64,
     /// When the copy was found to lack messages that the leader has.
     behind_since: Option<Instant>,
+    /// How often the reader has moved to another copy since it last made progress.
     moves: u32,
 }
 
@@ -76,6 +74,7 @@ impl<B: Bus + 'static> Reader<B> {
                 None => state.last,
             },
         };
+
         let copy = bus.read_any_copy(stream, passed, filters).await?;
         let mut reader = Self {
             bus,
@@ -93,33 +92,35 @@ impl<B: Bus + 'static> Reader<B> {
         Ok(Box::new(reader))
     }
 
-    /// Once the copy is drained, finds out whether the leader has more.
+    /// If the copy is drained, finds out whether the leader has more, and leaves a copy that has been
+    /// behind for too long.
     async fn compare_with_leader(&mut self) -> BusResult<()> {
         if self.is_drained && self.passed < self.end {
-            self.passed =
-                match first_match(&self.bus, &self.stream, self.passed, &self.filters).await? {
-                    Some(sequence) => sequence - 1,
-                    None => self.end,
-                };
+            let next = first_match(&self.bus, &self.stream, self.passed, &self.filters).await?;
+            self.passed = match next {
+                Some(sequence) => sequence - 1,
+                None => self.end,
+            };
         }
+
         if self.passed >= self.end {
             self.behind_since = None;
             self.moves = 0;
-        } else if self.is_drained
-            && self.behind_since.get_or_insert_with(Instant::now).elapsed() >= PATIENCE
-        {
-            self.move_to_another_copy().await?;
+        } else if self.is_drained {
+            let behind_since = *self.behind_since.get_or_insert_with(Instant::now);
+            if behind_since.elapsed() >= CATCH_UP_TIMEOUT {
+                self.move_to_another_copy().await?;
+            }
         }
         Ok(())
     }
 
     async fn move_to_another_copy(&mut self) -> BusResult<()> {
-        if self.moves == MOST_MOVES {
+        if self.moves == MAX_MOVES {
             let sequence = self.passed + 1;
-            return Err(Error::new(
-                ErrorKind::BrokerUnavailable,
-                format!("the stream's leader has message {sequence}, and no node delivers it"),
-            ));
+            return Err(unavailable(format!(
+                "the stream's leader has message {sequence}, and no node delivers it"
+            )));
         }
         self.check_epoch().await?;
         self.moves += 1;
@@ -129,10 +130,7 @@ impl<B: Bus + 'static> Reader<B> {
     /// After a restart or an election, the same sequences may hold other messages.
     async fn check_epoch(&mut self) -> BusResult<()> {
         if self.bus.state(&self.stream).await?.epoch != self.epoch {
-            return Err(Error::new(
-                ErrorKind::BrokerUnavailable,
-                "the stream's leader changed while it was read",
-            ));
+            return Err(unavailable("the stream's leader changed while it was read"));
         }
         Ok(())
     }
@@ -147,12 +145,14 @@ impl<B: Bus + 'static> Reader<B> {
         Ok(())
     }
 
-    /// If a message that the client cannot parse is why the copy failed, gives the messages around it and reads on after them.
+    /// If a malformed message is why the copy failed, returns that message with those around it, and
+    /// reads on after them. Otherwise the failure stands.
     async fn recover_from(&mut self, failure: Error) -> BusResult<Vec<StoredMessage>> {
         if !self.bus.is_connected() {
             return Err(failure);
         }
         self.check_epoch().await?;
+
         let batch = crawl(
             &self.bus,
             &self.stream,
@@ -161,10 +161,12 @@ impl<B: Bus + 'static> Reader<B> {
             IN_FLIGHT,
         )
         .await?;
+        let has_malformed = batch.iter().any(|stored| stored.is_malformed);
         match batch.last() {
-            Some(last) if batch.iter().any(|stored| stored.is_odd) => self.passed = last.sequence,
+            Some(last) if has_malformed => self.passed = last.sequence,
             _ => return Err(failure),
         }
+
         self.open_copy().await?;
         self.compare_with_leader().await?;
         Ok(batch)
@@ -178,6 +180,7 @@ impl<B: Bus + 'static> Feed for Reader<B> {
             Ok(batch) => batch,
             Err(failure) => return self.recover_from(failure).await,
         };
+
         match batch.last() {
             Some(last) => {
                 self.passed = self.passed.max(last.sequence);
@@ -191,6 +194,7 @@ impl<B: Bus + 'static> Feed for Reader<B> {
             }
             None => return Ok(batch),
         }
+
         self.compare_with_leader().await?;
         Ok(batch)
     }

@@ -1,7 +1,8 @@
 //! Guards against a store's clock that jumps.
 //!
-//! Deadlines, timers and expiries cannot be taken back. So a reading that is far from what the time since the last one
-//! allows is not believed at first, and this process counts on from the last good reading.
+//! A deadline that has passed, a timer that has fired and an expiry cannot be taken back. So when a
+//! reading of the store's clock is far from what the time since the last reading allows, it is not
+//! believed at first. During that probation, this process counts on from the last good reading.
 
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
@@ -10,89 +11,115 @@ use parking_lot::Mutex;
 use pavane_protocol::Timestamp;
 use tokio::time::Instant;
 
-/// A smaller step is believed at once. It is far more than a reading can spend on its way.
+/// A smaller jump is believed at once. This is far more than a reading can spend on its way.
 const TOLERANCE: Duration = Duration::from_secs(60);
-/// Two machines' clocks that are merely badly set differ by less.
+/// The clocks of two machines that are merely badly set differ by less than this.
 pub(crate) const FAR_AHEAD: Duration = Duration::from_secs(3600);
-/// A larger step is believed once it has lasted this long.
+/// A larger jump is believed once it has lasted this long.
 const PROBATION: Duration = Duration::from_secs(300);
 
+/// What this process believes about the store's time.
 #[derive(Default)]
 pub(crate) struct Clock {
-    state: Mutex<Option<State>>,
+    /// `None` until the first reading, which is always believed.
+    belief: Mutex<Option<Belief>>,
 }
 
-struct State {
-    /// The last reading that was believed, and when it was made.
-    believed: Timestamp,
-    believed_at: Instant,
+struct Belief {
+    /// The last reading that was believed.
+    time: Timestamp,
+    /// When that reading was made.
+    read_at: Instant,
     doubt: Option<Doubt>,
 }
 
 struct Doubt {
     since: Instant,
-    /// How far the latest reading was ahead of the time that is believed. It is negative if behind.
+    /// How far the latest reading was ahead of the time that is believed. It is negative if the
+    /// reading was behind.
     ahead_micros: i64,
-    /// Whether an earlier reading of the same clock is what speaks against it.
-    has_jumped: bool,
+    /// How near to the time that is believed a reading must come to end the doubt.
+    tolerance: Duration,
+}
+
+impl Belief {
+    /// The time to go by in place of `reading`, if that is not believed.
+    fn overrule(&mut self, reading: Timestamp, now: Instant) -> Option<Timestamp> {
+        let expected = self.time + (now - self.read_at);
+        let ahead_micros = reading.micros() - expected.micros();
+        let tolerance = match &self.doubt {
+            Some(doubt) => doubt.tolerance,
+            None => TOLERANCE,
+        };
+        if Duration::from_micros(ahead_micros.unsigned_abs()) <= tolerance {
+            return None;
+        }
+
+        let doubt = self.doubt.get_or_insert_with(|| {
+            tracing::warn!(
+                "the store's clock says {reading} where {expected} was due, and is not believed yet"
+            );
+            Doubt {
+                since: now,
+                ahead_micros,
+                tolerance,
+            }
+        });
+        doubt.ahead_micros = ahead_micros;
+        if now - doubt.since < PROBATION {
+            return Some(expected);
+        }
+
+        tracing::warn!(
+            "the store's clock has kept to its new time, {reading}, and is now believed"
+        );
+        None
+    }
 }
 
 impl Clock {
     /// The time to go by, given a reading of the store's clock.
     pub fn check(&self, reading: Timestamp) -> Timestamp {
         let now = Instant::now();
-        let mut state = self.state.lock();
-        if let Some(state) = state.as_mut() {
-            let expected = state.believed + (now - state.believed_at);
-            let ahead_micros = reading.micros() - expected.micros();
-            // After `set_back`, the time that is expected comes from another machine's clock.
-            let is_borrowed = state.doubt.as_ref().is_some_and(|doubt| !doubt.has_jumped);
-            let tolerance = if is_borrowed { FAR_AHEAD } else { TOLERANCE };
-            if Duration::from_micros(ahead_micros.unsigned_abs()) > tolerance {
-                let doubt = state.doubt.get_or_insert_with(|| {
-                    tracing::warn!(
-                        "the store's clock says {reading} where {expected} was due, and is not believed yet"
-                    );
-                    Doubt { since: now, ahead_micros, has_jumped: true }
-                });
-                doubt.ahead_micros = ahead_micros;
-                if now - doubt.since < PROBATION {
-                    return expected;
-                }
-                tracing::warn!(
-                    "the store's clock has kept to its new time, {reading}, and is now believed"
-                );
-            }
+        let mut belief = self.belief.lock();
+        if let Some(belief) = belief.as_mut()
+            && let Some(expected) = belief.overrule(reading, now)
+        {
+            return expected;
         }
-        *state = Some(State {
-            believed: reading,
-            believed_at: now,
+
+        *belief = Some(Belief {
+            time: reading,
+            read_at: now,
             doubt: None,
         });
         reading
     }
 
-    /// At a start there is no earlier reading. This puts a clock that is far ahead of another on probation.
+    /// Puts the store's clock on probation, because it is ahead of another machine's by `by`. This
+    /// is for a start, where there is no earlier reading to compare with.
     pub fn set_back(&self, by: Duration) {
-        if let Some(state) = &mut *self.state.lock() {
-            state.believed = state.believed - by;
-            state.doubt = Some(Doubt {
+        if let Some(belief) = self.belief.lock().as_mut() {
+            belief.time = belief.time - by;
+            belief.doubt = Some(Doubt {
                 since: Instant::now(),
                 ahead_micros: 0,
-                has_jumped: false,
+                // The time that is believed now comes from another machine's clock.
+                tolerance: FAR_AHEAD,
             });
         }
     }
 
-    /// What the store's clock says, if that is in doubt and `now` is the time that is believed.
+    /// What the store's clock says, if that is in doubt. `now` is the time that is believed.
     pub fn doubted(&self, now: Timestamp) -> Option<Timestamp> {
-        let ahead_micros = self.state.lock().as_ref()?.doubt.as_ref()?.ahead_micros;
-        Some(Timestamp::from_micros(now.micros() + ahead_micros))
+        let belief = self.belief.lock();
+        let doubt = belief.as_ref()?.doubt.as_ref()?;
+        Some(Timestamp::from_micros(now.micros() + doubt.ahead_micros))
     }
 
-    /// Ends a probation early.
+    /// Ends a probation early: the next reading is believed.
     pub fn believe(&self) {
-        *self.state.lock() = None;
+        *self.belief.lock() = None;
     }
 }
 

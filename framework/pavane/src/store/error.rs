@@ -1,10 +1,8 @@
 //! Why a call on a store failed.
 
-use std::fmt;
-use std::sync::Arc;
-
 use super::with_causes;
-use crate::model::error::{Error, ErrorKind, Source};
+use crate::model::cause::Cause;
+use crate::model::error::{Error, ErrorKind};
 
 pub(crate) type StoreResult<T> = Result<T, StoreError>;
 
@@ -69,88 +67,21 @@ impl From<StoreError> for Error {
             StoreError::Data(cause) => (ErrorKind::StoreRefused, cause),
             StoreError::Damaged(cause) => (ErrorKind::Damaged, cause),
             StoreError::Newer(cause) => (ErrorKind::NewerFormat, cause),
-            StoreError::Corrupt(mut cause) => {
-                cause.message = format!(
-                    "the store's file is damaged: {cause}. Move its folder aside, and then put \
-                     back a backup, or start on an empty store to rebuild it from the journal"
+            StoreError::Corrupt(cause) => {
+                let cause = cause.context("the store's file is damaged").advise(
+                    "Move its folder aside, and then put back a backup, or start on an empty \
+                     store to rebuild it from the journal",
                 );
                 (ErrorKind::CorruptStore, cause)
             }
         };
-
-        let error = Error::new(kind, cause.message);
-        match cause.source {
-            Some(source) => error.with_shared_source(source),
-            None => error,
-        }
-    }
-}
-
-/// The message of a [`StoreError`], and the driver's error if there is one. The message includes
-/// what the driver's error says. Make one from a text or from a `sqlx::Error` with `into`.
-#[derive(Clone)]
-pub(crate) struct Cause {
-    message: String,
-    source: Option<Source>,
-}
-
-impl Cause {
-    /// Puts `context` before the message, and keeps the source.
-    pub fn context(self, context: &str) -> Self {
-        Self {
-            message: format!("{context}: {}", self.message),
-            source: self.source,
-        }
-    }
-}
-
-impl From<String> for Cause {
-    fn from(message: String) -> Self {
-        Self {
-            message,
-            source: None,
-        }
-    }
-}
-
-impl From<&str> for Cause {
-    fn from(message: &str) -> Self {
-        message.to_owned().into()
+        cause.into_error(kind)
     }
 }
 
 impl From<sqlx::Error> for Cause {
     fn from(error: sqlx::Error) -> Self {
-        Self {
-            message: with_causes(&error),
-            source: Some(Arc::new(error)),
-        }
-    }
-}
-
-impl fmt::Display for Cause {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.message)
-    }
-}
-
-/// Leaves the source out, because the details of a database's error can quote a user's rows.
-impl fmt::Debug for Cause {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.message, formatter)
-    }
-}
-
-impl PartialEq for Cause {
-    fn eq(&self, other: &Self) -> bool {
-        self.message == other.message
-    }
-}
-
-impl std::error::Error for Cause {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        let source = self.source.as_deref()?;
-        Some(source)
+        Self::new(with_causes(&error), error)
     }
 }
 

@@ -9,19 +9,29 @@ use sqlx::error::DatabaseError;
 /// sqlx ends PostgreSQL's messages with "at line N". That is a line of PostgreSQL's own source code,
 /// which readers take for a line of their SQL, so it is left out.
 pub(crate) fn with_causes(error: &(dyn Error + 'static)) -> String {
-    let mut text = error.to_string();
+    let answer = database_error(error);
+    let message_of = |error: &dyn Error| without_source_line(error.to_string(), answer);
+
+    let mut text = message_of(error);
     for cause in chain(error).skip(1) {
-        let cause = cause.to_string();
+        let cause = message_of(cause);
         if !text.contains(&cause) {
             text = format!("{text}: {cause}");
         }
     }
+    text
+}
 
-    match database_error(error) {
-        Some(answer) if answer.to_string().starts_with(answer.message()) => {
-            text.replace(&answer.to_string(), answer.message())
-        }
-        _ => text,
+/// Wherever `text` quotes the database's answer with something after its message, cuts that off.
+fn without_source_line(text: String, answer: Option<&dyn DatabaseError>) -> String {
+    let Some(answer) = answer else {
+        return text;
+    };
+    let quoted = answer.to_string();
+    if quoted.starts_with(answer.message()) {
+        text.replace(&quoted, answer.message())
+    } else {
+        text
     }
 }
 

@@ -34,7 +34,7 @@ pub use self::connection::{Database, Sql};
 pub(crate) use self::data::{
     Changes, DueRecord, Loaded, Location, MarkedRow, OutboxRow, Record, Schedule, SentMark,
 };
-pub(crate) use self::error::{Cause, StoreError, StoreResult};
+pub(crate) use self::error::{StoreError, StoreResult};
 pub(crate) use self::error_text::with_causes;
 pub use self::key::Key;
 pub(crate) use self::rewind::{OutboxObservation, RewindDetector, WENT_BACK};

@@ -1,27 +1,32 @@
-//! Gives each statement on a connection a deadline, and remembers once the connection is of no more use.
+//! Gives each statement on a connection a deadline, and remembers when the connection has broken.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::sql_error::SqlErrorClass;
-use super::{ANSWER_TIMEOUT, StoreError, StoreResult};
-use crate::store::with_causes;
+use tokio::time::{Instant, timeout_at};
 
-/// The default watches nothing, which suits a database in this process and a connection that is the caller's.
-#[derive(Clone, Default)]
+use super::{ANSWER_TIMEOUT, STALLED_TURN_TIMEOUT, SqlErrorClass, StoreError, StoreResult};
+
+/// Watches one connection. Its clones watch the same connection.
+#[derive(Clone)]
 pub(super) struct Watchdog {
+    /// `None` if nothing is watched.
     breakage: Option<Arc<OnceLock<Breakage>>>,
 }
 
 /// Why a connection is of no more use.
 pub(super) struct Breakage {
+    /// Every later statement on the connection fails with this error.
     pub error: StoreError,
+    /// A quick statement got no answer, so the other connections are likely to be silent too.
     #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     pub is_silent: bool,
 }
 
-pub(super) fn silence(waited: Duration) -> String {
-    format!("the database did not answer for {} s", waited.as_secs())
+/// The error for a statement that got no answer within `limit`.
+pub(super) fn timed_out(limit: Duration) -> StoreError {
+    let message = format!("the database did not answer for {} s", limit.as_secs());
+    StoreError::TimedOut(message.into())
 }
 
 impl Watchdog {
@@ -32,37 +37,51 @@ impl Watchdog {
         }
     }
 
+    /// A watchdog that sets no deadline. It suits a database in this process, and a connection that
+    /// belongs to a caller.
+    pub fn disabled() -> Self {
+        Self { breakage: None }
+    }
+
     #[cfg(feature = "postgres")]
+    pub fn is_enabled(&self) -> bool {
+        self.breakage.is_some()
+    }
+
     pub fn breakage(&self) -> Option<&Breakage> {
         self.breakage.as_ref()?.get()
     }
 
-    #[cfg(feature = "postgres")]
-    pub fn is_watching(&self) -> bool {
-        self.breakage.is_some()
-    }
-
-    /// Waits for the answer to a statement that is always quick, so that no answer means a silent connection.
+    /// Runs a statement that is always quick, so that no answer means a silent connection.
     pub async fn run<T>(&self, statement: impl Future<Output = sqlx::Result<T>>) -> StoreResult<T> {
-        Ok(self.watch(ANSWER_TIMEOUT, true, statement).await??)
+        Ok(self
+            .watch(ANSWER_TIMEOUT, Speed::Quick, statement)
+            .await??)
     }
 
-    /// For a statement that may also just be slow. It leaves the database's own error for the caller to sort.
+    /// Runs a statement that may just be slow. The outer error says that the connection is of no
+    /// more use. The inner one is the database's refusal, which is left for the caller to sort.
     pub async fn run_within<T>(
         &self,
         limit: Duration,
         statement: impl Future<Output = sqlx::Result<T>>,
     ) -> StoreResult<sqlx::Result<T>> {
-        self.watch(limit, false, statement).await
+        self.watch(limit, Speed::MayBeSlow, statement).await
     }
 
-    /// Gives the connection up.
-    pub fn abandon(&self, error: StoreError, is_silent: bool) -> StoreError {
-        if let Some(breakage) = &self.breakage {
-            breakage.get_or_init(|| Breakage {
-                error: error.clone(),
-                is_silent,
-            });
+    /// Gives the connection up, and returns the error again.
+    pub fn abandon(&self, error: StoreError) -> StoreError {
+        self.note(Breakage {
+            error,
+            is_silent: false,
+        })
+    }
+
+    /// Keeps the connection's first breakage.
+    fn note(&self, breakage: Breakage) -> StoreError {
+        let error = breakage.error.clone();
+        if let Some(first) = &self.breakage {
+            first.get_or_init(|| breakage);
         }
         error
     }
@@ -70,28 +89,92 @@ impl Watchdog {
     async fn watch<T>(
         &self,
         limit: Duration,
-        is_quick: bool,
+        speed: Speed,
         statement: impl Future<Output = sqlx::Result<T>>,
     ) -> StoreResult<sqlx::Result<T>> {
-        let Some(breakage) = &self.breakage else {
+        if self.breakage.is_none() {
             return Ok(statement.await);
-        };
-        if let Some(earlier) = breakage.get() {
+        }
+        if let Some(earlier) = self.breakage() {
             return Err(earlier.error.clone());
         }
-        let began = tokio::time::Instant::now();
-        let result = tokio::time::timeout_at(began + limit, statement)
-            .await
-            .map_err(|_| self.abandon(StoreError::TimedOut(silence(limit).into()), is_quick))?;
-        if let Err(error) = &result
-            && SqlErrorClass::of(error) == SqlErrorClass::Disconnected
-        {
-            let cause = with_causes(error).into();
-            if began.elapsed() >= super::STALLED_TURN_TIMEOUT {
-                return Err(self.abandon(StoreError::TimedOut(cause), false));
+
+        let began = Instant::now();
+        let Ok(result) = timeout_at(began + limit, statement).await else {
+            return Err(self.note(Breakage {
+                error: timed_out(limit),
+                is_silent: speed == Speed::Quick,
+            }));
+        };
+
+        match result {
+            Err(error) if SqlErrorClass::of(&error) == SqlErrorClass::Disconnected => {
+                // The server counts a transaction as idle until a whole statement has arrived. So
+                // on a slow network, its timeout can end the connection before ours does.
+                let error = if began.elapsed() >= STALLED_TURN_TIMEOUT {
+                    StoreError::TimedOut(error.into())
+                } else {
+                    StoreError::Unavailable(error.into())
+                };
+                Err(self.abandon(error))
             }
-            self.abandon(StoreError::Unavailable(cause), false);
+            result => Ok(result),
         }
-        Ok(result)
+    }
+}
+
+/// How soon a healthy database answers a statement.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Speed {
+    Quick,
+    MayBeSlow,
+}
+
+#[cfg(all(test, feature = "postgres", feature = "testing"))]
+mod tests {
+    use std::future::{pending, ready};
+
+    use super::*;
+
+    /// Runs a statement whose connection is reset after this long.
+    async fn reset_after(delay: Duration) -> StoreError {
+        let statement = async {
+            tokio::time::sleep(delay).await;
+            Err::<(), _>(sqlx::Error::Io(std::io::ErrorKind::ConnectionReset.into()))
+        };
+        let limit = Duration::from_secs(60);
+        let outcome = Watchdog::new().run_within(limit, statement).await;
+        outcome.unwrap_err()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_statement_with_no_answer_times_out_and_ends_the_connection() {
+        let watchdog = Watchdog::new();
+
+        let error = watchdog.run(pending::<sqlx::Result<()>>()).await;
+
+        assert!(matches!(error, Err(StoreError::TimedOut(_))));
+        assert!(watchdog.breakage().unwrap().is_silent);
+        assert_eq!(watchdog.run(ready(Ok(()))).await, error);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_statement_that_times_out_does_not_blame_the_other_connections() {
+        let watchdog = Watchdog::new();
+
+        let statement = pending::<sqlx::Result<()>>();
+        let error = watchdog.run_within(ANSWER_TIMEOUT, statement).await;
+
+        assert!(matches!(error, Err(StoreError::TimedOut(_))));
+        assert!(!watchdog.breakage().unwrap().is_silent);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_broken_connection_is_a_timeout_only_after_the_servers_idle_limit() {
+        let at_once = reset_after(Duration::ZERO).await;
+        let late = reset_after(STALLED_TURN_TIMEOUT).await;
+
+        assert!(matches!(at_once, StoreError::Unavailable(_)));
+        assert!(matches!(late, StoreError::TimedOut(_)));
     }
 }

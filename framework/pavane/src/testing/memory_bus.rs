@@ -95,7 +95,7 @@ impl Bus for MemoryBus {
         let mut is_refused = false;
         for (at, message) in (0..).zip(messages) {
             if !self.site.reach(Server::Broker).await {
-                return Err(SendError::Other(unreachable().to_string()));
+                return Err(SendError::Unavailable(unreachable().to_string().into()));
             }
             if self.broker.state.lock().is_full
                 && message.subject.starts_with(Broker::NAMESPACE)
@@ -111,7 +111,7 @@ impl Bus for MemoryBus {
             return Err(SendError::Full("the stream is full".into()));
         }
         unanswered.map_or(Ok(highest), |_| {
-            Err(SendError::Other("an answer was lost".into()))
+            Err(SendError::Unavailable("an answer was lost".into()))
         })
     }
 

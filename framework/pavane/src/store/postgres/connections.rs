@@ -1,7 +1,7 @@
 //! Takes connections from a pool and gives them back, and drops those that are broken.
 //!
-//! After a failover, the open connections may be silent or lead to a server that is read-only, while new ones work. So
-//! when one is found broken, the idle ones are dropped with it.
+//! After a failover, the open connections may be silent or lead to a server that is read-only, while
+//! new ones work. So when one connection is found broken, the idle ones are dropped with it.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
@@ -10,59 +10,27 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sqlx::pool::PoolConnection;
-use sqlx::postgres::PgPoolOptions;
 use sqlx::{PgConnection, PgPool, Postgres};
-use tokio::sync::{Notify, OnceCell};
-use tokio::time::{Instant, timeout};
+use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
+use tokio::time::timeout;
 
-use super::pooler::{self, Pooling};
-use super::schema::quoted;
-use super::statements::search_path;
 use super::url;
-use crate::Error;
-use crate::store::watchdog::{Watchdog, silence};
+use crate::model::cause::Cause;
+use crate::model::throttle::LogThrottle;
+use crate::store::watchdog::{Breakage, Watchdog, timed_out};
 use crate::store::{ANSWER_TIMEOUT, StoreError, StoreResult};
 
-const LOG_PAUSE: Duration = Duration::from_secs(10);
-/// The server gets back a connection that has had no use for this long.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// A pool in which the tables that a user's SQL creates land in the service's schema.
-pub(crate) fn pool(url: &str, schema: &str, size: u32) -> Result<PgPool, Error> {
-    let options = url::parse(url)?;
-    let path = search_path(&quoted(schema)?);
-    let set_up = Arc::new((options.clone(), path, OnceCell::new()));
-    let pool = PgPoolOptions::new()
-        .max_connections(size)
-        .test_before_acquire(false)
-        .acquire_timeout(ANSWER_TIMEOUT)
-        .idle_timeout(IDLE_TIMEOUT)
-        .after_connect(move |connection, _| {
-            let set_up = set_up.clone();
-            Box::pin(async move {
-                let (options, path, pooling) = &*set_up;
-                // Pavane's transactions set the path themselves. This is for the queries of users who borrow the pool.
-                if *pooling.get_or_try_init(|| pooler::probe(options)).await? == Pooling::Session {
-                    sqlx::query("SELECT set_config('search_path', $1, false)")
-                        .bind(path)
-                        .execute(connection)
-                        .await?;
-                }
-                Ok(())
-            })
-        });
-    Ok(pool.connect_lazy_with(options))
-}
+/// Broken connections are logged at most this often.
+const LOG_PERIOD: Duration = Duration::from_secs(10);
 
 pub(super) struct Connections {
-    pub pool: PgPool,
+    pool: PgPool,
     /// What the pool was made from, if Pavane made it.
     url: Option<String>,
-    /// Tells all who wait that a connection has gone silent.
-    pub silenced: Notify,
-    /// Set when a connection is found broken.
-    pub has_dropped_one: AtomicBool,
-    logged: Mutex<Option<Instant>>,
+    silenced: Notify,
+    has_dropped_one: AtomicBool,
+    log_throttle: Mutex<LogThrottle>,
 }
 
 impl Connections {
@@ -71,63 +39,100 @@ impl Connections {
             pool,
             url,
             silenced: Notify::new(),
-            has_dropped_one: false.into(),
-            logged: Mutex::default(),
+            has_dropped_one: AtomicBool::new(false),
+            log_throttle: Mutex::default(),
         })
     }
 
+    pub fn max_connections(&self) -> u32 {
+        self.pool.options().get_max_connections()
+    }
+
+    /// Completes when a connection is next found to have gone silent.
+    pub fn until_silence(&self) -> Notified<'_> {
+        self.silenced.notified()
+    }
+
+    /// Whether a connection has been found broken since [`Self::forget_dropped`] was last called.
+    pub fn has_dropped_one(&self) -> bool {
+        self.has_dropped_one.load(Ordering::Relaxed)
+    }
+
+    pub fn forget_dropped(&self) {
+        self.has_dropped_one.store(false, Ordering::Relaxed);
+    }
+
+    /// Takes a connection. Run its statements through `watchdog`, which decides whether it goes back
+    /// to the pool.
     pub async fn acquire(self: &Arc<Self>, watchdog: &Watchdog) -> StoreResult<Checkout> {
         let error = match timeout(ANSWER_TIMEOUT, self.pool.acquire()).await {
             Ok(Ok(connection)) => {
                 return Ok(Checkout {
                     connection: Some(connection),
-                    from: self.clone(),
+                    owner: self.clone(),
                     watchdog: watchdog.clone(),
                 });
             }
-            Ok(Err(sqlx::Error::PoolTimedOut)) | Err(_) => StoreError::Unavailable(format!(
-                "no connection could be had for {} s: the database cannot be reached, or all {} of the pool's are in use",
-                ANSWER_TIMEOUT.as_secs(),
-                self.pool.options().get_max_connections()).into()),
+            Ok(Err(sqlx::Error::PoolTimedOut)) | Err(_) => self.no_connection(),
             Ok(Err(error)) => error.into(),
         };
-        // A pool that tests a connection before it hands it out may have been waiting for a silent one.
+
+        // A pool that tests a connection before it hands it out may have been waiting for a silent
+        // one.
         self.drop_idle();
-        // The password file may have been renewed.
-        if let Some(Ok(options)) = self.url.as_deref().map(url::parse) {
+        // The password file may have been renewed, and parsing the URL reads it again.
+        if let Some(url) = &self.url
+            && let Ok(options) = url::parse(url)
+        {
             self.pool.set_connect_options(options);
         }
         Err(error)
     }
 
+    fn no_connection(&self) -> StoreError {
+        let message = format!(
+            "no connection could be had for {} s: the database cannot be reached, or all {} of \
+             the pool's are in use",
+            ANSWER_TIMEOUT.as_secs(),
+            self.max_connections()
+        );
+        StoreError::Unavailable(Cause::new(message, sqlx::Error::PoolTimedOut))
+    }
+
     fn drop_idle(&self) {
         for _ in 0..self.pool.num_idle() {
-            // A connection that is detached closes without a word, which a silent server would never answer.
-            drop(self.pool.try_acquire().map(PoolConnection::detach));
+            if let Some(connection) = self.pool.try_acquire() {
+                discard(connection);
+            }
         }
     }
 
-    fn note_broken(&self, cause: &str, is_silent: bool) {
+    fn note_broken(&self, breakage: &Breakage) {
         self.has_dropped_one.store(true, Ordering::Relaxed);
         self.drop_idle();
-        if is_silent {
+        if breakage.is_silent {
             self.silenced.notify_waiters();
         }
-        let mut logged = self.logged.lock();
-        if logged.is_none_or(|at| at.elapsed() >= LOG_PAUSE) {
-            *logged = Some(Instant::now());
+
+        if self.log_throttle.lock().allows(LOG_PERIOD) {
             tracing::warn!(
-                "a connection to PostgreSQL is dropped, and the idle ones with it: {cause}"
+                "a connection to PostgreSQL is dropped, and the idle ones with it: {}",
+                breakage.error
             );
         }
     }
 }
 
-/// A connection that is in use.
+/// Closes a connection without saying goodbye, which a silent server would never answer.
+fn discard(connection: PoolConnection<Postgres>) {
+    drop(connection.detach());
+}
+
+/// A connection that is in use. Dropping it gives the connection back, unless that is broken.
 pub(super) struct Checkout {
-    /// It is taken only when this is dropped.
+    /// It is taken out only when the checkout is dropped.
     connection: Option<PoolConnection<Postgres>>,
-    from: Arc<Connections>,
+    owner: Arc<Connections>,
     watchdog: Watchdog,
 }
 
@@ -155,17 +160,21 @@ impl Drop for Checkout {
             return;
         };
         if let Some(breakage) = self.watchdog.breakage() {
-            drop(connection.detach());
-            return self
-                .from
-                .note_broken(&breakage.error.to_string(), breakage.is_silent);
+            discard(connection);
+            self.owner.note_broken(breakage);
+            return;
         }
-        // The pool pings a connection that comes back, with no deadline, so a silent one would keep its place for ever.
+
+        // The pool pings a connection that comes back, and sets no deadline for that. So a silent
+        // connection would keep its place in the pool for ever.
         let returning = connection.return_to_pool();
-        let from = self.from.clone();
+        let owner = self.owner.clone();
         tokio::spawn(async move {
             if timeout(ANSWER_TIMEOUT, returning).await.is_err() {
-                from.note_broken(&silence(ANSWER_TIMEOUT), false);
+                owner.note_broken(&Breakage {
+                    error: timed_out(ANSWER_TIMEOUT),
+                    is_silent: false,
+                });
             }
         });
     }

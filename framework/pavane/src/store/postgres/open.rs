@@ -4,133 +4,148 @@ use std::io;
 
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{Connection, PgConnection};
-use tokio::time::timeout;
 
 use super::pooler::{self, Pooling};
-use super::schema::{MIGRATIONS, migrate};
-use crate::Error;
-use crate::ErrorKind;
+use super::schema::{LATEST_FORMAT, migrate};
+use crate::model::error::{Error, ErrorKind};
 use crate::store::sql_error::at_start;
-use crate::store::watchdog::silence;
+use crate::store::watchdog::timed_out;
 use crate::store::{ANSWER_TIMEOUT, Location, sql};
 
 /// What a store learns of its database before it runs.
-pub(super) struct Findings {
+pub(super) struct Inspection {
     pub pooling: Pooling,
     pub location: Location,
 }
 
-/// It uses connections of its own, since a pool would hide the cause of a failure to connect behind its timeout.
+/// Uses connections of its own, since a pool would hide why it cannot connect behind its timeout.
+/// `schema` is the quoted form of `schema_name`.
 pub(super) async fn inspect(
     options: &PgConnectOptions,
-    name: &str,
+    schema_name: &str,
     schema: &str,
-) -> Result<Findings, Error> {
-    let limit = 2 * ANSWER_TIMEOUT;
-    let silent = |_| Error::new(ErrorKind::StoreUnavailable, silence(limit));
-    let pooling = timeout(limit, pooler::probe(options))
-        .await
-        .map_err(silent)?;
-    let pooling = pooling.map_err(|error| cannot_connect(error, options))?;
+) -> Result<Inspection, Error> {
+    let pooling = in_time(pooler::probe(options))
+        .await?
+        .map_err(|error| cannot_connect(error, options))?;
     if pooling == Pooling::TransactionWithoutStatements {
         return Err(Error::new(
             ErrorKind::UnsuitableServer,
-            "the database is behind a pooler in transaction mode that does not keep prepared statements. Use PgBouncer \
-             1.21 or later with `max_prepared_statements` at 200, leave the driver's statement cache on, or use \
-             session mode",
+            "the database is behind a pooler in transaction mode that does not keep prepared \
+             statements. Use PgBouncer 1.21 or later with `max_prepared_statements` at 200, leave \
+             the driver's statement cache on, or use session mode",
         ));
     }
-    let location = timeout(limit, prepare(options, name, schema))
+
+    let location = in_time(prepare(options, schema_name, schema)).await??;
+    Ok(Inspection { pooling, location })
+}
+
+async fn in_time<T>(work: impl Future<Output = T>) -> Result<T, Error> {
+    let limit = 2 * ANSWER_TIMEOUT;
+    tokio::time::timeout(limit, work)
         .await
-        .map_err(silent)??;
-    Ok(Findings { pooling, location })
+        .map_err(|_| timed_out(limit).into())
 }
 
 fn cannot_connect(error: sqlx::Error, options: &PgConnectOptions) -> Error {
-    let is_local = options.get_socket().is_some() || options.get_host().starts_with('/');
-    let is_about_tls = match &error {
-        sqlx::Error::Tls(_) => true,
-        sqlx::Error::Io(error)
-            if matches!(
-                error.kind(),
-                io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied
-            ) =>
-        {
-            !is_local
-        }
-        sqlx::Error::Io(error) => error
-            .get_ref()
-            .is_some_and(|cause| cause.is::<rustls::Error>()),
-        _ => false,
-    };
-    if !is_about_tls {
+    if !is_about_tls(&error, options) {
         return at_start(error);
     }
-    Error::new(
-        ErrorKind::UnsuitableServer,
-        format!(
-            "TLS to the database failed: {error}. Check `sslmode`, and the files that `sslrootcert`, `sslcert` and `sslkey` name"
-        ),
-    )
+    let message = format!(
+        "TLS to the database failed: {error}. Check `sslmode`, and the files that `sslrootcert`, \
+         `sslcert` and `sslkey` name"
+    );
+    Error::new(ErrorKind::InvalidSetting, message).with_source(error)
 }
 
-async fn prepare(options: &PgConnectOptions, name: &str, schema: &str) -> Result<Location, Error> {
+fn is_about_tls(error: &sqlx::Error, options: &PgConnectOptions) -> bool {
+    let error = match error {
+        sqlx::Error::Tls(_) => return true,
+        sqlx::Error::Io(error) => error,
+        _ => return false,
+    };
+    match error.kind() {
+        // The only files that a connection opens are its socket and those for TLS.
+        io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {
+            let uses_socket = options.get_socket().is_some() || options.get_host().starts_with('/');
+            !uses_socket
+        }
+        _ => error
+            .get_ref()
+            .is_some_and(|cause| cause.is::<rustls::Error>()),
+    }
+}
+
+async fn prepare(
+    options: &PgConnectOptions,
+    schema_name: &str,
+    schema: &str,
+) -> Result<Location, Error> {
     let mut connection = PgConnection::connect_with(options)
         .await
         .map_err(at_start)?;
-    sql::check_format(
-        migrate(&mut connection, name, schema)
-            .await
-            .map_err(at_start)?,
-        MIGRATIONS.len(),
-    )?;
-    check_rights(&mut connection, schema).await?;
-    let location = location(&mut connection, options, name, schema)
+
+    let format = migrate(&mut connection, schema_name, schema)
         .await
         .map_err(at_start)?;
+    sql::check_format(format, LATEST_FORMAT)?;
+    check_rights(&mut connection, schema).await?;
+    let location = location(&mut connection, options, schema_name, schema)
+        .await
+        .map_err(at_start)?;
+
     connection.close().await.map_err(at_start)?;
     Ok(location)
 }
 
 async fn check_rights(connection: &mut PgConnection, schema: &str) -> Result<(), Error> {
     let query = "SELECT string_agg(DISTINCT privilege, ', ') \
-                 FROM unnest(ARRAY['pavane_record', 'pavane_log']) name, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) privilege \
+                 FROM unnest(ARRAY['pavane_record', 'pavane_log']) name, \
+                   unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) privilege \
                  WHERE NOT has_table_privilege($1 || '.' || name, privilege)";
     let missing: Option<String> = sqlx::query_scalar(query)
         .bind(schema)
         .fetch_one(connection)
         .await
         .map_err(at_start)?;
+
     match missing {
+        None => Ok(()),
         Some(missing) => Err(Error::new(
-            ErrorKind::UnsuitableServer,
+            ErrorKind::AccessDenied,
             format!(
-                "the database's user lacks rights to Pavane's tables: GRANT {missing} ON ALL TABLES IN SCHEMA {schema} to it"
+                "the database's user lacks rights to Pavane's tables: GRANT {missing} ON ALL \
+                 TABLES IN SCHEMA {schema} to it"
             ),
         )),
-        None => Ok(()),
     }
 }
 
+/// The fingerprint is the time when the server started, and its ids of the database and of one of
+/// Pavane's tables.
 async fn location(
     connection: &mut PgConnection,
     options: &PgConnectOptions,
-    name: &str,
+    schema_name: &str,
     schema: &str,
 ) -> sqlx::Result<Location> {
-    let query = "SELECT datname::text, concat_ws('/', extract(epoch FROM pg_postmaster_start_time()), oid, $1::regclass::oid) \
+    let query = "SELECT datname::text, \
+                   concat_ws('/', extract(epoch FROM pg_postmaster_start_time()), oid, \
+                     $1::regclass::oid) \
                  FROM pg_database WHERE datname = current_database()";
     let (database, fingerprint): (String, String) = sqlx::query_as(query)
         .bind(format!("{schema}.pavane_format"))
         .fetch_one(connection)
         .await?;
-    let host = options
-        .get_socket()
-        .map_or(options.get_host().to_lowercase(), |socket| {
-            socket.display().to_string()
-        });
+
+    let host = match options.get_socket() {
+        Some(socket) => socket.display().to_string(),
+        None => options.get_host().to_lowercase(),
+    };
+    let port = options.get_port();
     Ok(Location {
-        address: format!("{host}:{}/{database}, schema {name}", options.get_port()),
+        address: format!("{host}:{port}/{database}, schema {schema_name}"),
         fingerprint,
     })
 }

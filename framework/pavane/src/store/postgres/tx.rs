@@ -1,29 +1,29 @@
-//! A turn's transaction on PostgreSQL, and the savepoints under which handlers borrow it.
+//! A turn's transaction on PostgreSQL, and the savepoints under which handlers use it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use pavane_protocol::{Timestamp, Version};
-use sqlx::{Executor, Postgres, SqlStr, Transaction};
+use pavane_protocol::Version;
+use sqlx::{Connection, Executor, PgConnection, Postgres, SqlStr, Transaction};
 
-use super::statements::{limits, lock_timeout};
-use super::{Inner, bytes};
-use crate::store::Key;
-use crate::store::Sql;
-use crate::store::sql::{self, UNSENT, statement};
+use super::load::Locking;
+use super::statements::{set_lock_timeout, set_wait_limit};
+use super::write::Writer;
+use super::{Inner, PoolOwner};
+use crate::store::sql::{self, statement};
 use crate::store::watchdog::Watchdog;
 use crate::store::{
-    ANSWER_TIMEOUT, Changes, IfLocked, LOCK_TIMEOUT, Loaded, OutboxRow, Record, SHORT_LOCK_TIMEOUT,
-    SavepointOutcome, StoreError, StoreResult, Tx, WaitLimit, sql_error,
+    ANSWER_TIMEOUT, Changes, IfLocked, Isolation, Key, LOCK_TIMEOUT, Loaded, SHORT_LOCK_TIMEOUT,
+    SavepointEnd, SavepointOutcome, Sql, StoreError, StoreResult, Tx, WaitLimit, sql_error,
 };
 
-/// A write gets a second more than other statements for each time that it holds this many bytes.
-const SLOWEST_BYTES_PER_SECOND: usize = 256 << 10;
-/// How long the end of a handler's savepoint or a commit may wait for the user's SQL: a statement that has outlasted
-/// its handler, or a deferred trigger.
-const USERS_SQL: Duration = Duration::from_secs(60);
+/// How long the end of a savepoint, or a commit, may wait for the user's SQL. That can be a
+/// statement which has outlasted its handler, or a deferred trigger.
+const USERS_SQL_TIMEOUT: Duration = Duration::from_secs(60);
+/// Undoes a handler's work, and leaves the savepoint in place.
+const ROLLBACK_ONLY: &str = "ROLLBACK TO pavane_handler";
 
 pub(super) struct PostgresTx<'c> {
     store: Arc<Inner>,
@@ -32,119 +32,127 @@ pub(super) struct PostgresTx<'c> {
     savepoint: Savepoint,
     /// See [`OutboxObservation::witness`](crate::store::OutboxObservation::witness).
     witness: Option<Version>,
-    /// Whether a handler's settings are cleared when it returns.
-    resets: bool,
-    is_hurried: bool,
-    has_lent: bool,
+    /// Whether the settings that a handler has made are cleared when it returns.
+    resets_settings: bool,
+    has_short_lock_timeout: bool,
+    /// A handler has run, so the commit may have to run the user's deferred triggers.
+    has_run_handler: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Savepoint {
     None,
-    Lent(WaitLimit),
-    /// Set up for the turn's next handler, in the round trip that ended the last one's.
+    /// A handler is running under it.
+    InUse(WaitLimit),
+    /// It is ready for the turn's next handler. It was set up in the round trip that ended the last
+    /// handler's savepoint, which saves a round trip for each handler.
     Spare(WaitLimit),
 }
 
+/// The two ways to end a savepoint, and what each leaves behind.
+struct Endings {
+    release: SqlStr,
+    after_release: Savepoint,
+    rollback: &'static str,
+    after_rollback: Savepoint,
+}
+
 impl<'c> PostgresTx<'c> {
-    pub fn new(
-        store: Arc<Inner>,
-        transaction: Transaction<'c, Postgres>,
-        watchdog: Watchdog,
-        witness: Version,
-    ) -> Self {
-        Self {
-            resets: store.is_own,
-            store,
+    pub async fn begin(
+        store: &Arc<Inner>,
+        connection: &'c mut PgConnection,
+        watchdog: &Watchdog,
+        isolation: Isolation,
+    ) -> StoreResult<Self> {
+        let begin = match isolation {
+            Isolation::ReadCommitted => &store.statements.begin_read_committed,
+            Isolation::AsConfigured => &store.statements.begin_as_configured,
+        };
+        let witness = store.rewind_detector.witness();
+        let transaction = watchdog.run(connection.begin_with(begin.clone())).await?;
+
+        Ok(Self {
+            store: store.clone(),
             transaction,
-            watchdog,
+            watchdog: watchdog.clone(),
             savepoint: Savepoint::None,
             witness: Some(witness),
-            is_hurried: false,
-            has_lent: false,
-        }
+            resets_settings: store.pool_owner == PoolOwner::Pavane,
+            has_short_lock_timeout: false,
+            has_run_handler: false,
+        })
     }
 
-    /// Part of a caller's transaction, whose settings are the caller's own.
-    pub fn joined(store: Arc<Inner>, transaction: Transaction<'c, Postgres>) -> Self {
-        Self {
+    /// Begins inside the transaction that a caller has open on `connection`. The settings and the
+    /// deadlines stay the caller's own.
+    pub async fn join(store: Arc<Inner>, connection: &'c mut PgConnection) -> StoreResult<Self> {
+        Ok(Self {
             store,
-            transaction,
-            watchdog: Watchdog::default(),
+            transaction: connection.begin().await?,
+            watchdog: Watchdog::disabled(),
             savepoint: Savepoint::None,
             witness: None,
-            resets: false,
-            is_hurried: false,
-            has_lent: false,
-        }
+            resets_settings: false,
+            has_short_lock_timeout: false,
+            has_run_handler: false,
+        })
     }
 
     async fn execute(&mut self, statement: SqlStr) -> StoreResult<()> {
-        self.watchdog
-            .run(self.transaction.execute(statement))
-            .await
-            .map(drop)
+        let running = self.transaction.execute(statement);
+        self.watchdog.run(running).await?;
+        Ok(())
     }
 
-    /// A statement of Pavane's own must not fall under the next handler's savepoint or limits.
+    async fn load_once(
+        &mut self,
+        keys: &[Key],
+        reserve: &[Key],
+        if_locked: IfLocked,
+    ) -> StoreResult<Loaded> {
+        let connection = &mut *self.transaction;
+        let locking = Locking::ForUpdate { reserve, if_locked };
+        self.store
+            .load(connection, &self.watchdog, keys, locking, self.witness)
+            .await
+    }
+
+    /// Call this before each of Pavane's own statements, which must not fall under the savepoint or
+    /// the limits that were set up for the next handler.
     async fn end_spare_savepoint(&mut self) -> StoreResult<()> {
         if let Savepoint::Spare(_) = self.savepoint {
-            let locks = lock_timeout(LOCK_TIMEOUT);
-            self.execute(statement(format!(
-                "{}; SET LOCAL statement_timeout TO DEFAULT; {locks}",
-                sql::RELEASE
-            )))
-            .await?;
+            let text = format!(
+                "{}; SET LOCAL statement_timeout TO DEFAULT; {}",
+                sql::RELEASE,
+                set_lock_timeout(LOCK_TIMEOUT)
+            );
+            self.execute(statement(text)).await?;
             self.savepoint = Savepoint::None;
         }
         Ok(())
     }
 
-    async fn write_rows(
-        &mut self,
-        inserts: &[Record],
-        updates: &[Record],
-        rows: &[OutboxRow],
-    ) -> StoreResult<()> {
-        let mut query = sqlx::query_scalar(self.store.statements.write.clone());
-        let mut size: usize = rows.iter().map(|row| row.body.len()).sum();
-        for records in [inserts, updates] {
-            size += records
-                .iter()
-                .map(|record| record.value.len())
-                .sum::<usize>();
-            query = query
-                .bind(Vec::from_iter(
-                    records.iter().map(|record| &record.key.0[..]),
-                ))
-                .bind(Vec::from_iter(
-                    records.iter().map(|record| sql::column(record.version)),
-                ))
-                .bind(Vec::from_iter(
-                    records
-                        .iter()
-                        .map(|record| record.due.map(Timestamp::micros)),
-                ))
-                .bind(Vec::from_iter(
-                    records.iter().map(|record| &record.value[..]),
-                ));
+    fn endings(&self, savepoint: Savepoint) -> Endings {
+        let statements = &self.store.statements;
+        let release = match savepoint {
+            // The turn is shared, so another handler is likely to follow.
+            Savepoint::InUse(limit) if self.resets_settings && limit != WaitLimit::Unlimited => {
+                return Endings {
+                    release: statements.release_for_next.clone(),
+                    after_release: Savepoint::Spare(WaitLimit::NoWait),
+                    rollback: ROLLBACK_ONLY,
+                    after_rollback: Savepoint::Spare(limit),
+                };
+            }
+            _ if self.resets_settings => statements.release_and_reset.clone(),
+            _ => SqlStr::from_static(sql::RELEASE),
+        };
+        Endings {
+            release,
+            after_release: Savepoint::None,
+            rollback: sql::ROLLBACK_AND_RELEASE,
+            after_rollback: Savepoint::None,
         }
-        let (ids, bodies): (Vec<_>, Vec<_>) = rows
-            .iter()
-            .map(|row| (sql::column(row.id), &row.body[..]))
-            .unzip();
-        let writing = query
-            .bind(ids)
-            .bind(bodies)
-            .fetch_one(&mut *self.transaction);
-        let limit = ANSWER_TIMEOUT + Duration::from_secs((size / SLOWEST_BYTES_PER_SECOND) as u64);
-        let added: i64 = self.watchdog.run_within(limit, writing).await??;
-        if (added as usize) < inserts.len() + rows.len() {
-            return Err(StoreError::Conflict(
-                "another transaction has inserted the same key".into(),
-            ));
-        }
-        Ok(())
     }
 }
 
@@ -157,180 +165,125 @@ impl Tx for PostgresTx<'_> {
         if_locked: IfLocked,
     ) -> StoreResult<Loaded> {
         self.end_spare_savepoint().await?;
-        let Self {
-            store,
-            transaction,
-            watchdog,
-            witness,
-            ..
-        } = self;
-        let mut loaded = store
-            .read(
-                transaction,
-                watchdog,
-                keys,
-                Some((reserve, if_locked)),
-                *witness,
-            )
-            .await?;
-        // The statement saw the log as it was before any wait for a lock. That matters only if the clock is behind it.
-        let mut is_outdated = loaded.last_row >= Version::at(loaded.now);
+        let mut loaded = self.load_once(keys, reserve, if_locked).await?;
+
+        // The statement saw the outbox as it was before any wait for a lock. A new row's id comes
+        // from the clock, so that matters only if the clock is behind the last row.
+        let mut is_last_row_outdated = loaded.last_row >= Version::at(loaded.now);
         loop {
-            // A key that is neither found nor reserved was inserted by someone else while the statement ran.
-            let held = BTreeSet::from_iter(
-                loaded
-                    .records
-                    .iter()
-                    .map(|record| &record.key)
-                    .chain(&loaded.reserved),
-            );
-            let missed = Vec::from_iter(reserve.iter().filter(|key| !held.contains(key)).cloned());
-            if missed.is_empty() && !is_outdated {
+            let missed = missed_keys(&loaded, reserve);
+            if missed.is_empty() && !is_last_row_outdated {
                 return Ok(loaded);
             }
-            let mut again = store
-                .read(
-                    transaction,
-                    watchdog,
-                    &missed,
-                    Some((&missed, if_locked)),
-                    *witness,
-                )
-                .await?;
+
+            let mut again = self.load_once(&missed, &missed, if_locked).await?;
             again.records.append(&mut loaded.records);
             again.reserved.append(&mut loaded.reserved);
             loaded = again;
-            is_outdated &= !missed.is_empty();
+
+            // A load of no keys has waited for no lock.
+            if missed.is_empty() {
+                is_last_row_outdated = false;
+            }
         }
     }
 
     async fn shorten_lock_timeout(&mut self) -> StoreResult<()> {
-        self.is_hurried = true;
-        self.execute(statement(lock_timeout(SHORT_LOCK_TIMEOUT)))
+        self.has_short_lock_timeout = true;
+        self.execute(statement(set_lock_timeout(SHORT_LOCK_TIMEOUT)))
             .await
     }
 
     async fn write(&mut self, changes: Changes) -> StoreResult<()> {
         self.end_spare_savepoint().await?;
-        let Changes {
-            mut inserts,
-            updates,
-            mut deletes,
-            absent,
-            rows,
-            marks,
-        } = changes;
-        // No row can be locked for a key that is absent. Inserting one collides with whoever else has, or is about to.
-        inserts.extend(absent.iter().cloned().map(Record::placeholder));
-        inserts.sort_unstable_by(|a, b| a.key.cmp(&b.key));
-        deletes.extend(absent);
-        if !(inserts.is_empty() && updates.is_empty() && rows.is_empty()) {
-            self.write_rows(&inserts, &updates, &rows).await?;
-        }
-        if !deletes.is_empty() {
-            let query = sqlx::query(self.store.statements.delete.clone()).bind(bytes(&deletes));
-            self.watchdog
-                .run(query.execute(&mut *self.transaction))
-                .await?;
-        }
-        if !marks.is_empty() {
-            let (ids, sent): (Vec<_>, Vec<_>) = marks
-                .iter()
-                .map(|mark| (sql::column(mark.row), UNSENT + mark.sequence as i64))
-                .unzip();
-            let query = sqlx::query(self.store.statements.mark.clone())
-                .bind(ids)
-                .bind(sent);
-            self.watchdog
-                .run(query.execute(&mut *self.transaction))
-                .await?;
-        }
-        Ok(())
+        let writer = Writer {
+            connection: &mut self.transaction,
+            statements: &self.store.statements,
+            watchdog: &self.watchdog,
+        };
+        writer.write(changes).await
     }
 
-    async fn begin_savepoint(&mut self, waits: WaitLimit) -> StoreResult<Option<Sql<'_>>> {
-        // A handler might take a lock's timeout for an answer.
-        if std::mem::take(&mut self.is_hurried) {
-            self.execute(statement(lock_timeout(LOCK_TIMEOUT))).await?;
-        }
-        if self.savepoint != Savepoint::Spare(waits) {
-            self.end_spare_savepoint().await?;
-            self.execute(statement(limits(waits) + sql::SAVEPOINT))
+    async fn begin_savepoint(&mut self, wait_limit: WaitLimit) -> StoreResult<Option<Sql<'_>>> {
+        // A handler might take the timeout of a lock for an answer, so it gets the usual time.
+        if self.has_short_lock_timeout {
+            self.has_short_lock_timeout = false;
+            self.execute(statement(set_lock_timeout(LOCK_TIMEOUT)))
                 .await?;
         }
-        self.savepoint = Savepoint::Lent(waits);
-        self.has_lent = true;
+
+        if self.savepoint != Savepoint::Spare(wait_limit) {
+            self.end_spare_savepoint().await?;
+            self.execute(statement(set_wait_limit(wait_limit) + sql::SAVEPOINT))
+                .await?;
+        }
+        self.savepoint = Savepoint::InUse(wait_limit);
+        self.has_run_handler = true;
         Ok(Some(Sql::Postgres(&mut self.transaction)))
     }
 
-    async fn end_savepoint(
-        &mut self,
-        end: crate::store::SavepointEnd,
-    ) -> StoreResult<SavepointOutcome> {
-        let keep = end == crate::store::SavepointEnd::Keep;
-        let lent = std::mem::replace(&mut self.savepoint, Savepoint::None);
-        let statements = &self.store.statements;
-        let (release, rollback, spare) = match lent {
-            Savepoint::Lent(waits @ (WaitLimit::Brief | WaitLimit::NoWait)) if self.resets => {
-                let spare = [WaitLimit::NoWait, waits].map(Savepoint::Spare);
-                (
-                    statements.reset_for_next.clone(),
-                    "ROLLBACK TO pavane_handler",
-                    spare,
-                )
-            }
-            _ if self.resets => (
-                statements.reset.clone(),
-                sql::ROLLBACK,
-                [Savepoint::None; 2],
-            ),
-            _ => (
-                SqlStr::from_static(sql::RELEASE),
-                sql::ROLLBACK,
-                [Savepoint::None; 2],
-            ),
+    async fn end_savepoint(&mut self, end: SavepointEnd) -> StoreResult<SavepointOutcome> {
+        let savepoint = std::mem::replace(&mut self.savepoint, Savepoint::None);
+        let endings = self.endings(savepoint);
+
+        // After a failed statement the server accepts only a rollback. So the release, or the empty
+        // `SELECT`, shows whether one of the handler's statements has failed.
+        let ending = match end {
+            SavepointEnd::Keep => endings.release,
+            SavepointEnd::RollBack => statement(format!("SELECT; {}", endings.rollback)),
         };
-        // After a failed statement only a rollback is accepted, so the empty `SELECT` shows whether there was one.
-        let ending = self.transaction.execute(if keep {
-            release
-        } else {
-            statement(format!("SELECT; {rollback}"))
-        });
-        let ended = after_users_sql(&self.store, &self.watchdog, ending).await?;
-        if ended.is_err() {
-            self.execute(SqlStr::from_static(rollback)).await?;
+        let running = self.transaction.execute(ending);
+        let result = after_users_sql(&self.store, &self.watchdog, running).await?;
+
+        if result.is_err() {
+            self.execute(SqlStr::from_static(endings.rollback)).await?;
+            self.savepoint = endings.after_rollback;
+            return Ok(SavepointOutcome::Failed);
         }
-        let fate;
-        (fate, self.savepoint) = match ended {
-            Ok(_) if keep => (SavepointOutcome::Kept, spare[0]),
-            Ok(_) => (SavepointOutcome::RolledBack, spare[1]),
-            Err(_) => (SavepointOutcome::Failed, spare[1]),
-        };
-        Ok(fate)
+        match end {
+            SavepointEnd::Keep => {
+                self.savepoint = endings.after_release;
+                Ok(SavepointOutcome::Kept)
+            }
+            SavepointEnd::RollBack => {
+                self.savepoint = endings.after_rollback;
+                Ok(SavepointOutcome::RolledBack)
+            }
+        }
     }
 
     async fn commit(self: Box<Self>) -> StoreResult<()> {
-        let result = if self.has_lent {
-            after_users_sql(&self.store, &self.watchdog, self.transaction.commit()).await?
+        let commit = self.transaction.commit();
+        let result = if self.has_run_handler {
+            after_users_sql(&self.store, &self.watchdog, commit).await?
         } else {
-            self.watchdog
-                .run_within(ANSWER_TIMEOUT, self.transaction.commit())
-                .await?
+            self.watchdog.run_within(ANSWER_TIMEOUT, commit).await?
         };
         result.map_err(sql_error::at_commit)
     }
 }
 
-/// Waits long for a statement, unless other connections show that the silence is the database's.
+/// The keys in `reserve` that a load has neither found nor reserved. Another transaction inserted
+/// them while the statement ran.
+fn missed_keys(loaded: &Loaded, reserve: &[Key]) -> Vec<Key> {
+    let found = loaded.records.iter().map(|record| &record.key);
+    let locked: BTreeSet<&Key> = found.chain(&loaded.reserved).collect();
+    let missed = reserve.iter().filter(|key| !locked.contains(key));
+    missed.cloned().collect()
+}
+
+/// Runs a statement that may have to wait for the user's SQL. It waits long, unless another
+/// connection shows that the database itself has gone silent.
 async fn after_users_sql<T>(
     store: &Inner,
     watchdog: &Watchdog,
     statement: impl Future<Output = sqlx::Result<T>>,
 ) -> StoreResult<sqlx::Result<T>> {
     tokio::select! { biased;
-        result = watchdog.run_within(USERS_SQL, statement) => result,
-        () = store.connections.silenced.notified(), if watchdog.is_watching() => {
-            Err(watchdog.abandon(StoreError::Unavailable("the connections to the database have gone silent".into()), false))
+        result = watchdog.run_within(USERS_SQL_TIMEOUT, statement) => result,
+        () = store.connections.until_silence(), if watchdog.is_enabled() => {
+            let problem = "the connections to the database have gone silent";
+            Err(watchdog.abandon(StoreError::Unavailable(problem.into())))
         }
     }
 }

@@ -1,48 +1,54 @@
-//! Reads `DATABASE_URL`. It may hold a password, so no message quotes it.
+//! Reads `DATABASE_URL`. It may hold a password, so no error quotes it or keeps the parser's error.
 
 use sqlx::postgres::{PgConnectOptions, PgSslMode};
 
-use crate::Error;
-use crate::ErrorKind;
+use crate::model::error::{Error, ErrorKind};
 
-/// The server's name and the user's password may also come from the `PG` variables and the password file.
+const TRUST_SYSTEM: &str = "sslrootcert=system";
+
+/// What the URL leaves out may come from the `PG` variables and the password file.
 pub(super) fn parse(url: &str) -> Result<PgConnectOptions, Error> {
     let (address, query) = url.split_once('?').unwrap_or((url, ""));
-    let mut parameters = Vec::from_iter(query.split('&').filter(|parameter| !parameter.is_empty()));
-
-    let after_user = address
-        .rsplit_once('@')
-        .or(address.split_once("://"))
-        .map_or("", |(_, rest)| rest);
-    let hosts = after_user.split('/').next().unwrap_or_default();
-    let mut host_lists = parameters
-        .iter()
-        .filter_map(|parameter| parameter.strip_prefix("host="))
-        .chain([hosts]);
-    if host_lists.any(|hosts| hosts.contains(',')) {
+    let mut parameters: Vec<&str> = query
+        .split('&')
+        .filter(|parameter| !parameter.is_empty())
+        .collect();
+    if names_several_hosts(address, &parameters) {
         return Err(Error::new(
             ErrorKind::InvalidSetting,
-            "DATABASE_URL names several hosts: give it one address that follows the primary, such as your provider's \
-             writer endpoint or a proxy",
+            "DATABASE_URL names several hosts: give it one address that follows the primary, such \
+             as your provider's writer endpoint or a proxy",
         ));
     }
 
-    // The driver trusts the system's certificates anyway, and would take this word for a file's name.
-    let trusts_system = parameters.contains(&"sslrootcert=system");
-    parameters.retain(|&parameter| parameter != "sslrootcert=system");
+    // The driver trusts the system's certificates anyway, and would take "system" for a file's name.
+    let trusts_system = parameters.contains(&TRUST_SYSTEM);
+    parameters.retain(|&parameter| parameter != TRUST_SYSTEM);
+
     let url = format!("{address}?{}", parameters.join("&"));
-    let garbled = |_| {
-        Error::new(
+    let Ok(mut options) = url.parse::<PgConnectOptions>() else {
+        return Err(Error::new(
             ErrorKind::InvalidSetting,
             "DATABASE_URL cannot be read as a database's URL",
-        )
+        ));
     };
-    let mut options: PgConnectOptions = url.parse().map_err(garbled)?;
     if trusts_system {
         options = options.ssl_mode(PgSslMode::VerifyFull);
     }
     // PgBouncer refuses this parameter, and since PostgreSQL 12 the default gives the same digits.
     Ok(options.extra_float_digits(None))
+}
+
+/// `address` is the URL up to its parameters.
+fn names_several_hosts(address: &str, parameters: &[&str]) -> bool {
+    let after_user = match address.rsplit_once('@').or(address.split_once("://")) {
+        Some((_, rest)) => rest,
+        None => "",
+    };
+    let hosts = after_user.split('/').next().unwrap_or_default();
+
+    let is_host_list = |parameter: &&str| parameter.starts_with("host=") && parameter.contains(',');
+    hosts.contains(',') || parameters.iter().any(is_host_list)
 }
 
 #[cfg(test)]

@@ -1,15 +1,16 @@
 //! Refuses a SQLite pool that could lose a commit.
 
-use sqlx::{SqliteConnection, SqlitePool};
+use sqlx::{Decode, Sqlite, SqliteConnection, Type};
 
+use crate::model::error::{Error, ErrorKind};
 use crate::store::sql_error::at_start;
-use crate::{Error, ErrorKind};
 
 /// Before this version, a checkpoint from a second connection can corrupt a database in WAL mode.
-const LEAST_VERSION: [u32; 3] = [3, 51, 3];
+const OLDEST_VERSION: [u32; 3] = [3, 51, 3];
 /// The value of `PRAGMA synchronous` that stands for FULL.
 const FULL: i64 = 2;
-/// On Apple's systems, a plain `fsync` leaves the data in the drive's cache. Elsewhere `fullfsync` does nothing.
+/// On Apple's systems, a plain `fsync` leaves the data in the drive's cache. Elsewhere `fullfsync`
+/// does nothing.
 const NEEDS_FULLFSYNC: bool = cfg!(target_vendor = "apple");
 
 #[derive(Clone)]
@@ -23,46 +24,43 @@ struct Settings {
     encoding: String,
 }
 
-pub(super) async fn check(
-    _pool: &SqlitePool,
-    connection: &mut SqliteConnection,
-) -> Result<(), Error> {
+/// Checks a connection's settings, and returns the path of its database.
+pub(super) async fn check(connection: &mut SqliteConnection) -> Result<String, Error> {
     let settings = Settings::read(connection).await.map_err(at_start)?;
-    settings
-        .check(NEEDS_FULLFSYNC)
-        .map_err(|problem| Error::new(ErrorKind::UnsuitableServer, problem))
+    match settings.check(NEEDS_FULLFSYNC) {
+        Ok(()) => Ok(settings.file),
+        Err(problem) => Err(Error::new(ErrorKind::UnsuitableServer, problem)),
+    }
+}
+
+async fn ask<T>(connection: &mut SqliteConnection, query: &'static str) -> sqlx::Result<T>
+where
+    T: for<'r> Decode<'r, Sqlite> + Type<Sqlite> + Send + Unpin,
+{
+    sqlx::query_scalar(query).fetch_one(connection).await
 }
 
 impl Settings {
     async fn read(connection: &mut SqliteConnection) -> sqlx::Result<Self> {
-        let file = "SELECT file FROM pragma_database_list WHERE name = 'main'";
+        let main_file = "SELECT file FROM pragma_database_list WHERE name = 'main'";
         Ok(Self {
-            version: sqlx::query_scalar("SELECT sqlite_version()")
-                .fetch_one(&mut *connection)
-                .await?,
-            file: sqlx::query_scalar(file).fetch_one(&mut *connection).await?,
-            journal_mode: sqlx::query_scalar("PRAGMA journal_mode")
-                .fetch_one(&mut *connection)
-                .await?,
-            synchronous: sqlx::query_scalar("PRAGMA synchronous")
-                .fetch_one(&mut *connection)
-                .await?,
-            fullfsync: sqlx::query_scalar("PRAGMA fullfsync")
-                .fetch_one(&mut *connection)
-                .await?,
-            encoding: sqlx::query_scalar("PRAGMA encoding")
-                .fetch_one(&mut *connection)
-                .await?,
+            version: ask(connection, "SELECT sqlite_version()").await?,
+            file: ask(connection, main_file).await?,
+            journal_mode: ask(connection, "PRAGMA journal_mode").await?,
+            synchronous: ask(connection, "PRAGMA synchronous").await?,
+            fullfsync: ask(connection, "PRAGMA fullfsync").await?,
+            encoding: ask(connection, "PRAGMA encoding").await?,
         })
     }
 
+    /// Says what is wrong, and how to mend it.
     fn check(&self, needs_fullfsync: bool) -> Result<(), String> {
         let version: Vec<u32> = self
             .version
             .split('.')
             .map_while(|number| number.parse().ok())
             .collect();
-        if version.as_slice() < LEAST_VERSION.as_slice() {
+        if version.as_slice() < OLDEST_VERSION.as_slice() {
             return Err(format!(
                 "SQLite {} can corrupt its database, and Pavane needs 3.51.3 or later: \
                  build with the SQLite that `libsqlite3-sys` bundles, or update the system's",
@@ -70,9 +68,11 @@ impl Settings {
             ));
         }
         if self.file.is_empty() || self.journal_mode == "memory" {
-            return Err("the SQLite database or its journal is in memory or temporary, so a crash would lose it: \
-                        give the pool a file, in WAL mode"
-                .into());
+            return Err(
+                "the SQLite database or its journal is in memory or temporary, so a crash would \
+                 lose it: give the pool a file, in WAL mode"
+                    .into(),
+            );
         }
         if self.synchronous < FULL {
             return Err(
@@ -82,7 +82,7 @@ impl Settings {
         if needs_fullfsync && !self.fullfsync {
             return Err(
                 "the SQLite pool must have `fullfsync` on, or a power cut can lose a commit: \
-                        add `.pragma(\"fullfsync\", \"on\")` to its options"
+                 add `.pragma(\"fullfsync\", \"on\")` to its options"
                     .into(),
             );
         }
@@ -95,8 +95,8 @@ impl Settings {
 
 #[cfg(test)]
 mod tests {
-    use sqlx::Connection;
     use sqlx::sqlite::SqliteConnectOptions;
+    use sqlx::{Connection, SqlitePool};
 
     use super::*;
     use crate::store::sqlite::SqliteStore;

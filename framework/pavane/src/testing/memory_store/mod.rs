@@ -404,7 +404,7 @@ mod tests {
             world: World::new(0, None),
             killed: Default::default(),
         });
-        suite(Arc::new(MemoryStore::new(Arc::default(), site)))
+        suite(&MemoryStore::new(Arc::default(), site))
             .await
             .unwrap();
     }
@@ -419,7 +419,7 @@ mod tests {
             Arc::new(Disk::new("here".into(), true)),
             site,
         ));
-        suite(store.clone()).await.unwrap();
-        overlapping_suite(store).await;
+        suite(&*store).await.unwrap();
+        overlapping_suite(&*store).await.unwrap();
     }
 }
