@@ -1,28 +1,38 @@
-//! The gateway's handlers: signed calls to participants' URLs.
+//! Signed HTTP calls to participants.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::SystemTime;
 
-use pavane::__private::{
-    Answer, Method, Mode, Payload, Prepared, Registry, Serves, Spec, StepInfo,
-};
-use pavane::protocol::{Json, Phase, saga_path};
-use pavane::{Call, Error, Failure, Handlers, Result};
+use pavane::dynamic::{Answer, StepDefinition};
+use pavane::protocol::{Json, Name, saga_path};
+use pavane::{Call, Error, ErrorKind, Failure, Payload, Phase, Result};
 use reqwest::{Url, redirect};
 use serde::Serialize;
 
-use crate::file::{Participant, Saga};
-use crate::reply::{Reply, following};
+use crate::reply::Reply;
 use crate::signing::Signer;
-use pavane::ErrorKind;
 
+/// Makes the calls of all the gateway's handlers.
 pub struct Caller {
     http: reqwest::Client,
-    gateway: String,
+    /// The URL at which participants reach the gateway.
+    gateway_url: String,
     signer: Signer,
 }
 
+/// Where the calls of one method go, and what they are about.
+pub struct Target {
+    pub url: Url,
+    /// The kind of the saga.
+    pub kind: Name,
+    /// The name of the step or guest.
+    pub name: Name,
+    pub phase: Phase,
+    /// Set for a step's forward call, which alone has a result.
+    pub step: Option<StepDefinition>,
+}
+
+/// The body of a call.
 #[derive(Serialize)]
 struct Request<'a> {
     saga: String,
@@ -37,206 +47,85 @@ struct Request<'a> {
     events: BTreeMap<&'a str, &'a Json>,
 }
 
-/// Where a call goes, and what it is about.
-struct Target {
-    url: Url,
-    kind: &'static str,
-    name: String,
-    phase: Phase,
-    /// For a step's forward call.
-    step: Option<&'static StepInfo>,
-}
-
 impl Caller {
-    /// Unless it `uses_tls`, it works on a machine that has no CA certificates.
-    pub fn new(gateway: String, signer: Signer, uses_tls: bool) -> Result<Arc<Self>, Error> {
+    /// `urls` are all that it may be asked to call.
+    pub fn new(gateway_url: String, signer: Signer, urls: &[&Url]) -> Result<Self, Error> {
         pavane::install_tls_provider();
         // A redirect or a proxy would take a call to a URL that is not in the file.
-        let mut http = reqwest::Client::builder()
+        let mut builder = reqwest::Client::builder()
             .redirect(redirect::Policy::none())
             .no_proxy();
-        if !uses_tls {
-            http = http.tls_certs_only([]);
+        // A gateway that needs no TLS must work on a machine that has no CA certificates.
+        if urls.iter().all(|url| url.scheme() != "https") {
+            builder = builder.tls_certs_only([]);
         }
-        let refuse = |error| {
-            Error::new(
-                ErrorKind::InvalidSetting,
-                format!("participants cannot be called: {}", Failure::from(error)),
-            )
-        };
-        Ok(Arc::new(Self {
-            http: http.build().map_err(refuse)?,
-            gateway,
+
+        let http = builder.build().map_err(|error| {
+            // A failure's text includes that of the error's sources, which name the cause.
+            let failure = Failure::from(error);
+            let message = format!("participants cannot be called: {failure}");
+            Error::new(ErrorKind::InvalidSetting, message).with_source(failure.into_boxed_error())
+        })?;
+        Ok(Self {
+            http,
+            gateway_url,
             signer,
-        }))
+        })
     }
 
-    async fn call(&self, target: &Target, call: &Call, payloads: &[Payload]) -> Result<Answer> {
-        let (uri, run) = (
-            self.gateway.clone() + &saga_path(target.kind, call.saga_id()),
-            call.token(),
-        );
-        let body = serde_json::to_vec(&Request {
-            saga: format!("{uri}?run={run}"),
-            kind: target.kind,
+    /// Makes one attempt. An error does not quote the URL, which may hold a password.
+    pub async fn call(&self, target: &Target, call: &Call, events: &[Payload]) -> Result<Answer> {
+        let body = serde_json::to_vec(&self.request(target, call, events))?;
+        let key = call.idempotency_key();
+        let time = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
+
+        let mut request = self
+            .http
+            .post(target.url.clone())
+            .header("content-type", "application/json")
+            .header("idempotency-key", &key)
+            .header("webhook-id", &key)
+            .header("webhook-timestamp", time)
+            .header("webhook-signature", self.signer.sign(&key, time, &body));
+        for (name, value) in call.trace_headers() {
+            if value.is_ascii() {
+                request = request.header(name, value);
+            }
+        }
+
+        let sent = request.body(body).send().await;
+        let response = sent.map_err(reqwest::Error::without_url)?;
+        let reply = Reply::read(response).await?;
+        reply.answer(target.step.as_ref(), events)
+    }
+
+    fn request<'a>(
+        &self,
+        target: &'a Target,
+        call: &'a Call,
+        events: &'a [Payload],
+    ) -> Request<'a> {
+        let path = saga_path(&target.kind, call.saga_id());
+        let saga_url = format!("{}{path}", self.gateway_url);
+        let run = call.token();
+        let mut callback = None;
+        if target.step.is_some() {
+            callback = Some(format!("{saga_url}/steps/{}?run={run}", target.name));
+        }
+
+        Request {
+            saga: format!("{saga_url}?run={run}"),
+            kind: &target.kind,
             id: call.saga_id(),
             step: &target.name,
             phase: target.phase,
             attempt: call.attempt(),
             forward_key: call.forward_key(),
-            callback: target
-                .step
-                .map(|_| format!("{uri}/steps/{}?run={run}", target.name)),
-            events: payloads
+            callback,
+            events: events
                 .iter()
                 .map(|event| (event.name.as_str(), &event.body))
                 .collect(),
-        })?;
-        let (key, time) = (
-            call.idempotency_key(),
-            SystemTime::UNIX_EPOCH.elapsed()?.as_secs(),
-        );
-        let signature = self.signer.sign(&key, time, &body);
-        let headers = [
-            ("content-type", "application/json".into()),
-            ("idempotency-key", key.clone()),
-            ("webhook-id", key),
-            ("webhook-timestamp", time.to_string()),
-            ("webhook-signature", signature),
-        ];
-        let headers = headers
-            .iter()
-            .map(|(name, value): &(_, String)| (*name, value.as_str()))
-            .chain(call.trace_headers().filter(|(_, value)| value.is_ascii()));
-        let request = headers.fold(
-            self.http.post(target.url.clone()),
-            |request, (name, value)| request.header(name, value),
-        );
-        let response = request
-            .body(body)
-            .send()
-            .await
-            .map_err(reqwest::Error::without_url)?;
-        Reply::read(response).await?.answer(target.step, payloads)
-    }
-}
-
-pub struct Participants {
-    pub sagas: Arc<[Saga]>,
-    pub caller: Arc<Caller>,
-}
-
-impl Participants {
-    fn method(&self, target: Target, reads: Vec<&'static str>) -> Method {
-        let (caller, target) = (self.caller.clone(), Arc::new(target));
-        Method::new(Mode::Outside, reads, move |_, payloads| {
-            let (caller, target, payloads) = (caller.clone(), target.clone(), Vec::from(payloads));
-            Ok(Prepared::new(Vec::new(), move |cx, _| {
-                Box::pin(async move { caller.call(&target, cx, &payloads).await })
-            }))
-        })
-    }
-
-    /// `step` is `None` for a guest.
-    fn spec(
-        &self,
-        serves: Serves,
-        (kind, name): (&'static str, &str),
-        step: Option<&'static StepInfo>,
-        reads: Vec<&'static str>,
-        it: &Participant,
-    ) -> Spec {
-        let call = |url: &Option<Url>, phase, step| {
-            url.clone().map(|url| {
-                self.method(
-                    Target {
-                        url,
-                        kind,
-                        name: name.into(),
-                        phase,
-                        step,
-                    },
-                    reads.clone(),
-                )
-            })
-        };
-        let echo = Method::new(Mode::Plain, reads.clone(), move |_, payloads| {
-            let trigger = step.and_then(|step| {
-                Some((
-                    step,
-                    payloads
-                        .iter()
-                        .find(|event| event.name == step.triggers[0].name)?,
-                ))
-            });
-            let answer = trigger.map_or(Answer::Done, |(step, trigger)| {
-                Answer::Succeeded(following(&step.output, trigger.body.clone(), payloads))
-            });
-            Ok(Prepared::new(Vec::new(), move |_, _| {
-                Box::pin(async move { Ok(answer) })
-            }))
-        });
-        let (complete, compensate) = (
-            call(&it.complete, Phase::Complete, None),
-            call(&it.compensate, Phase::Compensate, None),
-        );
-        Spec {
-            policy: it.policy,
-            complete,
-            compensate,
-            ..Spec::new(
-                serves,
-                None,
-                call(&it.forward, Phase::Forward, step).unwrap_or(echo),
-            )
-        }
-    }
-}
-
-impl Handlers for Participants {
-    fn register(self: Arc<Self>, registry: &mut Registry) {
-        for Saga {
-            info: saga,
-            steps,
-            guests,
-        } in self.sagas.iter()
-        {
-            for (index, participant) in steps {
-                let (step, serves) = (
-                    saga.step(*index),
-                    Serves::Step {
-                        saga,
-                        index: *index,
-                        may_wait: true,
-                    },
-                );
-                let reads = step
-                    .triggers
-                    .iter()
-                    .chain([&step.output])
-                    .map(|event| event.name)
-                    .collect();
-                registry.add(self.spec(
-                    serves,
-                    (saga.kind, &saga.plan().step(*index).name),
-                    Some(step),
-                    reads,
-                    participant,
-                ));
-            }
-            for (name, joined, participant) in guests {
-                let spec = self.spec(
-                    Serves::Guest(saga, *joined),
-                    (saga.kind, name),
-                    None,
-                    vec![joined.name],
-                    participant,
-                );
-                registry.add(Spec {
-                    name: Some(name),
-                    ..spec
-                });
-            }
         }
     }
 }

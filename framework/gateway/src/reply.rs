@@ -2,9 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use pavane::__private::{Answer, EventInfo, Payload, StepInfo};
+use pavane::dynamic::{Answer, EventDefinition, StepDefinition};
 use pavane::protocol::Json;
-use pavane::{Failure, Result};
+use pavane::{Failure, Payload, Result};
 use reqwest::header::{CONTENT_TYPE, DATE, HeaderMap, RETRY_AFTER};
 use reqwest::{Response, StatusCode};
 use serde_json::json;
@@ -12,14 +12,17 @@ use serde_json::value::RawValue;
 
 /// No larger answer could become an event.
 const MAX_ANSWER_BYTES: usize = 8 << 20;
+/// How much of a participant's error is quoted in the failure.
 const QUOTED_BYTES: usize = 200;
-/// A status alone cannot mean a rejection, since web frameworks answer 422 by themselves to a request that they cannot read.
+/// A status alone cannot mean a rejection, since web frameworks answer 422 by themselves to a
+/// request that they cannot read.
 const OUTCOME_HEADER: &str = "pavane-outcome";
 /// A `Retry-After` uses no attempt, so one of zero would make a busy loop.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 /// A wrong clock or unit must not put a refund off for years.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
+/// A participant's whole HTTP response.
 pub struct Reply {
     status: StatusCode,
     headers: HeaderMap,
@@ -46,58 +49,65 @@ impl Reply {
         })
     }
 
-    /// `step` is set for a step's forward call, and `sent` are the events that the call held.
-    pub fn answer(&self, step: Option<&StepInfo>, sent: &[Payload]) -> Result<Answer> {
-        let says_rejected = self
-            .header(OUTCOME_HEADER)
-            .is_some_and(|outcome| outcome.eq_ignore_ascii_case("rejected"));
-        let park =
-            |problem: &str| pavane::fatal(format_args!("{problem}: {}", self.describe(sent)));
-        match (step, self.status.as_u16()) {
-            (_, 200..300) if says_rejected => park("a rejection must have the status 422"),
-            (Some(step), 200 | 201 | 204) => self.event(&step.output, sent).map(Answer::Succeeded),
-            (Some(_), 202) => Ok(Answer::Waits),
-            (
-                Some(StepInfo {
-                    rejection: Some(rejection),
-                    ..
-                }),
-                422,
-            ) if says_rejected => self.event(rejection, sent).map(Answer::Rejected),
-            (
-                Some(StepInfo {
-                    rejection: Some(_), ..
-                }),
-                422,
-            ) => park("a 422 is a rejection only with the header `Pavane-Outcome: rejected`"),
-            (_, 422) => park("this call cannot reject"),
-            (None, 200 | 201 | 204) => Ok(Answer::Done),
-            (_, 202 | 429 | 503) if let Some(pause) = self.retry_after() => {
+    /// What the reply means. `step` is set for a step's forward call, and `sent` are the events
+    /// that the call held.
+    pub fn answer(&self, step: Option<&StepDefinition>, sent: &[Payload]) -> Result<Answer> {
+        if self.status.is_success() && self.says_rejected() {
+            return self.park("a rejection must have the status 422", sent);
+        }
+        match (self.status.as_u16(), step) {
+            (200 | 201 | 204, Some(step)) => Ok(Answer::Succeeded(self.event(&step.output, sent)?)),
+            (200 | 201 | 204, None) => Ok(Answer::Done),
+            (202, Some(_)) => Ok(Answer::Waits),
+            (422, _) => self.rejection(step, sent),
+            (202 | 429 | 503, _) if let Some(pause) = self.retry_after() => {
                 Err(Failure::retry_after(pause, self.describe(sent)))
             }
             _ => Err(Failure::retry(self.describe(sent))),
         }
     }
 
+    /// What a 422 means.
+    fn rejection(&self, step: Option<&StepDefinition>, sent: &[Payload]) -> Result<Answer> {
+        let Some(rejection) = step.and_then(|step| step.rejection.as_ref()) else {
+            return self.park("this call cannot reject", sent);
+        };
+        if !self.says_rejected() {
+            let problem = "a 422 is a rejection only with the header `Pavane-Outcome: rejected`";
+            return self.park(problem, sent);
+        }
+        Ok(Answer::Rejected(self.event(rejection, sent)?))
+    }
+
+    fn park(&self, problem: &str, sent: &[Payload]) -> Result<Answer> {
+        pavane::fatal(format_args!("{problem}: {}", self.describe(sent)))
+    }
+
+    fn says_rejected(&self) -> bool {
+        self.header(OUTCOME_HEADER)
+            .is_some_and(|outcome| outcome.eq_ignore_ascii_case("rejected"))
+    }
+
     fn header(&self, name: &str) -> Option<&str> {
         Some(self.headers.get(name)?.to_str().ok()?.trim())
     }
 
-    /// JSON is passed on byte for byte. Any other body, such as the `OK` of many web frameworks, becomes `{"text": ..}`.
-    fn event(&self, info: &EventInfo, sent: &[Payload]) -> Result<Payload> {
+    /// The reply's body as an event. JSON is passed on byte for byte. Any other body, such as the
+    /// `OK` of many web frameworks, becomes `{"text": ..}`.
+    fn event(&self, definition: &EventDefinition, sent: &[Payload]) -> Result<Payload> {
         if self.body.trim_ascii().is_empty() {
-            return Ok(following(info, Json("{}".into()), sent));
+            return Ok(derived_event(definition, Json("{}".into()), sent));
         }
+
         let body = Json(self.body.clone().into());
         if self.claims_json() || body.parse::<&RawValue>().is_ok() {
-            let event = following(info, body, sent);
-            return (info.check)(&event).map(|()| event);
+            let event = derived_event(definition, body, sent);
+            definition.check(&event)?;
+            return Ok(event);
         }
-        let mut event = following(
-            info,
-            Json::of(&json!({ "text": String::from_utf8_lossy(&self.body) }))?,
-            sent,
-        );
+
+        let wrapped = Json::of(&json!({ "text": String::from_utf8_lossy(&self.body) }))?;
+        let mut event = derived_event(definition, wrapped, sent);
         // The text may quote the request.
         if event.has_secrets() {
             event.mark_secret("text");
@@ -114,30 +124,39 @@ impl Reply {
         media_type == "application/json" || media_type.ends_with("+json")
     }
 
-    /// A date is compared with the answer's own `Date`, so that the two machines' clocks need not agree.
+    /// The pause that the participant asks for. A date is compared with the reply's own `Date`, so
+    /// that the two machines' clocks need not agree.
     fn retry_after(&self) -> Option<Duration> {
-        let value = self
-            .header(RETRY_AFTER.as_str())
-            .filter(|value| !value.is_empty())?;
+        let value = self.header(RETRY_AFTER.as_str())?;
+        if value.is_empty() {
+            return None;
+        }
+
         let pause = if value.bytes().all(|byte| byte.is_ascii_digit()) {
+            // Only a number that is too large fails to parse.
             value.parse().map_or(LONGEST_PAUSE, Duration::from_secs)
         } else {
-            let sent = self
-                .header(DATE.as_str())
-                .and_then(|date| httpdate::parse_http_date(date).ok());
             let due = httpdate::parse_http_date(value).ok()?;
-            due.duration_since(sent.unwrap_or_else(SystemTime::now))
-                .unwrap_or_default()
+            let now = self.date().unwrap_or_else(SystemTime::now);
+            due.duration_since(now).unwrap_or_default()
         };
         Some(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
     }
 
-    /// An error's body often repeats the request, in an encoding of its own, so it is not quoted if that held a secret.
+    fn date(&self) -> Option<SystemTime> {
+        httpdate::parse_http_date(self.header(DATE.as_str())?).ok()
+    }
+
+    /// The reply, for the message of a failure.
+    ///
+    /// An error's body often repeats the request, in an encoding of its own that masking would
+    /// miss. So the body is not quoted if the request held a secret.
     fn describe(&self, sent: &[Payload]) -> String {
         let status = self.status;
         if sent.iter().any(Payload::has_secrets) {
             return format!(
-                "the participant answered {status}, with a body that is not shown since it may quote a secret"
+                "the participant answered {status}, with a body that is not shown since it may \
+                 quote a secret"
             );
         }
         let start = String::from_utf8_lossy(&self.body[..self.body.len().min(QUOTED_BYTES)]);
@@ -145,13 +164,12 @@ impl Reply {
     }
 }
 
-/// An event that is made from others. A field that is secret in any of those stays so.
-pub fn following(info: &EventInfo, body: Json, earlier: &[Payload]) -> Payload {
-    let mut event = info.payload(body);
-    earlier
-        .iter()
-        .flat_map(Payload::secret_fields)
-        .for_each(|field| event.mark_secret(field));
+/// An event that is made from earlier ones. A field that is secret in any of those stays secret.
+pub fn derived_event(definition: &EventDefinition, body: Json, earlier: &[Payload]) -> Payload {
+    let mut event = definition.payload(body);
+    for field in earlier.iter().flat_map(Payload::secret_fields) {
+        event.mark_secret(field);
+    }
     event
 }
 
@@ -205,7 +223,7 @@ mod tests {
     fn text_is_wrapped_and_json_is_kept_unless_it_is_broken() {
         let body = |content_type, body| {
             let event = reply(&[("content-type", content_type)], body)
-                .event(&EventInfo::untyped("done"), &[]);
+                .event(&EventDefinition::untyped("done"), &[]);
             event.ok().map(|event| event.body.0)
         };
         assert_eq!(body("text/plain", "OK").unwrap(), r#"{"text":"OK"}"#);
@@ -222,7 +240,7 @@ mod tests {
         let mut sent = Payload::new("asked", Json(r#"{"pin":"1234"}"#.into()));
         sent.mark_secret("pin");
         let mut event = reply(&[], "unlocked with 1234")
-            .event(&EventInfo::untyped("done"), &[sent])
+            .event(&EventDefinition::untyped("done"), &[sent])
             .unwrap();
         event.mask();
         assert_eq!(event.body.0, r#"{"text":"•••"}"#);

@@ -1,4 +1,5 @@
-//! The routes by which callers start, read and cancel sagas, and participants finish steps and join.
+//! The routes by which callers start, read and cancel sagas, and by which participants finish steps
+//! and join as guests.
 
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, put};
-use pavane::__private::{Untyped, UntypedStatus};
+use pavane::dynamic::{SagaClient, SagaStatus, StepResult};
 use pavane::protocol::{Cause, Json, RawVerdict, saga_path};
 use pavane::web::{Body, Wait};
 use pavane::{Cancellation, Error, Finish, Service, Token};
@@ -17,28 +18,40 @@ use serde_json::{Value, json};
 
 use crate::file::Saga;
 
+/// What the routes share.
 pub struct Gateway {
     pub service: Service,
     pub sagas: Arc<[Saga]>,
+    /// The URL at which others reach the gateway.
     pub url: String,
 }
 
-type Shared = State<Arc<Gateway>>;
+pub fn routes(gateway: Arc<Gateway>) -> Router {
+    Router::new()
+        .route("/sagas/{kind}/{id}", put(start).get(show).delete(cancel))
+        .route("/sagas/{kind}/{id}/steps/{step}", put(finish))
+        .route("/sagas/{kind}/{id}/guests/{guest}", put(join))
+        .route("/openapi.json", get(openapi))
+        .with_state(gateway)
+}
 
+/// The query that names one run of a saga.
 #[derive(Deserialize)]
-struct Run {
+struct RunQuery {
     run: Option<Token>,
 }
 
+/// The body with which a participant finishes a waiting step.
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Ending {
+enum ResultBody {
     Succeeded(Json),
     Rejected(Json),
 }
 
+/// The body that describes a saga.
 #[derive(Serialize)]
-struct Standing<'a> {
+struct StatusBody<'a> {
     saga: String,
     kind: &'a str,
     id: &'a str,
@@ -53,206 +66,208 @@ struct Rejection<'a> {
     body: Json,
 }
 
-pub fn routes(gateway: Arc<Gateway>) -> Router {
-    Router::new()
-        .route("/sagas/{kind}/{id}", put(start).get(show).delete(cancel))
-        .route("/sagas/{kind}/{id}/steps/{step}", put(finish))
-        .route("/sagas/{kind}/{id}/guests/{guest}", put(join))
-        .route(
-            "/openapi.json",
-            get(async || ([(CONTENT_TYPE, "application/json")], crate::OPENAPI)),
-        )
-        .with_state(gateway)
-}
-
 impl Gateway {
-    fn saga(&self, kind: &str) -> Result<(&Saga, Untyped<'_>), Error> {
-        let saga = self
-            .sagas
-            .iter()
-            .find(|saga| saga.info.kind.eq_ignore_ascii_case(kind));
-        let saga = saga.ok_or_else(|| {
+    fn saga(&self, kind: &str) -> Result<&Saga, Error> {
+        let mut sagas = self.sagas.iter();
+        let found = sagas.find(|saga| saga.definition.kind().eq_ignore_ascii_case(kind));
+        found.ok_or_else(|| {
             Error::NotFound(format!(
                 "the gateway's file has no saga of the kind {kind:?}"
             ))
-        })?;
-        Ok((saga, Untyped::new(&self.service, saga.info)))
+        })
     }
 
-    fn owned(&self, kind: &str) -> Result<(&Saga, Untyped<'_>), Error> {
-        let found = self.saga(kind)?;
-        let elsewhere = || {
-            Error::NotFound(format!(
-                "{kind:?} sagas are owned by another service, so they are started, read and cancelled there"
-            ))
-        };
-        found
-            .0
-            .steps
-            .iter()
-            .any(|&(index, _)| index == 0)
-            .then_some(found)
-            .ok_or_else(elsewhere)
+    fn owned_saga(&self, kind: &str) -> Result<&Saga, Error> {
+        let saga = self.saga(kind)?;
+        if !saga.is_owned() {
+            return Err(Error::NotFound(format!(
+                "{kind:?} sagas are owned by another service, so they are started, read and \
+                 cancelled there"
+            )));
+        }
+        Ok(saga)
     }
 
-    fn standing(
-        &self,
-        kind: &str,
-        id: &str,
-        UntypedStatus {
-            run,
-            decision,
-            is_settled,
-            ..
-        }: &UntypedStatus,
-    ) -> Response {
-        let (status, cause) = match (decision, is_settled) {
-            (None, _) => ("running", None),
-            (Some(RawVerdict::Commit), false) => ("completing", None),
-            (Some(RawVerdict::Commit), true) => ("completed", None),
-            (Some(RawVerdict::Abort(cause)), false) => ("compensating", Some(cause)),
-            (Some(RawVerdict::Abort(cause)), true) => ("compensated", Some(cause)),
+    fn client<'a>(&'a self, saga: &'a Saga) -> SagaClient<'a> {
+        SagaClient::new(&self.service, &saga.definition)
+    }
+
+    fn describe(&self, saga: &Saga, id: &str, status: &SagaStatus) -> Response {
+        let kind = saga.definition.kind();
+        let cause = match &status.verdict {
+            Some(RawVerdict::Abort(cause)) => Some(cause),
+            _ => None,
         };
-        let (reason, rejection) = match cause {
-            None => (None, None),
-            Some(Cause::Rejected(event)) => {
-                let mut masked = event.clone();
-                masked.mask();
-                (
-                    Some("rejected"),
-                    Some(Rejection {
-                        event: &event.name,
-                        body: masked.body,
-                    }),
-                )
-            }
-            Some(Cause::Deadline(_)) => (Some("deadline"), None),
-            Some(Cause::Requested { .. }) => (Some("requested"), None),
-            Some(_) => (Some("failed"), None),
-        };
-        axum::Json(Standing {
-            saga: format!("{}{}?run={run}", self.url, saga_path(kind, id)),
+        let body = StatusBody {
+            saga: format!("{}{}?run={}", self.url, saga_path(kind, id), status.run),
             kind,
             id,
-            status,
-            reason,
-            rejection,
-        })
-        .into_response()
+            status: status_word(status),
+            reason: cause.map(reason_word),
+            rejection: cause.and_then(masked_rejection),
+        };
+        axum::Json(body).into_response()
     }
+}
+
+fn status_word(status: &SagaStatus) -> &'static str {
+    match &status.verdict {
+        None => "running",
+        Some(RawVerdict::Commit) if status.is_settled => "completed",
+        Some(RawVerdict::Commit) => "completing",
+        Some(RawVerdict::Abort(_)) if status.is_settled => "compensated",
+        Some(RawVerdict::Abort(_)) => "compensating",
+    }
+}
+
+fn reason_word(cause: &Cause) -> &'static str {
+    match cause {
+        Cause::Rejected(_) => "rejected",
+        Cause::Deadline(_) => "deadline",
+        Cause::Requested { .. } => "requested",
+        Cause::Failed { .. } | Cause::Parent => "failed",
+    }
+}
+
+fn masked_rejection(cause: &Cause) -> Option<Rejection<'_>> {
+    let Cause::Rejected(event) = cause else {
+        return None;
+    };
+    let mut masked = event.clone();
+    masked.mask();
+    Some(Rejection {
+        event: &event.name,
+        body: masked.body,
+    })
+}
+
+async fn openapi() -> impl IntoResponse {
+    ([(CONTENT_TYPE, "application/json")], crate::OPENAPI)
 }
 
 async fn start(
-    State(gateway): Shared,
+    State(gateway): State<Arc<Gateway>>,
     Path((kind, id)): Path<(String, String)>,
-    wait: Wait,
+    Wait(wait): Wait,
     Body(request): Body<Json>,
 ) -> Result<Response, Error> {
-    let (saga, sagas) = gateway.owned(&kind)?;
-    let (status, is_new) = sagas.start(&id, request, wait.0).await?;
-    Ok((
-        if is_new {
-            StatusCode::CREATED
-        } else {
-            StatusCode::OK
-        },
-        gateway.standing(saga.info.kind, &id, &status),
-    )
-        .into_response())
+    let saga = gateway.owned_saga(&kind)?;
+    let started = gateway.client(saga).start(&id, request, wait).await?;
+
+    let code = if started.is_new {
+        StatusCode::CREATED
+    } else {
+        StatusCode::OK
+    };
+    Ok((code, gateway.describe(saga, &id, &started.status)).into_response())
 }
 
 async fn show(
-    State(gateway): Shared,
+    State(gateway): State<Arc<Gateway>>,
     Path((kind, id)): Path<(String, String)>,
-    wait: Wait,
+    Wait(wait): Wait,
 ) -> Result<Response, Error> {
-    let (saga, sagas) = gateway.owned(&kind)?;
-    Ok(gateway.standing(saga.info.kind, &id, &sagas.status(&id, wait.0).await?))
+    let saga = gateway.owned_saga(&kind)?;
+    let status = gateway.client(saga).status(&id, wait).await?;
+    Ok(gateway.describe(saga, &id, &status))
 }
 
 async fn cancel(
-    State(gateway): Shared,
+    State(gateway): State<Arc<Gateway>>,
     Path((kind, id)): Path<(String, String)>,
 ) -> Result<Response, Error> {
+    let saga = gateway.owned_saga(&kind)?;
     let answer = gateway
-        .owned(&kind)?
-        .1
+        .client(saga)
         .cancel(&id, "asked for over HTTP")
         .await?;
-    let (status, error) = match answer {
-        Cancellation::Aborted => (StatusCode::OK, None),
-        Cancellation::Pending => (StatusCode::ACCEPTED, None),
-        Cancellation::TooLate => (
+
+    let body = json!({ "cancellation": answer });
+    Ok(match answer {
+        Cancellation::Aborted => respond(StatusCode::OK, body),
+        Cancellation::Pending => respond(StatusCode::ACCEPTED, body),
+        Cancellation::TooLate => refuse(
             StatusCode::CONFLICT,
-            Some("the saga is past its point of no return"),
+            body,
+            "the saga is past its point of no return",
         ),
-        Cancellation::Unknown => (
+        Cancellation::Unknown => refuse(
             StatusCode::NOT_FOUND,
-            Some(
-                "no saga has this id: it has not started and now will not, or it ended long ago and is forgotten",
-            ),
+            body,
+            "no saga has this id: it has not started and now will not, or it ended long ago and \
+             is forgotten",
         ),
-    };
-    Ok(respond(status, json!({ "cancellation": answer }), error))
-}
-
-fn finished(answer: Finish) -> Response {
-    let (status, error) = match answer {
-        Finish::Accepted | Finish::Duplicate => (StatusCode::OK, None),
-        // The result is kept, so the caller has nothing to repeat, but it may never count.
-        Finish::Unknown => (StatusCode::ACCEPTED, None),
-        Finish::Conflict => (
-            StatusCode::CONFLICT,
-            Some("the step already has the opposite result, which stands"),
-        ),
-        Finish::TooLate => (StatusCode::CONFLICT, Some("the saga has been aborted")),
-    };
-    respond(status, json!({ "result": answer }), error)
-}
-
-fn respond(status: StatusCode, mut body: Value, error: Option<&str>) -> Response {
-    if let Some(error) = error {
-        body["error"] = error.into();
-    }
-    (status, axum::Json(body)).into_response()
+    })
 }
 
 async fn finish(
-    State(gateway): Shared,
-    Path((kind, _, step)): Path<(String, String, String)>,
-    Query(Run { run }): Query<Run>,
-    Body(ending): Body<Ending>,
+    State(gateway): State<Arc<Gateway>>,
+    Path((kind, _id, step)): Path<(String, String, String)>,
+    Query(query): Query<RunQuery>,
+    Body(result): Body<ResultBody>,
 ) -> Result<Response, Error> {
-    let (saga, sagas) = gateway.saga(&kind)?;
-    let index = saga
-        .info
-        .plan()
-        .find(&step)
-        .filter(|index| saga.steps.iter().any(|(served, _)| served == index));
-    let index =
-        index.ok_or_else(|| Error::NotFound(format!("the gateway serves no step {step:?}")))?;
-    let run = run.ok_or_else(|| {
-        Error::Invalid("use the `callback` of the call as it is, with its `run`".into())
-    })?;
-    let result = match ending {
-        Ending::Succeeded(body) => Ok(body),
-        Ending::Rejected(body) => Err(body),
+    let saga = gateway.saga(&kind)?;
+    let index = match saga.definition.plan().find(&step) {
+        Some(index) if saga.steps.contains_key(&index) => index,
+        _ => {
+            return Err(Error::NotFound(format!(
+                "the gateway serves no step {step:?}"
+            )));
+        }
     };
-    sagas.finish(index, run, result).await.map(finished)
+    let Some(run) = query.run else {
+        let advice = "use the `callback` of the call as it is, with its `run`";
+        return Err(Error::Invalid(advice.into()));
+    };
+
+    let result = match result {
+        ResultBody::Succeeded(body) => StepResult::Succeeded(body),
+        ResultBody::Rejected(body) => StepResult::Rejected(body),
+    };
+    let answer = gateway.client(saga).finish(index, run, result).await?;
+    Ok(finish_response(answer))
 }
 
 async fn join(
-    State(gateway): Shared,
-    Path((kind, id, guest)): Path<(String, String, String)>,
-    Query(Run { run }): Query<Run>,
+    State(gateway): State<Arc<Gateway>>,
+    Path((kind, id, name)): Path<(String, String, String)>,
+    Query(query): Query<RunQuery>,
     Body(body): Body<Json>,
 ) -> Result<Response, Error> {
-    let (saga, sagas) = gateway.saga(&kind)?;
-    let found = saga.guests.iter().find(|(name, ..)| *name == guest);
-    let (name, joined, _) = found
-        .ok_or_else(|| Error::NotFound(format!("the gateway's file has no guest {guest:?}")))?;
-    sagas
-        .join(name, &id, run, joined.payload(body))
-        .await
-        .map(finished)
+    let saga = gateway.saga(&kind)?;
+    let Some(guest) = saga.guests.iter().find(|guest| guest.name == name) else {
+        return Err(Error::NotFound(format!(
+            "the gateway's file has no guest {name:?}"
+        )));
+    };
+
+    let event = guest.event.payload(body);
+    let answer = gateway
+        .client(saga)
+        .join(&name, &id, query.run, event)
+        .await?;
+    Ok(finish_response(answer))
+}
+
+fn finish_response(answer: Finish) -> Response {
+    let body = json!({ "result": answer });
+    match answer {
+        Finish::Accepted | Finish::Duplicate => respond(StatusCode::OK, body),
+        // The result is kept, so the caller has nothing to repeat, but it may never count.
+        Finish::Unknown => respond(StatusCode::ACCEPTED, body),
+        Finish::Conflict => {
+            let error = "the step already has the opposite result, which stands";
+            refuse(StatusCode::CONFLICT, body, error)
+        }
+        Finish::TooLate => refuse(StatusCode::CONFLICT, body, "the saga has been aborted"),
+    }
+}
+
+fn respond(status: StatusCode, body: Value) -> Response {
+    (status, axum::Json(body)).into_response()
+}
+
+fn refuse(status: StatusCode, mut body: Value, error: &str) -> Response {
+    body["error"] = error.into();
+    respond(status, body)
 }

@@ -3,11 +3,10 @@
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use base64::prelude::*;
 use hmac::{Hmac, Mac};
-use pavane::Error;
+use pavane::{Error, ErrorKind};
 use sha2::Sha256;
 
 use crate::Secrets;
-use pavane::ErrorKind;
 
 const LEAST_KEY_BYTES: usize = 16;
 /// Reads base64 as the verifying libraries do, with or without its padding.
@@ -26,11 +25,11 @@ pub struct Signer {
 
 impl Signer {
     pub fn new(secrets: &Secrets) -> Result<Self, Error> {
-        let secret = secrets.signing.as_deref().ok_or_else(|| {
-            Error::new(ErrorKind::InvalidSetting,
-                "PAVANE_GATEWAY_SECRET must be set, to `whsec_` and base64: it signs the calls to participants",
-            )
-        })?;
+        let Some(secret) = &secrets.signing else {
+            let problem = "must be set, to `whsec_` and base64: it signs the calls to participants";
+            return Err(invalid("PAVANE_GATEWAY_SECRET", problem));
+        };
+
         let mut signer = Self::default();
         signer.add("PAVANE_GATEWAY_SECRET", secret.trim())?;
         if let Some(previous) = &secrets.previous_signing {
@@ -39,47 +38,59 @@ impl Signer {
         Ok(signer)
     }
 
+    /// Adds the keys that a secret stands for. `setting` is the secret's name, for errors.
     fn add(&mut self, setting: &str, secret: &str) -> Result<(), Error> {
-        let refuse =
-            |problem: &str| Error::new(ErrorKind::InvalidSetting, format!("{setting} {problem}"));
-        let keys = match secret.strip_prefix("whsec_") {
-            Some(encoded) => {
-                let key = LENIENT_BASE64.decode(encoded);
-                vec![key.map_err(|_| {
-                    refuse("starts with `whsec_`, and the rest is not standard base64")
-                })?]
-            }
-            // The libraries read a secret without the prefix as base64, and a plain HMAC takes its bytes. Both verify.
-            None => [secret.into()]
-                .into_iter()
-                .chain(LENIENT_BASE64.decode(secret))
-                .collect(),
+        let encoded = secret.strip_prefix("whsec_");
+        let key = match encoded {
+            // The decoder's error is dropped, since it quotes a byte of the secret.
+            Some(encoded) => LENIENT_BASE64.decode(encoded).map_err(|_| {
+                invalid(
+                    setting,
+                    "starts with `whsec_`, and the rest is not standard base64",
+                )
+            })?,
+            None => secret.into(),
         };
-        if keys[0].len() < LEAST_KEY_BYTES {
-            return Err(refuse(&format!(
+        if key.len() < LEAST_KEY_BYTES {
+            let problem = format!(
                 "holds {} bytes, and needs at least {LEAST_KEY_BYTES}",
-                keys[0].len()
-            )));
+                key.len()
+            );
+            return Err(invalid(setting, &problem));
         }
-        for key in keys {
-            self.keys
-                .push(Hmac::new_from_slice(&key).map_err(|error| refuse(&error.to_string()))?);
+        self.add_key(&key);
+
+        // The verifying libraries read a secret without the prefix as base64, while a plain HMAC
+        // takes its bytes. Signing with both lets either verify.
+        if encoded.is_none()
+            && let Ok(decoded) = LENIENT_BASE64.decode(secret)
+        {
+            self.add_key(&decoded);
         }
         Ok(())
     }
 
+    fn add_key(&mut self, key: &[u8]) {
+        let key = Hmac::new_from_slice(key).expect("HMAC takes a key of any length");
+        self.keys.push(key);
+    }
+
     /// The value of the `webhook-signature` header.
     pub fn sign(&self, id: &str, timestamp: u64, body: &[u8]) -> String {
-        let sign = |key: &Hmac<Sha256>| {
-            let digest = key
-                .clone()
-                .chain_update(format!("{id}.{timestamp}."))
-                .chain_update(body)
-                .finalize();
-            format!("v1,{}", BASE64_STANDARD.encode(digest.into_bytes()))
-        };
-        Vec::from_iter(self.keys.iter().map(sign)).join(" ")
+        let mut signatures = Vec::new();
+        for key in &self.keys {
+            let mut mac = key.clone();
+            mac.update(format!("{id}.{timestamp}.").as_bytes());
+            mac.update(body);
+            let digest = BASE64_STANDARD.encode(mac.finalize().into_bytes());
+            signatures.push(format!("v1,{digest}"));
+        }
+        signatures.join(" ")
     }
+}
+
+fn invalid(setting: &str, problem: &str) -> Error {
+    Error::new(ErrorKind::InvalidSetting, format!("{setting} {problem}"))
 }
 
 #[cfg(test)]

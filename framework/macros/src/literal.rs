@@ -1,4 +1,4 @@
-//! Literals that several macros read.
+//! Literals that several macros read or write.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -10,18 +10,19 @@ use syn::{Error, LitStr, Result};
 
 /// A length of time, such as `"30s"`.
 #[derive(Clone, Copy)]
-pub struct Span(pub Duration);
+pub struct TimeLimit(pub Duration);
 
-impl Parse for Span {
+impl Parse for TimeLimit {
     fn parse(input: ParseStream) -> Result<Self> {
         let text: LitStr = input.parse()?;
-        pavane_protocol::parse_time_limit(&text.value())
-            .map(Self)
-            .map_err(|error| Error::new(text.span(), error))
+        match pavane_protocol::parse_time_limit(&text.value()) {
+            Ok(duration) => Ok(Self(duration)),
+            Err(error) => Err(Error::new(text.span(), error)),
+        }
     }
 }
 
-impl ToTokens for Span {
+impl ToTokens for TimeLimit {
     fn to_tokens(&self, tokens: &mut TokenStream) {
         let millis = u64::try_from(self.0.as_millis()).unwrap_or(u64::MAX);
         tokens.extend(quote!(::std::time::Duration::from_millis(#millis)));
@@ -38,10 +39,10 @@ pub fn checked<E: Display>(
     Ok(text)
 }
 
-/// The code of an `Option`.
+/// The code of an `Option` that holds this value.
 pub fn option(value: Option<impl ToTokens>) -> TokenStream {
-    value.map_or(
-        quote!(::std::option::Option::None),
-        |value| quote!(::std::option::Option::Some(#value)),
-    )
+    match value {
+        Some(value) => quote!(::std::option::Option::Some(#value)),
+        None => quote!(::std::option::Option::None),
+    }
 }

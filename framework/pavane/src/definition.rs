@@ -7,10 +7,11 @@ use pavane_protocol::Name;
 use crate::config::Config;
 use crate::flaw::Flaw;
 use crate::foreign::Foreign;
+use crate::handler::method::Mode;
+use crate::handler::method::Prepared;
 use crate::handler::registry::Registry;
-use crate::handler::spec::{Mode, Prepared};
-use crate::model::saga::SagaInfo;
 use crate::{Error, ErrorKind};
+use pavane_events::dynamic::SagaDefinition;
 
 /// A service as its builder described it.
 pub(crate) struct ServiceDefinition {
@@ -41,13 +42,14 @@ impl ServiceDefinition {
     }
 
     /// Fails unless the service owns sagas of this kind.
-    pub fn check_owns(&self, saga: &SagaInfo) -> Result<(), Error> {
-        if self.registry.owned.contains_key(saga.kind) {
+    pub fn check_owns(&self, saga: &SagaDefinition) -> Result<(), Error> {
+        if self.registry.owned.contains_key(saga.kind()) {
             return Ok(());
         }
         let message = format!(
             "`{}` does not serve the first step of `{}`, so it does not own it",
-            self.name, saga.kind
+            self.name,
+            saga.kind()
         );
         Err(Error::new(ErrorKind::WrongService, message))
     }

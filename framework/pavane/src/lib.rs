@@ -74,6 +74,7 @@ pub mod admin;
 mod bus;
 mod config;
 mod definition;
+pub mod dynamic;
 mod flaw;
 mod foreign;
 mod handler;
@@ -101,16 +102,19 @@ pub use foreign::{Foreign, Identity, ReadFrom};
 pub use handler::call::{Call, Token};
 pub use handler::context::Context;
 pub use handler::entities::{Many, One, partner};
-pub use handler::outcome::{
-    Child, Deferred, Failure, Outcome, Result, Stop, fatal, reject, skip, wait,
-};
+pub use handler::failure::Failure;
+pub use handler::outcome::{Child, Deferred, Outcome, Result, Stop, fatal, reject, skip, wait};
 pub use handler::registry::Handlers;
+pub use handler::unit_test::{Inspection, TimerChange};
 pub use model::error::{Error, ErrorKind, Problem};
-pub use model::event::{Entity, Event, Upcast};
 pub use model::http_limits::HttpLimits;
-pub use model::saga::{Abort, Aborted, Committed, Never, Saga, Settled, Status, Step, Verdict};
+pub use model::saga::{Abort, Aborted, Committed, Settled, Status, Verdict};
 pub use model::trace::continue_trace;
 pub use model::vitals::Vitals;
+#[doc(inline)]
+pub use pavane_events::__runtime::{Entity, Event};
+#[doc(inline)]
+pub use pavane_events::{Never, Saga, Step, Upcast, UpcastError};
 #[doc = include_str!("macros/entity.md")]
 pub use pavane_macros::Entity;
 #[doc = include_str!("macros/event.md")]
@@ -161,18 +165,10 @@ pub mod protocol {
 /// For generated code alone. It can change in any release.
 #[doc(hidden)]
 pub mod __private {
-    pub use inventory;
-    pub use pavane_protocol::Payload;
-    pub use serde_json::Value;
+    pub use pavane_events::__private::*;
 
     pub use crate::handler::from_sql::FromSql;
     pub use crate::handler::glue::*;
-    pub use crate::handler::registry::Registry;
-    pub use crate::handler::spec::{
-        Answer, Database, Method, Mode, Policy, Prepared, Serves, Spec,
-    };
-    pub use crate::model::event::EventInfo;
-    pub use crate::model::saga::{SagaInfo, StepInfo};
-    pub use crate::model::value::secret::{SecretFields, masking_errors};
-    pub use crate::service::{Untyped, UntypedStatus};
+    pub use crate::handler::method::{Mode, Prepared};
+    pub use crate::store::Database;
 }

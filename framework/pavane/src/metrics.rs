@@ -13,7 +13,7 @@ const SECONDS: [f64; 14] = [
 
 /// Something to count once its turn is committed.
 pub(crate) enum Measure {
-    Started(&'static str),
+    Started(Name),
     Ended {
         kind: Name,
         committed: bool,
@@ -113,7 +113,7 @@ impl Metrics {
             match measure {
                 Measure::Started(kind) => self
                     .started
-                    .add(1, &[service(), KeyValue::new("kind", kind)]),
+                    .add(1, &[service(), KeyValue::new("kind", text(&kind))]),
                 Measure::Ended {
                     kind,
                     committed,

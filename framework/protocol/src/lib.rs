@@ -35,6 +35,7 @@ mod causal_order;
 mod command;
 mod duration;
 mod envelope;
+pub mod handler_name;
 mod id;
 mod json;
 mod json_tree;

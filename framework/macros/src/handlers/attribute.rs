@@ -1,13 +1,17 @@
 //! The syntax of `#[step]`, `#[guest]`, `#[on]` and `#[view]`.
 
+use std::num::NonZeroU32;
+
 use pavane_protocol::{check_event_name, check_token};
 use proc_macro2::TokenStream;
-use quote::quote;
+use quote::{quote, quote_spanned};
 use syn::parse::{Parse, ParseStream};
-use syn::{Attribute, Error, Ident, LitInt, LitStr, Meta, Path, Result, Token};
+use syn::spanned::Spanned;
+use syn::{Attribute, Error, Expr, ExprLit, Ident, Lit, LitInt, LitStr, Meta, Path, Result, Token};
 
-use crate::literal::{self, Span};
+use crate::literal::{self, TimeLimit};
 
+/// Which attribute marks a method as a handler.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Step,
@@ -15,123 +19,86 @@ pub enum Kind {
     On,
 }
 
-pub struct Marking {
-    pub kind: Kind,
-    pub attribute: Attribute,
-    /// The steps that it serves, or the saga that it follows.
+/// Returns `None` for an attribute that is not Pavane's.
+pub fn kind(attribute: &Attribute) -> Option<Kind> {
+    match attribute.path().get_ident()?.to_string().as_str() {
+        "step" => Some(Kind::Step),
+        "guest" => Some(Kind::Guest),
+        "on" => Some(Kind::On),
+        _ => None,
+    }
+}
+
+/// What one `#[step(..)]`, `#[guest(..)]` or `#[on(..)]` says.
+#[derive(Default)]
+pub struct Options {
+    /// The steps that the handler serves, or the saga that it follows.
     pub targets: Vec<Path>,
     pub name: Option<LitStr>,
-    /// A method, or `none`.
+    /// The name of a method, `none` or `keep`.
     pub compensate: Option<Ident>,
     pub complete: Option<Ident>,
     pub then: Option<Ident>,
     pub timer: bool,
-    /// Options that only an outside handler can have, and then those that only a SQL handler can.
+    /// An option that was given, and that only a handler with an outside call can have.
     pub outside_only: Option<Ident>,
+    /// An option that was given, and that only a SQL handler can have.
     pub sql_only: Option<Ident>,
-    /// Fields of `Policy`.
-    pub policy: TokenStream,
+    /// Assignments to the fields of `Policy`, each as `field = value`.
+    pub policy: Vec<TokenStream>,
 }
 
-fn kind(attribute: &Attribute) -> Option<Kind> {
-    let kinds = [
-        ("step", Kind::Step),
-        ("guest", Kind::Guest),
-        ("on", Kind::On),
-    ];
-    kinds
-        .into_iter()
-        .find(|(word, _)| attribute.path().is_ident(word))
-        .map(|(_, kind)| kind)
-}
-
-pub fn is_ours(attribute: &Attribute) -> bool {
-    kind(attribute).is_some()
-}
-
-impl Marking {
-    pub fn read(attribute: &Attribute) -> Option<Result<Self>> {
-        let (targets, name, compensate, complete, then, timer, outside_only, sql_only, policy) =
-            Default::default();
-        let (kind, attribute) = (kind(attribute)?, attribute.clone());
-        let mut marking = Self {
-            kind,
-            attribute,
-            targets,
-            name,
-            compensate,
-            complete,
-            then,
-            timer,
-            outside_only,
-            sql_only,
-            policy,
-        };
-        if matches!(marking.attribute.meta, Meta::Path(_)) {
-            return Some(Ok(marking));
+impl Options {
+    pub fn read(kind: Kind, attribute: &Attribute) -> Result<Self> {
+        let mut options = Self::default();
+        if matches!(attribute.meta, Meta::Path(_)) {
+            return Ok(options);
         }
-        let read = marking
-            .attribute
-            .clone()
-            .parse_args_with(|input: ParseStream| {
-                while !input.is_empty() {
-                    marking.option(input)?;
-                    if !input.is_empty() {
-                        input.parse::<Token![,]>()?;
-                    }
+        attribute.parse_args_with(|input: ParseStream| {
+            while !input.is_empty() {
+                options.read_one(kind, input)?;
+                if !input.is_empty() {
+                    input.parse::<Token![,]>()?;
                 }
-                Ok(())
-            });
-        Some(read.map(|()| marking))
+            }
+            Ok(())
+        })?;
+        Ok(options)
     }
 
-    fn option(&mut self, input: ParseStream) -> Result<()> {
+    fn read_one(&mut self, kind: Kind, input: ParseStream) -> Result<()> {
         let path: Path = input.parse()?;
         let has_value = input.parse::<Option<Token![=]>>()?.is_some();
         let key = path.get_ident().cloned();
         let word = key.as_ref().map(Ident::to_string).unwrap_or_default();
-        let in_saga = self.kind != Kind::On;
+
+        let in_saga = kind != Kind::On;
         match (word.as_str(), has_value) {
             ("compensate", true) if in_saga => self.compensate = Some(input.parse()?),
             ("complete", true) if in_saga => self.complete = Some(input.parse()?),
-            ("then", true) if self.kind == Kind::Step => self.then = Some(input.parse()?),
-            ("name", true) if self.kind != Kind::Step => {
-                self.name = Some(literal::checked(input, check_event_name)?)
+            ("then", true) if kind == Kind::Step => self.then = Some(input.parse()?),
+            ("name", true) if kind != Kind::Step => {
+                self.name = Some(literal::checked(input, check_event_name)?);
             }
-            ("timer", false) if !in_saga => self.timer = true,
-            ("early" | "at_most_once", false) if self.kind == Kind::Step => {
-                self.policy.extend(quote!(#key: true,))
+            ("timer", false) if kind == Kind::On => self.timer = true,
+            ("early" | "at_most_once", false) if kind == Kind::Step => {
+                self.policy.push(quote!(#key = true));
             }
-            ("replayable", false) => self.policy.extend(quote!(#key: true,)),
+            ("replayable", false) => self.policy.push(quote!(#key = true)),
             ("attempts" | "concurrency", true) => {
-                let count = input
-                    .parse::<LitInt>()?
-                    .base10_parse::<std::num::NonZeroU32>()?
-                    .get();
-                self.policy.extend(quote!(#key: #count,));
+                let count = count(&word, input.parse()?)?;
+                self.policy.push(quote!(#key = #count));
             }
             ("backoff" | "max_backoff" | "timeout", true) => {
-                let span: Span = input.parse()?;
-                self.policy.extend(quote!(#key: #span,));
+                let limit: TimeLimit = input.parse()?;
+                self.policy.push(quote!(#key = #limit));
             }
             (_, false) if in_saga && !word.starts_with(char::is_lowercase) => {
-                self.targets.push(path)
+                self.targets.push(path);
             }
-            _ => {
-                let own = match self.kind {
-                    Kind::Step => {
-                        "a step such as `Checkout::Reserve`, `compensate = `, `complete = `, `then = `, `early`, `at_most_once`"
-                    }
-                    Kind::Guest => "a saga, `compensate = `, `complete = `, `name = `",
-                    Kind::On => "`timer`, `name = `",
-                };
-                let shared = "`attempts = `, `backoff = `, `max_backoff = `, `timeout = `, `concurrency = ` or `replayable`";
-                return Err(Error::new_spanned(
-                    path,
-                    format!("expected {own}, {shared}"),
-                ));
-            }
+            _ => return Err(unknown_option(kind, &path)),
         }
+
         match word.as_str() {
             "concurrency" | "at_most_once" => self.outside_only = key,
             "replayable" => self.sql_only = key,
@@ -141,7 +108,42 @@ impl Marking {
     }
 }
 
-/// `"name", version = 2, clear = method`
+/// The code of a count that is at least 1. It may be any constant `u32`, such as `u32::MAX`.
+fn count(option: &str, value: Expr) -> Result<TokenStream> {
+    if let Expr::Lit(ExprLit {
+        lit: Lit::Int(number),
+        ..
+    }) = &value
+    {
+        let count = number.base10_parse::<NonZeroU32>()?.get();
+        return Ok(quote!(#count));
+    }
+
+    let message = format!("`{option}` must be at least 1");
+    Ok(quote_spanned! {value.span()=>
+        const {
+            let count: u32 = #value;
+            assert!(count > 0, #message);
+            count
+        }
+    })
+}
+
+fn unknown_option(kind: Kind, option: &Path) -> Error {
+    let own = match kind {
+        Kind::Step => {
+            "a step such as `Checkout::Reserve`, `compensate = `, `complete = `, `then = `, \
+             `early`, `at_most_once`"
+        }
+        Kind::Guest => "a saga, `compensate = `, `complete = `, `name = `",
+        Kind::On => "`timer`, `name = `",
+    };
+    let shared = "`attempts = `, `backoff = `, `max_backoff = `, `timeout = `, `concurrency = ` or \
+                  `replayable`";
+    Error::new_spanned(option, format!("expected {own}, {shared}"))
+}
+
+/// The arguments of `#[view("name", version = 2, clear = method)]`.
 pub struct View {
     pub name: LitStr,
     pub version: u32,
@@ -156,7 +158,8 @@ impl Parse for View {
             clear: None,
         };
         while input.parse::<Option<Token![,]>>()?.is_some() && !input.is_empty() {
-            let (key, _): (Ident, Token![=]) = (input.parse()?, input.parse()?);
+            let key: Ident = input.parse()?;
+            input.parse::<Token![=]>()?;
             match key.to_string().as_str() {
                 "version" => view.version = input.parse::<LitInt>()?.base10_parse()?,
                 "clear" => view.clear = Some(input.parse()?),

@@ -1,293 +1,227 @@
 //! The code that registers an `impl` block's handlers.
 //!
-//! Each check is a call with the span of the user's token, so that its error points there.
+//! Each check is a call with the span of the user's token, so that its error points there. In the
+//! generated code, `__d` is `pavane::dynamic` and `__p` is `pavane::__private`.
 
 use proc_macro2::TokenStream;
-use quote::{format_ident, quote, quote_spanned};
+use quote::{ToTokens, quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::{Ident, ItemImpl, Path, ReturnType};
+use syn::{Ident, ItemImpl, Path, ReturnType, Type};
 
 use super::attribute::{Kind, View};
-use super::check::{self, Handler};
-use super::signature::{Method, Parameter};
+use super::check::Handler;
+use super::method::{Returns, erase};
+use super::signature::Method;
 use crate::literal::option;
 
-pub fn registration(view: Option<&View>, block: &ItemImpl, handlers: &[Handler]) -> TokenStream {
-    let (generics, _, bounds) = block.generics.split_for_impl();
-    let target = &block.self_ty;
-    let specs = handlers
-        .iter()
-        .flat_map(|handler| match handler.marking.kind {
-            Kind::Step => handler
-                .marking
-                .targets
-                .iter()
-                .map(|path| step(handler, path))
-                .collect(),
-            Kind::Guest | Kind::On => vec![reaction(handler)],
-        });
+/// `clear` is the method that the view's option of that name refers to.
+pub fn registration(
+    view: Option<&View>,
+    block: &ItemImpl,
+    handlers: &[Handler],
+    clear: Option<&Method>,
+) -> TokenStream {
+    let mut definitions = Vec::new();
+    for handler in handlers {
+        if handler.kind == Kind::Step {
+            for step in &handler.options.targets {
+                definitions.push(step_definition(handler, step));
+            }
+        } else {
+            definitions.push(guest_or_reaction_definition(handler));
+        }
+    }
+
     let register = match view {
-        None => quote!(#(registry.add(#specs);)*),
-        Some(View {
-            name,
-            version,
-            clear,
-        }) => {
-            let clear = clear
-                .as_ref()
-                .and_then(|clear| check::named(block, clear).ok());
-            let clear = option(clear.map(|clear| method(&clear, quote!(), quote!(done), quote!())));
-            quote!(registry.add_view(#name, #version, #clear, vec![#(#specs),*]);)
+        None => quote!(#(registry.add(#definitions);)*),
+        Some(View { name, version, .. }) => {
+            let clear = option(clear.map(|clear| erase(clear, quote!(), Returns::Done)));
+            quote!(__p::add_view(registry, #name, #version, #clear, vec![#(#definitions),*]);)
         }
     };
+    let (generics, _, bounds) = block.generics.split_for_impl();
+    let target = &block.self_ty;
     quote! {
         impl #generics ::pavane::Handlers for #target #bounds {
-            #[allow(unused_variables, clippy::needless_update, clippy::needless_borrow, clippy::let_unit_value, clippy::unit_arg)]
-            fn register(self: ::std::sync::Arc<Self>, registry: &mut ::pavane::__private::Registry) {
-                use ::pavane::__private as __p;
+            #[allow(unused_variables, unused_mut)]
+            #[allow(clippy::needless_borrow, clippy::let_unit_value, clippy::unit_arg)]
+            fn register(self: ::std::sync::Arc<Self>, registry: &mut ::pavane::dynamic::Registry) {
+                use ::pavane::{__private as __p, dynamic as __d};
                 #register
             }
         }
     }
 }
 
-fn spec(
-    handler: &Handler,
-    serves: TokenStream,
-    [forward, then, complete, compensate]: [TokenStream; 4],
-) -> TokenStream {
-    let (name, policy) = (
-        option(handler.marking.name.as_ref()),
-        &handler.marking.policy,
+/// The erased methods of one handler.
+struct Methods {
+    forward: TokenStream,
+    then: Option<TokenStream>,
+    complete: Option<TokenStream>,
+    compensate: Option<TokenStream>,
+}
+
+/// An expression of the type `HandlerDefinition`.
+fn definition(handler: &Handler, serves: TokenStream, methods: Methods) -> TokenStream {
+    let name = option(
+        handler
+            .options
+            .name
+            .as_ref()
+            .map(|name| quote!(#name.into())),
     );
-    quote! {
-        __p::Spec {
-            serves: #serves,
-            name: #name,
-            policy: __p::Policy { #policy ..__p::Policy::DEFAULT },
-            forward: #forward,
-            then: #then,
-            complete: #complete,
-            compensate: #compensate,
-        }
+    let policy = &handler.options.policy;
+    let forward = methods.forward;
+    let then = option(methods.then);
+    let complete = option(methods.complete);
+    let compensate = option(methods.compensate);
+    quote! {{
+        let mut __handler = __d::HandlerDefinition::new(#serves, #forward);
+        __handler.name = #name;
+        __handler.then = #then;
+        __handler.complete = #complete;
+        __handler.compensate = #compensate;
+        #(__handler.policy.#policy;)*
+        __handler
+    }}
+}
+
+/// A call of the function `check` for one event that a method takes.
+fn check_event(check: &str, event: &Type, against: &impl ToTokens) -> TokenStream {
+    let check = Ident::new(check, event.span());
+    quote_spanned!(event.span()=> __p::#check::<#event, _>(#against);)
+}
+
+/// A call of the function `check` for each event that a method takes.
+fn check_events(check: &str, method: &Method, against: &impl ToTokens) -> TokenStream {
+    method
+        .events()
+        .map(|parameter| check_event(check, &parameter.event, against))
+        .collect()
+}
+
+fn return_type(method: &Method) -> TokenStream {
+    match &method.returns {
+        ReturnType::Type(_, written) => quote!(#written),
+        ReturnType::Default => quote!(()),
     }
 }
 
-/// A call of `check` for each event that the method takes.
-fn event_checks(
-    method: &Method,
-    check: impl Fn(bool) -> &'static str,
-    against: &impl quote::ToTokens,
-) -> TokenStream {
-    let checks = method.events().map(|(event, optional)| {
-        let check = Ident::new(check(optional), event.span());
-        quote_spanned!(event.span()=> __p::#check::<#event, _>(#against);)
+fn step_definition(handler: &Handler, step: &Path) -> TokenStream {
+    let then = handler.then.as_ref().map(|then| {
+        erase(
+            then,
+            check_events("ends_with", then, step),
+            Returns::Output(step),
+        )
     });
-    quote!(#(#checks)*)
-}
+    let complete = handler.complete.as_ref().map(|complete| {
+        erase(
+            complete,
+            check_events("recalls", complete, step),
+            Returns::Done,
+        )
+    });
+    let compensate = handler.compensate.as_ref().map(|compensate| {
+        let checks = compensation_checks(&handler.forward, compensate, step);
+        erase(compensate, checks, Returns::Done)
+    });
+    let methods = Methods {
+        forward: forward_of_step(handler, step),
+        then,
+        complete,
+        compensate,
+    };
 
-fn step(handler: &Handler, step: &Path) -> TokenStream {
-    let forward = &handler.forward;
-    let (outcome, mut checks) = match &handler.then {
-        Some(_) => (quote!(spawned), quote!()),
-        None => (
-            quote!(outcome),
-            quote_spanned!(step.span()=> __p::acts(#step);),
-        ),
-    };
-    checks.extend(event_checks(forward, |_| "triggered_by", step));
-    checks.extend(match (&handler.marking.compensate, &handler.compensate) {
-        (Some(name), Some(_)) => quote_spanned!(name.span()=> __p::reversible(#step);),
-        (Some(name), None) if name == "none" && forward.can_write() => {
-            quote_spanned!(name.span()=> __p::is_final(#step);)
-        }
-        _ => quote!(),
-    });
-    let against = quote!(#step,);
-    // A step that was begun and never answered is undone too, and has no output then.
-    let unsure = forward.is_outside();
-    // Whether a step may wait is asked of its return type, which an alias may hide from a macro.
-    let returns = match &forward.returns {
-        ReturnType::Type(_, returns) => quote!(#returns),
-        ReturnType::Default => quote!(()),
-    };
-    let methods = [
-        method(forward, checks, outcome, against.clone()),
-        option(handler.then.as_ref().map(|then| {
-            method(
-                then,
-                event_checks(then, |_| "ends_with", step),
-                quote!(output),
-                against,
-            )
-        })),
-        closing(&handler.complete, |method| {
-            event_checks(method, |_| "recalls", step)
-        }),
-        closing(&handler.compensate, |method| {
-            let mut checks = event_checks(
-                method,
-                |optional| {
-                    if unsure && !optional {
-                        "surely_recalls"
-                    } else {
-                        "recalls"
-                    }
-                },
-                step,
-            );
-            for (event, _) in method
-                .events()
-                .filter(|&(_, optional)| !unsure && !optional)
-            {
-                checks.extend(quote_spanned! {event.span()=> {
-                    #[allow(unused_imports)]
-                    use __p::NeverWaits as _;
-                    __p::Probe::<#returns>::surely_recalls_if_it_waits::<#event, _>(#step);
-                }});
-            }
-            checks
-        }),
-    ];
+    let returns = return_type(&handler.forward);
     let may_wait = quote! {{
         #[allow(unused_imports)]
         use __p::NeverWaits as _;
-        __p::Probe::<#returns>::MAY_WAIT
+        __p::Returns::<#returns>::MAY_WAIT
     }};
-    spec(
+    definition(
         handler,
-        quote!(__p::Serves::step(#step, #may_wait)),
+        quote!(__d::Serves::step(#step, #may_wait)),
         methods,
     )
 }
 
-fn closing(closing: &Option<Method>, checks: impl Fn(&Method) -> TokenStream) -> TokenStream {
-    option(
-        closing
-            .as_ref()
-            .map(|closing| method(closing, checks(closing), quote!(done), quote!())),
-    )
+fn forward_of_step(handler: &Handler, step: &Path) -> TokenStream {
+    let forward = &handler.forward;
+    let mut checks = TokenStream::new();
+    let returns = if handler.then.is_some() {
+        Returns::Child(step)
+    } else {
+        checks.extend(quote_spanned!(step.span()=> __p::acts(#step);));
+        Returns::Outcome(step)
+    };
+    checks.extend(check_events("triggered_by", forward, step));
+
+    if let Some(name) = &handler.options.compensate {
+        if handler.compensate.is_some() {
+            checks.extend(quote_spanned!(name.span()=> __p::reversible(#step);));
+        } else if name == "none" && forward.can_write() {
+            checks.extend(quote_spanned!(name.span()=> __p::is_final(#step);));
+        }
+    }
+    erase(forward, checks, returns)
 }
 
-fn reaction(handler: &Handler) -> TokenStream {
-    let Some((event, _)) = handler.forward.events().next() else {
-        return TokenStream::new();
-    };
-    let info = quote_spanned!(event.span()=> __p::EventInfo::of::<#event>());
-    let (serves, checks) = match handler.marking.targets.first() {
-        Some(saga) => {
-            let serves = quote!(__p::Serves::Guest(<#saga as ::pavane::Saga>::INFO, #info));
-            (
-                serves,
-                event_checks(&handler.forward, |_| "emitted_in", saga),
-            )
+/// A step that reaches the outside or waits is compensated even if it never answered. It has no
+/// output then, so its compensation may require only the step's triggers.
+fn compensation_checks(forward: &Method, compensate: &Method, step: &Path) -> TokenStream {
+    let returns = return_type(forward);
+    let mut checks = TokenStream::new();
+    for parameter in compensate.events() {
+        let event = &parameter.event;
+        if parameter.optional {
+            checks.extend(check_event("recalls", event, step));
+        } else if forward.is_outside() {
+            checks.extend(check_event("surely_recalls", event, step));
+        } else {
+            checks.extend(check_event("recalls", event, step));
+            checks.extend(quote_spanned! {event.span()=> {
+                #[allow(unused_imports)]
+                use __p::NeverWaits as _;
+                __p::Returns::<#returns>::surely_recalls_if_it_waits::<#event, _>(#step);
+            }});
         }
-        None if handler.marking.timer => (quote!(__p::Serves::Timer(#info)), quote!()),
-        None => (quote!(__p::Serves::Event(#info)), quote!()),
+    }
+    checks
+}
+
+fn guest_or_reaction_definition(handler: &Handler) -> TokenStream {
+    let forward = &handler.forward;
+    let parameter = forward.events().next();
+    let event = &parameter
+        .expect("the handler was checked to take one event")
+        .event;
+    let event_definition = quote_spanned!(event.span()=> __d::EventDefinition::of::<#event>());
+
+    let mut checks = TokenStream::new();
+    let serves = if let Some(saga) = handler.options.targets.first() {
+        checks = check_events("emitted_in", forward, saga);
+        let saga = quote!(<#saga as ::pavane::Saga>::definition().clone());
+        quote!(__d::Serves::Guest(#saga, #event_definition))
+    } else if handler.options.timer {
+        quote!(__d::Serves::Timer(#event_definition))
+    } else {
+        quote!(__d::Serves::Event(#event_definition))
     };
-    let same = |method: &Method| {
-        event_checks(
+
+    let after_verdict = |method: &Method| {
+        let own_event = quote!(::std::marker::PhantomData::<#event>);
+        erase(
             method,
-            |_| "same_event",
-            &quote!(::std::marker::PhantomData::<#event>),
+            check_events("same_event", method, &own_event),
+            Returns::Done,
         )
     };
-    let forward = method(&handler.forward, checks, quote!(done), quote!());
-    let methods = [
-        forward,
-        option(None::<Ident>),
-        closing(&handler.complete, same),
-        closing(&handler.compensate, same),
-    ];
-    spec(handler, serves, methods)
-}
-
-/// Erases a method's types. `convert` names the function that turns what it returns into an answer.
-fn method(
-    method: &Method,
-    checks: TokenStream,
-    convert: TokenStream,
-    step: TokenStream,
-) -> TokenStream {
-    let [mut decode, mut borrow, mut choose, mut open, mut close] =
-        [(); 5].map(|()| TokenStream::new());
-    let mut arguments = Vec::new();
-    for (at, parameter) in method.parameters.iter().enumerate() {
-        let local = format_ident!("__parameter{at}");
-        arguments.push(match parameter {
-            Parameter::Event {
-                name,
-                event,
-                optional,
-            } => {
-                let (read, argument) = if *optional {
-                    (quote!(optional), quote!(#local.as_ref()))
-                } else {
-                    (quote!(required), quote!(&#local))
-                };
-                decode.extend(quote!(let #local = __p::#read::<#event>(__payloads)?;));
-                borrow.extend(name.as_ref().map(|name| quote!(let #name = #argument;)));
-                argument
-            }
-            Parameter::Entities {
-                holder,
-                key,
-                mutable,
-            } => {
-                let key = key.as_ref().map_or(quote!(call.key()?), |key| quote!(#key));
-                choose.extend(quote!(let #local = <#holder>::choose(call, &mut __keys, #key)?;));
-                let mutable = mutable.then(|| quote!(mut));
-                open.extend(quote!(let #mutable #local = <#holder>::open(__cx, #local)?;));
-                close.extend(mutable.as_ref().map(|_| quote!(#local.close(__cx)?;)));
-                quote!(&#mutable #local)
-            }
-            Parameter::Context(_) => quote!(__cx),
-            Parameter::Call => quote!(&__call),
-            Parameter::Sql(..) => quote!(__p::FromSql::take(__sql)?),
-        });
-    }
-    let copy = method
-        .parameters
-        .iter()
-        .any(|parameter| matches!(parameter, Parameter::Call));
-    let copy = copy.then(|| quote!(let __call = ::pavane::Call::clone(__cx);));
-    let mode = match method
-        .database()
-        .map(|database| format_ident!("{database}"))
-    {
-        Some(database) => quote!(Sql(__p::Database::#database)),
-        None if method.is_async => quote!(Outside),
-        None => quote!(Plain),
+    let methods = Methods {
+        forward: erase(forward, checks, Returns::Done),
+        then: None,
+        complete: handler.complete.as_ref().map(after_verdict),
+        compensate: handler.compensate.as_ref().map(after_verdict),
     };
-    let (name, wait) = (&method.name, method.is_async.then(|| quote!(.await)));
-    let span = if let ReturnType::Type(_, returns) = &method.returns {
-        returns.span()
-    } else {
-        name.span()
-    };
-    let returned = Ident::new("__returned", span);
-    let answer = quote_spanned!(span=> __p::#convert(#step #returned));
-    let events = method
-        .events()
-        .map(|(event, _)| quote_spanned!(event.span()=> <#event as ::pavane::Event>::NAME));
-    // A key expression sees the method's events and `call`, the latter under the user's own hygiene.
-    quote! {{
-        #checks
-        let __this = self.clone();
-        __p::Method::new(__p::Mode::#mode, vec![#(#events),*], __p::masking_errors(move |call, __payloads| {
-            #decode
-            #[allow(unused_mut)]
-            let mut __keys = Vec::new();
-            #borrow
-            #choose
-            let __this = __this.clone();
-            Ok(__p::Prepared::new(__keys, move |__cx, __sql| Box::pin(async move {
-                #copy
-                #open
-                let #returned = __this.#name(#(#arguments),*) #wait;
-                #close
-                #answer
-            })))
-        }))
-    }}
+    definition(handler, serves, methods)
 }

@@ -1,33 +1,55 @@
 //! What a handler method's parameters ask for.
+//!
+//! A macro sees no types, only how they are written. So a parameter is recognised by the last word
+//! of its type's path, and any other shared reference is taken for an event.
 
 use syn::{
-    Attribute, Error, Expr, FnArg, GenericArgument, Ident, ImplItemFn, Meta, Pat, PathArguments,
-    Result, ReturnType, Type,
+    Attribute, Error, Expr, FnArg, GenericArgument, Ident, ImplItemFn, Meta, Pat, PatType,
+    PathArguments, PathSegment, Result, ReturnType, Type,
 };
 
-#[derive(Clone)]
+/// What to write in place of a parameter that is a pool or a service.
+pub const DEPENDENCY_ADVICE: &str = "a handler is not given a pool or a `Service`: take \
+    `&mut PgConnection` or `&mut SqliteConnection` to run SQL in its transaction, or keep it in \
+    `self`";
+
+/// The database that a SQL handler needs.
+#[derive(Clone, Copy)]
+pub enum Database {
+    Any,
+    Sqlite,
+    Postgres,
+}
+
+/// `&Event` or `Option<&Event>`.
+pub struct EventParameter {
+    /// The parameter's name, unless it is a pattern.
+    pub name: Option<Ident>,
+    pub event: Type,
+    pub optional: bool,
+}
+
+/// `#[key] &mut One<T>` or `#[keys(..)] &mut Many<T>`, or the same without `mut`.
+pub struct EntityParameter {
+    /// `One<T>` or `Many<T>`.
+    pub holder: Type,
+    /// `None` for a bare `#[key]`.
+    pub key: Option<Expr>,
+    pub mutable: bool,
+}
+
 pub enum Parameter {
-    /// `&Event` or `Option<&Event>`.
-    Event {
-        name: Option<Ident>,
-        event: Type,
-        optional: bool,
-    },
-    /// `#[key] &mut One<T>` or `#[keys(..)] &mut Many<T>`, or the same read-only.
-    Entities {
-        holder: Type,
-        key: Option<Expr>,
-        mutable: bool,
-    },
-    /// `&mut Context`.
+    Event(EventParameter),
+    Entities(Box<EntityParameter>),
+    /// `&mut Context`, as it is written.
     Context(Type),
     /// `&Call`.
     Call,
-    /// `&mut PgConnection`, `&mut SqliteConnection` or `Sql<'_>`, and the database that it needs.
-    Sql(Type, &'static str),
+    /// `&mut PgConnection`, `&mut SqliteConnection` or `Sql<'_>`, as it is written.
+    Sql(Type, Database),
 }
 
-#[derive(Clone)]
+/// The signature of a method that a handler uses.
 pub struct Method {
     pub name: Ident,
     pub is_async: bool,
@@ -35,56 +57,33 @@ pub struct Method {
     pub returns: ReturnType,
 }
 
-pub fn is_ours(attribute: &Attribute) -> bool {
-    attribute.path().is_ident("key") || attribute.path().is_ident("keys")
-}
-
-/// The last word of a type's path, and its first type argument.
-fn head(of: &Type) -> (String, Option<&Type>) {
-    let last = match of {
-        Type::Path(path) => path.path.segments.last(),
-        Type::Group(group) => return head(&group.elem),
-        _ => None,
-    };
-    let argument = last.and_then(|last| match &last.arguments {
-        PathArguments::AngleBracketed(arguments) => match arguments.args.first() {
-            Some(GenericArgument::Type(argument)) => Some(argument),
-            _ => None,
-        },
-        _ => None,
-    });
-    (
-        last.map(|last| last.ident.to_string()).unwrap_or_default(),
-        argument,
-    )
-}
-
 impl Method {
     pub fn read(method: &ImplItemFn) -> Result<Self> {
         let signature = &method.sig;
-        if signature
+        let takes_shared_self = signature
             .receiver()
-            .is_none_or(|receiver| receiver.reference.is_none() || receiver.mutability.is_some())
-        {
-            return Err(Error::new(
-                signature.ident.span(),
-                "a handler takes `&self`: keep its state in entities",
-            ));
+            .is_some_and(|receiver| receiver.reference.is_some() && receiver.mutability.is_none());
+        if !takes_shared_self {
+            let problem = "a handler takes `&self`: keep its state in entities";
+            return Err(Error::new(signature.ident.span(), problem));
         }
-        let parameters = signature.inputs.iter().filter_map(|input| match input {
-            FnArg::Typed(typed) => Some(parameter(&typed.attrs, &typed.pat, &typed.ty)),
-            FnArg::Receiver(_) => None,
-        });
-        let (name, returns) = (signature.ident.clone(), signature.output.clone());
+
+        let mut parameters = Vec::new();
+        for input in &signature.inputs {
+            if let FnArg::Typed(typed) = input {
+                parameters.push(parameter(typed)?);
+            }
+        }
         Ok(Self {
-            name,
+            name: signature.ident.clone(),
             is_async: signature.asyncness.is_some(),
-            parameters: parameters.collect::<Result<_>>()?,
-            returns,
+            parameters,
+            returns: signature.output.clone(),
         })
     }
 
-    pub fn database(&self) -> Option<&'static str> {
+    /// The database of its connection, if it takes one.
+    pub fn database(&self) -> Option<Database> {
         self.parameters
             .iter()
             .find_map(|parameter| match parameter {
@@ -93,81 +92,159 @@ impl Method {
             })
     }
 
+    /// Whether it takes a connection, or an entity to change.
     pub fn can_write(&self) -> bool {
-        self.parameters.iter().any(|it| {
-            matches!(
-                it,
-                Parameter::Sql(..) | Parameter::Entities { mutable: true, .. }
-            )
+        self.parameters.iter().any(|parameter| match parameter {
+            Parameter::Sql(..) => true,
+            Parameter::Entities(entities) => entities.mutable,
+            _ => false,
         })
     }
 
+    /// Whether it runs outside any transaction.
     pub fn is_outside(&self) -> bool {
         self.is_async && self.database().is_none()
     }
 
-    /// Each event that it takes, and whether it does without.
-    pub fn events(&self) -> impl Iterator<Item = (&Type, bool)> {
+    pub fn events(&self) -> impl Iterator<Item = &EventParameter> {
         self.parameters
             .iter()
             .filter_map(|parameter| match parameter {
-                Parameter::Event {
-                    event, optional, ..
-                } => Some((event, *optional)),
+                Parameter::Event(event) => Some(event),
                 _ => None,
             })
     }
 }
 
-fn parameter(attributes: &[Attribute], pattern: &Pat, whole: &Type) -> Result<Parameter> {
-    let refuse = |message: &str| Err(Error::new_spanned(whole, message));
-    let name = if let Pat::Ident(pattern) = pattern {
-        Some(pattern.ident.clone())
-    } else {
-        None
+/// Whether the attribute is `#[key]` or `#[keys]`.
+pub fn is_key(attribute: &Attribute) -> bool {
+    attribute.path().is_ident("key") || attribute.path().is_ident("keys")
+}
+
+fn last_segment(written: &Type) -> Option<&PathSegment> {
+    match written {
+        Type::Path(path) => path.path.segments.last(),
+        Type::Group(group) => last_segment(&group.elem),
+        _ => None,
+    }
+}
+
+/// The last word of a type's path, such as `One` for `pavane::One<Account>`.
+pub fn last_word(written: &Type) -> String {
+    match last_segment(written) {
+        Some(segment) => segment.ident.to_string(),
+        None => String::new(),
+    }
+}
+
+/// The first type argument, such as `Account` for `One<Account>`.
+fn first_argument(written: &Type) -> Option<&Type> {
+    let PathArguments::AngleBracketed(arguments) = &last_segment(written)?.arguments else {
+        return None;
     };
-    let (inner, mutable) = match (whole, head(whole)) {
-        (Type::Reference(reference), _) => (&*reference.elem, reference.mutability.is_some()),
-        (_, (word, Some(Type::Reference(event)))) if word == "Option" => {
-            return Ok(Parameter::Event {
-                name,
-                event: (*event.elem).clone(),
-                optional: true,
-            });
-        }
-        (_, (word, _)) if word == "Sql" => return Ok(Parameter::Sql(whole.clone(), "Any")),
-        _ => return refuse("take an event by reference, as `&Event`"),
+    match arguments.args.first()? {
+        GenericArgument::Type(argument) => Some(argument),
+        _ => None,
+    }
+}
+
+/// Whether the type is one of sqlx's pools. A plain `Pool` may be a user's event.
+fn is_sqlx_pool(written: &Type) -> bool {
+    match last_word(written).as_str() {
+        "PgPool" | "SqlitePool" => true,
+        "Pool" => first_argument(written).is_some(),
+        _ => false,
+    }
+}
+
+fn refuse(parameter: &PatType, problem: &str) -> Result<Parameter> {
+    Err(Error::new_spanned(&parameter.ty, problem))
+}
+
+fn event_parameter(parameter: &PatType, event: &Type) -> EventParameter {
+    let name = match &*parameter.pat {
+        Pat::Ident(pattern) => Some(pattern.ident.clone()),
+        _ => None,
     };
-    let attribute = attributes.iter().find(|attribute| is_ours(attribute));
-    let key = attribute.filter(|attribute| !matches!(attribute.meta, Meta::Path(_)));
-    let key = key.map(Attribute::parse_args).transpose()?;
-    let marked = |word: &str| attribute.is_some_and(|attribute| attribute.path().is_ident(word));
-    match (head(inner).0.as_str(), mutable) {
-        ("One", _) if !marked("key") => {
-            refuse("say which entity: `#[key(expression)]`, or `#[key]` for the saga's id")
-        }
-        ("Many", _) if !marked("keys") || key.is_none() => {
-            refuse("say which entities: `#[keys(expression)]`")
-        }
-        ("One" | "Many", _) => Ok(Parameter::Entities {
-            holder: inner.clone(),
-            key,
-            mutable,
-        }),
-        _ if attribute.is_some() => {
-            refuse("a key belongs on `&mut One<Entity>`, and keys on `&mut Many<Entity>`")
-        }
-        ("Context", _) => Ok(Parameter::Context(whole.clone())),
+    EventParameter {
+        name,
+        event: event.clone(),
+        optional: false,
+    }
+}
+
+fn parameter(parameter: &PatType) -> Result<Parameter> {
+    let written = &*parameter.ty;
+    let Type::Reference(reference) = written else {
+        return by_value(parameter);
+    };
+    let target = &*reference.elem;
+    let mutable = reference.mutability.is_some();
+
+    let word = last_word(target);
+    if word == "One" || word == "Many" {
+        return entities(parameter, target, mutable);
+    }
+    if parameter.attrs.iter().any(is_key) {
+        let problem = "a key belongs on `&mut One<Entity>`, and keys on `&mut Many<Entity>`";
+        return refuse(parameter, problem);
+    }
+    if is_sqlx_pool(target) {
+        return refuse(parameter, DEPENDENCY_ADVICE);
+    }
+
+    match (word.as_str(), mutable) {
+        ("Context", _) => Ok(Parameter::Context(written.clone())),
         ("Call", false) => Ok(Parameter::Call),
-        ("PgConnection", true) => Ok(Parameter::Sql(whole.clone(), "Postgres")),
-        ("SqliteConnection", true) => Ok(Parameter::Sql(whole.clone(), "Sqlite")),
-        (_, false) => Ok(Parameter::Event {
-            name,
-            event: inner.clone(),
-            optional: false,
-        }),
+        ("PgConnection", true) => Ok(Parameter::Sql(written.clone(), Database::Postgres)),
+        ("SqliteConnection", true) => Ok(Parameter::Sql(written.clone(), Database::Sqlite)),
+        ("PgConnection" | "SqliteConnection", false) => {
+            refuse(parameter, &format!("take the connection as `&mut {word}`"))
+        }
+        (_, false) => Ok(Parameter::Event(event_parameter(parameter, target))),
         (_, true) => refuse(
+            parameter,
             "expected `&Event`, `&mut One<_>`, `&mut Many<_>`, `&mut Context` or a SQL connection",
         ),
     }
+}
+
+/// Reads a parameter that is not a reference. Only `Option<&Event>` and `Sql<'_>` are allowed.
+fn by_value(parameter: &PatType) -> Result<Parameter> {
+    let written = &*parameter.ty;
+    match (last_word(written).as_str(), first_argument(written)) {
+        ("Option", Some(Type::Reference(reference))) => Ok(Parameter::Event(EventParameter {
+            optional: true,
+            ..event_parameter(parameter, &reference.elem)
+        })),
+        ("Sql", _) => Ok(Parameter::Sql(written.clone(), Database::Any)),
+        ("Service" | "Pool" | "PgPool" | "SqlitePool", _) => refuse(parameter, DEPENDENCY_ADVICE),
+        _ => refuse(parameter, "take an event by reference, as `&Event`"),
+    }
+}
+
+/// Reads a reference to `holder`, which is a `One` or a `Many`.
+fn entities(parameter: &PatType, holder: &Type, mutable: bool) -> Result<Parameter> {
+    let attribute = parameter.attrs.iter().find(|attribute| is_key(attribute));
+    let is_marked = |word| attribute.is_some_and(|attribute| attribute.path().is_ident(word));
+    let key = match attribute {
+        Some(attribute) if !matches!(attribute.meta, Meta::Path(_)) => {
+            Some(attribute.parse_args()?)
+        }
+        _ => None,
+    };
+
+    let is_many = last_word(holder) == "Many";
+    if is_many && (!is_marked("keys") || key.is_none()) {
+        return refuse(parameter, "say which entities: `#[keys(expression)]`");
+    }
+    if !is_many && !is_marked("key") {
+        let problem = "say which entity: `#[key(expression)]`, or `#[key]` for the saga's id";
+        return refuse(parameter, problem);
+    }
+    Ok(Parameter::Entities(Box::new(EntityParameter {
+        holder: holder.clone(),
+        key,
+        mutable,
+    })))
 }

@@ -7,43 +7,46 @@ use syn::{Error, Result};
 
 use super::parse::{Saga, Step};
 
-fn word(tokens: impl ToTokens) -> Spanned<TokenStream> {
-    (
-        tokens.to_token_stream().to_string().replace(' ', ""),
-        tokens.into_token_stream(),
-    )
-}
-
-fn refuse<T>(at: impl ToTokens, message: String) -> Result<T> {
-    Err(Error::new_spanned(at, message))
+/// A name or path as text, with its tokens for an error to point at.
+fn spanned(name: impl ToTokens) -> Spanned<TokenStream> {
+    let tokens = name.into_token_stream();
+    let text = tokens.to_string().replace(' ', "");
+    (text, tokens)
 }
 
 pub fn plan(saga: &Saga) -> Result<Plan> {
-    check_token(&saga.kind())
-        .or_else(|error| refuse(&saga.name, format!("the saga's kind {error}")))?;
+    if let Err(error) = check_token(&saga.kind()) {
+        return Err(Error::new_spanned(
+            &saga.name,
+            format!("the saga's kind {error}"),
+        ));
+    }
     let drafts = saga.steps.iter().map(draft).collect::<Result<Vec<_>>>()?;
-    Plan::from_drafts(&word(&saga.name), &drafts).or_else(|(at, problem)| refuse(at, problem))
+    Plan::from_drafts(&spanned(&saga.name), &drafts)
+        .map_err(|(tokens, problem)| Error::new_spanned(tokens, problem))
 }
 
 fn draft(step: &Step) -> Result<StepDraft<TokenStream>> {
     let name = &step.name;
-    match (&step.rejection, &step.child) {
-        (Some(rejection), Some(_)) => refuse(
-            rejection,
-            format!("`{name}` is a child saga, and rejects with its child's rejections"),
-        ),
-        (_, Some(child)) if step.pivot => refuse(
-            child,
-            format!("`{name}` is a child saga, so it cannot be the pivot"),
-        ),
-        _ => Ok(StepDraft {
-            name: word(name),
-            triggers: step.triggers.iter().map(word).collect(),
-            after: step.after.iter().map(word).collect(),
-            output: word(&step.output),
-            rejection: step.rejection.as_ref().map(word),
-            pivot: step.pivot,
-            deadline: step.deadline.map(|deadline| deadline.0),
-        }),
+    if let Some(child) = &step.child {
+        if let Some(rejection) = &step.rejection {
+            let problem =
+                format!("`{name}` is a child saga, and rejects with its child's rejections");
+            return Err(Error::new_spanned(rejection, problem));
+        }
+        if step.pivot {
+            let problem = format!("`{name}` is a child saga, so it cannot be the pivot");
+            return Err(Error::new_spanned(child, problem));
+        }
     }
+
+    Ok(StepDraft {
+        name: spanned(name),
+        triggers: step.triggers.iter().map(spanned).collect(),
+        after: step.after.iter().map(spanned).collect(),
+        output: spanned(&step.output),
+        rejection: step.rejection.as_ref().map(spanned),
+        pivot: step.pivot,
+        deadline: step.deadline.map(|deadline| deadline.0),
+    })
 }

@@ -7,16 +7,23 @@ use syn::{
     Attribute, Error, Ident, LitStr, Path, Result, Token, Visibility, braced, parenthesized, token,
 };
 
-use crate::literal::{self, Span};
+use crate::literal::{self, TimeLimit};
 
 syn::custom_keyword!(after);
 
+const EITHER_TRIGGER: &str = "a step waits for all of its triggers, and cannot take one or the \
+    other: write `A + B` to wait for both, or make the two cases one event with an enum in it";
+
+const SECOND_REJECTION: &str = "a step has one output and at most one rejection, as in \
+    `=> Output | Rejection`: make either one an enum, with a variant for each case";
+
+/// `pub Name(options) { steps }`
 pub struct Saga {
     pub attributes: Vec<Attribute>,
     pub visibility: Visibility,
     pub name: Ident,
     pub kind: Option<LitStr>,
-    pub deadline: Option<Span>,
+    pub deadline: Option<TimeLimit>,
     pub steps: Vec<Step>,
 }
 
@@ -29,26 +36,30 @@ pub struct Step {
     pub output: Path,
     pub rejection: Option<Path>,
     pub pivot: bool,
-    pub deadline: Option<Span>,
+    pub deadline: Option<TimeLimit>,
     pub child: Option<Path>,
 }
 
-fn value<T>(input: ParseStream, read: impl FnOnce(ParseStream) -> Result<T>) -> Result<Option<T>> {
+/// Reads the `= value` of an option.
+fn value<T: Parse>(input: ParseStream) -> Result<T> {
     input.parse::<Token![=]>()?;
-    read(input).map(Some)
+    input.parse()
+}
+
+/// Refuses a `|` at this place, and says what to write instead.
+fn refuse_bar(input: ParseStream, advice: &str) -> Result<()> {
+    if input.peek(Token![|]) {
+        return Err(input.error(advice));
+    }
+    Ok(())
 }
 
 impl Parse for Saga {
     fn parse(input: ParseStream) -> Result<Self> {
-        let (attributes, visibility, name) = (
-            Attribute::parse_outer(input)?,
-            input.parse()?,
-            input.parse()?,
-        );
         let mut saga = Self {
-            attributes,
-            visibility,
-            name,
+            attributes: Attribute::parse_outer(input)?,
+            visibility: input.parse()?,
+            name: input.parse()?,
             kind: None,
             deadline: None,
             steps: Vec::new(),
@@ -56,86 +67,101 @@ impl Parse for Saga {
         if input.peek(token::Paren) {
             let options;
             parenthesized!(options in input);
-            while !options.is_empty() {
-                let key: Ident = options.parse()?;
-                match key.to_string().as_str() {
-                    "deadline" => saga.deadline = value(&options, Span::parse)?,
-                    "kind" => {
-                        saga.kind = value(&options, |input| literal::checked(input, check_token))?
-                    }
-                    _ => return Err(Error::new(key.span(), "expected `deadline` or `kind`")),
-                }
-                options.parse::<Option<Token![,]>>()?;
-            }
+            saga.parse_options(&options)?;
         }
+
         let body;
         braced!(body in input);
-        saga.steps = Punctuated::<Step, Token![;]>::parse_terminated(&body)?
-            .into_iter()
-            .collect();
+        let steps = Punctuated::<Step, Token![;]>::parse_terminated(&body)?;
+        saga.steps = steps.into_iter().collect();
         Ok(saga)
+    }
+}
+
+impl Saga {
+    fn parse_options(&mut self, input: ParseStream) -> Result<()> {
+        while !input.is_empty() {
+            let key: Ident = input.parse()?;
+            match key.to_string().as_str() {
+                "deadline" => self.deadline = Some(value(input)?),
+                "kind" => {
+                    input.parse::<Token![=]>()?;
+                    self.kind = Some(literal::checked(input, check_token)?);
+                }
+                _ => return Err(Error::new(key.span(), "expected `deadline` or `kind`")),
+            }
+            input.parse::<Option<Token![,]>>()?;
+        }
+        Ok(())
+    }
+
+    /// The kind as given, or else the name in snake case.
+    pub fn kind(&self) -> String {
+        if let Some(kind) = &self.kind {
+            return kind.value();
+        }
+        let mut snake_case = String::new();
+        for letter in self.name.to_string().chars() {
+            if letter.is_uppercase() && !snake_case.is_empty() {
+                snake_case.push('_');
+            }
+            snake_case.extend(letter.to_lowercase());
+        }
+        snake_case
     }
 }
 
 impl Parse for Step {
     fn parse(input: ParseStream) -> Result<Self> {
-        let (attributes, name, _) = (
-            Attribute::parse_outer(input)?,
-            input.parse()?,
-            input.parse::<Token![:]>()?,
-        );
-        let triggers = Punctuated::<Path, Token![+]>::parse_separated_nonempty(input)?
-            .into_iter()
-            .collect();
-        let mut after = Vec::new();
+        let attributes = Attribute::parse_outer(input)?;
+        let name = input.parse()?;
+        input.parse::<Token![:]>()?;
+
+        let triggers = Punctuated::<Path, Token![+]>::parse_separated_nonempty(input)?;
+        refuse_bar(input, EITHER_TRIGGER)?;
+        let mut after = Punctuated::<Ident, Token![,]>::new();
         if input.parse::<Option<after>>()?.is_some() {
-            after.extend(Punctuated::<Ident, Token![,]>::parse_separated_nonempty(
-                input,
-            )?);
+            after = Punctuated::parse_separated_nonempty(input)?;
         }
-        let (_, output) = (input.parse::<Token![=>]>()?, input.parse()?);
-        let rejection = input
-            .parse::<Option<Token![|]>>()?
-            .map(|_| input.parse())
-            .transpose()?;
-        let (pivot, deadline, child) = Default::default();
+
+        input.parse::<Token![=>]>()?;
+        let output = input.parse()?;
+        let mut rejection = None;
+        if input.parse::<Option<Token![|]>>()?.is_some() {
+            rejection = Some(input.parse()?);
+        }
+        refuse_bar(input, SECOND_REJECTION)?;
+
         let mut step = Self {
             attributes,
             name,
-            triggers,
-            after,
+            triggers: triggers.into_iter().collect(),
+            after: after.into_iter().collect(),
             output,
             rejection,
-            pivot,
-            deadline,
-            child,
+            pivot: false,
+            deadline: None,
+            child: None,
         };
-        while input.parse::<Option<Token![,]>>()?.is_some() {
-            let key: Ident = input.parse()?;
-            match key.to_string().as_str() {
-                "pivot" => step.pivot = true,
-                "deadline" => step.deadline = value(input, Span::parse)?,
-                "child" => step.child = value(input, Path::parse)?,
-                _ => {
-                    return Err(Error::new(
-                        key.span(),
-                        "expected `pivot`, `deadline` or `child`",
-                    ));
-                }
-            }
-        }
+        step.parse_options(input)?;
         Ok(step)
     }
 }
 
-impl Saga {
-    /// The kind as given, or else the name in snake case.
-    pub fn kind(&self) -> String {
-        let mut snake = String::new();
-        for char in self.name.to_string().chars() {
-            snake.extend((char.is_uppercase() && !snake.is_empty()).then_some('_'));
-            snake.extend(char.to_lowercase());
+impl Step {
+    fn parse_options(&mut self, input: ParseStream) -> Result<()> {
+        while input.parse::<Option<Token![,]>>()?.is_some() {
+            let key: Ident = input.parse()?;
+            match key.to_string().as_str() {
+                "pivot" => self.pivot = true,
+                "deadline" => self.deadline = Some(value(input)?),
+                "child" => self.child = Some(value(input)?),
+                _ => {
+                    let expected = "expected `pivot`, `deadline` or `child`";
+                    return Err(Error::new(key.span(), expected));
+                }
+            }
         }
-        self.kind.as_ref().map_or(snake, LitStr::value)
+        Ok(())
     }
 }

@@ -14,11 +14,11 @@ use crate::ErrorKind;
 use crate::bus::{
     Retention, Start, StoredMessage, Stream, StreamState, Subscription, subject_matches,
 };
-use crate::model::event::EventInfo;
 use crate::shared::Shared;
 use crate::tasks::consumer::{self, Translate};
 use crate::turn::input::{Input, Manner};
 use crate::{Error, Event};
+use pavane_events::dynamic::EventDefinition;
 
 /// What makes two foreign messages the same event.
 #[derive(Clone, Debug)]
@@ -66,7 +66,7 @@ impl ReadFrom {
 /// the durable one may have skipped messages.
 #[derive(Clone, Debug)]
 pub struct Foreign {
-    pub(crate) event: EventInfo,
+    pub(crate) event: EventDefinition,
     stream: Name,
     subject: String,
     id_rule: IdRule,
@@ -81,7 +81,7 @@ impl Foreign {
     /// Reads the messages of `stream` that match `subject`, which may have wildcards, as events of type `E`.
     pub fn new<E: Event>(stream: &str, subject: &str, identity: Identity, from: ReadFrom) -> Self {
         Self {
-            event: EventInfo::of::<E>(),
+            event: EventDefinition::of::<E>(),
             stream: stream.into(),
             subject: subject.into(),
             id_rule: IdRule::from(&identity),
@@ -123,7 +123,7 @@ impl Foreign {
         all: &[Self],
         registry: &crate::handler::registry::Registry,
     ) -> Result<(), Error> {
-        let (stream, event) = (&self.stream, self.event.name);
+        let (stream, event) = (&self.stream, &self.event.name);
         let problem = if stream.is_empty()
             || stream.contains(|char: char| !char.is_ascii_graphic() || ".*>/\\".contains(char))
         {

@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 use bytes::Bytes;
 use pavane_protocol::{EmittingEntity, Name, Version};
 
-use super::outcome::Severity;
+use super::failure::Severity;
 use crate::model::value::entity::{self, UnknownFields};
 use crate::record::key::Key;
 use crate::{Call, Context, Entity, Error, Failure, Result};
@@ -130,7 +130,7 @@ impl<T: Entity> One<T> {
         let Some((version, bytes)) = cx.loaded.remove(&key).flatten() else {
             return Err(Error::NotFound(format!("there is no {} {name:?}", T::NAME)).into());
         };
-        match entity::decode::<T>(&name, &bytes) {
+        match entity::decode::<T>(&name, &bytes).map_err(Failure::from) {
             Ok(_) => Err(Error::Conflict(format!(
                 "the {} {name:?} can be read, and needs no repair",
                 T::NAME
@@ -171,8 +171,11 @@ impl<T: Entity> One<T> {
                     key: self.name,
                     version: Version::default(),
                 };
-                cx.effects.written.push((self.key.clone(), emitter));
-                cx.effects.writes.insert(self.key, value);
+                cx.effects
+                    .get_mut()
+                    .written
+                    .push((self.key.clone(), emitter));
+                cx.effects.get_mut().writes.insert(self.key, value);
             }
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! Turns the connection that a turn lends into the type that a SQL handler asks for.
 
-use super::outcome::{Failure, Result};
+use super::failure::Failure;
+use super::outcome::Result;
 use crate::store::Sql;
 
 /// A type that a SQL handler can take as its connection.

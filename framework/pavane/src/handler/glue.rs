@@ -1,26 +1,24 @@
-//! The functions that generated code calls. Their bounds are the compile-time checks of `#[handlers]`.
+//! The functions that the code of `#[handlers]` calls.
+//!
+//! Many of them do nothing. Their bounds are the macro's compile-time checks, and the message of a
+//! trait that is not implemented is the error that the user sees.
 
 use std::marker::PhantomData;
 
-use pavane_protocol::Payload;
-use serde_json::Value;
+use pavane_events::__private::{
+    Acts, EmittedIn, EndsWith, Final, Recalls, Reversible, Spawns, TriggeredBy,
+};
+use pavane_events::{Never, Saga, Step};
+use pavane_protocol::{Name, Payload};
 
-use super::outcome::Stop;
-use super::spec::Answer;
-use crate::model::event::{decode, encode};
-use crate::{Event, Failure, Never, Result, Saga, Step};
-
-#[diagnostic::on_unimplemented(
-    message = "`{E}` is not a trigger of this step",
-    label = "not in the step's line of `saga!`"
-)]
-pub trait TriggeredBy<E> {}
-
-#[diagnostic::on_unimplemented(
-    message = "`{E}` is neither a trigger nor the output of this step",
-    label = "not in the step's line of `saga!`"
-)]
-pub trait Recalls<E> {}
+use super::call::Call;
+use super::definition::HandlerDefinition;
+use super::failure::Failure;
+use super::masking::masking_errors;
+use super::method::{Answer, Method, Mode, Prepared};
+use super::outcome::{Result, Stop};
+use super::registry::Registry;
+use crate::model::event::{Event, decode, encode};
 
 #[diagnostic::on_unimplemented(
     message = "this compensation may have to run without `{E}`",
@@ -31,40 +29,6 @@ pub trait SurelyRecalls<E> {}
 
 #[diagnostic::do_not_recommend]
 impl<E, T: TriggeredBy<E>> SurelyRecalls<E> for T {}
-
-#[diagnostic::on_unimplemented(message = "`{E}` is not the output of a last step of `{Self}`")]
-pub trait EndsWith<E> {}
-
-#[diagnostic::on_unimplemented(message = "no step of `{Self}` has `{E}` as its output")]
-pub trait EmittedIn<E> {}
-
-#[diagnostic::on_unimplemented(
-    message = "this step is a child saga",
-    label = "add `then = method` to make its output"
-)]
-pub trait Acts {}
-
-#[diagnostic::on_unimplemented(
-    message = "this step is not a child saga",
-    label = "`then` needs `child = Saga` in `saga!`"
-)]
-pub trait Spawns: Step {
-    type Child: Saga;
-}
-
-#[diagnostic::on_unimplemented(
-    message = "the pivot cannot be undone",
-    label = "write `compensate = none`"
-)]
-pub trait Reversible {}
-
-#[diagnostic::on_unimplemented(
-    message = "this step can write, and its saga may still be aborted after it has succeeded",
-    label = "its writes would stand while the other steps are undone",
-    note = "name a compensation, or mark the step `pivot` in `saga!`",
-    note = "if it only reads, or its writes should outlast an abort, write `compensate = keep`"
-)]
-pub trait Final {}
 
 #[diagnostic::on_unimplemented(
     message = "a guest recalls only the event that it reacted to, `{Self}`, and not `{E}`"
@@ -84,15 +48,25 @@ pub fn acts(_: impl Acts) {}
 pub fn reversible(_: impl Reversible) {}
 pub fn is_final(_: impl Final) {}
 
-pub const fn is_searchable<E: Event>() -> bool {
-    let mut fields = E::FIELDS.as_bytes();
-    while let [sign, rest @ ..] = fields
-        && *sign != b'?'
-    {
-        fields = rest;
-    }
-    !fields.is_empty()
+/// Asks whether a step's return type is a `Deferred`, which an alias may hide from the macro.
+///
+/// An inherent item whose type fits is chosen over a trait's item of the same name. So the inherent
+/// items answer "yes", and [`NeverWaits`] answers "no".
+pub struct Returns<T>(PhantomData<T>);
+
+impl<A, T, R> Returns<Result<A, Stop<T, R, true>>> {
+    pub const MAY_WAIT: bool = true;
+
+    pub fn surely_recalls_if_it_waits<E, S: SurelyRecalls<E>>(_: S) {}
 }
+
+pub trait NeverWaits {
+    const MAY_WAIT: bool = false;
+
+    fn surely_recalls_if_it_waits<E, S>(_: S) {}
+}
+
+impl<T> NeverWaits for Returns<T> {}
 
 #[diagnostic::on_unimplemented(
     message = "this step must return `Outcome<{T}, {R}>`",
@@ -103,15 +77,16 @@ pub trait StepResult<T, R> {
 }
 
 #[diagnostic::do_not_recommend]
-impl<T: Event, R: Event, const MAY_WAIT: bool> StepResult<T, R>
-    for Result<T, Stop<T, R, MAY_WAIT>>
-{
+impl<T: Event, R: Event, const WAITS: bool> StepResult<T, R> for Result<T, Stop<T, R, WAITS>> {
     fn answer(self) -> Result<Answer> {
-        self.map_or_else(stopped, |output| Ok(Answer::Succeeded(encode(&output)?)))
+        match self {
+            Ok(output) => Ok(Answer::Succeeded(encode(&output)?)),
+            Err(stop) => stopped(stop),
+        }
     }
 }
 
-fn stopped<T: Event, R: Event, const MAY_WAIT: bool>(stop: Stop<T, R, MAY_WAIT>) -> Result<Answer> {
+fn stopped<T: Event, R: Event, const WAITS: bool>(stop: Stop<T, R, WAITS>) -> Result<Answer> {
     match stop {
         Stop::Rejected(rejection) => Ok(Answer::Rejected(encode(&rejection)?)),
         Stop::Skipped(output) => Ok(Answer::Skipped(encode(&output)?)),
@@ -142,90 +117,70 @@ impl<E: Into<Failure>> Done for Result<(), E> {
     }
 }
 
+/// The answer of a step's forward method.
 pub fn outcome<T: Step>(_: T, result: impl StepResult<T::Output, T::Rejection>) -> Result<Answer> {
     result.answer()
 }
 
+/// The answer of the forward method of a step that is a child saga.
 pub fn spawned<T: Spawns>(
     _: T,
     result: Result<<T::Child as Saga>::Request, Stop<T::Output, Never>>,
 ) -> Result<Answer> {
-    result.map_or_else(stopped, |request| {
-        Ok(Answer::Spawns(T::Child::INFO, encode(&request)?))
-    })
+    match result {
+        Ok(request) => Ok(Answer::Spawns(
+            T::Child::definition().clone(),
+            encode(&request)?,
+        )),
+        Err(stop) => stopped(stop),
+    }
 }
 
+/// The answer of a `then` method.
 pub fn output<T: Step>(_: T, result: Result<T::Output>) -> Result<Answer> {
     Ok(Answer::Succeeded(encode(&result?)?))
 }
 
+/// The answer of any other method.
 pub fn done(result: impl Done) -> Result<Answer> {
-    result.done().map(|()| Answer::Done)
+    result.done()?;
+    Ok(Answer::Done)
 }
 
+/// Decodes the argument for an `Option<&E>`.
 pub fn optional<E: Event>(payloads: &[Payload]) -> Result<Option<E>> {
-    payloads
-        .iter()
-        .find(|payload| payload.name == E::NAME)
-        .map(decode)
-        .transpose()
+    match payloads.iter().find(|payload| payload.name == E::NAME) {
+        Some(payload) => Ok(Some(decode(payload)?)),
+        None => Ok(None),
+    }
 }
 
+/// Decodes the argument for an `&E`.
 pub fn required<E: Event>(payloads: &[Payload]) -> Result<E> {
-    let advice =
-        "its saga began under another plan, or the step never answered; take it as `Option<&_>`";
-    optional(payloads)?
-        .ok_or_else(|| Failure::fatal(format_args!("the step has no `{}`: {advice}", E::NAME)))
+    optional(payloads)?.ok_or_else(|| {
+        Failure::fatal(format_args!(
+            "the step has no `{}`: its saga began under another plan, or the step never answered; \
+             take it as `Option<&_>`",
+            E::NAME
+        ))
+    })
 }
 
-pub fn rejection<E: Event>(event: &Payload) -> Option<Result<E>> {
-    (event.name == E::NAME).then(|| decode(event))
+/// Makes a method whose failures quote no secret. `reads` names the events that it takes.
+pub fn method<F>(mode: Mode, reads: &[&str], prepare: F) -> Method
+where
+    F: Fn(&Call, &[Payload]) -> Result<Prepared> + Send + Sync + 'static,
+{
+    let reads = reads.iter().copied().map(Name::from).collect();
+    Method::new(mode, reads, masking_errors(prepare))
 }
 
-/// Asks whether a type has a trait: an inherent item whose bounds hold wins over a trait's item.
-pub struct Probe<T>(PhantomData<T>);
-
-impl<T: schemars::JsonSchema> Probe<T> {
-    pub fn schema() -> Option<Value> {
-        let settings = schemars::generate::SchemaSettings::draft07()
-            .with(|settings| settings.inline_subschemas = true);
-        Some(
-            settings
-                .into_generator()
-                .into_root_schema_for::<T>()
-                .to_value(),
-        )
-    }
+pub fn add_view(
+    registry: &mut Registry,
+    name: &str,
+    version: u32,
+    clear: Option<Method>,
+    handlers: Vec<HandlerDefinition>,
+) {
+    registry.add_view(name, version, clear, handlers);
 }
-
-impl<T: std::error::Error> Probe<T> {
-    pub const IS_ERROR: bool = true;
-}
-
-impl<A, T, R> Probe<Result<A, Stop<T, R, true>>> {
-    pub const MAY_WAIT: bool = true;
-
-    pub fn surely_recalls_if_it_waits<E, S: SurelyRecalls<E>>(_: S) {}
-}
-
-pub trait NeverWaits {
-    const MAY_WAIT: bool = false;
-
-    fn surely_recalls_if_it_waits<E, S>(_: S) {}
-}
-
-impl<T> NeverWaits for Probe<T> {}
-
-pub trait NoSchema {
-    fn schema() -> Option<Value> {
-        None
-    }
-}
-
-impl<T> NoSchema for Probe<T> {}
-
-pub trait NotAnError {
-    const IS_ERROR: bool = false;
-}
-
-impl<T> NotAnError for Probe<T> {}

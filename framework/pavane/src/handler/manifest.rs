@@ -1,74 +1,31 @@
-//! What a build handles, as it tells the tracker and `pavane check`.
+//! The manifest: what a build handles, as it tells the tracker and `pavane check`.
 
 use std::collections::BTreeMap;
 
+use pavane_events::dynamic::{EventDefinition, SagaDefinition};
 use pavane_protocol::{Contract, EventShape, HandlerInfo, HandlerKind, Json, Manifest, Name};
 
-use super::registry::{Handler, Registry, topic};
-use super::spec::Serves;
-use crate::model::event::EventInfo;
-use crate::model::saga::SagaInfo;
-
-#[derive(Default)]
-struct Shapes(BTreeMap<Name, EventShape>);
-
-impl Shapes {
-    fn note(&mut self, event: &EventInfo) -> &mut EventShape {
-        self.0.entry(topic(event)).or_insert_with(|| {
-            let schema = (event.schema)().and_then(|schema| Json::of(&schema).ok());
-            EventShape {
-                name: topic(event),
-                version: event.version,
-                schema,
-                emitted_by: Vec::new(),
-            }
-        })
-    }
-}
+use super::definition::Serves;
+use super::plain::is_built_in;
+use super::registered::Handler;
+use super::registry::Registry;
 
 impl Registry {
     pub(crate) fn manifest(&self) -> Manifest {
-        let (mut shapes, mut plans) = (Shapes::default(), BTreeMap::new());
-        let handlers = self
-            .handlers
-            .values()
-            .filter(|handler| !crate::handler::plain::is_built_in(&handler.name));
-        let handlers = handlers.map(|handler| {
-            let (kind, events) = describe(handler);
-            if let Serves::Step { saga, .. } | Serves::Guest(saga, _) = handler.spec.serves {
-                plans.insert(saga.kind.into(), saga.plan());
+        let mut handlers = Vec::new();
+        let mut plans = BTreeMap::new();
+        let mut shapes = Shapes::default();
+        for handler in self.handlers.values() {
+            if is_built_in(&handler.name) {
+                continue;
             }
-            if let Serves::Step { saga, index, .. } = handler.spec.serves {
-                let step = saga.step(index);
-                shapes
-                    .note(&step.output)
-                    .emitted_by
-                    .push((handler.name.clone(), false));
-                step.rejection.inspect(|event| {
-                    shapes
-                        .note(event)
-                        .emitted_by
-                        .push((handler.name.clone(), true))
-                });
+            if let Serves::Step { saga, .. } | Serves::Guest(saga, _) = &handler.spec.serves {
+                plans.insert(saga.kind().into(), saga.plan().clone());
             }
-            let events = events
-                .iter()
-                .map(|event| shapes.note(event).name.clone())
-                .collect();
-            // A saga's end comes under two names, and a replay has to offer both.
-            let events = if matches!(handler.spec.serves, Serves::Event(_)) {
-                handler.filters()
-            } else {
-                events
-            };
-            HandlerInfo {
-                name: handler.name.clone(),
-                kind,
-                events,
-                contract: contract(handler),
-            }
-        });
-        let handlers = handlers.collect();
+            shapes.add_events_of(handler);
+            handlers.push(describe(handler));
+        }
+
         Manifest {
             handlers,
             plans: plans.into_iter().collect(),
@@ -77,54 +34,101 @@ impl Registry {
     }
 }
 
-/// What a handler is, and the events that it cannot do without.
-fn describe(handler: &Handler) -> (HandlerKind, Vec<EventInfo>) {
-    match handler.spec.serves {
-        Serves::Step { saga, index, .. } => (
-            HandlerKind::Step {
-                saga: saga.kind.into(),
-                step: handler.step.clone(),
-            },
-            saga.step(index).triggers.into(),
-        ),
-        Serves::Guest(saga, event) => (HandlerKind::Guest(saga.kind.into()), vec![event]),
-        Serves::Event(event) if handler.view.is_some() => (HandlerKind::View, vec![event]),
-        Serves::Event(event) => (HandlerKind::Reaction, vec![event]),
-        Serves::Timer(event) => (HandlerKind::Timer, vec![event]),
-    }
-}
+/// The events that a build emits or takes, by their filters.
+#[derive(Default)]
+struct Shapes(BTreeMap<Name, EventShape>);
 
-fn contract(handler: &Handler) -> Option<Contract> {
-    let complete = handler.spec.complete.is_some();
-    let compensate = handler.spec.compensate.is_some();
-    match handler.spec.serves {
-        Serves::Step { saga, index, .. } => {
-            let is_final = !compensate && handler.child().is_none() && saga.plan().is_final(index);
-            Some(Contract {
-                complete,
-                compensate,
-                is_final,
-                listens_for: subscriptions(handler, saga),
-            })
+impl Shapes {
+    fn add_events_of(&mut self, handler: &Handler) {
+        if let Some(step) = handler.step_definition() {
+            let output = self.add(&step.output);
+            output.emitted_by.push((handler.name.clone(), false));
+            if let Some(rejection) = &step.rejection {
+                let rejection = self.add(rejection);
+                rejection.emitted_by.push((handler.name.clone(), true));
+            }
         }
-        Serves::Guest(..) => Some(Contract {
-            complete,
-            compensate,
-            is_final: false,
-            listens_for: BTreeMap::new(),
-        }),
-        Serves::Event(_) | Serves::Timer(_) => None,
+        for event in triggers(handler) {
+            self.add(event);
+        }
+    }
+
+    fn add(&mut self, event: &EventDefinition) -> &mut EventShape {
+        let name = event.topic().filter();
+        self.0.entry(name.clone()).or_insert_with(|| EventShape {
+            name,
+            version: event.version,
+            schema: event.schema().and_then(|schema| Json::of(&schema).ok()),
+            emitted_by: Vec::new(),
+        })
     }
 }
 
-/// The events of each step that the handler's filters let through.
-fn subscriptions(handler: &Handler, saga: &SagaInfo) -> BTreeMap<Name, Vec<Name>> {
+/// The events that make a handler run.
+fn triggers(handler: &Handler) -> &[EventDefinition] {
+    match &handler.spec.serves {
+        Serves::Step { saga, index, .. } => &saga.step(*index).triggers,
+        Serves::Guest(_, event) | Serves::Event(event) | Serves::Timer(event) => {
+            std::slice::from_ref(event)
+        }
+    }
+}
+
+fn describe(handler: &Handler) -> HandlerInfo {
+    let kind = match &handler.spec.serves {
+        Serves::Step { saga, .. } => HandlerKind::Step {
+            saga: saga.kind().into(),
+            step: handler.step.clone(),
+        },
+        Serves::Guest(saga, _) => HandlerKind::Guest(saga.kind().into()),
+        Serves::Event(_) if handler.view.is_some() => HandlerKind::View,
+        Serves::Event(_) => HandlerKind::Reaction,
+        Serves::Timer(_) => HandlerKind::Timer,
+    };
+    let events = match &handler.spec.serves {
+        // That a saga is settled is said under two names, and a replay has to offer both.
+        Serves::Event(_) => handler.filters(),
+        _ => triggers(handler)
+            .iter()
+            .map(|event| event.topic().filter())
+            .collect(),
+    };
+    HandlerInfo {
+        name: handler.name.clone(),
+        kind,
+        events,
+        contract: contract(handler),
+    }
+}
+
+/// What a step or guest promises, which `pavane check` compares between builds.
+fn contract(handler: &Handler) -> Option<Contract> {
+    let listens_for = match &handler.spec.serves {
+        Serves::Step { saga, .. } => subscribed_events(handler, saga),
+        Serves::Guest(..) => BTreeMap::new(),
+        Serves::Event(_) | Serves::Timer(_) => return None,
+    };
+    Some(Contract {
+        complete: handler.spec.complete.is_some(),
+        compensate: handler.spec.compensate.is_some(),
+        is_final: handler.relies_on_being_final(),
+        listens_for,
+    })
+}
+
+/// For each step of the saga, those of its events that the handler's filters let through.
+fn subscribed_events(handler: &Handler, saga: &SagaDefinition) -> BTreeMap<Name, Vec<Name>> {
     let filters = handler.filters();
     let mut by_step = BTreeMap::<Name, Vec<Name>>::new();
-    for (planned, step) in saga.plan().steps().iter().zip(saga.steps) {
-        let events = [&step.output].into_iter().chain(&step.rejection).map(topic);
-        for event in events.filter(|event| filters.contains(event)) {
-            by_step.entry(planned.name.clone()).or_default().push(event);
+    for (planned, step) in saga.plan().steps().iter().zip(saga.steps()) {
+        for event in std::iter::once(&step.output).chain(&step.rejection) {
+            let filter = event.topic().filter();
+            if filters.contains(&filter) {
+                by_step
+                    .entry(planned.name.clone())
+                    .or_default()
+                    .push(filter);
+            }
         }
     }
     by_step

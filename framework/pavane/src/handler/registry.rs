@@ -1,390 +1,256 @@
-//! A service's handlers, and the events that they need.
+//! A service's handlers and views, and the checks that they fit together.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pavane_protocol::{Name, Plan, Role, SagaRef, StepIndex, StepSet, Topic, VerdictMethods};
+use pavane_events::dynamic::SagaDefinition;
+use pavane_protocol::{Name, check_event_name};
 
-use super::spec::{Database, Method, Mode, Serves, Spec};
-use crate::Error;
-use crate::ErrorKind;
-use crate::handler::batch_view::BatchView;
-use crate::model::event::EventInfo;
-use crate::model::saga::SagaInfo;
-use crate::record::Obligations;
+use super::batch_view::BatchView;
+use super::definition::{HandlerDefinition, Serves};
+use super::method::{Method, Mode};
+pub(crate) use super::registered::Handler;
+use crate::model::error::{Error, ErrorKind};
 use crate::record::key::UNJOURNALLED;
+use crate::store::Database;
 
-/// A type whose methods handle events. Implement it with [`#[handlers]`](crate::handlers) or [`#[view]`](crate::tasks::views).
+/// A type whose methods handle events.
+///
+/// Implement it with [`#[handlers]`](macro@crate::handlers) or [`#[view]`](macro@crate::view). To
+/// make handlers at run time, implement it by hand as [`dynamic`](crate::dynamic) shows.
 #[diagnostic::on_unimplemented(note = "put `#[pavane::handlers]` on the `impl` block of `{Self}`")]
 pub trait Handlers: Send + Sync + 'static {
-    #[doc(hidden)]
+    /// Adds this type's handlers to a service that is being built.
     fn register(self: Arc<Self>, registry: &mut Registry);
 }
 
-pub(crate) struct Handler {
-    /// Records refer to it by this, so it comes from wire names and never from Rust's.
-    pub name: Name,
-    /// For a step: its name in the plan.
-    pub step: Name,
-    pub view: Option<Name>,
-    pub spec: Spec,
-}
-
 pub(crate) struct View {
-    /// What its records are kept under.
+    /// The name that its records are kept under.
     pub stored_name: Name,
     pub version: u32,
     pub folds: Folds,
 }
 
+/// What applies events to a view.
 pub(crate) enum Folds {
+    /// The methods of a `#[view]`.
     Handlers {
+        /// By the filter of their event.
         by_event: BTreeMap<Name, Vec<Arc<Handler>>>,
+        /// Deletes the SQL rows of a generation that was replaced.
         clear: Option<Method>,
     },
     Batches(Box<dyn BatchView>),
 }
 
+impl Folds {
+    fn runs_sql(&self) -> bool {
+        match self {
+            Self::Handlers { by_event, .. } => by_event
+                .values()
+                .flatten()
+                .any(|handler| handler.spec.forward.mode != Mode::Plain),
+            Self::Batches(_) => true,
+        }
+    }
+}
+
+/// The handlers of a service that is being built. [`Handlers::register`] adds to it.
 #[derive(Default)]
 pub struct Registry {
+    /// Every handler, by its name.
     pub(crate) handlers: BTreeMap<Name, Arc<Handler>>,
-    /// Steps and guests, by saga kind.
-    pub(crate) participants: BTreeMap<&'static str, Vec<Arc<Handler>>>,
-    /// The sagas whose first step is here.
-    pub(crate) owned: BTreeMap<&'static str, &'static SagaInfo>,
-    /// By [`topic`].
+    /// Steps and guests, by the kind of their saga.
+    pub(crate) participants: BTreeMap<Name, Vec<Arc<Handler>>>,
+    /// The sagas whose first step is here, by their kind.
+    pub(crate) owned: BTreeMap<Name, SagaDefinition>,
+    /// By the filter of their event.
     pub(crate) reactions: BTreeMap<Name, Vec<Arc<Handler>>>,
     pub(crate) views: BTreeMap<Name, View>,
+    /// What was wrong with the handlers that were added. [`Self::check`] reports it.
     problems: Vec<String>,
 }
 
-/// The filter that matches an event, from whichever source.
-pub(crate) fn topic(event: &EventInfo) -> Name {
-    event.signal.map_or(event.name.into(), |(kind, word)| {
-        Topic::Saga { kind, signal: word }.filter()
-    })
-}
-
-pub(crate) fn timer_name(event: &str) -> Name {
-    Name::from("timer:") + event
-}
-
-pub(crate) fn is_timer_name(handler: &str) -> bool {
-    handler.starts_with("timer:")
-}
-
-impl Handler {
-    fn new(spec: Spec, view: Option<&str>) -> Self {
-        let plain = |event: &EventInfo| {
-            event
-                .signal
-                .map_or(event.name.into(), |(kind, word)| format!("{kind}.{word}"))
-        };
-        let given = |event| spec.name.map_or_else(|| plain(event), String::from);
-        let (name, step) = match &spec.serves {
-            &Serves::Step { saga, index, .. } => (
-                saga.handler_name(index),
-                saga.plan().step(index).name.clone(),
-            ),
-            Serves::Guest(saga, event) => (
-                format!("{}:{}", saga.kind, given(event)).into(),
-                Name::default(),
-            ),
-            Serves::Timer(event) => (timer_name(event.name), Name::default()),
-            Serves::Event(event) => (
-                format!("{}:{}", view.unwrap_or("on"), given(event)).into(),
-                Name::default(),
-            ),
-        };
-        Self {
-            name,
-            step,
-            view: view.map(Name::from),
-            spec,
-        }
-    }
-
-    /// Its place in a saga's own plan, which may be older or newer than this build's. `owes` is from its record.
-    pub fn role(&self, saga: Option<&SagaRef>, owes: Option<Obligations>) -> Option<Role> {
-        let owes = owes.unwrap_or(self.spec.obligations());
-        let methods = VerdictMethods {
-            compensates: owes.compensation,
-            early: self.spec.policy.early,
-            completes: owes.completion,
-        };
-        match self.spec.serves {
-            Serves::Step { .. } => {
-                let plan = &saga?.plan;
-                Some(Role::step(plan, plan.find(&self.step)?, methods))
-            }
-            _ => Some(Role::guest(methods)),
-        }
-    }
-
-    /// Whether this build counts on the step's never being undone, and the saga's own plan does not promise that.
-    pub fn lacks_undo_for(&self, saga: &SagaRef) -> bool {
-        let Serves::Step {
-            saga: own, index, ..
-        } = self.spec.serves
-        else {
-            return false;
-        };
-        self.spec.compensate.is_none()
-            && self.child().is_none()
-            && own.has_pivot
-            && own.plan != saga.plan.as_str()
-            && own.plan().is_final(index)
-            && saga
-                .plan
-                .find(&self.step)
-                .is_some_and(|step| !saga.plan.is_final(step))
-    }
-
-    /// For a step: the name of the event of its success.
-    pub fn output(&self) -> Option<&'static str> {
-        if let Serves::Step { saga, index, .. } = self.spec.serves {
-            Some(saga.step(index).output.name)
-        } else {
-            None
-        }
-    }
-
-    pub fn may_wait(&self) -> bool {
-        matches!(self.spec.serves, Serves::Step { may_wait: true, .. })
-    }
-
-    /// For a step that is a child saga: that saga.
-    pub fn child(&self) -> Option<&'static SagaInfo> {
-        if let Serves::Step { saga, index, .. } = self.spec.serves {
-            saga.step(index).child
-        } else {
-            None
-        }
-    }
-
-    /// The filters of the events that it needs.
-    pub fn filters(&self) -> Vec<Name> {
-        let signal = |saga: &SagaInfo, word| {
-            Topic::Saga {
-                kind: saga.kind,
-                signal: word,
-            }
-            .filter()
-        };
-        match self.spec.serves {
-            Serves::Timer(_) => Vec::new(),
-            // A commit may be the end too.
-            Serves::Event(EventInfo {
-                signal: Some((kind, "ended")),
-                ..
-            }) => ["committed", "ended"]
-                .map(|word| Topic::Saga { kind, signal: word }.filter())
-                .into(),
-            Serves::Event(event) => vec![topic(&event)],
-            Serves::Guest(saga, event) => {
-                let words =
-                    ["committed", "aborted", Topic::FORGOTTEN].map(|word| signal(saga, word));
-                [event.name.into(), Topic::Verdict(saga.kind).filter()]
-                    .into_iter()
-                    .chain(words)
-                    .collect()
-            }
-            Serves::Step { saga, index, .. } => {
-                let (outputs, words) = self.needs(&saga.plan(), index);
-                let outputs = outputs
-                    .iter()
-                    .map(|step| saga.step(step).output.name.into());
-                let rejections = saga
-                    .steps
-                    .iter()
-                    .skip(1)
-                    .filter_map(|step| step.rejection)
-                    .filter(|_| index == 0);
-                let words = words.into_iter().map(|word| signal(saga, word));
-                let reminders = (index > 0).then(|| Topic::Verdict(saga.kind).filter());
-                outputs
-                    .chain(rejections.map(|event| event.name.into()))
-                    .chain(words)
-                    .chain(reminders)
-                    .collect()
-            }
-        }
-    }
-
-    /// The steps whose outputs a step needs, and the signals.
-    fn needs(&self, plan: &Plan, index: StepIndex) -> (StepSet, Vec<&'static str>) {
-        if index == 0 {
-            // The owner and the first step share a store, and tell each other directly.
-            let mut words = vec!["rejected", "cancel", "completed", "compensated"];
-            words.extend(plan.pivot().filter(|&pivot| pivot > 0).map(|_| "waiting"));
-            return (plan.watched_by_owner() - StepSet::of(0), words);
-        }
-        let mut words = vec!["aborted", "compensated", Topic::FORGOTTEN];
-        words.extend(
-            (self.spec.complete.is_some() || self.spec.then.is_some()).then_some("committed"),
-        );
-        words.extend(plan.step(index).pivot.then_some("halt"));
-        (plan.step(index).parents, words)
-    }
-}
-
 impl Registry {
-    pub fn add(&mut self, spec: Spec) {
-        let handler = self.insert(Handler::new(spec, None));
-        match handler.spec.serves {
-            Serves::Step { saga, .. } | Serves::Guest(saga, _) => {
-                if matches!(handler.spec.serves, Serves::Step { index: 0, .. }) {
-                    self.owned.insert(saga.kind, saga);
+    /// Adds a handler.
+    ///
+    /// If the definition cannot be used, or another handler has its name, the service fails to
+    /// start with [`ErrorKind::InvalidDefinition`].
+    pub fn add(&mut self, definition: HandlerDefinition) {
+        let Some(handler) = self.insert(definition, None) else {
+            return;
+        };
+        let group = match &handler.spec.serves {
+            Serves::Step { saga, index, .. } => {
+                if *index == 0 {
+                    self.owned.insert(saga.kind().into(), saga.clone());
                 }
-                self.participants
-                    .entry(saga.kind)
-                    .or_default()
-                    .push(handler);
+                self.participants.entry(saga.kind().into())
             }
-            Serves::Event(event) => self
-                .reactions
-                .entry(topic(&event))
-                .or_default()
-                .push(handler),
-            Serves::Timer(_) => {}
-        }
+            Serves::Guest(saga, _) => self.participants.entry(saga.kind().into()),
+            Serves::Event(event) => self.reactions.entry(event.topic().filter()),
+            Serves::Timer(_) => return,
+        };
+        group.or_default().push(handler);
     }
 
-    pub fn add_view(&mut self, name: &str, version: u32, clear: Option<Method>, specs: Vec<Spec>) {
-        let mut by_event = BTreeMap::<_, Vec<_>>::new();
-        for spec in specs {
-            let handler = self.insert(Handler::new(spec, Some(name)));
-            if let Serves::Event(event) = handler.spec.serves {
-                by_event.entry(topic(&event)).or_default().push(handler);
+    /// Adds a view that is made of handlers.
+    pub(crate) fn add_view(
+        &mut self,
+        name: &str,
+        version: u32,
+        clear: Option<Method>,
+        definitions: Vec<HandlerDefinition>,
+    ) {
+        let mut by_event = BTreeMap::<Name, Vec<Arc<Handler>>>::new();
+        for definition in definitions {
+            if let Some(handler) = self.insert(definition, Some(name))
+                && let Serves::Event(event) = &handler.spec.serves
+            {
+                let filter = event.topic().filter();
+                by_event.entry(filter).or_default().push(handler);
             }
         }
         self.insert_view(name, version, Folds::Handlers { by_event, clear });
     }
 
     pub(crate) fn insert_view(&mut self, name: &str, version: u32, folds: Folds) {
-        let runs_sql = match &folds {
-            Folds::Handlers { by_event, .. } => by_event
-                .values()
-                .flatten()
-                .any(|each| each.spec.forward.mode != Mode::Plain),
-            Folds::Batches(_) => true,
-        };
-        let stored_name = if runs_sql {
+        let stored_name = if folds.runs_sql() {
             format!("{UNJOURNALLED}{name}").into()
         } else {
             name.into()
         };
-        if self
-            .views
-            .insert(
-                name.into(),
-                View {
-                    stored_name,
-                    version,
-                    folds,
-                },
-            )
-            .is_some()
-        {
+        let view = View {
+            stored_name,
+            version,
+            folds,
+        };
+        if self.views.insert(name.into(), view).is_some() {
             self.problems.push(format!("two views are called `{name}`"));
         }
     }
 
-    fn insert(&mut self, handler: Handler) -> Arc<Handler> {
-        let handler = Arc::new(handler);
+    /// Returns `None` if the handler cannot even be named.
+    fn insert(
+        &mut self,
+        definition: HandlerDefinition,
+        view: Option<&str>,
+    ) -> Option<Arc<Handler>> {
+        if let Serves::Step { saga, index, .. } = &definition.serves
+            && usize::from(*index) >= saga.steps().len()
+        {
+            let kind = saga.kind();
+            self.problems
+                .push(format!("`{kind}` has no step at the index {index}"));
+            return None;
+        }
+
+        let handler = Arc::new(Handler::new(definition, view));
+        let name = &handler.name;
         if self
             .handlers
-            .insert(handler.name.clone(), handler.clone())
+            .insert(name.clone(), handler.clone())
             .is_some()
         {
             self.problems.push(match handler.spec.serves {
-                Serves::Step { .. } | Serves::Timer(_) => {
-                    format!("`{}` has two handlers", handler.name)
+                Serves::Step { .. } | Serves::Timer(_) => format!("`{name}` has two handlers"),
+                Serves::Guest(..) | Serves::Event(_) => {
+                    format!(
+                        "two handlers are called `{name}`: give the newer one a `name = \"..\"`"
+                    )
                 }
-                _ => format!(
-                    "two handlers are called `{}`: give the newer one a `name = \"..\"`",
-                    handler.name
-                ),
             });
         }
-        handler
+        Some(handler)
     }
 
-    /// Refuses handlers that cannot run on a store of this kind, or together.
-    pub(crate) fn check(&self, database: Option<Database>) -> Result<(), Error> {
+    /// Refuses handlers that cannot run together, or on a store of this kind. `store` is `None` for
+    /// a store without SQL.
+    pub(crate) fn check(&self, store: Option<Database>) -> Result<(), Error> {
         let mut problems = self.problems.clone();
         for handler in self.handlers.values() {
-            let name = &handler.name;
-            for method in handler.spec.methods() {
-                match (method.mode, database) {
-                    (Mode::Sql(_), None) => {
-                        problems.push(format!("`{name}` runs SQL, and this store has none"))
-                    }
-                    (Mode::Sql(wanted), Some(store))
-                        if wanted != Database::Any && wanted != store =>
-                    {
-                        let advice = "set DATABASE_URL, or give the service a pool";
-                        problems.push(format!(
-                            "`{name}` takes a {wanted:?} connection, and the store is {store:?}: {advice}"
-                        ));
-                    }
-                    _ => {}
-                }
-            }
-            if let Serves::Step { saga, index, .. } = handler.spec.serves {
-                if let Some(child) = saga
-                    .step(index)
-                    .child
-                    .filter(|child| !self.owned.contains_key(child.kind))
-                {
-                    problems.push(format!(
-                        "`{name}` starts `{}`, whose first step must be in this service",
-                        child.kind
-                    ));
-                }
-                if handler.spec.policy.at_most_once
-                    && (!saga.plan().may_reject(index) || saga.plan().step(index).pivot)
-                {
-                    problems.push(format!(
-                        "`{name}` is `at_most_once`, so it must come before the pivot"
-                    ));
-                }
-            }
+            check_options(handler, &mut problems);
+            check_connections(handler, store, &mut problems);
+            self.check_step(handler, &mut problems);
         }
         if problems.is_empty() {
-            Ok(())
-        } else {
-            Err(Error::new(
-                ErrorKind::InvalidDefinition,
-                problems.join("; "),
-            ))
+            return Ok(());
+        }
+        Err(Error::new(
+            ErrorKind::InvalidDefinition,
+            problems.join("; "),
+        ))
+    }
+
+    fn check_step(&self, handler: &Handler, problems: &mut Vec<String>) {
+        let Serves::Step { saga, index, .. } = &handler.spec.serves else {
+            return;
+        };
+        let name = &handler.name;
+
+        if let Some(child) = handler.child()
+            && !self.owned.contains_key(child.kind())
+        {
+            let child = child.kind();
+            problems.push(format!(
+                "`{name}` starts `{child}`, whose first step must be in this service"
+            ));
+        }
+
+        let plan = saga.plan();
+        let is_before_pivot = plan.may_reject(*index) && !plan.step(*index).pivot;
+        if handler.spec.policy.at_most_once && !is_before_pivot {
+            problems.push(format!(
+                "`{name}` is `at_most_once`, so it must come before the pivot"
+            ));
         }
     }
 
-    /// The filters of the service's durable consumer.
-    pub(crate) fn filters(&self, service: &str) -> BTreeSet<Name> {
-        let handlers = self
-            .handlers
+    pub(super) fn handlers_outside_views(&self) -> impl Iterator<Item = &Arc<Handler>> {
+        self.handlers
             .values()
-            .filter(|handler| handler.view.is_none());
-        handlers
-            .flat_map(|handler| handler.filters())
-            .chain([Topic::OperatorCommand(service).filter()])
-            .collect()
+            .filter(|handler| handler.view.is_none())
     }
 
+    /// Whether any handler, apart from those of views, takes a SQL connection.
     pub(crate) fn runs_sql(&self) -> bool {
-        let handlers = self
-            .handlers
-            .values()
-            .filter(|handler| handler.view.is_none());
-        handlers
+        self.handlers_outside_views()
             .flat_map(|handler| handler.spec.methods())
             .any(|method| matches!(method.mode, Mode::Sql(_)))
     }
 }
 
-/// The filter that a received event's name falls under.
-pub(crate) fn topic_of(name: &str) -> Name {
-    Topic::of(name).filter()
+/// Checks a handler that was made at run time for what `#[handlers]` refuses while compiling.
+fn check_options(handler: &Handler, problems: &mut Vec<String>) {
+    let name = &handler.name;
+    let policy = &handler.spec.policy;
+    if policy.attempts == 0 || policy.concurrency == 0 {
+        problems.push(format!(
+            "`{name}` needs `attempts` and `concurrency` of at least 1"
+        ));
+    }
+    if let Some(given) = &handler.spec.name
+        && let Err(error) = check_event_name(given)
+    {
+        problems.push(format!("`{name}` has a name that cannot be used: {error}"));
+    }
+}
+
+fn check_connections(handler: &Handler, store: Option<Database>, problems: &mut Vec<String>) {
+    let name = &handler.name;
+    for method in handler.spec.methods() {
+        let Mode::Sql(wanted) = method.mode else {
+            continue;
+        };
+        let Some(store) = store else {
+            problems.push(format!("`{name}` runs SQL, and this store has none"));
+            continue;
+        };
+        if wanted != Database::Any && wanted != store {
+            problems.push(format!(
+                "`{name}` takes a {wanted:?} connection, and the store is {store:?}: set \
+                 DATABASE_URL, or give the service a pool"
+            ));
+        }
+    }
 }

@@ -3,7 +3,6 @@
 pub(crate) mod cause;
 pub(crate) mod error;
 pub(crate) mod event;
-
 pub(crate) mod http_limits;
 pub(crate) mod inquiry;
 pub(crate) mod saga;

@@ -1,87 +1,12 @@
-//! Sagas and their steps as types, and their verdicts as values.
+//! A saga's verdict, as the types of its own rejections express it.
 
 use std::marker::PhantomData;
-use std::time::Duration;
 
-use pavane_protocol::{Cause, Name, Payload, Plan, RawVerdict, StepIndex};
+use pavane_events::Saga;
+use pavane_protocol::{Cause, RawVerdict, Signal};
 use serde::{Deserialize, Serialize};
 
-use crate::model::event::EventInfo;
-use crate::{Event, Result};
-
-/// A flow of steps. Declare one with [`saga!`](crate::model::saga).
-pub trait Saga: Copy + Send + Sync + 'static {
-    /// What the first step takes.
-    type Request: Event;
-    /// An enum with a variant for each step's rejection.
-    type Rejection: std::fmt::Debug + Send + Sync;
-    /// The name of this kind of saga on the wire.
-    const KIND: &'static str = Self::INFO.kind;
-    #[doc(hidden)]
-    const INFO: &'static SagaInfo;
-
-    #[doc(hidden)]
-    fn rejection(event: &Payload) -> Option<Result<Self::Rejection>>;
-}
-
-/// A step of a saga, such as `Checkout::Reserve`.
-pub trait Step: Copy + Send + Sync + 'static {
-    /// The saga that it belongs to.
-    type Saga: Saga;
-    /// The event of its success.
-    type Output: Event;
-    /// The event of its rejection, or [`Never`].
-    type Rejection: Event;
-    #[doc(hidden)]
-    const INDEX: StepIndex;
-}
-
-/// The rejection of a step that has none.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Never {}
-
-#[doc(hidden)]
-#[derive(Debug)]
-pub struct SagaInfo {
-    pub kind: &'static str,
-    pub plan: &'static str,
-    pub deadline: Option<Duration>,
-    pub has_pivot: bool,
-    pub can_reject: bool,
-    pub steps: &'static [StepInfo],
-}
-
-#[doc(hidden)]
-#[derive(Debug)]
-pub struct StepInfo {
-    pub triggers: &'static [EventInfo],
-    pub output: EventInfo,
-    pub rejection: Option<EventInfo>,
-    pub child: Option<&'static SagaInfo>,
-}
-
-impl SagaInfo {
-    pub fn plan(&self) -> Plan {
-        self.plan
-            .parse()
-            .expect("`saga!` and `SagaInfo`'s other makers write only checked plans")
-    }
-
-    pub fn step(&self, index: StepIndex) -> &'static StepInfo {
-        &self.steps[usize::from(index)]
-    }
-
-    /// The name of the handler that serves a step.
-    pub fn handler_name(&self, index: StepIndex) -> Name {
-        handler_name(self.kind, &self.plan().step(index).name)
-    }
-}
-
-pub(crate) fn handler_name(kind: &str, step: &str) -> Name {
-    let mut name = Name::from(kind);
-    name.push('.');
-    name + step
-}
+use super::event::Event;
 
 /// How a saga was decided.
 #[derive(Debug)]
@@ -107,13 +32,14 @@ pub enum Abort<S: Saga> {
         /// The reason that they gave.
         why: String,
     },
-    /// A step gave up, the parent saga was aborted, or the rejection is one that this build cannot read.
+    /// A step gave up, the parent saga was aborted, or the rejection is one that this build cannot
+    /// read.
     Failed(String),
 }
 
 impl<S: Saga> Verdict<S> {
-    pub(crate) fn of(decision: &RawVerdict) -> Self {
-        match decision {
+    pub(crate) fn of(verdict: &RawVerdict) -> Self {
+        match verdict {
             RawVerdict::Commit => Self::Committed,
             RawVerdict::Abort(cause) => Self::Aborted(Abort::of(cause)),
         }
@@ -129,8 +55,8 @@ impl<S: Saga> Abort<S> {
     pub(crate) fn of(cause: &Cause) -> Self {
         match cause {
             Cause::Rejected(event) => match S::rejection(event) {
-                Some(Ok(rejection)) => Self::Rejected(rejection),
-                _ => Self::Failed(cause.to_string()),
+                Some(rejection) => Self::Rejected(rejection),
+                None => Self::Failed(cause.to_string()),
             },
             Cause::Deadline(_) => Self::Deadline,
             Cause::Requested { by, why } => Self::Requested {
@@ -153,23 +79,24 @@ pub enum Status<S: Saga> {
     Settled(Verdict<S>),
 }
 
-/// What each of the three events below holds.
+/// The body of [`Committed`], [`Aborted`] and [`Settled`]. A turn makes it from the saga's signal.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Announcement {
     pub id: String,
     pub decision: RawVerdict,
 }
 
+/// Declares an event type by which a reaction takes one of a saga's signals.
 macro_rules! announcement {
-    ($(#[$doc:meta])* $name:ident, $word:literal) => {
+    ($(#[$doc:meta])* $name:ident, $signal:expr) => {
         $(#[$doc])*
         #[derive(Debug, Serialize, Deserialize)]
         #[serde(transparent)]
         pub struct $name<S>(Announcement, #[serde(skip)] PhantomData<S>);
 
         impl<S: Saga> Event for $name<S> {
-            const NAME: &'static str = $word;
-            const SIGNAL: Option<(&'static str, &'static str)> = Some((S::KIND, $word));
+            const NAME: &'static str = $signal;
+            const SIGNAL: Option<(&'static str, &'static str)> = Some((S::KIND, $signal));
         }
 
         impl<S: Saga> $name<S> {
@@ -188,13 +115,13 @@ macro_rules! announcement {
 
 announcement! {
     /// For an `#[on]` handler: a saga of kind `S` was committed.
-    Committed, "committed"
+    Committed, Signal::COMMITTED
 }
 announcement! {
     /// For an `#[on]` handler: a saga of kind `S` was aborted.
-    Aborted, "aborted"
+    Aborted, Signal::ABORTED
 }
 announcement! {
     /// For an `#[on]` handler: every step of a saga of kind `S` has carried out its verdict.
-    Settled, "ended"
+    Settled, Signal::SETTLED
 }

@@ -5,8 +5,8 @@ use pavane_protocol::{EventId, MAX_ID_BYTES, Name, RunId, SagaRef, check_id};
 use smallvec::SmallVec;
 
 use crate::Error;
-use crate::model::saga::handler_name;
 pub use crate::store::Key;
+use pavane_protocol::handler_name;
 
 /// The view and generation that an entity belongs to, if any.
 pub(crate) type Scope = Option<(Name, u32)>;
@@ -146,7 +146,10 @@ impl Key {
     }
 
     pub(crate) fn first_step(saga: &SagaRef) -> Self {
-        Self::step(saga.run, &handler_name(&saga.kind, &saga.plan.step(0).name))
+        Self::step(
+            saga.run,
+            &handler_name::step(&saga.kind, &saga.plan.step(0).name),
+        )
     }
 
     pub(crate) fn inbox(event: EventId, handler: &str) -> Self {

@@ -8,7 +8,7 @@ use pavane_protocol::{Manifest, Name, Notice, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::handler::spec::Serves;
+use crate::handler::definition::Serves;
 use crate::record::key::{Key, Tag};
 use crate::shared::Shared;
 use crate::tasks::audit::foreign::{self, Progress};
@@ -37,7 +37,7 @@ pub(crate) async fn declare(shared: &Arc<Shared>, is_start: bool) -> Result<bool
     // A new service reads the stream from its start, and so does a new step, which runs only where a plan names it.
     // A reaction that is added later must not fire for all of history.
     for handler in shared.service.registry.handlers.values() {
-        let reads_history = match handler.spec.serves {
+        let reads_history = match &handler.spec.serves {
             Serves::Step { .. } => true,
             Serves::Event(event) => {
                 is_new

@@ -14,8 +14,9 @@ use crate::ErrorKind;
 use crate::bus::Bus;
 use crate::bus::jetstream::JetStream;
 use crate::handler::batch_view::BatchView;
-use crate::handler::registry::{Folds, Registry};
-use crate::handler::spec::Mode;
+use crate::handler::method::Mode;
+use crate::handler::registry::Folds;
+use crate::handler::registry::Registry;
 use crate::turn::gate::{self, Gate};
 
 use crate::definition::Interceptor;
@@ -35,7 +36,6 @@ use crate::handles::timers::Timers;
 use crate::handles::turns::Turns;
 use crate::handles::verification::Verification;
 use crate::metrics::Metrics;
-use crate::model::event::EventInfo;
 use crate::random::Random;
 use crate::record::key::Key;
 use crate::shared::Shared;
@@ -51,6 +51,7 @@ use crate::{
     replica::declare, replica::introduce::Introduction, replica::leader, tasks::consumer as intake,
     tasks::election::clock, tasks::peers,
 };
+use pavane_events::dynamic::EventDefinition;
 
 /// How long a start waits for a NATS server or a database that is not up yet.
 const START_PATIENCE: Duration = Duration::from_secs(60);
@@ -66,7 +67,7 @@ pub struct ServiceBuilder {
     pub(crate) config: Config,
     pub(crate) registry: Registry,
     pub(crate) pool: Option<Pool>,
-    pub(crate) emitted: Vec<EventInfo>,
+    pub(crate) emitted: Vec<EventDefinition>,
     pub(crate) foreign: Vec<Foreign>,
     set_up: Vec<&'static str>,
     passive: bool,
@@ -167,7 +168,7 @@ impl ServiceBuilder {
     /// Declares that the service emits `E` through a [`Context`](crate::Context), so that [`asyncapi`](crate::asyncapi)
     /// lists it. Emitting needs no declaration.
     pub fn emits<E: crate::Event>(mut self) -> Self {
-        self.emitted.push(EventInfo::of::<E>());
+        self.emitted.push(EventDefinition::of::<E>());
         self
     }
 

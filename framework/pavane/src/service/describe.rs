@@ -90,8 +90,8 @@ impl Document {
             }
         }
         for event in &service.emitted {
-            self.add_channel(service, event.name, (event.schema)().as_ref());
-            self.add_operation(service, "send", event.name, "Emitted");
+            self.add_channel(service, &event.name, event.schema().as_ref());
+            self.add_operation(service, "send", &event.name, "Emitted");
         }
     }
 

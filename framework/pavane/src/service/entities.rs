@@ -74,7 +74,8 @@ impl<A> Pending<'_, Updated<A>> {
 
 fn versioned<T: Entity>(skip: usize, record: &Record) -> Result<Versioned<T>, Error> {
     let key = String::from_utf8_lossy(&record.key.0[skip..]).into_owned();
-    let (value, _) = value::entity::decode(&key, &record.value).map_err(Failure::into_error)?;
+    let (value, _) = value::entity::decode(&key, &record.value)
+        .map_err(|error| Failure::from(error).into_error())?;
     Ok(Versioned {
         key,
         value,
@@ -139,7 +140,7 @@ impl Service {
         Pending::new(self, task, |reply| match reply {
             Reply::Updated(updated, is_repeat) => {
                 let answer = updated.answer.parse().map_err(|error| {
-                    let cause = value::secret::explain::<A>(&updated.answer, &error, false);
+                    let cause = value::explain_mismatch::<A>(&updated.answer, &error, false);
                     Error::new(
                         ErrorKind::TypeMismatch,
                         format!("the answer cannot be read: {cause}"),
@@ -174,7 +175,10 @@ impl Service {
             .map(|event| {
                 let to = to.map(Name::from);
                 let run: Run = Arc::new(move |cx| {
-                    cx.effects.events.push((to.clone(), event.clone()));
+                    cx.effects
+                        .get_mut()
+                        .events
+                        .push((to.clone(), event.clone()));
                     Ok(Json::default())
                 });
                 (

@@ -8,9 +8,9 @@ mod life;
 pub(crate) mod parked;
 mod pending;
 mod pool;
+mod saga_client;
 mod sagas;
 mod status;
-mod untyped;
 
 use std::sync::Arc;
 
@@ -22,8 +22,8 @@ pub use life::shutdown_signal;
 pub use parked::Parked;
 pub use pending::Pending;
 pub use pool::Pool;
+pub use saga_client::{SagaClient, SagaStatus, Started, StepResult};
 pub use sagas::SagaHandle;
-pub use untyped::{Untyped, UntypedStatus};
 
 use crate::shared::Shared;
 

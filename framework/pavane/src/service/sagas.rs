@@ -7,12 +7,12 @@ use pavane_protocol::{Cancellation, Cause, Finish, RunId, check_id};
 
 use super::pending::unexpected;
 use super::{Pending, Service, status};
-use crate::handler::outcome::cut_short;
+use crate::handler::failure::cut_short;
 use crate::handles::saga_watch::{Milestone, SagaWatch, Wanted};
-use crate::model::saga::SagaInfo;
 use crate::record::key::Key;
 use crate::turn::input::{Act, Cancel, Finishing, Reply, Start};
 use crate::{Error, Saga, Status, Step, Token, Verdict, model::trace};
+use pavane_events::dynamic::SagaDefinition;
 
 /// One run of a saga. Dropping it changes nothing.
 pub struct SagaHandle<S> {
@@ -106,7 +106,7 @@ impl Service {
         start: Result<Start, Error>,
     ) -> Pending<'_, SagaHandle<S>> {
         let task = start.and_then(|start| {
-            self.shared.service.check_owns(start.saga)?;
+            self.shared.service.check_owns(&start.saga)?;
             match (start.request.body.0.len(), self.shared.bus.max_payload()) {
                 (bytes, limit) if bytes > limit => Err(Error::TooLarge {
                     name: start.request.name,
@@ -136,7 +136,7 @@ impl Service {
 
     /// Finds a saga that this service owns, to wait for it.
     pub async fn saga<S: Saga>(&self, id: &str) -> Result<Option<SagaHandle<S>>, Error> {
-        let key = self.owner_key(S::INFO, id)?;
+        let key = self.owner_key(S::definition(), id)?;
         let watch = SagaWatch::new(self.shared.durability.clone(), key.clone());
         let saga = status::saga(&self.shared, &key).await?;
         Ok(saga.map(|saga| SagaHandle {
@@ -147,17 +147,18 @@ impl Service {
         }))
     }
 
-    pub(super) fn owner_key(&self, saga: &SagaInfo, id: &str) -> Result<Key, Error> {
+    pub(super) fn owner_key(&self, saga: &SagaDefinition, id: &str) -> Result<Key, Error> {
         self.shared.service.check_owns(saga)?;
         check_id(id)?;
-        Ok(Key::owner(saga.kind, id))
+        Ok(Key::owner(saga.kind(), id))
     }
 
     /// Where a saga that this service owns stands, unless it never started or is forgotten.
     ///
     /// A verdict or an end counts once it is in the journal, so no loss of the store can take it back.
     pub async fn status<S: Saga>(&self, id: &str) -> Result<Option<Status<S>>, Error> {
-        let Some(progress) = status::progress(&self.shared, &self.owner_key(S::INFO, id)?).await?
+        let Some(progress) =
+            status::progress(&self.shared, &self.owner_key(S::definition(), id)?).await?
         else {
             return Ok(None);
         };
@@ -173,12 +174,12 @@ impl Service {
     /// It answers once the request is in the journal. After 10 s without NATS it fails with an [`Error::Broker`]. The
     /// request then stands unless the store is lost, and asking again is harmless.
     pub fn cancel<S: Saga>(&self, id: &str, why: &str) -> Pending<'_, Cancellation> {
-        self.cancel_as(S::INFO, id, why)
+        self.cancel_as(S::definition(), id, why)
     }
 
     pub(crate) fn cancel_as(
         &self,
-        saga: &'static SagaInfo,
+        saga: &SagaDefinition,
         id: &str,
         why: &str,
     ) -> Pending<'_, Cancellation> {
@@ -190,7 +191,7 @@ impl Service {
             (
                 key,
                 Act::Cancel(Cancel {
-                    saga,
+                    saga: saga.clone(),
                     id: id.into(),
                     cause,
                 }),

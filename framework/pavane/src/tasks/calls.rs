@@ -8,7 +8,8 @@ use pavane_protocol::{Phase, Version};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tracing::Instrument;
 
-use crate::handler::spec::Prepared;
+use crate::Context;
+use crate::handler::method::Prepared;
 use crate::handles::supervisor::RETRY;
 use crate::metrics::Measure;
 use crate::record::key::{Key, Tag};
@@ -17,7 +18,6 @@ use crate::shared::Shared;
 use crate::turn::CLAIM;
 use crate::turn::gate::Room;
 use crate::turn::input::{Act, Input, Reply};
-use crate::{Context, model::trace};
 
 const RENEW_AFTER: Duration = Duration::from_secs(3);
 
@@ -106,14 +106,14 @@ impl Launch {
         if is_forward && self.key.is(Tag::Step) && is_called_off(shared, &self.key).await {
             return Act::Recall(self.token);
         }
-        let span = trace::enter(&shared.service.name, &mut cx.call);
+        let span = crate::handler::span::enter(&shared.service.name, &mut cx.call);
         let began = Instant::now();
         let result = prepared
             .run_within(timeout, &mut cx, None)
             .instrument(span.clone())
             .await;
         let took = began.elapsed();
-        trace::leave(&span, result.as_ref().err());
+        crate::handler::span::leave(&span, result.as_ref().err());
         if is_forward && result.is_ok() {
             shared.gates[&cx.call.handler].note_call(took);
         }
@@ -124,7 +124,7 @@ impl Launch {
         }]);
         Act::Return(
             self.token,
-            Box::new(result.map(|answer| (answer, cx.effects, cx.call.origin.trace))),
+            Box::new(result.map(|answer| (answer, cx.effects.into_inner(), cx.call.origin.trace))),
         )
     }
 

@@ -12,7 +12,7 @@ use super::run::Run;
 
 /// One answer to a caller.
 pub(crate) struct Told {
-    pub kind: &'static str,
+    pub kind: pavane_protocol::Name,
     pub id: String,
     pub answer: Answer,
     /// How many events had been published by then.
@@ -58,7 +58,7 @@ pub(super) fn check_callers(told: &[Told], runs: &mut BTreeMap<RunId, Run>) {
         }
         // An id that is forgotten may be used again, so an answer speaks for the run that had it at the time.
         let namesakes = by_id
-            .get(&(told.kind.into(), told.id.as_str().into()))
+            .get(&(told.kind.clone(), told.id.as_str().into()))
             .into_iter()
             .flatten();
         let (earlier, later): (Vec<_>, Vec<_>) =

@@ -12,10 +12,10 @@ use super::answers::{Answer, Told};
 use super::broker::Broker;
 use super::{Harness, Hazard};
 use crate::bus::Message;
-use crate::model::saga::SagaInfo;
-use crate::service::Untyped;
+use crate::service::SagaClient;
 use crate::turn::input::Finishing;
 use crate::{Error, Saga, Service, Step, Token, Verdict};
+use pavane_events::dynamic::SagaDefinition;
 
 impl Harness {
     /// Acts as a caller in a storm: it starts the saga, and tries again through any crash until it hears that it is settled.
@@ -24,10 +24,12 @@ impl Harness {
             let saga = owner.start::<S>(id, request).await?;
             tokio::select! { biased;
                 verdict = saga.settled() => verdict,
-                never = self.poll_status(S::INFO, id) => match never {},
+                never = self.poll_status(S::definition(), id) => match never {},
             }
         };
-        let verdict = self.keep_asking(&S::INFO.handler_name(0), attempt).await;
+        let verdict = self
+            .keep_asking(&S::definition().handler_name(0), attempt)
+            .await;
         let verdict = verdict.unwrap_or_else(|error| panic!("{id} did not start: {error}"));
         self.note(S::KIND, id, Answer::Started);
         self.note(
@@ -42,8 +44,10 @@ impl Harness {
 
     /// Cancels a saga, and asks again through any crash. A simulation checks that the answer stays true.
     pub async fn cancel<S: Saga>(&self, id: &str) -> Cancellation {
-        let attempt = async |owner: &Service| self.ask_to_cancel(owner, S::INFO, id).await;
-        let answer = self.keep_asking(&S::INFO.handler_name(0), attempt).await;
+        let attempt = async |owner: &Service| self.ask_to_cancel(owner, S::definition(), id).await;
+        let answer = self
+            .keep_asking(&S::definition().handler_name(0), attempt)
+            .await;
         answer.unwrap_or_else(|error| panic!("{id} was not cancelled: {error}"))
     }
 
@@ -57,7 +61,7 @@ impl Harness {
         let finishing = Finishing::new::<T>(token, &result);
         let attempt = async |service: &Service| service.finish_as(finishing.clone()).await;
         let answer = self
-            .keep_asking(&T::Saga::INFO.handler_name(T::INDEX), attempt)
+            .keep_asking(&T::Saga::definition().handler_name(T::INDEX), attempt)
             .await;
         let answer =
             answer.unwrap_or_else(|error| panic!("the run {token} was not finished: {error}"));
@@ -149,7 +153,7 @@ impl Harness {
     }
 
     /// Asks once, and goes without an answer if the replica fails.
-    pub(super) async fn try_cancel(&self, owner: &Service, saga: &'static SagaInfo, id: &str) {
+    pub(super) async fn try_cancel(&self, owner: &Service, saga: &SagaDefinition, id: &str) {
         let _ = owner
             .shared
             .lifecycle
@@ -161,29 +165,29 @@ impl Harness {
     async fn ask_to_cancel(
         &self,
         owner: &Service,
-        saga: &'static SagaInfo,
+        saga: &SagaDefinition,
         id: &str,
     ) -> Result<Cancellation, Error> {
         let answer = owner.cancel_as(saga, id, "the test asks").await?;
-        self.note(saga.kind, id, Answer::Cancel(answer));
+        self.note(saga.kind(), id, Answer::Cancel(answer));
         Ok(answer)
     }
 
     /// If the run has meddling callers, asks for the saga's status until it has a verdict.
-    async fn poll_status(&self, saga: &'static SagaInfo, id: &str) -> std::convert::Infallible {
+    async fn poll_status(&self, saga: &SagaDefinition, id: &str) -> std::convert::Infallible {
         while self.cluster.has(Hazard::Meddling) && self.cluster.world.is_stormy() {
             sleep(self.cluster.world.up_to(Duration::from_secs(1))).await;
             let owner = self.server_of(&saga.handler_name(0)).await;
-            let untyped = Untyped::new(&owner, saga);
+            let client = SagaClient::new(&owner, saga);
             let status = owner
                 .shared
                 .lifecycle
                 .killed
-                .run_until_cancelled(untyped.status(id, Duration::ZERO))
+                .run_until_cancelled(client.status(id, Duration::ZERO))
                 .await;
-            if let Some(decision) = status.and_then(|status| status.ok()?.decision) {
+            if let Some(decision) = status.and_then(|status| status.ok()?.verdict) {
                 self.note(
-                    saga.kind,
+                    saga.kind(),
                     id,
                     Answer::Verdict {
                         is_committed: decision == RawVerdict::Commit,
@@ -195,10 +199,10 @@ impl Harness {
         std::future::pending().await
     }
 
-    fn note(&self, kind: &'static str, id: &str, answer: Answer) {
+    fn note(&self, kind: &str, id: &str, answer: Answer) {
         let place = self.cluster.broker.state.lock().history.len();
         self.told.lock().push(Told {
-            kind,
+            kind: kind.into(),
             id: id.into(),
             answer,
             place,

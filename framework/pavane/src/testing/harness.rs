@@ -16,8 +16,12 @@ use super::timeline;
 use super::world::World;
 use crate::admin::RawMessage;
 use crate::bus::{Message, Retention};
+use crate::handler::definition::HandlerDefinition;
+use crate::handler::definition::Serves;
 use crate::handler::glue::StepResult;
-use crate::handler::spec::{Method, Mode, Prepared, Serves, Spec};
+use crate::handler::method::Method;
+use crate::handler::method::Mode;
+use crate::handler::method::Prepared;
 use crate::model::event::decode;
 use crate::{Call, Error, Event, Outcome, Saga, Service, ServiceBuilder, Status, Step, Verdict};
 
@@ -164,7 +168,7 @@ impl Harness {
             });
             service
                 .registry
-                .add(Spec::new(Serves::step(step, false), None, method));
+                .add(HandlerDefinition::new(Serves::step(step, false), method));
             service
         };
         self.service(&format!("stub-{}-{}", T::INDEX, T::Saga::KIND), recipe)
@@ -174,7 +178,7 @@ impl Harness {
     /// Makes one phase of a step fail, repeat or wait. It replaces the phase's earlier fault, so `Fault::Fail(0)` cures it.
     pub fn inject<T: Step>(&self, _step: T, phase: Phase, fault: Fault) {
         let (handler, mut faults) = (
-            T::Saga::INFO.handler_name(T::INDEX),
+            T::Saga::definition().handler_name(T::INDEX),
             self.cluster.notes.faults.lock(),
         );
         faults.retain(|(other, its_phase, _)| (other, *its_phase) != (&handler, phase));
@@ -182,7 +186,7 @@ impl Harness {
     }
 
     async fn owner<S: Saga>(&self) -> Service {
-        self.server_of(&S::INFO.handler_name(0)).await
+        self.server_of(&S::definition().handler_name(0)).await
     }
 
     /// A ready replica that has this handler.

@@ -7,8 +7,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use pavane_protocol::{EventId, Name, Phase, Timestamp};
 
+use crate::handler::method::Answer;
+use crate::handler::method::Mode;
+use crate::handler::method::Prepared;
 use crate::handler::registry::Registry;
-use crate::handler::spec::{Answer, Mode, Prepared};
 use crate::record::Obligations;
 use crate::{Call, Failure};
 

@@ -8,9 +8,9 @@ use super::broker::{Broker, Removal, State};
 use super::cluster::{Cluster, DAY};
 use super::run::Run;
 use super::{Harness, answers};
-use crate::model::saga::handler_name;
 use crate::record::key::Key;
 use crate::record::{self, Work};
+use pavane_protocol::handler_name;
 
 pub(super) struct Findings {
     /// How many sagas settled.
@@ -36,7 +36,7 @@ pub(super) fn check(harness: &Harness, is_over: bool) -> Findings {
         run.check_order(&state.history);
         run.check_verdict();
         for step in run.saga.plan.all().iter() {
-            let handler = handler_name(&run.saga.kind, &run.saga.plan.step(step).name);
+            let handler = handler_name::step(&run.saga.kind, &run.saga.plan.step(step).name);
             run.check_calls(
                 step,
                 calls
@@ -145,7 +145,7 @@ fn is_child_of_any(run: &Run, parents: &BTreeSet<RunId>) -> bool {
 fn awaits_finish(cluster: &Cluster, run: &Run, step: StepIndex) -> bool {
     let key = Key::step(
         run.saga.run,
-        &handler_name(&run.saga.kind, &run.saga.plan.step(step).name),
+        &handler_name::step(&run.saga.kind, &run.saga.plan.step(step).name),
     );
     cluster.members().iter().any(|member| {
         let tables = member.disk.tables.lock();

@@ -12,7 +12,7 @@ use super::cluster::Cluster;
 use super::promises::{self, Findings};
 use super::world::World;
 use super::{Harness, Hazard, aftermath, timeline};
-use crate::handler::outcome::panic_text;
+use crate::handler::failure::panic_text;
 use crate::{Config, record};
 
 const MOST_VIOLATIONS: usize = 20;

@@ -8,12 +8,12 @@ use pavane_protocol::{Cause, EmittingEntity, Envelope, EventId, Payload, Signal}
 use super::Turn;
 use super::input::{Act, Arrival, Manner, Start};
 use crate::handler::call::Origin;
-use crate::handler::context::Effects;
-use crate::handler::registry::timer_name;
-use crate::handler::spec::Answer;
+use crate::handler::effects::Effects;
+use crate::handler::method::Answer;
 use crate::record::key::Key;
 use crate::store::StoreResult;
 use crate::{Context, Failure, Result, handler::plain};
+use pavane_protocol::handler_name;
 
 impl Turn<'_> {
     pub(super) async fn vet(
@@ -25,9 +25,9 @@ impl Turn<'_> {
             return Ok(result);
         };
         if !answer.keeps_effects() {
-            cx.effects = Effects::default();
+            *cx.effects.get_mut() = Effects::default();
         }
-        let changes = std::mem::take(&mut cx.effects.changes);
+        let changes = std::mem::take(&mut cx.effects.get_mut().changes);
         if !changes.is_empty() {
             self.load(changes.iter().map(|(key, _)| key.clone()).collect())
                 .await?;
@@ -38,9 +38,14 @@ impl Turn<'_> {
                 .as_ref()
                 .map(|&(version, _)| version)
                 .unwrap_or_default();
-            let current = cx.effects.writes.get(&key).map_or(stored, |written| {
-                written.clone().map(|value| (version, value))
-            });
+            let current = cx
+                .effects
+                .get_mut()
+                .writes
+                .get(&key)
+                .map_or(stored, |written| {
+                    written.clone().map(|value| (version, value))
+                });
             cx.loaded.insert(key, current);
             if let Err(failure) = catch_unwind(AssertUnwindSafe(|| change(cx)))
                 .unwrap_or_else(|panic| Err(Failure::panicked(panic)))
@@ -51,13 +56,13 @@ impl Turn<'_> {
         Ok(self.check(cx, answer.payload()).map(|()| answer))
     }
 
-    fn check(&mut self, cx: &Context, answer: Option<&Payload>) -> Result<()> {
-        let (registry, effects) = (&self.shared.service.registry, &cx.effects);
-        if let Some(timer) = effects
-            .timers
-            .iter()
-            .find(|timer| !registry.handlers.contains_key(&timer_name(timer.event)))
-        {
+    fn check(&mut self, cx: &mut Context, answer: Option<&Payload>) -> Result<()> {
+        let (registry, effects) = (&self.shared.service.registry, &*cx.effects.get_mut());
+        if let Some(timer) = effects.timers.iter().find(|timer| {
+            !registry
+                .handlers
+                .contains_key(&handler_name::timer(timer.event))
+        }) {
             return Err(Failure::fatal(format_args!(
                 "this service has no `#[on(timer)]` handler for `{}`",
                 timer.event
@@ -66,7 +71,7 @@ impl Turn<'_> {
         effects
             .starts
             .iter()
-            .try_for_each(|start| self.shared.service.check_owns(start.saga))?;
+            .try_for_each(|start| self.shared.service.check_owns(&start.saga))?;
         effects
             .finishes
             .iter()
@@ -130,7 +135,7 @@ impl Turn<'_> {
             };
             let set = timer
                 .set
-                .map(|(delay, event)| (timer_name(timer.event), delay, event, origin));
+                .map(|(delay, event)| (handler_name::timer(timer.event), delay, event, origin));
             self.task(Key::timer(timer.event, &timer.key), Act::Timer(set));
         }
         for start in effects.starts {

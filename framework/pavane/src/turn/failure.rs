@@ -6,9 +6,10 @@ use super::work::parked_key;
 use super::{Turn, timer};
 use crate::Failure;
 use crate::flaw::Flaw;
-use crate::handler::outcome::{Severity, cut_short};
+use crate::handler::definition::Policy;
+use crate::handler::failure::Severity;
+use crate::handler::failure::cut_short;
 use crate::handler::registry::Handler;
-use crate::handler::spec::Policy;
 use crate::record::key::Key;
 use crate::record::{Job, JobState, Work};
 

@@ -5,8 +5,8 @@ use pavane_protocol::{EventId, Finish, ForwardResult, Name, Payload, Phase, Saga
 use super::Turn;
 use super::input::{Act, Finishing, Reply};
 use crate::handler::call::Origin;
+use crate::handler::method::Answer;
 use crate::handler::plain;
-use crate::handler::spec::Answer;
 use crate::record::Work;
 use crate::record::key::Key;
 use crate::store::StoreResult;
@@ -64,7 +64,7 @@ impl Turn<'_> {
             .service
             .registry
             .participants
-            .get(finishing.kind)
+            .get(&finishing.kind)
             .into_iter()
             .flatten();
         let keys = Vec::from_iter(handlers.map(|handler| Key::step(finishing.run, &handler.name)));

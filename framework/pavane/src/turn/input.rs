@@ -11,16 +11,16 @@ use pavane_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-pub(crate) use super::start::Start;
 use crate::handler::call::Origin;
-use crate::handler::context::Effects;
+use crate::handler::effects::Effects;
+pub(crate) use crate::handler::effects::Finishing;
+use crate::handler::method::Answer;
 use crate::handler::registry::Handler;
-use crate::handler::spec::Answer;
-use crate::model::event::encode;
-use crate::model::saga::SagaInfo;
+pub(crate) use crate::handler::start::Start;
 use crate::record::Work;
 use crate::record::key::Key;
-use crate::{Context, Error, Result, Saga, Step};
+use crate::{Context, Error, Result};
+use pavane_events::dynamic::SagaDefinition;
 
 #[allow(
     clippy::large_enum_variant,
@@ -146,38 +146,9 @@ pub(crate) enum Held {
 
 #[derive(Clone)]
 pub(crate) struct Cancel {
-    pub saga: &'static SagaInfo,
+    pub saga: SagaDefinition,
     pub id: Name,
     pub cause: Cause,
-}
-
-#[derive(Clone)]
-pub(crate) struct Finishing {
-    pub kind: &'static str,
-    pub handler: Name,
-    pub run: RunId,
-    pub succeeded: bool,
-    pub event: Payload,
-}
-
-impl Finishing {
-    pub fn new<T: Step>(
-        run: RunId,
-        result: &Result<T::Output, T::Rejection>,
-    ) -> Result<Self, Error> {
-        let event = result.as_ref().map_or_else(encode, encode)?;
-        Ok(Self {
-            kind: T::Saga::KIND,
-            handler: T::Saga::INFO.handler_name(T::INDEX),
-            run,
-            succeeded: result.is_ok(),
-            event,
-        })
-    }
-
-    pub fn key(&self) -> Key {
-        Key::step(self.run, &self.handler)
-    }
 }
 
 /// Code outside a handler that changes an entity, or only emits.

@@ -8,13 +8,13 @@ use pavane_protocol::{
 use super::Turn;
 use super::operator::{Answer, Done, cause_of};
 use crate::handler::call::Origin;
+use crate::handler::definition::Serves;
 use crate::handler::plain;
-use crate::handler::spec::Serves;
-use crate::model::event::EventInfo;
-use crate::model::saga::StepInfo;
 use crate::record::key::{Key, Tag};
 use crate::record::{Job, JobState, Work};
 use crate::store::StoreResult;
+use pavane_events::dynamic::EventDefinition;
+use pavane_events::dynamic::StepDefinition;
 
 const NO_SUCH_WORK: &str = "there is no such work, or it is done";
 
@@ -91,8 +91,8 @@ impl Turn<'_> {
         let is_closing = matches!(phase, Phase::Complete | Phase::Compensate);
         let (ending, event) = match (&order.action, &handler.spec.serves) {
             (Action::Retry(_), _) => return self.retry(key, work, phase),
-            (_, &Serves::Step { saga, index, .. }) if !is_closing => {
-                step_ending(order, &work, &role, saga.step(index))?
+            (_, Serves::Step { saga, index, .. }) if !is_closing => {
+                step_ending(order, &work, &role, saga.step(*index))?
             }
             (Action::Resolve(_, Resolution::Done), _) => (ForwardResult::Succeeded, None),
             (Action::Resolve(..), _) => {
@@ -217,22 +217,22 @@ fn step_ending(
     order: &OperatorCommand,
     work: &Work,
     role: &Role,
-    step: &StepInfo,
+    step: &StepDefinition,
 ) -> Result<(ForwardResult, Option<Payload>), String> {
-    let checked = |info: EventInfo, body: &Json| {
+    let checked = |info: &EventDefinition, body: &Json| {
         let event = info.payload(body.clone());
-        (info.check)(&event)
+        info.check(&event)
             .map(|()| event)
-            .map_err(|failure| failure.message)
+            .map_err(|error| crate::Failure::from(error).message)
     };
     match &order.action {
-        Action::Resolve(_, Resolution::Succeeded(body)) => Ok((ForwardResult::Succeeded, Some(checked(step.output, body)?))),
+        Action::Resolve(_, Resolution::Succeeded(body)) => Ok((ForwardResult::Succeeded, Some(checked(&step.output, body)?))),
         Action::Resolve(_, Resolution::Done) => {
             Err(format!("say how the step ended, with the body of `{}` or of its rejection", step.output.name))
         }
         _ if role.must_succeed() => Err("the step lies past the pivot, so it can only succeed".into()),
         // This is a person's statement that the step did not happen, so it holds for a pivot that has begun too.
-        Action::Resolve(_, Resolution::Rejected(body)) => match step.rejection {
+        Action::Resolve(_, Resolution::Rejected(body)) => match &step.rejection {
             Some(rejection) => {
                 let event = checked(rejection, body)?;
                 Ok((ForwardResult::Rejected(Cause::Rejected(event.clone())), Some(event)))

@@ -10,17 +10,20 @@ use tracing::Instrument;
 use super::deadline::Prospect;
 use super::input::{Act, Reply, Start};
 use super::{Turn, replay_lock, timer};
-use crate::handler::context::Effects;
-use crate::handler::outcome::Severity;
+use crate::handler::effects::Effects;
+use crate::handler::failure::Severity;
+use crate::handler::method::Answer;
+use crate::handler::method::Method;
+use crate::handler::method::Mode;
+use crate::handler::method::Prepared;
 use crate::handler::registry::Handler;
-use crate::handler::spec::{Answer, Method, Mode, Prepared};
 use crate::metrics::Measure;
 use crate::record::key::{Key, Tag};
 use crate::record::{Claim, Job, JobState, Work};
 use crate::store::StoreResult;
 use crate::tasks::calls::{Launch, OutsideCall};
 use crate::turn::gate::{Room, Urgency};
-use crate::{Call, Context, Error, Failure, Result, model::trace};
+use crate::{Call, Context, Error, Failure, Result};
 
 /// How long a claim lasts unless it is renewed, and so how long a dead replica's calls wait.
 pub(crate) const CLAIM: Duration = Duration::from_secs(8);
@@ -235,7 +238,7 @@ impl Turn<'_> {
         }
         if let Some(output) = handler.output()
             && work.step.has_succeeded()
-            && method.reads.contains(&output)
+            && method.reads.contains(output)
             && work.payloads.iter().all(|payload| payload.name != output)
         {
             return Err(Failure::fatal(format_args!(
@@ -362,7 +365,7 @@ impl Turn<'_> {
         payloads: &[pavane_protocol::Payload],
     ) -> StoreResult<Result<Answer>> {
         let (span, began) = (
-            trace::enter(&self.shared.service.name, &mut cx.call),
+            crate::handler::span::enter(&self.shared.service.name, &mut cx.call),
             std::time::Instant::now(),
         );
         let result = match mode {
@@ -376,7 +379,7 @@ impl Turn<'_> {
                 self.vet(cx, result).await?
             }
         };
-        trace::leave(&span, result.as_ref().err());
+        crate::handler::span::leave(&span, result.as_ref().err());
         let severity = result.as_ref().err().map(|failure| failure.severity);
         if !matches!(severity, Some(Severity::Conflict | Severity::Crowded)) {
             let (handler, failed) = (handler.name.clone(), severity.is_some());
@@ -403,7 +406,7 @@ impl Turn<'_> {
             work.job.as_ref().map_or(Phase::Forward, |job| job.phase),
         ));
         let result = result.map(|(answer, effects, trace)| {
-            (cx.effects, cx.call.origin.trace) = (effects, trace);
+            (cx.effects, cx.call.origin.trace) = (effects.into(), trace);
             answer
         });
         if timer::is_orphan(&key, &work) {
@@ -502,13 +505,10 @@ impl Turn<'_> {
         let answer = match (answer, starter) {
             (Ok(answer), _) => answer,
             // The caller is still there to be told, so the saga is not started at all.
-            (
-                Err(Failure {
-                    error: Some(error), ..
-                }),
-                Some((asker, saga)),
-            ) if matches!(*error, Error::TooLarge { .. }) => {
-                self.refuse_start(asker, &saga, key, *error);
+            (Err(failure), Some((asker, saga)))
+                if matches!(failure.downcast_ref(), Some(Error::TooLarge { .. })) =>
+            {
+                self.refuse_start(asker, &saga, key, failure.into_error());
                 return Ok(());
             }
             (Err(failure), _) => {
@@ -523,7 +523,7 @@ impl Turn<'_> {
         };
         work.origin.trace = cx.call.origin.trace;
         let emitter = if answer.keeps_effects() {
-            self.keep(&work.origin, cx.effects).0
+            self.keep(&work.origin, cx.effects.into_inner()).0
         } else {
             None
         };
@@ -543,7 +543,7 @@ impl Turn<'_> {
             ),
             Answer::Waits => (ForwardResult::Waits, None),
             Answer::Spawns(child, request) => {
-                self.spawn_child(key, &mut work, &handler, &role, child, request);
+                self.spawn_child(key, &mut work, &handler, &role, &child, request);
                 (ForwardResult::Spawned, None)
             }
         };
@@ -580,7 +580,7 @@ impl Turn<'_> {
         work: &mut Work,
         handler: &Handler,
         role: &Role,
-        child: &'static crate::model::saga::SagaInfo,
+        child: &pavane_events::dynamic::SagaDefinition,
         request: pavane_protocol::Payload,
     ) {
         let id = work

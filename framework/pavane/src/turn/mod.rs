@@ -23,7 +23,6 @@ pub mod records;
 pub mod replay_lock;
 mod route;
 mod sql;
-mod start;
 mod timer;
 mod update;
 mod view;

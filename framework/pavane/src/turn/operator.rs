@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Turn;
 use super::input::Cancel;
 use crate::handler::call::Origin;
-use crate::handler::outcome::cut_short;
+use crate::handler::failure::cut_short;
 use crate::record::SagaRecord;
 use crate::record::key::{Key, Tag};
 use crate::store::{StoreError, StoreResult};
@@ -176,8 +176,8 @@ impl Turn<'_> {
     ) -> StoreResult<Answer> {
         let key = Key::owner(kind, id);
         self.load(vec![key.clone()]).await?;
-        let (Some(&saga), Some(record)) = (
-            self.shared.service.registry.owned.get(kind),
+        let (Some(saga), Some(record)) = (
+            self.shared.service.registry.owned.get(kind).cloned(),
             self.records.get::<SagaRecord>(&key)?,
         ) else {
             return Ok(Err(format!("this service has no {kind} {id:?}")));

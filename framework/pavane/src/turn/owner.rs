@@ -13,10 +13,10 @@ use crate::Error;
 use crate::flaw::Flaw;
 use crate::handler::call::Origin;
 use crate::metrics::Measure;
-use crate::model::saga::handler_name;
 use crate::record::key::{Key, Tag};
 use crate::record::{SagaRecord, Work};
 use crate::store::StoreResult;
+use pavane_protocol::handler_name;
 
 /// A saga that is open for this long gets a record by which the oldest can be found. Most never do.
 const LISTED_AFTER: Duration = Duration::from_secs(10);
@@ -81,7 +81,10 @@ impl Turn<'_> {
         let mut record = self.new_saga(&start);
         record.request = Some(request);
         let saga = record.saga.clone();
-        let (run, handler) = (saga.run, handler_name(&saga.kind, &saga.plan.step(0).name));
+        let (run, handler) = (
+            saga.run,
+            handler_name::step(&saga.kind, &saga.plan.step(0).name),
+        );
         let first = Key::first_step(&saga);
         let origin = Origin {
             event: start.cause,
@@ -107,7 +110,7 @@ impl Turn<'_> {
         }
         self.after_commit
             .measures
-            .push(Measure::Started(start.saga.kind));
+            .push(Measure::Started(start.saga.kind().into()));
         Ok(Reply::Started { run, is_new: true })
     }
 
@@ -116,7 +119,7 @@ impl Turn<'_> {
         let plan = if is_irrevocable == Some(true) {
             start.saga.plan().to_irrevocable()
         } else {
-            start.saga.plan()
+            start.saga.plan().clone()
         };
         let (now, patience) = (self.now(), self.shared.service.config.overdue_after);
         let deadline = start
@@ -126,7 +129,7 @@ impl Turn<'_> {
         SagaRecord {
             owner: Owner::new(&plan, parent.is_some(), deadline, patience, now),
             saga: SagaRef {
-                kind: start.saga.kind.into(),
+                kind: start.saga.kind().into(),
                 id: start.id.clone(),
                 run: RunId(self.mint_id().0),
                 plan,
@@ -153,7 +156,8 @@ impl Turn<'_> {
         let (mut says, now) = (Vec::new(), self.now());
         let Some(mut record) = self.saga(key)? else {
             // The request may be on its way, or the saga may have ended long ago. So this is kept, and nobody is told.
-            let mut record = self.new_saga(&Start::of(saga, id, Payload::new("", Json::default())));
+            let mut record =
+                self.new_saga(&Start::of(&saga, id, Payload::new("", Json::default())));
             record
                 .owner
                 .abort_before_start(&record.saga.plan, cause, now, &mut says);

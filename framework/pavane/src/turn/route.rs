@@ -10,9 +10,10 @@ use pavane_protocol::{
 use super::Turn;
 use super::input::{Act, Arrival, Held, Manner};
 use crate::bus::Message;
+use crate::handler::definition::Serves;
 use crate::handler::plain;
-use crate::handler::registry::{Handler, topic_of};
-use crate::handler::spec::Serves;
+use crate::handler::registry::Handler;
+use crate::handler::subscriptions::topic_of;
 use crate::model::saga::Announcement;
 use crate::record::key::Key;
 
@@ -84,7 +85,7 @@ impl Turn<'_> {
                 .into_iter()
                 .flatten()
             {
-                if matches!(handler.spec.serves, Serves::Guest(_, wanted) if wanted.name == event.payload.name)
+                if matches!(&handler.spec.serves, Serves::Guest(_, wanted) if wanted.name == event.payload.name)
                 {
                     self.invite(Key::step(saga.run, &handler.name), handler, arrival);
                 }

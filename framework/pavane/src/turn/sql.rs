@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use pavane_protocol::Payload;
 
 use super::Turn;
-use crate::handler::outcome::Severity;
+use crate::handler::failure::Severity;
+use crate::handler::method::Answer;
+use crate::handler::method::Prepared;
 use crate::handler::registry::Handler;
-use crate::handler::spec::{Answer, Prepared};
 use crate::record::{self, Redo, Replay};
 use crate::store::{
     SHARED_TURN_LIMIT, STALLED_TURN_TIMEOUT, SavepointOutcome, StoreError, StoreResult, WaitLimit,

@@ -7,10 +7,10 @@ use pavane_protocol::{EventId, Name, Payload, Phase};
 use super::Turn;
 use crate::Context;
 use crate::handler::call::Origin;
-use crate::handler::registry::{is_timer_name, timer_name};
 use crate::record::key::{Key, Tag};
 use crate::record::{JobState, Work};
 use crate::store::StoreResult;
+use pavane_protocol::handler_name;
 
 /// Where the work of a call is kept once its timer has been changed or cancelled.
 fn orphan_key(token: u64) -> Key {
@@ -19,14 +19,15 @@ fn orphan_key(token: u64) -> Key {
 
 /// Whether this is the call of a timer that has been changed or cancelled since.
 pub(super) fn is_orphan(key: &Key, work: &Work) -> bool {
-    key.is(Tag::Inbox) && is_timer_name(&work.handler)
+    key.is(Tag::Inbox) && handler_name::is_timer(&work.handler)
 }
 
 /// The change to the timer came after its handler was called, so the handler must not set it again.
 pub(super) fn keep_off_own_timer(cx: &mut Context) {
     let call = &cx.call;
-    cx.effects.timers.retain(|timer| {
-        timer_name(timer.event) != call.handler || Some(&timer.key) != call.origin.to.as_ref()
+    cx.effects.get_mut().timers.retain(|timer| {
+        handler_name::timer(timer.event) != call.handler
+            || Some(&timer.key) != call.origin.to.as_ref()
     });
 }
 

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use super::Turn;
 use super::input::{Reply, Update, Updated};
 use crate::handler::call::Origin;
-use crate::handler::spec::Answer;
+use crate::handler::method::Answer;
 use crate::record::key::Key;
 use crate::store::StoreResult;
 use crate::{Call, Error, Failure};
@@ -46,6 +46,7 @@ impl Turn<'_> {
         let ran = ran.unwrap_or_else(|panic| Err(Failure::panicked(panic)));
         let checked = cx
             .effects
+            .get_mut()
             .failure
             .take()
             .map_or(ran.clone().map(|_| Answer::Done), Err);
@@ -53,7 +54,7 @@ impl Turn<'_> {
             Ok(answer) => answer,
             Err(failure) => return Ok(Reply::Refused(failure.into_error())),
         };
-        let (_, events) = self.keep(&origin, cx.effects);
+        let (_, events) = self.keep(&origin, cx.effects.into_inner());
         let version = entity
             .and_then(|key| self.records.raw(&key))
             .map(|(version, _)| version);

@@ -12,8 +12,10 @@ use super::route::readings;
 use crate::Failure;
 use crate::handler::batch_view::{BatchView, RecordedEvent};
 use crate::handler::call::Origin;
-use crate::handler::outcome::Severity;
-use crate::handler::registry::{Folds, Handler, View};
+use crate::handler::failure::Severity;
+use crate::handler::registry::Folds;
+use crate::handler::registry::Handler;
+use crate::handler::registry::View;
 use crate::record::Work;
 use crate::record::key::Key;
 use crate::store::{SavepointOutcome, StoreError, StoreResult, WaitLimit};
@@ -125,7 +127,9 @@ impl Turn<'_> {
                     let result = self
                         .execute(handler, handler.spec.forward.mode, prepared, &mut cx, &[])
                         .await?;
-                    result.map(|_| self.keep(&work.origin, cx.effects)).err()
+                    result
+                        .map(|_| self.keep(&work.origin, cx.effects.into_inner()))
+                        .err()
                 }
                 Err(failure) => Some(failure),
             };

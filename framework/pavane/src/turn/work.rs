@@ -438,7 +438,7 @@ impl Turn<'_> {
         if let (Some(Signal::Waiting { child, .. }), Some(saga), Some(info)) =
             (&mut signal, &work.origin.saga, handler.child())
         {
-            *child = Some((info.kind.into(), saga.run.child_id(&handler.step)));
+            *child = Some((info.kind().into(), saga.run.child_id(&handler.step)));
         }
         if let Some(signal) = signal {
             work.origin.event = Some(self.say(&work.origin, signal, event));

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use super::refusal;
 use crate::Error;
-use crate::model::value::secret;
+use crate::model::value::explain_mismatch;
 
 const MAX_WAIT_SECONDS: f64 = 3600.0;
 
@@ -48,7 +48,7 @@ fn unreadable_body<T: DeserializeOwned>(
     } else {
         StatusCode::BAD_REQUEST
     };
-    let cause = secret::explain::<T>(body, error, false);
+    let cause = explain_mismatch::<T>(body, error, false);
     refusal(
         status,
         format_args!("the body cannot be read as the JSON that is expected: {cause}"),

@@ -1,34 +1,32 @@
-//! Carries W3C trace context between spans and events. With no tracer installed, it is passed on untouched.
+//! Carries W3C trace context between spans and events. With no tracer installed, it is passed on
+//! untouched.
 
 mod baggage;
 
+use opentelemetry::Context;
 use opentelemetry::propagation::{Extractor, Injector, TextMapPropagator};
-use opentelemetry::trace::{Status, TraceContextExt};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use pavane_protocol::Trace;
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use crate::{Call, Failure};
-
+/// Lets OpenTelemetry's propagator read or write a [`Trace`].
 struct Carrier<T>(T);
 
+/// The names and values of the trace's headers, without the empty ones.
 pub(crate) fn headers(trace: &Trace) -> impl Iterator<Item = (&'static str, &str)> {
     let all = [
-        ("traceparent", &trace.parent),
-        ("tracestate", &trace.state),
-        ("baggage", &trace.baggage),
+        ("traceparent", trace.parent.as_str()),
+        ("tracestate", trace.state.as_str()),
+        ("baggage", trace.baggage.as_str()),
     ];
-    all.into_iter()
-        .filter(|(_, value)| !value.is_empty())
-        .map(|(name, value)| (name, value.as_str()))
+    all.into_iter().filter(|(_, value)| !value.is_empty())
 }
 
 impl Extractor for Carrier<&Trace> {
     fn get(&self, key: &str) -> Option<&str> {
-        headers(self.0)
-            .find(|&(name, _)| name == key)
-            .map(|(_, value)| value)
+        let (_, value) = headers(self.0).find(|&(name, _)| name == key)?;
+        Some(value)
     }
 
     fn keys(&self) -> Vec<&str> {
@@ -46,92 +44,47 @@ impl Injector for Carrier<&mut Trace> {
     }
 }
 
-pub(crate) fn context(trace: &Trace) -> opentelemetry::Context {
-    let context = TraceContextPropagator::new()
-        .extract_with_context(&opentelemetry::Context::new(), &Carrier(trace));
+/// The OpenTelemetry context that continues a trace.
+pub(crate) fn context(trace: &Trace) -> Context {
+    let propagator = TraceContextPropagator::new();
+    let context = propagator.extract_with_context(&Context::new(), &Carrier(trace));
     baggage::attach(context, &trace.baggage)
 }
 
-/// The trace that the caller is in.
+/// Makes the context's span the parent in `trace`, if it has one. The baggage is left alone.
+pub(crate) fn write_parent(context: &Context, trace: &mut Trace) {
+    TraceContextPropagator::new().inject_context(context, &mut Carrier(trace));
+}
+
+/// The trace that the caller is in. A `tracing` span overrides OpenTelemetry's own current context.
 pub(crate) fn current() -> Trace {
-    let (span, mut trace) = (Span::current(), Trace::default());
-    let contexts = [
-        Some(opentelemetry::Context::current()),
-        (!span.is_disabled()).then(|| span.context()),
-    ];
-    for context in contexts.iter().flatten() {
-        TraceContextPropagator::new().inject_context(context, &mut Carrier(&mut trace));
-        let baggage = baggage::header(context);
-        if !baggage.is_empty() {
-            trace.baggage = baggage;
-        }
+    let mut trace = Trace::default();
+    write_parent_and_baggage(&Context::current(), &mut trace);
+
+    let span = Span::current();
+    if !span.is_disabled() {
+        write_parent_and_baggage(&span.context(), &mut trace);
     }
     trace
 }
 
-/// Makes `span` a child of the trace in a request's headers, so that the sagas started within it continue that trace.
+fn write_parent_and_baggage(context: &Context, trace: &mut Trace) {
+    write_parent(context, trace);
+    let baggage = baggage::header(context);
+    if !baggage.is_empty() {
+        trace.baggage = baggage;
+    }
+}
+
+/// Makes `span` a child of the trace in a request's headers, so that the sagas started within it
+/// continue that trace.
 ///
-/// `header` looks up `traceparent`, `tracestate` and `baggage`. It joins the values of a repeated header with commas.
+/// `header` looks up `traceparent`, `tracestate` and `baggage`. It joins the values of a repeated
+/// header with commas.
 pub fn continue_trace<'a>(span: &Span, header: impl Fn(&str) -> Option<&'a str>) {
     let headers = ["traceparent", "tracestate", "baggage"]
         .into_iter()
         .filter_map(|name| Some((name, header(name)?)));
-    // It fails only where no tracer is installed.
+    // This fails only where no tracer is installed.
     let _ = span.set_parent(context(&Trace::from_headers(headers)));
-}
-
-/// Opens the span of one attempt. What the call emits then descends from that span.
-pub(crate) fn enter(service: &str, call: &mut Call) -> Span {
-    let saga = call.origin.saga.as_ref();
-    let span = tracing::info_span!(
-        parent: None,
-        "handle",
-        otel.kind = "consumer",
-        service,
-        handler = %call.handler,
-        phase = %call.phase,
-        saga = saga.map(|saga| tracing::field::debug(&saga.id)),
-        attempt = call.attempt,
-    );
-    if span.is_disabled() || span.set_parent(context(&call.origin.trace)).is_err() {
-        return span;
-    }
-    let context = span.context();
-    let otel = context.span();
-    if otel.is_recording() {
-        use opentelemetry::KeyValue;
-        otel.update_name(match call.phase {
-            pavane_protocol::Phase::Forward => format!("process {}", call.handler),
-            phase => format!("process {} {phase}", call.handler),
-        });
-        let fixed = [
-            ("messaging.system", "nats"),
-            ("messaging.operation.name", "process"),
-            ("messaging.operation.type", "process"),
-        ];
-        otel.set_attributes(fixed.map(|(key, value)| KeyValue::new(key, value)));
-        otel.set_attribute(KeyValue::new(
-            "messaging.consumer.group.name",
-            service.to_owned(),
-        ));
-        otel.set_attributes(
-            call.origin
-                .event
-                .map(|event| KeyValue::new("messaging.message.id", event.to_string())),
-        );
-        otel.set_attributes(
-            saga.map(|saga| {
-                KeyValue::new("messaging.message.conversation_id", saga.id.to_string())
-            }),
-        );
-    }
-    TraceContextPropagator::new().inject_context(&context, &mut Carrier(&mut call.origin.trace));
-    span
-}
-
-pub(crate) fn leave(span: &Span, failure: Option<&Failure>) {
-    if let Some(failure) = failure.filter(|_| !span.is_disabled()) {
-        span.set_attribute("error.type", "_OTHER");
-        span.set_status(Status::error(failure.message.clone()));
-    }
 }

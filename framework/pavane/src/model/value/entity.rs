@@ -1,37 +1,98 @@
 //! An entity as it is stored: four bytes of version, its JSON, and a checksum of both.
 //!
-//! The checksum is written as JSON whitespace, two bits to a character, so a build that knows nothing of it still reads
-//! the value. Such a build writes no whitespace there, and its values are read unchecked.
+//! The checksum is written as JSON whitespace, two bits to a character, so a build that knows
+//! nothing of it still reads the value. Such a build writes no whitespace there, and its values are
+//! read unchecked.
 
 use bytes::{BufMut, Bytes};
+use pavane_events::__runtime::{unreadable, upcast};
+use pavane_events::dynamic::DecodeError;
 use pavane_protocol::{Json, JsonTree};
+use serde_ignored::Path;
 use serde_json::error::Category;
 
-use crate::ErrorKind;
-use crate::model::event::{unreadable, upcast};
-use crate::{Entity, Error, Failure, Result};
+use crate::model::error::{Error, ErrorKind};
+use crate::model::event::Entity;
 
-/// An entity is read and written whole in each turn that touches it, so a larger one should be split.
+/// An entity is read and written whole in each turn that touches it, so a larger one should be
+/// split.
 const MAX_ENTITY_BYTES: usize = 4 << 20;
 const VERSION_BYTES: usize = 4;
 const CHECKSUM_BYTES: usize = 16;
 const WHITESPACE: [u8; 4] = *b" \t\n\r";
 
-/// Fields of a stored entity that its type does not have, with the keys that lead to them. A newer build may have added
-/// them, so they are written back.
+/// Why an entity cannot be read or written.
+#[derive(Debug)]
+pub(crate) enum EntityError {
+    /// The value is damaged or too large, or would not read back the same.
+    Refused(Error),
+    /// The stored value does not fit this build's type.
+    Undecodable(DecodeError),
+    /// Writing it would lose fields that a newer build has added.
+    WouldDropFields { entity: &'static str },
+}
+
+impl From<Error> for EntityError {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+impl From<DecodeError> for EntityError {
+    fn from(error: DecodeError) -> Self {
+        Self::Undecodable(error)
+    }
+}
+
+/// Fields of a stored entity that its type does not have. A newer build may have added them, so
+/// they are written back.
 #[derive(Debug, Default)]
 pub(crate) struct UnknownFields {
+    /// Each field's value, with the keys that lead to it.
     fields: Vec<(Vec<String>, JsonTree)>,
-    /// Some lie in a list, whose items the handler may have moved.
+    /// Some unknown field lies in a list. It cannot be put back, since the handler may have moved
+    /// the list's items.
     in_list: bool,
+}
+
+impl UnknownFields {
+    /// Takes the fields at these paths from the stored JSON.
+    fn take_from(&mut self, json: &Json, paths: Vec<Vec<String>>) -> serde_json::Result<()> {
+        let whole = JsonTree::parse(json)?;
+        for path in paths {
+            match path.iter().try_fold(&whole, |value, key| value.get(key)) {
+                Some(value) => self.fields.push((path, value.clone())),
+                None => self.in_list = true,
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts each field back into the new JSON, unless the object that held it is gone.
+    fn add_to(&self, json: &Json) -> serde_json::Result<Json> {
+        let mut whole = JsonTree::parse(json)?;
+        for (path, value) in &self.fields {
+            let Some((name, parents)) = path.split_last() else {
+                continue;
+            };
+            let parent = parents
+                .iter()
+                .try_fold(&mut whole, |value, key| value.get_mut(key));
+            if let Some(JsonTree::Object(parent)) = parent {
+                parent.entry(name.clone()).or_insert_with(|| value.clone());
+            }
+        }
+        Ok(whole.to_json())
+    }
 }
 
 fn checksum(content: &[u8]) -> [u8; CHECKSUM_BYTES] {
     let hash = xxhash_rust::xxh3::xxh3_64(content);
-    std::array::from_fn(|at| WHITESPACE[(hash >> (2 * at)) as usize % WHITESPACE.len()])
+    std::array::from_fn(|index| WHITESPACE[(hash >> (2 * index)) as usize % WHITESPACE.len()])
 }
 
-/// The version and the JSON, without the checksum. Two stored values are the same entity if these are the same.
+/// The version and the JSON, without the checksum. Two stored values are the same entity if these
+/// are the same.
 pub(crate) fn content(stored: &[u8]) -> &[u8] {
     stored.trim_ascii_end()
 }
@@ -51,107 +112,100 @@ pub(crate) fn is_damaged(stored: &Bytes) -> bool {
     verified(stored).is_none()
 }
 
-fn damaged<T: Entity>(key: &str) -> Failure {
+fn damaged<T: Entity>(key: &str) -> Error {
     let problem = format!(
-        "the stored `{}` {key:?} is damaged. Check the database's disk. Then write the right value with \
-         `Service::repair`, or put back a backup of the store from before the damage, which the journal brings up to date",
+        "the stored `{}` {key:?} is damaged. Check the database's disk. Then write the right value \
+         with `Service::repair`, or put back a backup of the store from before the damage, which \
+         the journal brings up to date",
         T::NAME
     );
-    Error::new(ErrorKind::Damaged, problem).into()
+    Error::new(ErrorKind::Damaged, problem)
 }
 
-/// `key` is for error messages.
-pub(crate) fn decode<T: Entity>(key: &str, stored: &Bytes) -> Result<(T, UnknownFields)> {
+/// Reads a stored entity. `key` is for error messages.
+pub(crate) fn decode<T: Entity>(
+    key: &str,
+    stored: &Bytes,
+) -> Result<(T, UnknownFields), EntityError> {
     let (version, json) = verified(stored).ok_or_else(|| damaged::<T>(key))?;
     let body = upcast(T::NAME, json, version, T::VERSION, T::UPCAST)?;
+
     let mut unknown = UnknownFields::default();
     let mut paths = Vec::new();
-    let note = |path: serde_ignored::Path<'_>| match keys_to(&path) {
+    let parsed = parse_noting_unknown(&body, |path| match keys_to(&path) {
         Some(keys) => paths.push(keys),
         None => unknown.in_list = true,
-    };
-    let mut reader = serde_json::Deserializer::from_slice(&body.0);
-    let entity = match serde_ignored::deserialize(&mut reader, note)
-        .and_then(|entity| reader.end().map(|()| entity))
-    {
+    });
+    let entity = match parsed {
         Ok(entity) => entity,
         // Pavane stores nothing but JSON, so this is damage even where no checksum says so.
         Err(error) if error.classify() != Category::Data && body.parse::<Json>().is_err() => {
-            return Err(damaged::<T>(key));
+            return Err(damaged::<T>(key).into());
         }
-        Err(error) => return Err(unreadable::<T>(T::NAME, &body, &error, false)),
+        Err(error) => return Err(unreadable::<T>(T::NAME, &body, &error, false).into()),
     };
+
     if version < T::VERSION {
         // Fields that a later version lacks were dropped on purpose.
         return Ok((entity, UnknownFields::default()));
     }
     if !paths.is_empty() {
-        let whole = JsonTree::parse(&body)
-            .map_err(|error| unreadable::<T>(T::NAME, &body, &error, false))?;
-        for path in paths {
-            match path.iter().try_fold(&whole, |value, key| value.get(key)) {
-                Some(value) => unknown.fields.push((path, value.clone())),
-                None => unknown.in_list = true,
-            }
-        }
+        let taken = unknown.take_from(&body, paths);
+        taken.map_err(|error| unreadable::<T>(T::NAME, &body, &error, false))?;
     }
     Ok((entity, unknown))
 }
 
-fn keys_to(path: &serde_ignored::Path<'_>) -> Option<Vec<String>> {
-    use serde_ignored::Path;
+/// Parses the JSON, and calls `note` with the path of each field that `T` does not have.
+fn parse_noting_unknown<T: Entity>(
+    json: &Json,
+    note: impl FnMut(Path<'_>),
+) -> serde_json::Result<T> {
+    let mut reader = serde_json::Deserializer::from_slice(&json.0);
+    let entity = serde_ignored::deserialize(&mut reader, note)?;
+    reader.end()?;
+    Ok(entity)
+}
+
+/// The keys of the objects that lead to a field, or `None` if anything else is on the way.
+fn keys_to(path: &Path<'_>) -> Option<Vec<String>> {
     match path {
         Path::Root => Some(Vec::new()),
-        Path::Map { parent, key } => keys_to(parent).map(|keys| [keys, vec![key.clone()]].concat()),
+        Path::Map { parent, key } => {
+            let mut keys = keys_to(parent)?;
+            keys.push(key.clone());
+            Some(keys)
+        }
         Path::Some { parent } | Path::NewtypeStruct { parent } => keys_to(parent),
         Path::Seq { .. } | Path::NewtypeVariant { .. } => None,
     }
 }
 
-pub(crate) fn encode<T: Entity>(entity: &T, unknown: &UnknownFields) -> Result<Bytes> {
+/// The bytes to store for an entity, with the unknown fields that it had when it was read.
+pub(crate) fn encode<T: Entity>(entity: &T, unknown: &UnknownFields) -> Result<Bytes, EntityError> {
     if unknown.in_list {
-        let advice = "raise its `version` if they were removed on purpose";
-        return Err(Failure::newer(format!(
-            "`{}` has fields that this build would drop: {advice}",
-            T::NAME
-        )));
+        return Err(EntityError::WouldDropFields { entity: T::NAME });
     }
-    let (mut json, _) = super::write(T::NAME, entity)?;
+    let (mut json, _secrets) = super::write(T::NAME, entity)?;
     if !unknown.fields.is_empty() {
-        json = unknown
-            .add_to(&json)
-            .map_err(|error| super::unwritable(T::NAME, error))?;
+        let with_unknown = unknown.add_to(&json);
+        json = with_unknown.map_err(|error| super::unwritable(T::NAME, error))?;
     }
+
     let bytes = VERSION_BYTES + json.0.len();
     if bytes > MAX_ENTITY_BYTES {
-        return Err(Error::TooLarge {
+        return Err(EntityError::Refused(Error::TooLarge {
             name: T::NAME.into(),
             bytes,
             limit: MAX_ENTITY_BYTES,
-        }
-        .into());
+        }));
     }
+
     let mut stored = Vec::with_capacity(bytes + CHECKSUM_BYTES);
     stored.put_u32_le(T::VERSION);
     stored.put_slice(&json.0);
     stored.extend(checksum(&stored));
     Ok(stored.into())
-}
-
-impl UnknownFields {
-    fn add_to(&self, json: &Json) -> serde_json::Result<Json> {
-        let mut whole = JsonTree::parse(json)?;
-        for (path, value) in &self.fields {
-            if let Some((last, above)) = path.split_last()
-                && let Some(JsonTree::Object(parent)) = above
-                    .iter()
-                    .try_fold(&mut whole, |value, key| value.get_mut(key))
-            {
-                parent.entry(last.clone()).or_insert_with(|| value.clone());
-            }
-        }
-        Ok(whole.to_json())
-    }
 }
 
 #[cfg(test)]
@@ -160,7 +214,7 @@ mod tests {
 
     use super::*;
 
-    #[derive(Debug, PartialEq, crate::Entity, Serialize, Deserialize)]
+    #[derive(Debug, PartialEq, pavane_events::Entity, Serialize, Deserialize)]
     #[entity("account")]
     struct Account {
         cents: u64,
@@ -171,9 +225,11 @@ mod tests {
     }
 
     fn read(stored: &[u8]) -> Result<Account, Error> {
-        decode("ann", &Bytes::copy_from_slice(stored))
-            .map(|(account, _)| account)
-            .map_err(Failure::into_error)
+        match decode("ann", &Bytes::copy_from_slice(stored)) {
+            Ok((account, _unknown)) => Ok(account),
+            Err(EntityError::Refused(error)) => Err(error),
+            Err(other) => panic!("{other:?}"),
+        }
     }
 
     #[test]

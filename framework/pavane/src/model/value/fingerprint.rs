@@ -5,11 +5,10 @@
 
 use std::fmt;
 
+use pavane_events::__runtime::{add_field_if_secret, add_secrets_of_type};
 use serde::Serialize;
 use serde::ser::{self, Serializer};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
-
-use super::secret;
 
 /// Past what `serde_json` reads. Stopping here keeps a deeper value from overflowing the stack.
 const MAX_DEPTH: usize = 128;
@@ -229,7 +228,7 @@ impl<'w, 'a> Serializer for &'w mut Walk<'a> {
     fn serialize_str(self, value: &str) -> Result {
         // A struct that is flattened, or was turned into a `Value`, has lost its name, and its fields are now keys.
         if self.is_in_key {
-            secret::note_field(value, &mut self.secrets);
+            add_field_if_secret(value, &mut self.secrets);
         }
         Ok(Kind::Text.hash(value.as_bytes()))
     }
@@ -316,7 +315,7 @@ impl<'w, 'a> Serializer for &'w mut Walk<'a> {
     }
 
     fn serialize_struct(self, name: &'static str, _: usize) -> Result<Parts<'w, 'a>> {
-        secret::note_type(name, &mut self.secrets);
+        add_secrets_of_type(name, &mut self.secrets);
         self.open(self.named(name, Kind::Map as u64), false)
     }
 
@@ -327,7 +326,7 @@ impl<'w, 'a> Serializer for &'w mut Walk<'a> {
         variant: &'static str,
         _: usize,
     ) -> Result<Parts<'w, 'a>> {
-        secret::note_type(name, &mut self.secrets);
+        add_secrets_of_type(name, &mut self.secrets);
         self.open(Kind::Variant.hash(variant.as_bytes()), false)
     }
 }

@@ -7,14 +7,14 @@ pub mod entity;
 mod fingerprint;
 mod json_digest;
 pub mod request;
-pub mod secret;
 
+pub(crate) use pavane_events::__runtime::explain_mismatch;
 use pavane_protocol::Json;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::fingerprint::Walk;
-use crate::Error;
+use super::error::Error;
 
 /// Encodes a value that reads back the same. Also returns the names of the secret fields of the types inside it.
 ///
@@ -29,7 +29,7 @@ pub(crate) fn write<T: Serialize + DeserializeOwned>(
         .map_err(|error| unwritable(name, error))?;
     let json = Json::of(value).map_err(|error| unwritable(name, error))?;
     let read: T = json.parse().map_err(|error| {
-        let cause = secret::explain::<T>(&json, &error, !walk.secrets.is_empty());
+        let cause = explain_mismatch::<T>(&json, &error, !walk.secrets.is_empty());
         Error::Invalid(format!(
             "`{name}` could not be read back from its own JSON: {cause}"
         ))

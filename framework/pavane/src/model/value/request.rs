@@ -11,8 +11,8 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::fingerprint::Walk;
 use super::json_digest;
-use crate::model::event::decode;
-use crate::{Error, Event};
+use crate::model::error::Error;
+use crate::model::event::{Event, decode};
 
 /// The search for an earlier shape of a request runs inside a turn, so its work is bounded. It takes place only when a
 /// request differs from the first, and is enough for any two new fields among fifty that have their default values.
@@ -161,7 +161,7 @@ mod tests {
 
     use super::*;
 
-    #[derive(crate::Event, Serialize, Deserialize)]
+    #[derive(pavane_events::Event, Serialize, Deserialize)]
     #[event("book")]
     struct Book {
         seats: HashSet<u32>,

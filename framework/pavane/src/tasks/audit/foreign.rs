@@ -33,7 +33,7 @@ fn readers(shared: &Shared, foreign: &Foreign) -> Vec<Reader> {
         .service
         .registry
         .reactions
-        .get(foreign.event.name)
+        .get(&foreign.event.name)
         .into_iter()
         .flatten();
     handlers

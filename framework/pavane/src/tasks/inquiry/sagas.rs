@@ -3,11 +3,11 @@
 use pavane_protocol::{Cause, Json, Name, Payload, RawVerdict, RunId, SagaReport, StepReport};
 
 use crate::model::inquiry::{PAGE_SIZE, Page};
-use crate::model::saga::handler_name;
 use crate::record::key::{Key, Tag};
 use crate::record::{self, SagaRecord, Work};
 use crate::shared::Shared;
 use crate::store::StoreResult;
+use pavane_protocol::handler_name;
 
 /// Lists the unsettled sagas that have an `Open` record. One that is too young for that is still in the stream.
 pub(super) async fn open(
@@ -90,7 +90,7 @@ pub(super) async fn steps(
     step: Name,
     runs: &[RunId],
 ) -> StoreResult<Page<StepReport, ()>> {
-    let handler = handler_name(kind, &step);
+    let handler = handler_name::step(kind, &step);
     let keys = Vec::from_iter(runs.iter().map(|&run| Key::step(run, &handler)));
     let mut items = Vec::new();
     for found in shared.database.store.session().await?.get(&keys).await? {

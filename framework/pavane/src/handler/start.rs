@@ -2,26 +2,29 @@
 
 use std::time::Duration;
 
+use pavane_events::Saga;
+use pavane_events::dynamic::SagaDefinition;
 use pavane_protocol::{EventId, Json, Name, Payload, Trace, check_id};
 
+use crate::model::error::Error;
 use crate::model::event::encode;
-use crate::model::saga::SagaInfo;
 use crate::model::value::request::Digests;
 use crate::record::key::Key;
-use crate::{Error, Saga};
 
+/// All that a turn needs to start one saga.
 #[derive(Clone)]
 pub(crate) struct Start {
-    pub saga: &'static SagaInfo,
+    pub saga: SagaDefinition,
     pub id: Name,
     pub request: Payload,
     /// What the saga's record keeps of the request.
     pub digest: u128,
-    /// Tell a repeat of the request from another one.
+    /// These tell a repeat of the request from another request.
     pub digests: Digests,
     pub deadline: Option<Duration>,
-    /// Whether an aborted and settled saga of this id makes way.
+    /// Whether a saga of this id that is aborted and settled is replaced by a new run.
     pub again: bool,
+    /// The event whose handler starts the saga.
     pub cause: Option<EventId>,
     pub trace: Trace,
     /// For a child: the record of its parent's step, and whether it may not abort itself.
@@ -33,7 +36,7 @@ impl Start {
         check_id(id)?;
         let payload = encode(request)?;
         Ok(Self::with_digests(
-            S::INFO,
+            S::definition(),
             id.into(),
             payload,
             Digests::of_event(request)?,
@@ -41,31 +44,31 @@ impl Start {
     }
 
     /// For a request that has no Rust type. Its body goes on as it came.
-    pub fn untyped(saga: &'static SagaInfo, id: &str, request: Json) -> Result<Self, Error> {
+    pub fn untyped(saga: &SagaDefinition, id: &str, request: Json) -> Result<Self, Error> {
         check_id(id)?;
         let digests = Digests::of_json(&request)?;
         Ok(Self::with_digests(
             saga,
             id.into(),
-            saga.step(0).triggers[0].payload(request),
+            saga.request().payload(request),
             digests,
         ))
     }
 
     /// For a request that no caller can repeat.
-    pub fn of(saga: &'static SagaInfo, id: Name, request: Payload) -> Self {
+    pub fn of(saga: &SagaDefinition, id: Name, request: Payload) -> Self {
         let digests = Digests::of_bytes(&request.body);
         Self::with_digests(saga, id, request, digests)
     }
 
-    fn with_digests(saga: &'static SagaInfo, id: Name, request: Payload, digests: Digests) -> Self {
+    fn with_digests(saga: &SagaDefinition, id: Name, request: Payload, digests: Digests) -> Self {
         Self {
-            saga,
+            saga: saga.clone(),
             id,
             request,
             digest: digests.current,
             digests,
-            deadline: saga.deadline,
+            deadline: saga.deadline(),
             again: false,
             cause: None,
             trace: Trace::default(),
@@ -78,7 +81,8 @@ impl Start {
         self.digests.matches(&self.request, stored_digest)
     }
 
+    /// The key of the saga's record at its owner.
     pub fn key(&self) -> Key {
-        Key::owner(self.saga.kind, &self.id)
+        Key::owner(self.saga.kind(), &self.id)
     }
 }
