@@ -1,7 +1,7 @@
 //! Asks a person before a step that cannot be taken back.
 //!
-//! The service refuses to start, explains why, and prints a resume code. A person agrees by starting
-//! it again with that code in `PAVANE_RESUME`.
+//! The service refuses to start, explains why, and prints a resume code. A person agrees by
+//! starting it again with that code in `PAVANE_RESUME`.
 
 use std::fmt;
 

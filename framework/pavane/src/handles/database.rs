@@ -129,7 +129,7 @@ impl Database {
         };
         let written = records.commit(Some(Row::default()), changes).await?;
         if written.row.is_some() {
-            relay.miss();
+            relay.request_store_read();
         }
         Ok(())
     }

@@ -47,7 +47,7 @@ impl Handover {
     }
 
     /// Wakes the relay and has it read the store, which may have a row that was not handed over.
-    pub fn miss(&self) {
+    pub fn request_store_read(&self) {
         self.waiting.lock().is_incomplete = true;
         self.changed.notify_one();
     }
@@ -122,7 +122,7 @@ mod tests {
     #[test]
     fn nothing_is_taken_once_the_store_has_to_be_read() {
         let handover = handover_of(&[(2, 5)]);
-        handover.miss();
+        handover.request_store_read();
         assert_eq!(take_after_2(handover), None);
     }
 }

@@ -49,7 +49,7 @@ impl Outbox {
         }
         match row {
             Some(row) => self.handover.add(row),
-            None => self.handover.miss(),
+            None => self.handover.request_store_read(),
         }
     }
 }

@@ -456,7 +456,7 @@ async fn clear(shared: &Shared, view: &View, generation: Option<u32>) -> Result<
                 Changes::default(),
             )
             .await?;
-        shared.handover.miss();
+        shared.handover.request_store_read();
         if keys.is_empty() {
             drop(session);
             let forget = |state: &mut ViewState, _, _| {

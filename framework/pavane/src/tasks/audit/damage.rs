@@ -129,7 +129,7 @@ async fn ask(shared: &Shared, request: &Request, now: Timestamp) -> Result<(), E
     shared.database.verification.check(records.epoch)?;
     let written = records.commit(Some(row), Changes::default()).await?;
     drop(session);
-    shared.handover.miss();
+    shared.handover.request_store_read();
     shared
         .durability
         .until_durable(written.row.map(|row| Commit::Wrote(row.log.id)))

@@ -150,7 +150,8 @@ impl Heartbeat {
         }
     }
 
-    /// The stored roster now says that the store has to be compared, so the alarm can be reset.
+    /// The stored roster now says that the store has to be compared, so the rewind detector can
+    /// start afresh.
     fn note_lost_commits(&self) {
         tracing::warn!(
             service = %self.service.name,
@@ -186,7 +187,8 @@ impl Heartbeat {
 
     fn roster_view(&self, renewal: &Renewal, sent_at: Instant) -> RosterView {
         let roster = &renewal.roster;
-        // The lease is counted from before the store was asked, so it ends here no later than there.
+        // The lease is counted from before the store was asked, so this replica never takes it to
+        // last longer than the others do.
         let leads_until = if roster.is_led_by(&self.membership.replica) {
             Some(sent_at + LEASE)
         } else {

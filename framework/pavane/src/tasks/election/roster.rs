@@ -1,4 +1,4 @@
-//! The stored list of a service's replicas, and the rules by which it changes and a leader is chosen.
+//! The stored list of a service's replicas, and the rules by which a leader is chosen from it.
 
 use std::time::Duration;
 

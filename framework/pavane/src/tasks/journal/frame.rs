@@ -68,10 +68,10 @@ pub(super) fn split(writer: &Identity, entry: &Entry, max_payload: usize) -> Vec
     let part_size = max_payload.saturating_sub(OVERHEAD_BYTES).max(1);
 
     let mut frames = Vec::new();
-    let mut count = writer.count;
+
     for start in (0..encoded.len()).step_by(part_size) {
         let end = encoded.len().min(start + part_size);
-        count += 1;
+        let count = writer.count + 1 + frames.len() as u64;
         frames.push(format::to_stored(&Frame {
             layout: LAYOUT,
             store: writer.store,

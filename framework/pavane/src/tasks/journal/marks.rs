@@ -136,7 +136,7 @@ impl SentMarks {
         Ok(())
     }
 
-    /// Raises the alarm if the store lacks one of these rows, which makes the next transaction fail.
+    /// Tells the rewind detector if the store lacks one of these rows. The save then fails.
     ///
     /// Each transaction checks that the newest row seen so far is still there. Where transactions
     /// overlap, rows commit out of order, so that check does not cover the rows with lower ids.

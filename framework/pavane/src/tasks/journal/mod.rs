@@ -12,18 +12,27 @@
 //! The leader's relay takes steps 2 to 4. The *position* says how much of the journal the store is
 //! known to hold, and is part of the store's [`Identity`].
 //!
-//! | After step | If the process crashes | If the store loses the commit |
-//! |---|---|---|
-//! | 1 | The row is unsent, so the next leader relays it. | The commit is gone. None of its events was published, and the event that caused it was not acknowledged, so that comes again. |
-//! | 2 | The row is appended again, and a catch-up skips the repeat. | The journal holds a row that the store lacks. The store catches up, and publishes the row's events. |
-//! | 3 | The events are published again, and dropped as duplicates. | As after step 2. |
-//! | 4 | Nothing is left to do. | The position has gone back with the commit, so this too is as after step 2. |
+//! # After a crash
+//!
+//! - **After step 1** the row is unsent, so the next leader relays it. If the store loses the
+//!   commit as well, nothing else has relied on it: none of its events was published, and the event
+//!   that caused it was not acknowledged, so that comes again.
+//! - **After step 2** the row is appended again, and a catch-up skips the repeat. From here on, a
+//!   store that loses the commit gets it back from the journal, and then publishes its events.
+//! - **After step 3** the events are published again, and dropped as duplicates.
+//! - **After step 4** nothing is left to do. A store that goes back to before the commit has an
+//!   older position too, and so finds that it is behind.
+//!
+//! With the journal switched off, only the ids of rows are appended. A loss is then noticed, but
+//! cannot be made good.
+//!
+//! # Opening the journal
 //!
 //! Each append names the stream sequence that it expects to follow. So the writer learns at once if
 //! the journal has lost something, or if another store has written to it. It then opens the journal
 //! again, as it does at the start of each term and whenever the store may have lost commits:
 //!
-//! 1. `compare` decides whether the store is intact, may be behind, or is a stranger to the journal.
+//! 1. `compare` decides whether the store is intact, may be behind, or is a stranger.
 //! 2. `dry_run` reads what lies past the position, to learn what catching up would take.
 //! 3. `catch_up` applies that, once a person has agreed if anything is at stake. The position is
 //!    saved only afterwards, so a catch-up that is cut short by a crash is simply done again.

@@ -254,7 +254,8 @@ impl Journal {
         };
         self.append(&end).await?;
 
-        // All since the previous snapshot stays, so that a backup from then can catch up row by row.
+        // The previous snapshot and what follows it stay, so that a backup from that time can
+        // catch up row by row.
         let oldest_kept = self.identity.snapshot.unwrap_or(start);
         // The snapshot is recorded first, so that a trim which fails does not have it taken again.
         self.identity.snapshot = Some(start);

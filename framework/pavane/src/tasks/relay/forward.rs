@@ -63,7 +63,7 @@ impl Forwarder {
                     supervisor.note_progress();
                 }
                 checked_at = Instant::now();
-                self.handover.miss();
+                self.handover.request_store_read();
             }
 
             if journal.is_taking_snapshot() {
@@ -105,7 +105,7 @@ impl Forwarder {
         let bytes: usize = rows.iter().map(|row| row.body.len()).sum();
         let may_have_more = rows.len() == BATCH_ROWS || bytes >= READ_BYTES;
         if may_have_more {
-            self.handover.miss();
+            self.handover.request_store_read();
         }
 
         let mut batch = Vec::with_capacity(rows.len());
