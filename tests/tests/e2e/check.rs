@@ -233,13 +233,8 @@ async fn a_manifest_without_contracts_raises_no_false_alarm() {
         .unwrap();
     let mut build = pavane::manifests(&TEAMS.map(|name| waiting::service(name, &system)));
     for name in TEAMS {
-        assert!(
-            build[name]["handlers"][0]
-                .as_object_mut()
-                .unwrap()
-                .remove("contract")
-                .is_some()
-        );
+        let handler = build[name]["handlers"][0].as_object_mut().unwrap();
+        assert!(handler.remove("contract").is_some());
     }
     wait_until("the saga is in the stream", async || {
         check(&system, build.clone(), 0).contains("1 sagas in flight")

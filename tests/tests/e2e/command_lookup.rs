@@ -4,8 +4,9 @@ use std::time::{Duration, SystemTime};
 
 use pavane::Config;
 use pavane::prelude::*;
+use pavane_tests::http;
 use pavane_tests::system::System;
-use pavane_tests::{eventually, http};
+use pavane_tests::wait_until;
 use serde_json::Value;
 
 use crate::support::printed;
@@ -141,9 +142,9 @@ async fn a_saga_that_is_older_than_the_stream_is_found_by_its_id_alone() {
 
     let operator = system.operator().await;
     let settled = SystemTime::now().into();
-    eventually("the events have left the stream", async || {
-        let extent = operator.extent().await.ok()?;
-        (extent.reaches_back_to > settled).then_some(())
+    wait_until("the events have left the stream", async || {
+        let extent = operator.extent().await;
+        extent.is_ok_and(|extent| extent.reaches_back_to > settled)
     })
     .await;
 

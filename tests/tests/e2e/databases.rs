@@ -76,13 +76,9 @@ async fn a_permanent_refusal_stops_the_start_with_its_cause() -> Result<()> {
     let system = System::on_postgres();
     let server = system.postgres();
     let rules = server.folder().join("data/pg_hba.conf");
-    std::fs::write(
-        &rules,
-        format!(
-            "host all guarded all scram-sha-256\n{}",
-            std::fs::read_to_string(&rules)?
-        ),
-    )?;
+    let old_rules = std::fs::read_to_string(&rules)?;
+    let new_rules = format!("host all guarded all scram-sha-256\n{old_rules}");
+    std::fs::write(&rules, new_rules)?;
     system.sql("CREATE USER guarded PASSWORD 'right'; CREATE USER reader; SELECT pg_reload_conf()");
     let read_only =
         "GRANT USAGE ON SCHEMA bank TO reader; GRANT SELECT ON ALL TABLES IN SCHEMA bank TO reader";

@@ -42,20 +42,12 @@ fn python(program: &str) -> Command {
 
 #[test]
 fn the_python_participants_pass_their_linter_and_type_checker() {
-    printed(
-        python("ruff")
-            .args(["check", "--no-cache"])
-            .output()
-            .unwrap(),
-        0,
-    );
-    printed(
-        python("mypy")
-            .args(["--strict", "--cache-dir=/dev/null", "."])
-            .output()
-            .unwrap(),
-        0,
-    );
+    let linted = python("ruff").args(["check", "--no-cache"]).output();
+    printed(linted.unwrap(), 0);
+    let checked = python("mypy")
+        .args(["--strict", "--cache-dir=/dev/null", "."])
+        .output();
+    printed(checked.unwrap(), 0);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -177,15 +169,11 @@ fn a_wrong_gateway_file_names_the_line_and_key() {
     let folder = tempfile::tempdir().unwrap();
     let good = std::fs::read_to_string(source("tests/python/gateway.toml")).unwrap();
     let check = |text: String, code| {
-        std::fs::write(folder.path().join("g.toml"), text).unwrap();
-        printed(
-            program("pavane")
-                .args(["gateway", "--manifest"])
-                .arg(folder.path().join("g.toml"))
-                .output()
-                .unwrap(),
-            code,
-        )
+        let file = folder.path().join("g.toml");
+        std::fs::write(&file, text).unwrap();
+        let mut command = program("pavane");
+        command.args(["gateway", "--manifest"]).arg(file);
+        printed(command.output().unwrap(), code)
     };
     assert_eq!(
         check(format!("\u{feff}{}", good.replace('\n', "\r\n")), 0),
@@ -237,13 +225,10 @@ fn the_asyncapi_parser_accepts_the_shops_document() {
             const message = document.channels().get('orders_placed').messages()[0];
             console.log(JSON.stringify(message.payload().required()));
         })";
-    let required = printed(
-        Command::new("node")
-            .args(["-e", script, &document])
-            .current_dir(folder)
-            .output()
-            .unwrap(),
-        0,
-    );
+    let parsed = Command::new("node")
+        .args(["-e", script, &document])
+        .current_dir(folder)
+        .output();
+    let required = printed(parsed.unwrap(), 0);
     assert_eq!(required.trim(), r#"["customer","country","lines"]"#);
 }

@@ -346,13 +346,8 @@ async fn a_message_from_before_the_payload_limit_was_lowered_is_read() -> Result
         .await
         .read(ReadFrom::Beginning, &["large"])
         .await?;
-    assert_eq!(
-        eventually("it is read", async || reader.next().await.unwrap().pop())
-            .await
-            .body
-            .len(),
-        5 << 20
-    );
+    let message = eventually("it is read", async || reader.next().await.unwrap().pop()).await;
+    assert_eq!(message.body.len(), 5 << 20);
     Ok(())
 }
 

@@ -176,13 +176,8 @@ async fn a_client_that_stalls_in_a_later_head_is_dropped() {
     let socket = server
         .connect(&format!("{HALF_A_HEAD}\r\n{HALF_A_HEAD}"))
         .await;
-    assert_eq!(
-        read_until_closed(socket)
-            .await
-            .matches("HTTP/1.1 200")
-            .count(),
-        1
-    );
+    let answers = read_until_closed(socket).await;
+    assert_eq!(answers.matches("HTTP/1.1 200").count(), 1);
 }
 
 #[tokio::test]
@@ -300,28 +295,13 @@ async fn an_answer_that_is_not_taken_holds_its_room_and_only_reads_are_refused_f
         .await;
     within_a_minute(stalled.read_u8()).await.unwrap();
     assert_busy(client().get(server.url("/huge")), "bytes in flight").await;
-    assert_eq!(
-        client()
-            .post(server.url("/huge"))
-            .send()
-            .await
-            .unwrap()
-            .status(),
-        200
-    );
+    let write = client().post(server.url("/huge")).send().await.unwrap();
+    assert_eq!(write.status(), 200);
 
     drop(stalled);
     let whole = eventually("there is room", async || {
-        client()
-            .get(server.url("/huge"))
-            .send()
-            .await
-            .ok()?
-            .error_for_status()
-            .ok()?
-            .bytes()
-            .await
-            .ok()
+        let response = client().get(server.url("/huge")).send().await.ok()?;
+        response.error_for_status().ok()?.bytes().await.ok()
     });
     assert_eq!(whole.await.len(), 32 * KIB * KIB);
 }
@@ -354,15 +334,8 @@ async fn a_client_that_never_takes_its_answer_is_dropped() {
 async fn a_busy_service_says_why_and_when_to_come_back() {
     let server = Server::start(|_| {}).await;
     assert_busy(client().get(server.url("/busy")), "too many sagas are open").await;
-    assert_eq!(
-        client()
-            .get(server.url("/busy"))
-            .send()
-            .await
-            .unwrap()
-            .headers()["retry-after"],
-        "4"
-    );
+    let response = client().get(server.url("/busy")).send().await.unwrap();
+    assert_eq!(response.headers()["retry-after"], "4");
 }
 
 #[tokio::test(flavor = "multi_thread")]

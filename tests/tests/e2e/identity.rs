@@ -123,13 +123,8 @@ async fn a_process_prints_the_codes_of_all_its_services_at_once() -> Result<()> 
     let refusal = spawn(config.clone()).await.unwrap_err();
     let codes = refusal.resume_code().unwrap().to_uppercase();
     assert_eq!(codes.split(',').count(), 7);
-    assert!(
-        pavane::Failure::from(refusal)
-            .to_string()
-            .to_uppercase()
-            .ends_with(&codes),
-        "`main` prints them all"
-    );
+    let shown = pavane::Failure::from(refusal).to_string().to_uppercase();
+    assert!(shown.ends_with(&codes), "`main` prints them all");
 
     config.resume = Some(codes.replace(',', ", "));
     for service in spawn(config).await? {

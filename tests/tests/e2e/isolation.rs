@@ -70,11 +70,8 @@ async fn work_that_a_commit_refuses_is_parked_whatever_the_error_code() -> Resul
         .await?;
     emit_deposits(&service, (0..100).chain(-3..0).chain(100..200)).await?;
     eventually("three are parked", async || {
-        service
-            .parked(9)
-            .await
-            .ok()
-            .filter(|parked| parked.len() == 3)
+        let parked = service.parked(9).await.ok();
+        parked.filter(|parked| parked.len() == 3)
     })
     .await;
     wait_until("the rest are posted", async || {

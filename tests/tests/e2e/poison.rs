@@ -50,10 +50,8 @@ async fn be_the_patient() -> Result<()> {
     assert_eq!(parked.events[0].name, "poison");
 
     let taken = eventually("the other events are handled", async || {
-        patient
-            .get::<Doses>("all")
-            .await
-            .ok()?
+        let taken = patient.get::<Doses>("all").await.ok()?;
+        taken
             .map(|taken| taken.value.0)
             .filter(|&taken| taken >= HARMLESS_DOSES)
     });

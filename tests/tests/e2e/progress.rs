@@ -6,6 +6,7 @@ use async_nats::jetstream::stream::DiscardPolicy;
 use pavane::prelude::*;
 use pavane_dev::{Proxy, apt_get, cache, once, run};
 use pavane_tests::system::System;
+use pavane_tests::wait_until;
 use pavane_tests::{eventually, http, source};
 use serde_json::json;
 
@@ -64,12 +65,9 @@ async fn a_stall_is_named_by_the_probe_the_gauge_the_doctor_and_the_tracker() ->
     .await;
 
     let cause = "maximum messages exceeded";
-    eventually("the probe names it", async || {
-        system
-            .problems()
-            .await
-            .into_iter()
-            .find(|problem| problem.contains(cause))
+    wait_until("the probe names it", async || {
+        let problems = system.problems().await;
+        problems.iter().any(|problem| problem.contains(cause))
     })
     .await;
     http::until(&services, |services| {

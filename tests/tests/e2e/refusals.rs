@@ -89,12 +89,10 @@ async fn a_denied_event_is_parked_by_name_and_goes_out_on_a_retry() -> Result<()
 
     let parked = service.parked(9).await?;
     assert_eq!(parked.len(), 1);
+    let error = &parked[0].error;
     assert!(
-        parked[0]
-            .error
-            .contains("may not publish to pavane.event.noted"),
-        "{}",
-        parked[0].error
+        error.contains("may not publish to pavane.event.noted"),
+        "{error}"
     );
 
     write_settings(&system, "strict", &denying("publish", "nothing"));

@@ -226,13 +226,10 @@ async fn a_damaged_row_is_reported_and_the_others_are_put_back() -> Result<()> {
     let second_newest =
         "SELECT id FROM pavane_log WHERE length(body) > 1000 ORDER BY id DESC LIMIT 1 OFFSET 1";
     let damage = format!("UPDATE pavane_log SET body = x'ffffffff' WHERE id = ({second_newest})");
-    assert_eq!(
-        sqlx::raw_sql(sqlx::AssertSqlSafe(damage))
-            .execute(&mut store)
-            .await?
-            .rows_affected(),
-        1
-    );
+    let done = sqlx::raw_sql(sqlx::AssertSqlSafe(damage))
+        .execute(&mut store)
+        .await?;
+    assert_eq!(done.rows_affected(), 1);
 
     store.close().await?;
 

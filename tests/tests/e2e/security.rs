@@ -16,22 +16,10 @@ use crate::support::printed;
 /// Starts the shop on this NATS server, and returns the one line with which it gives up.
 fn error_line_of_shop(nats: &str) -> String {
     let folder = tempfile::tempdir().unwrap();
-    let said = printed(
-        program("shop")
-            .args([
-                "--only",
-                "orders",
-                "--http",
-                "127.0.0.1:0",
-                "--nats",
-                nats,
-                "--data",
-            ])
-            .arg(folder.path())
-            .output()
-            .unwrap(),
-        1,
-    );
+    let mut shop = program("shop");
+    shop.args(["--only", "orders", "--http", "127.0.0.1:0", "--nats", nats]);
+    shop.arg("--data").arg(folder.path());
+    let said = printed(shop.output().unwrap(), 1);
     assert_eq!(said.lines().count(), 1, "{said}");
     said
 }
@@ -273,14 +261,8 @@ async fn with_least_privilege_the_shop_works_and_no_service_can_pose_as_another(
 fn a_variable_that_is_set_but_empty_stops_the_start_before_any_store_is_made() {
     let system = System::on_sqlite();
     for name in ["DATABASE_URL", "NATS_CREDS", "PAVANE_TRACKER_TOKEN"] {
-        let said = printed(
-            system
-                .command("payments", 0, 0)
-                .env(name, "")
-                .output()
-                .unwrap(),
-            1,
-        );
+        let output = system.command("payments", 0, 0).env(name, "").output();
+        let said = printed(output.unwrap(), 1);
         assert!(said.contains(&format!("{name} is set but empty")), "{said}");
         assert!(!system.folder().join("payments").exists());
     }

@@ -175,15 +175,9 @@ async fn crossing_transfers_on_two_replicas_each_count_once_while_one_is_blocked
         system.sql("SELECT string_agg(cents::text, ',' ORDER BY account) FROM bank.balances");
     assert_eq!(stored, balances.join(","));
 
-    assert_eq!(
-        banks[0]
-            .list::<Count>(None, 99)
-            .await?
-            .iter()
-            .map(|sent| sent.value.0)
-            .sum::<usize>(),
-        kept.len()
-    );
+    let counts = banks[0].list::<Count>(None, 99).await?;
+    let counted: usize = counts.iter().map(|sent| sent.value.0).sum();
+    assert_eq!(counted, kept.len());
 
     let shared =
         system.sql("SELECT count(*), count(DISTINCT transaction) < count(*) FROM bank.entries");

@@ -104,11 +104,8 @@ async fn a_statement_that_outlasts_its_handler_and_a_slow_refusal_each_use_an_at
     wait_for_entry(&system).await;
 
     let parked = eventually("two are parked", async || {
-        service
-            .parked(9)
-            .await
-            .ok()
-            .filter(|parked| parked.len() == 2)
+        let parked = service.parked(9).await.ok();
+        parked.filter(|parked| parked.len() == 2)
     })
     .await;
     for cause in ["no answer within 100ms", "unbalanced"] {

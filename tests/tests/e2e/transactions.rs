@@ -7,9 +7,9 @@ use futures_util::future::try_join_all;
 use pavane::prelude::*;
 use pavane::sqlx::{self, Executor, PgConnection, PgPool};
 use pavane::{Config, ServiceBuilder};
+use pavane_tests::spawn_with_resume_code;
 use pavane_tests::system::System;
 use pavane_tests::wait_until;
-use pavane_tests::{eventually, spawn_with_resume_code};
 use tokio::sync::Notify;
 
 use crate::bank::{Balance, Deposit, balance, set_balance, stop_and_close};
@@ -174,12 +174,9 @@ async fn a_rebuild_agrees_on_an_entity_that_came_and_went_during_a_slow_turn() -
     slow_grant.has_begun.notified().await;
     set_balance(&service, "credit", Some(1)).await?;
     set_balance(&service, "credit", None).await?;
-    eventually("it is handled", async || {
-        service
-            .vitals()
-            .await
-            .ok()
-            .filter(|vitals| vitals.lag == Some(0))
+    wait_until("it is handled", async || {
+        let vitals = service.vitals().await;
+        vitals.is_ok_and(|vitals| vitals.lag == Some(0))
     })
     .await;
 

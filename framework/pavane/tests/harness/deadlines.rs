@@ -95,14 +95,9 @@ async fn a_pivot_that_has_begun_succeeds_or_parks() -> Result<()> {
         .await;
     test.advance(5 * MINUTE).await;
     assert!(notes.all().is_empty());
-    assert_eq!(
-        till.parked(9)
-            .await?
-            .iter()
-            .map(|work| work.saga.as_deref())
-            .collect::<Vec<_>>(),
-        [Some("rejects")]
-    );
+    let parked = till.parked(9).await?;
+    assert_eq!(parked.len(), 1);
+    assert_eq!(parked[0].saga.as_deref(), Some("rejects"));
 
     // Past the pivot a step is tried for as long as it takes, whatever its `attempts`.
     test.inject(Sale::Ship, Phase::Forward, Fault::Fail(30));

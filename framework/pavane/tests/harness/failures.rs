@@ -51,14 +51,8 @@ async fn a_compensation_that_fails_once_is_done_exactly_once() {
 
     // The count exists only if the step ran. The compensation ran twice, and only its second run
     // was kept.
-    assert_eq!(
-        shop.inventory
-            .get::<Count>("held")
-            .await
-            .unwrap()
-            .map(|held| held.value),
-        Some(Count(0))
-    );
+    let held = shop.inventory.get::<Count>("held").await.unwrap();
+    assert_eq!(held.map(|held| held.value), Some(Count(0)));
     assert_eq!(shop.calls(), ["charge", "release", "release", "cancel"]);
     assert_eq!(notices(&shop.test, "failed").len(), 1);
 }

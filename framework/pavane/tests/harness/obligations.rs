@@ -74,13 +74,9 @@ async fn a_completion_that_no_build_has_is_parked_and_never_announced() {
     shop.start_payments().await;
     shop.test.advance(120 * MINUTE).await;
     let parked = inventory.parked(9).await.unwrap();
-    assert_eq!(
-        parked
-            .iter()
-            .map(|work| (work.saga.as_deref(), work.phase))
-            .collect::<Vec<_>>(),
-        [(Some("o"), Phase::Complete)]
-    );
+    assert_eq!(parked.len(), 1);
+    assert_eq!(parked[0].saga.as_deref(), Some("o"));
+    assert_eq!(parked[0].phase, Phase::Complete);
     assert!(
         parked[0].error.contains("this build has no method"),
         "{}",

@@ -97,14 +97,8 @@ async fn an_id_names_one_saga_until_it_is_started_again_or_forgotten() -> Result
         .settled()
         .await?;
     assert!(verdict.is_committed());
-    assert!(
-        !shop
-            .orders
-            .start::<Checkout>("o", &fine)
-            .again()
-            .await?
-            .is_new()
-    );
+    let repeat = shop.orders.start::<Checkout>("o", &fine).again().await?;
+    assert!(!repeat.is_new());
 
     let cancellation = shop.orders.cancel::<Checkout>("o", "too late").await?;
     assert_eq!(cancellation, Cancellation::TooLate);

@@ -16,14 +16,9 @@ async fn an_abort_is_not_told_before_it_is_journalled_and_the_call_that_waited_i
     assert!(matches!(status, Some(Status::Running)));
 
     system.nats[0].restart()?;
-    assert_eq!(
-        eventually("it answers", async || service
-            .cancel::<Sale>("s", "no")
-            .await
-            .ok())
-        .await,
-        Cancellation::Aborted
-    );
+    let cancel = async || service.cancel::<Sale>("s", "no").await.ok();
+    let cancellation = eventually("it answers", cancel).await;
+    assert_eq!(cancellation, Cancellation::Aborted);
 
     let status = service.status::<Sale>("s").await?;
     assert!(matches!(status, Some(Status::Decided(Verdict::Aborted(_)))));

@@ -101,13 +101,8 @@ async fn is_committed(till: &Service, id: &str) -> bool {
 }
 
 fn signal(name: &str, process: &str) {
-    assert!(
-        Command::new("kill")
-            .args([name, process])
-            .status()
-            .unwrap()
-            .success()
-    );
+    let status = Command::new("kill").args([name, process]).status();
+    assert!(status.unwrap().success());
 }
 
 /// A standby that has nothing of what is committed from now on.

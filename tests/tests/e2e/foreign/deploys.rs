@@ -70,14 +70,8 @@ async fn a_new_subject_replaces_the_old_one() -> Result<()> {
         }
         bank.wait_for_acknowledgements().await;
         assert_holds(&ledger, "booked", expected.iter().copied()).await;
-        assert_eq!(
-            bank.stream
-                .consumer_info(CONSUMER)
-                .await?
-                .config
-                .filter_subjects,
-            [new]
-        );
+        let consumer = bank.stream.consumer_info(CONSUMER).await?;
+        assert_eq!(consumer.config.filter_subjects, [new]);
     }
     Ok(())
 }

@@ -17,13 +17,10 @@ async fn each_cloudevent_with_an_empty_id_is_parked() -> Result<()> {
     assert_holds(&ledger, "booked", [4]).await;
 
     let parked = ledger.parked(9).await?;
-    assert_eq!(
-        parked
-            .iter()
-            .filter(|parked| parked.error.contains("`id` is empty"))
-            .count(),
-        3
-    );
+    let without_id = parked
+        .iter()
+        .filter(|parked| parked.error.contains("`id` is empty"));
+    assert_eq!(without_id.count(), 3);
     Ok(())
 }
 

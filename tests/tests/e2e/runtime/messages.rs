@@ -1,6 +1,7 @@
 //! Messages that are unreadable, refused, expired or foreign, and a server with low limits.
 
 use super::*;
+use crate::support::first_parked_error;
 
 #[tokio::test]
 async fn a_message_that_cannot_be_read_is_parked_with_its_bytes_and_the_rest_flow_on() -> Result<()>
@@ -67,16 +68,8 @@ async fn events_that_expired_unread_are_reported() -> Result<()> {
         .purge()
         .await?;
     let reader = spawn_counter(system.config()).await?;
-    assert!(
-        eventually("it is reported", async || reader
-            .parked(1)
-            .await
-            .ok()?
-            .pop())
-        .await
-        .error
-        .contains("left the stream before")
-    );
+    let notice = first_parked_error(&reader).await;
+    assert!(notice.contains("left the stream before"), "{notice}");
     Ok(reader.stop().await?)
 }
 
@@ -127,15 +120,13 @@ async fn foreign_cloudevents_are_read_in_both_modes_and_plain_messages_published
         .consume(foreign)
         .spawn()
         .await?;
-    assert_eq!(
-        eventually("it is published", async || theirs
+    let last = async || {
+        theirs
             .get_last_raw_message_by_subject("theirs.out")
             .await
-            .ok())
-        .await
-        .payload,
-        "2"
-    );
+            .ok()
+    };
+    assert_eq!(eventually("it is published", last).await.payload, "2");
     assert_eq!(theirs.info().await?.config, before);
     Ok(service.stop().await?)
 }

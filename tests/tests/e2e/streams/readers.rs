@@ -81,11 +81,8 @@ async fn messages_on_subjects_that_the_client_cannot_parse_hold_nothing_up() -> 
         socket.write_all(&[b"HPUB pavane.event.", source, rest].concat())?;
     }
     eventually("both are stored", async || {
-        operator
-            .extent()
-            .await
-            .ok()
-            .filter(|extent| extent.messages == 2)
+        let extent = operator.extent().await.ok();
+        extent.filter(|extent| extent.messages == 2)
     })
     .await;
 
@@ -97,11 +94,8 @@ async fn messages_on_subjects_that_the_client_cannot_parse_hold_nothing_up() -> 
         .await?;
     assert_booked(&reader, &["after"]).await;
     eventually("both are parked", async || {
-        reader
-            .parked(9)
-            .await
-            .ok()
-            .filter(|parked| parked.len() == 2)
+        let parked = reader.parked(9).await.ok();
+        parked.filter(|parked| parked.len() == 2)
     })
     .await;
     Ok(())

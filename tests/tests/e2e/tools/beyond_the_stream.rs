@@ -201,15 +201,8 @@ async fn check_does_not_take_a_silent_owner_for_one_without_old_sagas() {
                     .unwrap();
             }
         });
-        assert_eq!(
-            system
-                .operator()
-                .await
-                .parked("loans", None)
-                .await
-                .unwrap_err(),
-            Unanswered::OldRelease
-        );
+        let answer = system.operator().await.parked("loans", None).await;
+        assert_eq!(answer.unwrap_err(), Unanswered::OldRelease);
         check(&system, exit_code, drop_compensation);
         replica.abort();
         replica.await.unwrap_err();

@@ -74,16 +74,8 @@ async fn assert_refused<T: Sample>(service: &Service, value: T, cause: &str) {
 async fn assert_kept<T: Sample>(service: &Service, value: T) {
     let key = std::any::type_name::<T>().rsplit("::").next().unwrap();
     store(service, key, &value).await.unwrap();
-    assert_eq!(
-        service
-            .get::<Holder<T>>(key)
-            .await
-            .unwrap()
-            .unwrap()
-            .value
-            .inner,
-        value
-    );
+    let stored = service.get::<Holder<T>>(key).await.unwrap().unwrap();
+    assert_eq!(stored.value.inner, value);
 }
 
 async fn start_service() -> (Harness, Service) {
@@ -163,13 +155,8 @@ async fn a_handler_that_computes_infinity_is_parked_and_its_entity_stays_readabl
         service.emit(&Driven { km: 90.0, hours }).await?;
         test.quiet().await;
     }
-    assert_eq!(
-        service
-            .get::<Speed>("car")
-            .await?
-            .map(|speed| speed.value.0),
-        Some(45.0)
-    );
+    let speed = service.get::<Speed>("car").await?;
+    assert_eq!(speed.map(|speed| speed.value.0), Some(45.0));
 
     let parked = service.parked(1).await?;
     assert!(parked[0].error.contains("NaN or infinite"));

@@ -114,15 +114,8 @@ async fn a_field_of_the_same_name_in_another_struct_is_not_secret() -> Result<()
         })
         .await?;
     test.quiet().await;
-    assert_eq!(
-        test.history()
-            .into_iter()
-            .find(|event| event.id == id)
-            .unwrap()
-            .payload
-            .fields,
-        ""
-    );
+    let published = test.history().into_iter().find(|event| event.id == id);
+    assert_eq!(published.unwrap().payload.fields, "");
     Ok(())
 }
 
