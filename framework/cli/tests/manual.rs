@@ -180,9 +180,9 @@ impl Project {
         fs::write(self.path(file), text.replace(old, new)).unwrap();
     }
 
-    /// Writes the tutorial's files, and applies its diffs.
-    fn follow_tutorial(&self) {
-        for Block { label, code } in Page::read(&checkout().join("docs/tutorial.md")).blocks {
+    /// Writes the files that a page shows, and applies its diffs.
+    fn follow(&self, page: &str) {
+        for Block { label, code } in Page::read(&checkout().join(page)).blocks {
             match label.split_once(' ') {
                 Some(("rust", file)) => fs::write(self.path(file), code).unwrap(),
                 Some(("diff", file)) => {
@@ -246,6 +246,7 @@ fn a_new_project_the_tutorial_and_the_readme_do_as_they_say() {
     let project = Project::new();
     check_new_project(&project);
     check_tutorial(&project);
+    check_testing_page(&project);
     check_readme(&project);
 }
 
@@ -259,7 +260,7 @@ fn check_new_project(project: &Project) {
 }
 
 fn check_tutorial(project: &Project) {
-    project.follow_tutorial();
+    project.follow("docs/tutorial.md");
     let printed = succeed(&mut project.cargo(&["test"]));
     assert_eq!(printed.matches("1 passed").count(), 2, "{printed}");
 
@@ -275,6 +276,12 @@ fn check_tutorial(project: &Project) {
     );
     let printed = fail(&mut project.cargo(&["test", "--test", "printer"]));
     assert!(printed.contains("wallet.paid"), "{printed}");
+}
+
+fn check_testing_page(project: &Project) {
+    project.follow("docs/testing.md");
+    let printed = succeed(&mut project.cargo(&["test", "--test", "unit", "--test", "harness"]));
+    assert_eq!(printed.matches("1 passed").count(), 2, "{printed}");
 }
 
 fn check_readme(project: &Project) {
@@ -300,7 +307,8 @@ fn the_template_the_tutorial_and_the_readme_are_formatted_as_rustfmt_would() {
     let project = Project::new();
     project.assert_formatted();
 
-    project.follow_tutorial();
+    project.follow("docs/tutorial.md");
+    project.follow("docs/testing.md");
     project.assert_formatted();
 
     fs::write(project.path("src/main.rs"), readme_blocks().join("\n")).unwrap();

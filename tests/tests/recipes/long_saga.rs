@@ -39,9 +39,9 @@ struct Trials;
 #[pavane::handlers]
 impl Trials {
     #[step(Subscription::Trial, compensate = stop_timer)]
-    fn begin(&self, sign_up: &SignUp, cx: &mut Context) -> Deferred<TrialExpired> {
+    fn begin(&self, cx: &mut Context) -> Deferred<TrialExpired> {
         let timer = TimeIsUp { token: cx.token() };
-        cx.schedule(&sign_up.customer, TRIAL, &timer);
+        cx.schedule(cx.saga_id(), TRIAL, &timer);
         wait()
     }
 
@@ -50,8 +50,8 @@ impl Trials {
         cx.finish(Subscription::Trial, timer.token, Ok(TrialExpired {}));
     }
 
-    fn stop_timer(&self, sign_up: &SignUp, cx: &mut Context) {
-        cx.unschedule::<TimeIsUp>(&sign_up.customer);
+    fn stop_timer(&self, cx: &mut Context) {
+        cx.unschedule::<TimeIsUp>(cx.saga_id());
     }
 }
 
