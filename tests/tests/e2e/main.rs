@@ -32,6 +32,7 @@ mod secrets;
 mod security;
 mod shared_turns;
 mod slow_sql;
+mod store_errors;
 mod streams;
 mod support;
 mod telemetry;

@@ -8,6 +8,8 @@ use parking_lot::Mutex;
 use pavane_protocol::Name;
 use tokio::time::Instant;
 
+use crate::model::throttle::LogThrottle;
+
 /// A part has stalled once it has failed this often, over this long. Less is what a deploy or an election causes.
 const FAILURES: u32 = 3;
 const LASTING: Duration = Duration::from_secs(5);
@@ -28,7 +30,7 @@ struct Failing {
     count: u32,
     cause: String,
     has_stalled: bool,
-    logged: Option<Instant>,
+    log_throttle: LogThrottle,
 }
 
 impl Failing {
@@ -65,7 +67,7 @@ impl Stalls {
             count: 0,
             cause: String::new(),
             has_stalled,
-            logged: None,
+            log_throttle: LogThrottle::default(),
         };
         let failing = parts.entry(part.into()).or_insert(fresh);
         failing.last = now;
@@ -75,8 +77,7 @@ impl Stalls {
             has_stalled || (failing.count >= FAILURES && now - failing.first >= LASTING);
         if !failing.has_stalled {
             tracing::debug!(service = %self.service, "the {part} will try again: {}", failing.cause);
-        } else if failing.logged.is_none_or(|at| at.elapsed() >= LOG_PAUSE) {
-            failing.logged = Some(now);
+        } else if failing.log_throttle.allows(LOG_PAUSE) {
             tracing::warn!(service = %self.service, "the {part} makes no progress: {}", failing.cause);
         }
     }

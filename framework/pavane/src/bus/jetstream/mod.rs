@@ -15,6 +15,8 @@ mod publish;
 mod pull;
 mod stream_info;
 mod streams;
+#[cfg(test)]
+mod tests;
 
 use std::future::ready;
 use std::sync::Arc;
