@@ -106,6 +106,7 @@ pub use handler::failure::Failure;
 pub use handler::outcome::{Child, Deferred, Outcome, Result, Stop, fatal, reject, skip, wait};
 pub use handler::registry::Handlers;
 pub use handler::unit_test::{Inspection, TimerChange};
+pub use handles::health::Health;
 pub use model::error::{Error, ErrorKind, Problem};
 pub use model::http_limits::HttpLimits;
 pub use model::saga::{Abort, Aborted, Committed, Settled, Status, Verdict};
@@ -128,7 +129,6 @@ pub use pavane_macros::view;
 pub use pavane_protocol::{Cancellation, EventId, Finish, MAX_ID_BYTES, Payload, Phase, Version};
 pub use pavane_protocol::{DurationError, parse_duration, parse_time_limit};
 pub use service::describe::{asyncapi, manifests};
-pub use service::health::Health;
 pub use service::{
     Parked, Pending, Pool, SagaHandle, Service, ServiceBuilder, Updated, Versioned, ViewReader,
     shutdown_signal, spawn_all,

@@ -7,16 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
-use pavane_protocol::{Envelope, EventId, Name};
+use pavane_protocol::{Envelope, EventId, Name, Timestamp};
 
 pub(crate) use self::message::IdRule;
 use crate::ErrorKind;
 use crate::bus::{
     Retention, Start, StoredMessage, Stream, StreamState, Subscription, subject_matches,
 };
-use crate::shared::Shared;
-use crate::tasks::consumer::{self, Translate};
-use crate::turn::input::{Input, Manner};
 use crate::{Error, Event};
 use pavane_events::dynamic::EventDefinition;
 
@@ -180,59 +177,31 @@ impl Foreign {
         self.id_rule.clone()
     }
 
-    /// Where reading begins, the first time.
-    pub(crate) fn start(&self, shared: &Shared) -> Start {
-        self.from
-            .start(Start::Time(shared.history.first_seen(&self.name())))
+    /// Where reading begins, for a subscription that the service first had at `first_seen`.
+    pub(crate) fn start(&self, first_seen: Timestamp) -> Start {
+        self.from.start(Start::Time(first_seen))
     }
 
     pub(crate) fn note_position_is_stored(&self) {
         self.is_position_stored.store(true, Ordering::Relaxed);
     }
 
-    pub(crate) fn subscription(&self, shared: &Shared) -> Subscription {
-        self.subscription_from(shared, self.is_position_stored.load(Ordering::Relaxed))
+    pub(crate) fn is_position_stored(&self) -> bool {
+        self.is_position_stored.load(Ordering::Relaxed)
     }
 
-    /// Once the store has a position, a consumer that is made again starts at the end, and the auditor reads what lies
-    /// between. Starting over would bring back messages that are too old to judge.
-    pub(crate) fn subscription_from(
+    /// Its durable consumer, which begins at `start` if it has to be made.
+    pub(crate) fn subscription(
         &self,
-        shared: &Shared,
-        is_position_stored: bool,
+        namespace: &str,
+        service: &str,
+        start: Start,
     ) -> Subscription {
         Subscription {
             stream: Stream::Foreign(self.stream.clone()),
-            name: format!(
-                "{}-{}-{}",
-                shared.service.config.namespace,
-                shared.service.name,
-                self.consumer()
-            ),
+            name: format!("{namespace}-{service}-{}", self.consumer()),
             filters: [self.subject.clone()].into(),
-            start: if is_position_stored {
-                Start::New
-            } else {
-                self.start(shared)
-            },
-        }
-    }
-
-    pub(crate) fn translator(self) -> Translate {
-        Arc::new(move |shared, stored, manner| match self.read(stored) {
-            Ok(event) => event.map(|event| Input::event(event, self.manner(shared, manner))),
-            Err(error) => Some(consumer::unreadable(stored, error)),
-        })
-    }
-
-    /// Until the subscription is as old as the horizon, nothing that it handled can have been forgotten.
-    pub(crate) fn manner(&self, shared: &Shared, otherwise: Manner) -> Manner {
-        let is_young =
-            shared.history.first_seen(&self.name()) > shared.history.watermarks().effective;
-        if is_young && otherwise != Manner::Suspect {
-            Manner::Trusted
-        } else {
-            otherwise
+            start,
         }
     }
 

@@ -2,39 +2,15 @@
 
 use std::time::SystemTime;
 
-use pavane_protocol::{
-    Cause, EmittingEntity, EventId, Name, Phase, RunId, SagaRef, Timestamp, Trace, Version,
-};
+use pavane_protocol::{Cause, EventId, Name, Phase, RunId, Timestamp, Version};
 use serde::{Deserialize, Serialize};
 
 use crate::record::key::{Key, Scope};
+use crate::record::{Origin, RedoCall};
 use crate::{Abort, Failure, Result, Saga};
 
 /// Names one run of a saga to [`Service::finish`](crate::Service::finish). It converts to and from text.
 pub type Token = RunId;
-
-/// What led to a piece of work. The events that the work emits inherit from it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Origin {
-    pub event: Option<EventId>,
-    pub saga: Option<SagaRef>,
-    pub to: Option<Name>,
-    pub emitter: Option<EmittingEntity>,
-    pub trace: Trace,
-}
-
-impl Origin {
-    pub fn of(event: &pavane_protocol::Envelope) -> Self {
-        let (saga, to, emitter) = (event.saga.clone(), event.to.clone(), event.emitter.clone());
-        Self {
-            event: Some(event.id),
-            saga,
-            to,
-            emitter,
-            trace: event.trace.clone(),
-        }
-    }
-}
 
 /// What a handler can learn about the call that it is in. A [`Context`](crate::Context) offers all of it too.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -154,5 +130,35 @@ impl Call {
 
     pub(crate) fn entity_key(&self, entity: &str, key: &str) -> Result<Key> {
         Ok(Key::entity(&self.scope, entity, key)?)
+    }
+}
+
+impl From<Call> for RedoCall {
+    fn from(call: Call) -> Self {
+        Self {
+            handler: call.handler,
+            phase: call.phase,
+            origin: call.origin,
+            attempt: call.attempt,
+            now: call.now,
+            identity: call.identity,
+            scope: call.scope,
+            abort: call.abort,
+        }
+    }
+}
+
+impl From<RedoCall> for Call {
+    fn from(call: RedoCall) -> Self {
+        Self {
+            handler: call.handler,
+            phase: call.phase,
+            origin: call.origin,
+            attempt: call.attempt,
+            now: call.now,
+            identity: call.identity,
+            scope: call.scope,
+            abort: call.abort,
+        }
     }
 }

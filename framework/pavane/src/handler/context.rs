@@ -12,11 +12,11 @@ use pavane_protocol::{Name, Payload, Version, check_id};
 use serde::Serialize;
 
 use super::call::{Call, Token};
-use super::effects::{Effects, Finishing, Timer};
+use super::effects::{Effects, Timer};
 use super::entities::One;
 use super::failure::cut_short;
 use super::plain;
-use super::start::Start;
+use super::requests::{FinishStep, StartSaga};
 use crate::model::error::Error;
 use crate::model::event::{Entity, Event, encode};
 use crate::model::value;
@@ -266,7 +266,7 @@ impl Context {
     /// assert_eq!(request, Some(RequestRefund { cents: 500 }));
     /// ```
     pub fn start<S: Saga>(&self, id: &str, request: &S::Request) {
-        match Start::new::<S>(id, request) {
+        match StartSaga::new::<S>(id, request) {
             Ok(start) => self.effects.lock().starts.push(start),
             Err(error) => self.fail(error),
         }
@@ -304,7 +304,7 @@ impl Context {
     /// assert_eq!(cx.inspect().finished(Loan::Review, token), Some(Ok(Approved)));
     /// ```
     pub fn finish<T: Step>(&self, _step: T, token: Token, result: Result<T::Output, T::Rejection>) {
-        match Finishing::new::<T>(token, &result) {
+        match FinishStep::new::<T>(token, &result) {
             Ok(finishing) => self.effects.lock().finishes.push(finishing),
             Err(error) => self.fail(error),
         }

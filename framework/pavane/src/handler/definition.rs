@@ -94,8 +94,14 @@ impl Policy {
         let doublings = attempts.saturating_sub(1);
         let doubled = self.backoff.saturating_mul(2u32.saturating_pow(doublings));
         let pause = doubled.min(self.max_backoff.max(self.backoff));
-        pause.saturating_add(pause.mul_f64(jitter / 5.0))
+        with_jitter(pause, jitter)
     }
+}
+
+/// Lengthens a pause by up to a fifth, so that work which failed together is not retried together.
+/// `jitter` is from 0 to 1.
+pub(crate) fn with_jitter(pause: Duration, jitter: f64) -> Duration {
+    pause.saturating_add(pause.mul_f64(jitter / 5.0))
 }
 
 impl Default for Policy {

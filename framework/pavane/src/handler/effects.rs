@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use pavane_events::{Saga, Step};
-use pavane_protocol::{EmittingEntity, Name, Payload, RunId};
+
+use pavane_protocol::{EmittingEntity, Name, Payload};
 
 use super::context::Context;
 use super::failure::Failure;
 use super::outcome::Result;
-use super::start::Start;
+use super::requests::{FinishStep, StartSaga};
 use crate::model::error::Error;
-use crate::model::event::encode;
+
 use crate::record::key::Key;
 
 /// Changes one entity, which it finds loaded in the context.
@@ -30,8 +30,8 @@ pub(crate) struct Effects {
     /// Each event, and the key that it is addressed to.
     pub events: Vec<(Option<Name>, Payload)>,
     pub timers: Vec<Timer>,
-    pub starts: Vec<Start>,
-    pub finishes: Vec<Finishing>,
+    pub starts: Vec<StartSaga>,
+    pub finishes: Vec<FinishStep>,
     /// Plain messages for other teams' streams.
     pub messages: Vec<Payload>,
     /// Why the method asks for its saga to be aborted.
@@ -57,40 +57,4 @@ pub(crate) struct Timer {
     pub key: Name,
     /// The delay and the event. `None` cancels the timer.
     pub set: Option<(Duration, Payload)>,
-}
-
-/// The result of a waiting step, given from outside that step.
-#[derive(Clone)]
-pub(crate) struct Finishing {
-    /// The kind of the step's saga.
-    pub kind: Name,
-    pub handler: Name,
-    pub run: RunId,
-    /// Whether `event` is the step's output. If not, it is the step's rejection.
-    pub succeeded: bool,
-    pub event: Payload,
-}
-
-impl Finishing {
-    pub fn new<T: Step>(
-        run: RunId,
-        result: &Result<T::Output, T::Rejection>,
-    ) -> Result<Self, Error> {
-        let event = match result {
-            Ok(output) => encode(output)?,
-            Err(rejection) => encode(rejection)?,
-        };
-        Ok(Self {
-            kind: T::Saga::KIND.into(),
-            handler: T::Saga::definition().handler_name(T::INDEX),
-            run,
-            succeeded: result.is_ok(),
-            event,
-        })
-    }
-
-    /// The key of the step's record.
-    pub fn key(&self) -> Key {
-        Key::step(self.run, &self.handler)
-    }
 }

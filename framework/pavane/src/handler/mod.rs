@@ -21,7 +21,7 @@ pub(crate) mod outcome;
 pub(crate) mod plain;
 pub(crate) mod registered;
 pub(crate) mod registry;
+pub(crate) mod requests;
 pub(crate) mod span;
-pub(crate) mod start;
 pub(crate) mod subscriptions;
 pub(crate) mod unit_test;

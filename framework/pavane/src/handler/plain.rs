@@ -20,12 +20,6 @@ use crate::model::event::{Event, encode};
 
 /// The handler of [`Context::publish`](super::context::Context::publish).
 pub(crate) const PUBLISH: &str = "pavane:publish";
-/// Stands for the handler of a dead letter, which is parked before any handler could be chosen.
-pub(crate) const HELD: &str = "pavane:held";
-/// Stands for the handler of operator commands.
-pub(crate) const ORDER: &str = "pavane:order";
-/// Stands for the handler of a result that no step used.
-pub(crate) const UNUSED: &str = "pavane:unused";
 
 const MAX_SUBJECT_BYTES: usize = 1024;
 

@@ -1,6 +1,6 @@
 //! A service's handlers and views, and the checks that they fit together.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pavane_events::dynamic::SagaDefinition;
@@ -10,6 +10,7 @@ use super::batch_view::BatchView;
 use super::definition::{HandlerDefinition, Serves};
 use super::method::{Method, Mode};
 pub(crate) use super::registered::Handler;
+use crate::bus::Message;
 use crate::model::error::{Error, ErrorKind};
 use crate::record::key::UNJOURNALLED;
 use crate::store::Database;
@@ -71,7 +72,32 @@ pub struct Registry {
     problems: Vec<String>,
 }
 
+impl View {
+    /// Whether it keeps SQL tables of its own.
+    pub fn runs_sql(&self) -> bool {
+        self.stored_name.starts_with(UNJOURNALLED)
+    }
+
+    /// The subjects that it reads. With none, it reads them all.
+    pub fn filters(&self, namespace: &str) -> Vec<String> {
+        let Folds::Handlers { by_event, .. } = &self.folds else {
+            return Vec::new();
+        };
+        let handlers = by_event.values().flatten();
+        let names: BTreeSet<Name> = handlers.flat_map(|handler| handler.filters()).collect();
+        names
+            .iter()
+            .map(|name| Message::subject_of(namespace, name))
+            .collect()
+    }
+}
+
 impl Registry {
+    /// The steps and guests of a kind of saga.
+    pub(crate) fn participants_of(&self, kind: &str) -> &[Arc<Handler>] {
+        self.participants.get(kind).map_or(&[], Vec::as_slice)
+    }
+
     /// Adds a handler.
     ///
     /// If the definition cannot be used, or another handler has its name, the service fails to

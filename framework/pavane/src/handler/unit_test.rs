@@ -8,7 +8,7 @@ use pavane_protocol::{
 };
 use serde_json::Value;
 
-use super::call::{Call, Origin, Token};
+use super::call::{Call, Token};
 use super::context::Context;
 use super::effects::Effects;
 use super::entities::One;
@@ -17,6 +17,7 @@ use super::outcome::Result;
 use super::plain::PlainMessage;
 use crate::model::event::{Entity, Event, decode, encode};
 use crate::model::value::entity::{self, UnknownFields};
+use crate::record::{Origin, ResultKind};
 
 /// These make a call for a unit test, which runs a handler as the ordinary method that it is.
 impl Call {
@@ -245,10 +246,9 @@ impl Inspection {
         let handler = T::Saga::definition().handler_name(T::INDEX);
         let mut finishes = self.effects.finishes.iter();
         let finish = finishes.find(|finish| finish.handler == handler && finish.run == token)?;
-        if finish.succeeded {
-            Some(Ok(read(&finish.event)))
-        } else {
-            Some(Err(read(&finish.event)))
+        match finish.result.kind {
+            ResultKind::Success => Some(Ok(read(&finish.result.event))),
+            ResultKind::Rejection => Some(Err(read(&finish.result.event))),
         }
     }
 

@@ -13,9 +13,8 @@ use super::supervisor::RETRY;
 use super::verification::Verification;
 use crate::record::format::Layout;
 use crate::record::key::Key;
-use crate::record::{self, Row};
+use crate::record::{self, RecordKey, Records, Row};
 use crate::store::{Changes, Record, Store, StoreResult};
-use crate::turn::records::Records;
 
 /// How long a caller's read waits for a store that is being compared with its journal.
 const VERIFICATION_TIMEOUT: Duration = Duration::from_secs(5);
@@ -52,15 +51,15 @@ impl Database {
     }
 
     /// Reads one record without locking it, whether or not the store is verified.
-    pub async fn read<T: Layout>(&self, key: &Key) -> StoreResult<Option<T>> {
+    pub async fn read<T: Layout>(&self, key: &RecordKey<T>) -> StoreResult<Option<T>> {
         let mut session = self.store.session().await?;
-        let found = session.get(std::slice::from_ref(key)).await?;
+        let found = session.get(&[key.untyped()]).await?;
         decode_first(key, &found)
     }
 
     /// Reads one record for a caller, as [`Self::lookup_verified`] does.
-    pub async fn read_verified<T: Layout>(&self, key: &Key) -> StoreResult<Option<T>> {
-        let found = self.lookup_verified(std::slice::from_ref(key)).await?;
+    pub async fn read_verified<T: Layout>(&self, key: &RecordKey<T>) -> StoreResult<Option<T>> {
+        let found = self.lookup_verified(&[key.untyped()]).await?;
         decode_first(key, &found)
     }
 
@@ -70,9 +69,9 @@ impl Database {
         let began = Instant::now();
         loop {
             let changed = self.verification.changed();
-            let (records, epoch) = self.reads.look(keys).await?;
-            let Err(error) = self.verification.check(Some(epoch)) else {
-                return Ok(records);
+            let found = self.reads.lookup(keys).await?;
+            let Err(error) = self.verification.check(Some(found.epoch)) else {
+                return Ok(found.records);
             };
             if began.elapsed() >= VERIFICATION_TIMEOUT || self.killed.is_cancelled() {
                 return Err(error);
@@ -91,7 +90,7 @@ impl Database {
     /// `change` is also given the store's time and epoch.
     pub async fn edit<T: Default + Layout + Send, R: Send>(
         &self,
-        key: &Key,
+        key: &RecordKey<T>,
         change: impl FnOnce(&mut T, Timestamp, Option<i64>) -> R + Send,
     ) -> StoreResult<R> {
         self.edit_unverified(key, |value, now, epoch| {
@@ -105,14 +104,12 @@ impl Database {
     /// written.
     pub async fn edit_unverified<T: Default + Layout + Send, R: Send>(
         &self,
-        key: &Key,
+        key: &RecordKey<T>,
         change: impl FnOnce(&mut T, Timestamp, Option<i64>) -> StoreResult<R> + Send,
     ) -> StoreResult<R> {
         let mut session = self.store.session().await?;
         let mut records = Records::new(session.begin().await?);
-        records.load(vec![key.clone()]).await?;
-
-        let mut value = records.get(key)?.unwrap_or_default();
+        let mut value = records.fetch(key).await?.unwrap_or_default();
         let result = change(&mut value, records.now, records.epoch)?;
         records.put(key, &value, None);
 

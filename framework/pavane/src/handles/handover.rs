@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 use pavane_protocol::Version;
 use tokio::sync::Notify;
 
+use crate::record::Logged;
 use crate::record::Row;
 use crate::store::OutboxRow;
-use crate::turn::records::Logged;
 
 /// Bounds memory while NATS is down or slow.
 const MAX_BYTES: usize = 8 << 20;

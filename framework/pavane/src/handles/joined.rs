@@ -1,76 +1,58 @@
-//! Notices when callers commit the transactions that turns have joined, so that their events go out at once.
-//!
-//! It polls for those turns' rows. `NOTIFY` would make all such commits on a server go one at a time, and `LISTEN` does
-//! not work behind every pooler.
+//! Turns that have run inside callers' transactions, which those callers have yet to commit.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use pavane_protocol::{Timestamp, Version};
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
-use crate::shared::Shared;
-use crate::store::CachedSession;
-
-/// The pause between polls is a share of the newest row's age, within these bounds.
-const LEAST_PAUSE: Duration = Duration::from_millis(1);
-const MOST_PAUSE: Duration = Duration::from_millis(25);
-/// A transaction that takes longer is left to the polls of the relay and the scheduler. So is one that was rolled back.
+/// A transaction that takes longer, or is rolled back, is left to the polls of the relay and the
+/// scheduler.
 const WATCHED_FOR: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub(crate) struct Joined {
-    /// When each row was written, and when the first of its records is due.
-    rows: Mutex<BTreeMap<Version, (Instant, Option<Timestamp>)>>,
+pub(crate) struct JoinedTurns {
+    /// By the id of each turn's outbox row.
+    turns: Mutex<BTreeMap<Version, JoinedTurn>>,
     added: Notify,
 }
 
-impl Joined {
+struct JoinedTurn {
+    written_at: Instant,
+    earliest_due: Option<Timestamp>,
+}
+
+impl JoinedTurns {
     pub fn add(&self, row: Version, earliest_due: Option<Timestamp>) {
-        self.rows.lock().insert(row, (Instant::now(), earliest_due));
+        let turn = JoinedTurn {
+            written_at: Instant::now(),
+            earliest_due,
+        };
+        self.turns.lock().insert(row, turn);
         self.added.notify_one();
     }
 
-    /// Forgets the rows that are too old, and gives the age of the newest one.
-    fn newest_age(&self) -> Option<Duration> {
-        let mut rows = self.rows.lock();
-        rows.retain(|_, (written, _)| written.elapsed() < WATCHED_FOR);
-        rows.values().map(|(written, _)| written.elapsed()).min()
+    pub async fn until_added(&self) {
+        self.added.notified().await;
     }
-}
 
-pub(crate) async fn watch(shared: Arc<Shared>) {
-    let joined = &shared.joined;
-    let mut session = CachedSession::default();
-    loop {
-        let Some(age) = joined.newest_age() else {
-            session.idle(joined.added.notified()).await;
-            continue;
-        };
-        sleep((age / 2).clamp(LEAST_PAUSE, MOST_PAUSE)).await;
-        let ids = Vec::from_iter(joined.rows.lock().keys().copied());
-        let Ok(committed) = async {
-            session
-                .get(&*shared.database.store)
-                .await?
-                .session
-                .existing_rows(&ids)
-                .await
-        }
-        .await
-        else {
-            session.release();
-            continue;
-        };
-        if !committed.is_empty() {
-            let earliest_due = committed
-                .iter()
-                .filter_map(|id| joined.rows.lock().remove(id)?.1)
-                .min();
-            shared.outbox.announce_commit(None, earliest_due).await;
-        }
+    /// Forgets the turns that are too old, and gives the age of the newest.
+    pub fn newest_age(&self) -> Option<Duration> {
+        let mut turns = self.turns.lock();
+        turns.retain(|_, turn| turn.written_at.elapsed() < WATCHED_FOR);
+        turns.values().map(|turn| turn.written_at.elapsed()).min()
+    }
+
+    pub fn rows(&self) -> Vec<Version> {
+        self.turns.lock().keys().copied().collect()
+    }
+
+    /// Removes turns that have been committed, and gives the earliest due time that they wrote.
+    pub fn remove(&self, rows: &[Version]) -> Option<Timestamp> {
+        let mut turns = self.turns.lock();
+        let removed = rows.iter().filter_map(|row| turns.remove(row));
+        removed.filter_map(|turn| turn.earliest_due).min()
     }
 }

@@ -8,7 +8,7 @@ use super::handover::Handover;
 use super::membership::Membership;
 use super::peers::{Note, Peers};
 use super::timers::Timers;
-use crate::turn::records::Logged;
+use crate::record::Logged;
 
 pub(crate) struct Outbox {
     membership: Arc<Membership>,

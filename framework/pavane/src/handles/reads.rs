@@ -1,4 +1,4 @@
-//! Lets any number of callers read the store without using up its connections, which the service's own tasks need.
+//! Lets any number of callers read the store without using up the connections that tasks need.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::{Deref, DerefMut};
@@ -15,20 +15,33 @@ use crate::store::{Record, Session, Store, StoreError, StoreResult};
 /// The most lookups in one statement.
 const BATCH: usize = 256;
 /// A caller's future that is not being polled may hold a permit, so the wait for one has an end.
-const PERMIT_PATIENCE: Duration = Duration::from_secs(2);
-
-/// The records that a lookup found, and the store's epoch then.
-type Found = StoreResult<(Vec<Record>, i64)>;
-type Lookup = (Vec<Key>, oneshot::Sender<Found>);
+const PERMIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Reads {
     store: Arc<dyn Store>,
-    /// The lookups that wait. It is `None` while no task is serving them.
-    waiting: Arc<Mutex<Option<VecDeque<Lookup>>>>,
+    queue: Arc<Mutex<Queue>>,
     sessions: Semaphore,
 }
 
-/// A session that counts against the callers' share.
+#[derive(Default)]
+struct Queue {
+    lookups: VecDeque<Lookup>,
+    /// A [`Reader`] is running, and will take whatever is added.
+    has_reader: bool,
+}
+
+struct Lookup {
+    keys: Vec<Key>,
+    answer: oneshot::Sender<StoreResult<Found>>,
+}
+
+pub(crate) struct Found {
+    pub records: Vec<Record>,
+    /// The store's epoch when they were read.
+    pub epoch: i64,
+}
+
+/// A session that counts against the callers' share of the connections.
 pub(crate) struct ReadSession<'a> {
     session: Box<dyn Session>,
     _permit: Option<SemaphorePermit<'a>>,
@@ -38,17 +51,17 @@ impl Reads {
     pub fn new(store: Arc<dyn Store>) -> Self {
         Self {
             sessions: Semaphore::new(store.lanes() + 1),
-            waiting: Arc::default(),
+            queue: Arc::default(),
             store,
         }
     }
 
     /// For reads other than lookups by key.
     pub async fn session(&self) -> StoreResult<ReadSession<'_>> {
-        let permit = timeout(PERMIT_PATIENCE, self.sessions.acquire())
-            .await
-            .ok()
-            .and_then(Result::ok);
+        let permit = match timeout(PERMIT_TIMEOUT, self.sessions.acquire()).await {
+            Ok(Ok(permit)) => Some(permit),
+            _ => None,
+        };
         Ok(ReadSession {
             session: self.store.session().await?,
             _permit: permit,
@@ -56,88 +69,91 @@ impl Reads {
     }
 
     /// Reads records by key, in one statement with the other lookups that are waiting.
-    pub async fn look(&self, keys: &[Key]) -> Found {
+    pub async fn lookup(&self, keys: &[Key]) -> StoreResult<Found> {
         let (sender, answer) = oneshot::channel();
-        let is_first = {
-            let mut waiting = self.waiting.lock();
-            let is_first = waiting.is_none();
-            waiting
-                .get_or_insert_default()
-                .push_back((keys.into(), sender));
-            is_first
+        let had_reader = {
+            let mut queue = self.queue.lock();
+            queue.lookups.push_back(Lookup {
+                keys: keys.to_vec(),
+                answer: sender,
+            });
+            std::mem::replace(&mut queue.has_reader, true)
         };
         // A task makes the lookups, since no caller can be relied on to keep polling.
-        if is_first {
-            tokio::spawn(
-                Server {
-                    store: self.store.clone(),
-                    waiting: Some(self.waiting.clone()),
-                }
-                .run(),
-            );
+        if !had_reader {
+            let reader = Reader {
+                store: self.store.clone(),
+                queue: self.queue.clone(),
+                has_finished: false,
+            };
+            tokio::spawn(reader.run());
         }
-        answer.await.unwrap_or_else(|_| {
-            Err(StoreError::Unavailable(
+        match answer.await {
+            Ok(found) => found,
+            Err(_) => Err(StoreError::Unavailable(
                 "the runtime is shutting down".into(),
-            ))
-        })
+            )),
+        }
     }
 }
 
 /// Makes lookups until none is left.
-struct Server {
+struct Reader {
     store: Arc<dyn Store>,
-    /// It is let go once it is empty.
-    waiting: Option<Arc<Mutex<Option<VecDeque<Lookup>>>>>,
+    queue: Arc<Mutex<Queue>>,
+    has_finished: bool,
 }
 
-impl Server {
+impl Reader {
     async fn run(mut self) {
         while let Some(batch) = self.next_batch() {
-            let keys = Vec::from_iter(BTreeSet::from_iter(
-                batch.iter().flat_map(|(keys, _)| keys).cloned(),
-            ));
-            let loaded = async { self.store.session().await?.load_unlocked(&keys).await }
-                .await
-                .map(|loaded| {
-                    let by_key = loaded
-                        .records
-                        .into_iter()
-                        .map(|record| (record.key.clone(), record));
-                    (BTreeMap::from_iter(by_key), loaded.epoch)
-                });
-            for (keys, sender) in batch {
-                let found = match &loaded {
-                    Ok((records, epoch)) => Ok((
-                        keys.iter()
-                            .filter_map(|key| records.get(key).cloned())
-                            .collect(),
-                        *epoch,
-                    )),
-                    Err(error) => Err(error.clone()),
-                };
-                let _ = sender.send(found);
+            match self.read(&batch).await {
+                Ok((records, epoch)) => {
+                    for lookup in batch {
+                        let found = lookup.keys.iter().filter_map(|key| records.get(key));
+                        let records = found.cloned().collect();
+                        let _ = lookup.answer.send(Ok(Found { records, epoch }));
+                    }
+                }
+                Err(error) => {
+                    for lookup in batch {
+                        let _ = lookup.answer.send(Err(error.clone()));
+                    }
+                }
             }
         }
     }
 
     fn next_batch(&mut self) -> Option<Vec<Lookup>> {
-        let shared = self.waiting.take()?;
-        let mut waiting = shared.lock();
-        waiting.take_if(|lookups| lookups.is_empty());
-        let lookups = waiting.as_mut()?;
-        let batch = lookups.drain(..lookups.len().min(BATCH)).collect();
-        drop(waiting);
-        self.waiting = Some(shared);
-        Some(batch)
+        let mut queue = self.queue.lock();
+        if queue.lookups.is_empty() {
+            queue.has_reader = false;
+            self.has_finished = true;
+            return None;
+        }
+        let count = queue.lookups.len().min(BATCH);
+        Some(queue.lookups.drain(..count).collect())
+    }
+
+    /// The records that the lookups ask for, and the store's epoch.
+    async fn read(&self, batch: &[Lookup]) -> StoreResult<(BTreeMap<Key, Record>, i64)> {
+        let distinct: BTreeSet<&Key> = batch.iter().flat_map(|lookup| &lookup.keys).collect();
+        let keys: Vec<Key> = distinct.into_iter().cloned().collect();
+        let loaded = self.store.session().await?.load_unlocked(&keys).await?;
+        let by_key = loaded
+            .records
+            .into_iter()
+            .map(|record| (record.key.clone(), record));
+        Ok((by_key.collect(), loaded.epoch))
     }
 }
 
-/// The caller's runtime may end before the service's does. The next lookup then has to start another task.
-impl Drop for Server {
+/// The task runs on a caller's runtime, which may end before the service's does. The lookups that
+/// wait then fail, and the next one starts another task.
+impl Drop for Reader {
     fn drop(&mut self) {
-        if let Some(waiting) = &self.waiting {
-            *waiting.lock() = None;
+        if !self.has_finished {
+            *self.queue.lock() = Queue::default();
         }
     }
 }

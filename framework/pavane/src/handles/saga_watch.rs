@@ -9,8 +9,8 @@ use tokio::time::sleep;
 use super::durability::{Durability, FIRST_POLL};
 use super::watchers::{Announced, Decided};
 use crate::Error;
-use crate::record::SagaRecord;
-use crate::record::key::Key;
+use crate::record::SagaKey;
+
 use crate::store::StoreError;
 
 /// The pause between polls doubles up to this.
@@ -41,12 +41,12 @@ impl Wanted {
 /// An interest in one saga id. It is made before the saga starts, so that no verdict is missed.
 pub(crate) struct SagaWatch {
     durability: Arc<Durability>,
-    key: Key,
+    key: SagaKey,
     announced: Arc<Announced>,
 }
 
 impl SagaWatch {
-    pub fn new(durability: Arc<Durability>, key: Key) -> Self {
+    pub fn new(durability: Arc<Durability>, key: SagaKey) -> Self {
         Self {
             announced: durability.watchers.watch(&key),
             durability,
@@ -83,7 +83,7 @@ impl SagaWatch {
     /// Gives `None` if it is too early, or the store cannot be read at present.
     async fn read_verdict(&self, wanted: Wanted) -> Result<Option<RawVerdict>, Error> {
         let database = &self.durability.database;
-        let record = match database.read_verified::<SagaRecord>(&self.key).await {
+        let record = match database.read_verified(&self.key).await {
             Ok(Some(record)) if record.saga.run == wanted.run => record,
             Ok(_) => {
                 let problem = "the saga was rolled back, forgotten or started again";
@@ -99,7 +99,7 @@ impl SagaWatch {
 
         self.durability.until_all_published().await;
         // A database that has lost commits meanwhile has nothing unsent either, so look again.
-        match database.read_verified::<SagaRecord>(&self.key).await {
+        match database.read_verified(&self.key).await {
             Ok(Some(again)) if Decided::of(&again).as_ref() == Some(&decided) => {
                 Ok(Some(decided.verdict))
             }

@@ -105,7 +105,8 @@ impl Stalls {
             .collect()
     }
 
-    pub fn hear(&self, replica: Name, problem: String) {
+    /// Keeps what another replica has said of its own stalls.
+    pub fn note_peer_stall(&self, replica: Name, problem: String) {
         let mut peers = self.peers.lock();
         peers.retain(|_, (heard, _)| heard.elapsed() < RECOVERED_AFTER);
         peers.insert(replica, (Instant::now(), problem));

@@ -44,8 +44,13 @@ impl Supervisor {
         if let Error::Recovery(_) = error {
             self.lifecycle.fail(error.clone());
         } else {
-            self.lifecycle.stalls.note_failure(&self.name, error);
+            self.note_setback(error);
         }
+    }
+
+    /// Takes note of a failure that the task deals with itself, and that never stops the replica.
+    pub fn note_setback(&self, cause: impl std::fmt::Display) {
+        self.lifecycle.stalls.note_failure(&self.name, cause);
     }
 
     /// Takes note that the task works, whatever has failed before.

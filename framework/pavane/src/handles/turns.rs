@@ -7,8 +7,8 @@ use tokio::sync::{mpsc, oneshot};
 use super::durability::Durability;
 use super::supervisor::RETRY;
 use crate::Error;
-use crate::turn::Commit;
-use crate::turn::input::{Act, Input, Reply};
+use crate::turn::command::{Command, Reply, TypedCommand};
+use crate::turn::{Commit, Input};
 
 /// Whoever hands in an input waits once this many are queued.
 const QUEUE_LENGTH: usize = 8192;
@@ -34,7 +34,8 @@ pub(crate) struct Request {
 
 /// The outcome of an input whose turn was committed.
 pub(crate) struct Applied {
-    pub reply: Reply,
+    /// An error means that a command was refused.
+    pub reply: Result<Reply, Error>,
     pub commit: Commit,
 }
 
@@ -48,7 +49,13 @@ pub(crate) struct Unapplied {
 pub(crate) struct Ticket(oneshot::Receiver<Result<Applied, Box<Unapplied>>>);
 
 impl Ticket {
-    pub async fn applied(self) -> Result<Applied, Error> {
+    /// Waits until the input's turn is committed.
+    pub async fn committed(self) -> Result<(), Error> {
+        self.applied().await?;
+        Ok(())
+    }
+
+    async fn applied(self) -> Result<Applied, Error> {
         match self.0.await {
             Ok(Ok(applied)) => Ok(applied),
             Ok(Err(unapplied)) => Err(unapplied.error),
@@ -72,7 +79,7 @@ impl Turns {
     /// Queues an input, without waiting for its turn.
     pub async fn enqueue(&self, input: Input) -> Ticket {
         let queue = match input {
-            Input::Task(_, Act::Renew { .. }) => &self.renewals,
+            Input::Command(Command::RenewClaim(_)) => &self.renewals,
             _ => &self.inputs,
         };
         let (reply, ticket) = oneshot::channel();
@@ -81,28 +88,31 @@ impl Turns {
         Ticket(ticket)
     }
 
-    /// Applies an input, and gives its reply once it is committed.
-    pub async fn submit(&self, input: Input) -> Result<Reply, Error> {
-        Ok(self.commit(input).await?.0)
+    /// Applies an input that has no reply, and waits until it is committed.
+    pub async fn apply(&self, input: Input) -> Result<(), Error> {
+        self.enqueue(input).await.committed().await
     }
 
-    /// Applies an input, and replies only once no loss of the store can make the reply untrue.
-    pub async fn submit_durably(&self, input: Input) -> Result<Reply, Error> {
-        let (reply, commit) = self.commit(input).await?;
-        self.durability.confirm(commit).await?;
+    /// Applies a command, and gives its reply once it is committed.
+    pub async fn submit<C: TypedCommand>(&self, command: C) -> Result<C::Reply, Error> {
+        let reply = self.submit_untyped(command.into_command()).await?;
+        Ok(C::unwrap_reply(reply))
+    }
+
+    /// As [`Self::submit`], for a command of any type.
+    pub async fn submit_untyped(&self, command: Command) -> Result<Reply, Error> {
+        let needs_durable_reply = command.needs_durable_reply();
+        let ticket = self.enqueue(Input::Command(command)).await;
+        let Applied { reply, commit } = ticket.applied().await?;
+        let reply = reply?;
+        if needs_durable_reply {
+            self.durability.confirm(commit).await?;
+        }
         Ok(reply)
     }
 
-    async fn commit(&self, input: Input) -> Result<(Reply, Commit), Error> {
-        let Applied { reply, commit } = self.enqueue(input).await.applied().await?;
-        match reply {
-            Reply::Refused(error) => Err(error),
-            reply => Ok((reply, commit)),
-        }
-    }
-
     /// Applies all of the inputs, in as few turns as can be.
-    pub async fn submit_all(&self, inputs: Vec<Input>) -> Result<Vec<Commit>, Error> {
+    pub async fn apply_all(&self, inputs: Vec<Input>) -> Result<Vec<Commit>, Error> {
         let mut tickets = Vec::with_capacity(inputs.len());
         for input in inputs {
             tickets.push(self.enqueue(input).await);
@@ -111,9 +121,9 @@ impl Turns {
         results.into_iter().collect()
     }
 
-    /// As [`Self::submit_all`], and then waits until no loss of the store can undo what they did.
-    pub async fn submit_all_durably(&self, inputs: Vec<Input>) -> Result<(), Error> {
-        let commits = self.submit_all(inputs).await?;
+    /// As [`Self::apply_all`], and then waits until no loss of the store can undo what they did.
+    pub async fn apply_all_durably(&self, inputs: Vec<Input>) -> Result<(), Error> {
+        let commits = self.apply_all(inputs).await?;
         self.durability.until_durable(commits).await
     }
 

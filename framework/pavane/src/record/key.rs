@@ -1,74 +1,133 @@
-//! The keys of a store's records. The first byte tells what a record is.
+//! The keys of a store's records. The first byte tells what kind of record a key names.
 
-use pavane_protocol::{EventId, MAX_ID_BYTES, Name, RunId, SagaRef, check_id};
+use std::cmp::Ordering;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Deref;
 
+use pavane_protocol::{MAX_ID_BYTES, Name, check_id};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smallvec::SmallVec;
 
 use crate::Error;
 pub use crate::store::Key;
-use pavane_protocol::handler_name;
 
 /// The view and generation that an entity belongs to, if any.
 pub(crate) type Scope = Option<(Name, u32)>;
 
-/// Starts a key made by [`partner`](crate::partner). No id that people write starts with a control character.
+/// Starts a key made by `partner`. No id that people write starts with a control character.
 const PAIR: char = '\u{1f}';
+/// Two ids, and the prefix that gives the length of the first.
+const MAX_PAIR_BYTES: usize = 2 * MAX_ID_BYTES + 5;
 
-/// Starts the stored name of a view that keeps SQL tables. Its records must stay in step with those tables, so they
-/// come back from a backup or not at all.
+/// Starts the stored name of a view that keeps SQL tables. Its records must stay in step with those
+/// tables, so they come back from a backup or not at all.
 pub(crate) const UNJOURNALLED: char = '~';
 
+/// The first byte of a key. The [parent module](super) says what each kind of record holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub(crate) enum Tag {
-    /// The first answer to a request.
     Answer = b'a',
     Entity = b'e',
-    /// A reaction to an event. Once it is done, the empty record is the inbox mark.
     Inbox = b'i',
-    /// What concerns only this copy of the store. It is not journalled.
+    /// It concerns only this copy of the store, and is not journalled.
     Local = b'l',
     Meta = b'm',
-    /// Marks a saga that has been open for a while.
     Open = b'n',
-    /// A saga, at its owner.
     Owner = b'o',
-    /// Marks parked work.
     Parked = b'p',
-    /// A run whose id now belongs to a later run.
     Retired = b'r',
-    /// A step or guest.
     Step = b's',
     Timer = b't',
-    /// A view's entities and marks.
     View = b'v',
 }
 
+impl Tag {
+    const ALL: [Self; 12] = [
+        Self::Answer,
+        Self::Entity,
+        Self::Inbox,
+        Self::Local,
+        Self::Meta,
+        Self::Open,
+        Self::Owner,
+        Self::Parked,
+        Self::Retired,
+        Self::Step,
+        Self::Timer,
+        Self::View,
+    ];
+}
+
+/// The key of a record that holds a `T`. Each record type has functions that make its keys.
+pub(crate) struct RecordKey<T> {
+    key: Key,
+    record: PhantomData<fn() -> T>,
+}
+
+impl<T> RecordKey<T> {
+    pub(super) fn new(tag: Tag, parts: &[&[u8]]) -> Self {
+        Self::assume(Key::new(tag, parts))
+    }
+
+    /// The key of a single record that is not journalled.
+    pub fn local(name: &str) -> Self {
+        Self::new(Tag::Local, &[name.as_bytes()])
+    }
+
+    /// The key of a single record of the service.
+    pub fn meta(name: &str) -> Self {
+        Self::new(Tag::Meta, &[name.as_bytes()])
+    }
+
+    /// Gives a type to a key that came from the store, whose tag the caller has checked.
+    pub fn assume(key: Key) -> Self {
+        Self {
+            key,
+            record: PhantomData,
+        }
+    }
+
+    /// A copy without the type, for a list of keys of several kinds.
+    pub fn untyped(&self) -> Key {
+        self.key.clone()
+    }
+}
+
 impl Key {
-    /// Names hold no NUL, so one ends them unambiguously.
+    /// Names hold no NUL, so a NUL between two parts ends the first unambiguously.
     pub(crate) fn new(tag: Tag, parts: &[&[u8]]) -> Self {
-        let mut bytes =
-            SmallVec::with_capacity(1 + parts.iter().map(|part| part.len()).sum::<usize>());
+        let length: usize = parts.iter().map(|part| part.len()).sum();
+        let mut bytes = SmallVec::with_capacity(1 + length);
         bytes.push(tag as u8);
-        parts.iter().for_each(|part| bytes.extend_from_slice(part));
+        for part in parts {
+            bytes.extend_from_slice(part);
+        }
         Self(bytes)
+    }
+
+    /// The prefix of all keys with this tag.
+    pub(crate) fn all(tag: Tag) -> Self {
+        Self::new(tag, &[])
     }
 
     pub(crate) fn is(&self, tag: Tag) -> bool {
         self.0.first() == Some(&(tag as u8))
     }
 
-    /// `None` for a kind of record that this release does not know.
-    pub(crate) fn tag(&self) -> Option<Tag> {
-        use Tag::*;
-        let all = [
-            Answer, Entity, Inbox, Local, Meta, Open, Owner, Parked, Retired, Step, Timer, View,
-        ];
-        all.into_iter().find(|&tag| self.is(tag))
+    /// The id of the event or run that follows the tag, in a key that has one.
+    pub(crate) fn uuid(&self) -> Option<uuid::Uuid> {
+        uuid::Uuid::from_slice(self.0.get(1..17)?).ok()
     }
 
-    /// Whether one transaction may create and delete this record while another one takes it for absent. Other kinds of
-    /// record stay for the horizon, or have one writer.
+    /// Gives `None` for a kind of record that this release does not know.
+    pub(crate) fn tag(&self) -> Option<Tag> {
+        Tag::ALL.into_iter().find(|&tag| self.is(tag))
+    }
+
+    /// Whether one transaction may create and delete this record while another takes it for absent.
+    /// Other kinds of record stay for the horizon, or have one writer.
     pub(crate) fn may_come_and_go(&self) -> bool {
         self.is(Tag::Entity) || self.is(Tag::Timer) || self.is(Tag::Local)
     }
@@ -77,13 +136,15 @@ impl Key {
     pub(crate) fn lock_order(&self) -> (u8, &[u8]) {
         let rank = if self.is(Tag::Entity) || self.is(Tag::View) {
             2
+        } else if self.is(Tag::Local) {
+            1
         } else {
-            u8::from(self.is(Tag::Local))
+            0
         };
         (rank, &self.0)
     }
 
-    /// Whether its record's version is the id of the log row that wrote it.
+    /// Whether its record's version is the id of the outbox row that wrote it.
     pub(crate) fn takes_row_id(&self) -> bool {
         self.is(Tag::Owner) || self.is(Tag::Local)
     }
@@ -92,83 +153,89 @@ impl Key {
         !self.is(Tag::Local) && !self.0.starts_with(&[Tag::View as u8, UNJOURNALLED as u8])
     }
 
+    /// The key of the entity of type `entity` that the user calls `key`.
     pub(crate) fn entity(scope: &Scope, entity: &str, key: &str) -> Result<Self, Error> {
-        if !(key.starts_with(PAIR) && key.len() <= 2 * MAX_ID_BYTES + 5) {
-            check_id(key).map_err(|error| {
-                Error::Invalid(format!("the key of a {entity} is wrong: {error}"))
-            })?;
+        let is_pair = key.starts_with(PAIR) && key.len() <= MAX_PAIR_BYTES;
+        if !is_pair && let Err(error) = check_id(key) {
+            let problem = format!("the key of a {entity} is wrong: {error}");
+            return Err(Error::Invalid(problem));
         }
         Ok(Self::entities(scope, entity, key))
     }
 
-    /// The prefix of the entities whose keys start with `prefix`.
+    /// The prefix of the entities of a type whose user keys start with `prefix`.
     pub(crate) fn entities(scope: &Scope, entity: &str, prefix: &str) -> Self {
-        let (entity, prefix) = (entity.as_bytes(), prefix.as_bytes());
         match scope {
-            None => Self::new(Tag::Entity, &[entity, b"\0", prefix]),
+            None => Self::new(Tag::Entity, &[entity.as_bytes(), b"\0", prefix.as_bytes()]),
             Some((view, generation)) => {
-                Self::in_view(view, *generation, &[b"e", entity, b"\0", prefix].concat())
+                let rest = [b"e", entity.as_bytes(), b"\0", prefix.as_bytes()].concat();
+                Self::in_view(view, *generation, &rest)
             }
         }
     }
 
+    /// What stands before the two ids in a key made by `partner`.
     pub(crate) fn pair_prefix(key: &str) -> String {
         format!("{PAIR}{}:", key.len())
     }
 
+    /// A key that belongs to one generation of a view.
     pub(crate) fn in_view(view: &str, generation: u32, rest: &[u8]) -> Self {
-        Self::new(
-            Tag::View,
-            &[view.as_bytes(), b"\0", &generation.to_be_bytes(), rest],
-        )
+        let generation = generation.to_be_bytes();
+        Self::new(Tag::View, &[view.as_bytes(), b"\0", &generation, rest])
     }
+}
 
-    /// Events minted within the same 16 ms share a record of a view's marks.
-    pub(crate) fn view_marks(view: &str, generation: u32, event: EventId) -> Self {
-        Self::in_view(
-            view,
-            generation,
-            &[b"m", &(event.0.as_u128() >> 84).to_be_bytes()[10..]].concat(),
-        )
+// These are written out, because deriving them would require the same traits of `T`.
+
+impl<T> Deref for RecordKey<T> {
+    type Target = Key;
+
+    fn deref(&self) -> &Key {
+        &self.key
     }
+}
 
-    pub(crate) fn view_state(view: &str) -> Self {
-        Self::new(Tag::View, &[view.as_bytes(), b"\x01"])
+impl<T> Clone for RecordKey<T> {
+    fn clone(&self) -> Self {
+        Self::assume(self.key.clone())
     }
+}
 
-    pub(crate) fn owner(kind: &str, id: &str) -> Self {
-        Self::new(Tag::Owner, &[kind.as_bytes(), b"\0", id.as_bytes()])
+impl<T> fmt::Debug for RecordKey<T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.key.fmt(formatter)
     }
+}
 
-    /// Run ids rise with time, so new steps are written side by side.
-    pub(crate) fn step(run: RunId, handler: &str) -> Self {
-        Self::new(Tag::Step, &[run.0.as_bytes(), handler.as_bytes()])
+impl<T> PartialEq for RecordKey<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.key == other.key
     }
+}
 
-    pub(crate) fn first_step(saga: &SagaRef) -> Self {
-        Self::step(
-            saga.run,
-            &handler_name::step(&saga.kind, &saga.plan.step(0).name),
-        )
+impl<T> Eq for RecordKey<T> {}
+
+impl<T> PartialOrd for RecordKey<T> {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
+}
 
-    pub(crate) fn inbox(event: EventId, handler: &str) -> Self {
-        Self::new(Tag::Inbox, &[event.0.as_bytes(), handler.as_bytes()])
+impl<T> Ord for RecordKey<T> {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.key.cmp(&other.key)
     }
+}
 
-    pub(crate) fn timer(event: &str, key: &str) -> Self {
-        Self::new(Tag::Timer, &[event.as_bytes(), b"\0", key.as_bytes()])
+impl<T> Serialize for RecordKey<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.key.serialize(serializer)
     }
+}
 
-    pub(crate) fn of_run(tag: Tag, run: RunId) -> Self {
-        Self::new(tag, &[run.0.as_bytes()])
-    }
-
-    pub(crate) fn local(name: &str) -> Self {
-        Self::new(Tag::Local, &[name.as_bytes()])
-    }
-
-    pub(crate) fn all(tag: Tag) -> Self {
-        Self::new(tag, &[])
+impl<'de, T> Deserialize<'de> for RecordKey<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Key::deserialize(deserializer).map(Self::assume)
     }
 }

@@ -3,98 +3,138 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
+use pavane_protocol::Name;
 use tokio::sync::oneshot;
 
+use super::Replica;
 use crate::handles::relay_health::RelayHealth;
-use crate::shared::Shared;
+use crate::tasks::audit;
 use crate::tasks::journal::{JournalOpener, Recovery};
+use crate::tasks::overtake::Overtaker;
 use crate::tasks::relay::{Announcer, Forwarder, Relay};
-use crate::tasks::{audit, overtake, scheduler, views};
+use crate::tasks::scheduler::Scheduler;
+use crate::tasks::views::ViewKeeper;
 
 /// Runs the leader's tasks for one term. The election drops this future when the lease is lost.
-pub(crate) async fn lead(shared: Arc<Shared>) {
+pub(crate) async fn lead(replica: Arc<Replica>) {
     tracing::debug!(
-        service = %shared.service.name,
-        replica = %shared.membership.replica,
+        service = %replica.service.name,
+        replica = %replica.membership.replica,
         "leading"
     );
     // The relay is what verifies the store, so it cannot wait for that as the other duties do.
     tokio::select! { biased;
-        () = relay(&shared).run() => {}
-        () = run_while_verified(&shared) => {}
+        () = relay(&replica).run() => {}
+        () = run_while_verified(&replica) => {}
     }
 }
 
 /// Stops the duties whenever the store is in doubt, and starts them afresh once it is verified.
-async fn run_while_verified(shared: &Arc<Shared>) {
-    let verification = &shared.database.verification;
+async fn run_while_verified(replica: &Arc<Replica>) {
+    let verification = &replica.database.verification;
     loop {
-        shared.lifecycle.until_started().await;
+        replica.lifecycle.until_started().await;
         verification.until_verified().await;
         tokio::select! { biased;
             () = verification.until_in_doubt() => {}
-            () = run_duties(shared) => return,
+            () = run_duties(replica) => return,
         }
     }
 }
 
-async fn run_duties(shared: &Arc<Shared>) {
+async fn run_duties(replica: &Arc<Replica>) {
     let (audited, first_audit) = oneshot::channel();
     let all_views = async {
         // The auditor may have to rewind the views before they go on.
         let _ = first_audit.await;
-        let registered = shared.service.registry.views.iter();
-        join_all(registered.map(|(name, view)| views::run(shared, name, view))).await
+        let names = replica.service.registry.views.keys();
+        join_all(names.map(|name| view_keeper(replica, name).run())).await
     };
     tokio::join!(
         biased;
-        scheduler::run(shared),
-        audit::run(shared, audited),
+        scheduler(replica).run(),
+        audit::run(replica, audited),
         all_views,
-        overtake::run(shared),
+        overtaker(replica).run(),
     );
 }
 
-fn relay(shared: &Shared) -> Relay {
+fn relay(replica: &Replica) -> Relay {
     let forwarder = Forwarder {
-        database: shared.database.clone(),
-        handover: shared.handover.clone(),
-        marks: shared.sent_marks.clone(),
-        publisher: shared.publisher.clone(),
+        database: replica.database.clone(),
+        handover: replica.handover.clone(),
+        marks: replica.sent_marks.clone(),
+        publisher: replica.publisher.clone(),
         announcer: Announcer {
-            membership: shared.membership.clone(),
-            durability: shared.durability.clone(),
-            peers: shared.peers.clone(),
+            membership: replica.membership.clone(),
+            durability: replica.durability.clone(),
+            peers: replica.peers.clone(),
         },
     };
     Relay {
-        is_passive: shared.service.is_passive,
-        bus: shared.bus.clone(),
-        database: shared.database.clone(),
-        heartbeat: shared.heartbeat.clone(),
-        marks: shared.sent_marks.clone(),
-        opener: journal_opener(shared),
+        is_passive: replica.service.is_passive,
+        bus: replica.bus.clone(),
+        database: replica.database.clone(),
+        heartbeat: replica.heartbeat.clone(),
+        marks: replica.sent_marks.clone(),
+        opener: journal_opener(replica),
         forwarder,
-        supervisor: RelayHealth::new(shared.lifecycle.clone()).relay_supervisor(),
+        supervisor: RelayHealth::new(replica.lifecycle.clone()).relay_supervisor(),
     }
 }
 
-fn journal_opener(shared: &Shared) -> JournalOpener {
+fn journal_opener(replica: &Replica) -> JournalOpener {
     let recovery = Recovery {
-        service: shared.service.clone(),
-        bus: shared.bus.clone(),
-        database: shared.database.clone(),
-        lifecycle: shared.lifecycle.clone(),
-        random: shared.random.clone(),
-        heartbeat: shared.heartbeat.clone(),
-        publisher: shared.publisher.clone(),
+        service: replica.service.clone(),
+        bus: replica.bus.clone(),
+        database: replica.database.clone(),
+        lifecycle: replica.lifecycle.clone(),
+        random: replica.random.clone(),
+        heartbeat: replica.heartbeat.clone(),
+        publisher: replica.publisher.clone(),
     };
     JournalOpener {
-        service: shared.service.clone(),
-        bus: shared.bus.clone(),
-        database: shared.database.clone(),
-        membership: shared.membership.clone(),
-        marks: shared.sent_marks.clone(),
+        service: replica.service.clone(),
+        bus: replica.bus.clone(),
+        database: replica.database.clone(),
+        membership: replica.membership.clone(),
+        marks: replica.sent_marks.clone(),
         recovery,
+    }
+}
+
+fn scheduler(replica: &Replica) -> Scheduler {
+    Scheduler {
+        store: replica.database.store.clone(),
+        turns: replica.turns.clone(),
+        timers: replica.timers.clone(),
+        lifecycle: replica.lifecycle.clone(),
+    }
+}
+
+fn overtaker(replica: &Replica) -> Overtaker {
+    Overtaker {
+        subscription: replica.subscriptions.events(),
+        expired_events: replica.expired_events.clone(),
+        bus: replica.bus.clone(),
+        lifecycle: replica.lifecycle.clone(),
+        membership: replica.membership.clone(),
+        turns: replica.turns.clone(),
+    }
+}
+
+fn view_keeper(replica: &Replica, name: &Name) -> ViewKeeper {
+    ViewKeeper {
+        name: name.clone(),
+        service: replica.service.clone(),
+        bus: replica.bus.clone(),
+        database: replica.database.clone(),
+        history: replica.history.clone(),
+        turns: replica.turns.clone(),
+        factory: replica.factory.clone(),
+        dispatcher: replica.dispatcher.clone(),
+        random: replica.random.clone(),
+        view_advanced: replica.view_advanced.clone(),
+        supervisor: replica.lifecycle.supervisor(format!("view `{name}`")),
     }
 }

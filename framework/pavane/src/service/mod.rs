@@ -3,41 +3,43 @@
 mod builder;
 pub(crate) mod describe;
 mod entities;
-pub(crate) mod health;
 mod life;
-pub(crate) mod parked;
+mod parked;
 mod pending;
 mod pool;
 mod saga_client;
+mod saga_handle;
 mod sagas;
 mod status;
+mod updates;
+mod views;
 
 use std::sync::Arc;
 
-#[cfg(feature = "testing")]
-pub(crate) use builder::Ground;
 pub use builder::{ServiceBuilder, spawn_all};
-pub use entities::{Updated, Versioned, ViewReader};
+pub use entities::Versioned;
 pub use life::shutdown_signal;
 pub use parked::Parked;
 pub use pending::Pending;
 pub use pool::Pool;
 pub use saga_client::{SagaClient, SagaStatus, Started, StepResult};
-pub use sagas::SagaHandle;
+pub use saga_handle::SagaHandle;
+pub use updates::Updated;
+pub use views::ViewReader;
 
-use crate::shared::Shared;
+use crate::replica::Replica;
 
 /// A handle on a running replica of a service. Cloning is cheap, and dropping it stops nothing.
 #[derive(Clone)]
 pub struct Service {
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) replica: Arc<Replica>,
     pool: Option<Pool>,
 }
 
 impl Service {
     /// Its name.
     pub fn name(&self) -> &str {
-        &self.shared.service.name
+        &self.replica.service.name
     }
 
     /// A connection pool on the database of its store, for the user's own tables. A store in memory has none.
@@ -48,15 +50,15 @@ impl Service {
     /// The limits that its settings give to an HTTP server.
     #[cfg(feature = "axum")]
     pub(crate) fn http_limits(&self) -> crate::HttpLimits {
-        self.shared.service.config.http
+        self.replica.service.config.http
     }
 }
 
 impl std::fmt::Debug for Service {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Service")
-            .field("name", &self.shared.service.name)
-            .field("replica", &self.shared.membership.replica)
+            .field("name", &self.replica.service.name)
+            .field("replica", &self.replica.membership.replica)
             .finish()
     }
 }

@@ -1,53 +1,58 @@
-//! A change that has been described and not yet made.
+//! A change that has been described, and is made when it is awaited.
 
 use futures_util::future::BoxFuture;
 
 use super::Service;
-use crate::ErrorKind;
-use crate::handler::call::Origin;
-use crate::record::Redo;
-use crate::record::key::Key;
-use crate::store::StoreError;
-use crate::turn::Turn;
-use crate::turn::input::{Act, Input, Reply};
-use crate::{Call, Error, Sql};
+use crate::replica::Replica;
+use crate::store::{StoreError, StoreResult};
+use crate::turn::command::{Command, Reply, TypedCommand};
+use crate::turn::{AfterCommit, Input, TransactionKind, TurnOptions};
+use crate::{Error, ErrorKind, Sql};
 
-/// A conflict inside a caller's transaction is tried again this often, before the caller has to start over.
-const TRIES_WITHIN: usize = 5;
+/// How often a change inside a caller's transaction is tried, before a conflict is the caller's.
+const ATTEMPTS_WITHIN: usize = 5;
 
-type Finish<T> = Box<dyn FnOnce(Reply) -> Result<T, Error> + Send>;
+type Convert<T> = Box<dyn FnOnce(Reply) -> Result<T, Error> + Send>;
 
-/// A change to a service's store. Awaiting it commits it, with a sync.
+/// A change to a service's store. Awaiting it commits it, and syncs it to disk.
+///
+/// # Errors
+///
+/// Each method that returns one lists its own errors. Any of them can also fail with
+/// [`Error::Store`] while the database is down, and with [`Error::Stopped`]. Those
+/// [may pass](Error::is_transient).
 #[must_use = "nothing happens until it is awaited"]
 pub struct Pending<'a, T> {
     service: &'a Service,
-    pub(super) task: Result<(Key, Act), Error>,
+    /// An error in the arguments is kept until the change is awaited.
+    pub(super) command: Result<Command, Error>,
     transaction: Option<Sql<'a>>,
-    finish: Finish<T>,
+    convert: Convert<T>,
 }
 
 impl<'a, T> Pending<'a, T> {
-    pub(super) fn new(
+    /// `convert` makes the caller's result from the command's reply.
+    pub(super) fn new<C: TypedCommand>(
         service: &'a Service,
-        task: Result<(Key, Act), Error>,
-        finish: impl FnOnce(Reply) -> Result<T, Error> + Send + 'static,
+        command: Result<C, Error>,
+        convert: impl FnOnce(C::Reply) -> Result<T, Error> + Send + 'static,
     ) -> Self {
         Self {
             service,
-            task,
+            command: command.map(C::into_command),
             transaction: None,
-            finish: Box::new(finish),
+            convert: Box::new(move |reply| convert(C::unwrap_reply(reply))),
         }
     }
 
-    /// Makes the change inside the caller's own `sqlx` transaction, on the database of the service's store.
+    /// Makes the change inside your own `sqlx` transaction, which must be on the database of the
+    /// service's store.
     ///
-    /// If that is rolled back, nothing is published. Commit it before waiting for a verdict.
-    pub fn within(self, transaction: impl Into<Sql<'a>>) -> Self {
-        Self {
-            transaction: Some(transaction.into()),
-            ..self
-        }
+    /// If you roll the transaction back, nothing is changed or published. Commit it before you wait
+    /// for a verdict.
+    pub fn within(mut self, transaction: impl Into<Sql<'a>>) -> Self {
+        self.transaction = Some(transaction.into());
+        self
     }
 }
 
@@ -58,80 +63,73 @@ impl<'a, T: 'a> IntoFuture for Pending<'a, T> {
     fn into_future(self) -> Self::IntoFuture {
         let Self {
             service,
-            task,
+            command,
             transaction,
-            finish,
+            convert,
         } = self;
         Box::pin(async move {
-            let is_final = matches!(task, Ok((_, Act::Cancel(_) | Act::Finish(_))));
-            let (key, act) = task?;
-            service
-                .shared
-                .admission
-                .check(&service.shared.service.config, &act)?;
-            let input = Input::Task(key, act);
-            if service.shared.service.is_passive {
-                return Err(Error::new(
-                    ErrorKind::WrongService,
-                    "a passive service changes nothing but its views",
-                ));
-            }
-            finish(match transaction {
-                Some(sql) => Box::pin(within(service, sql, &input)).await?,
-                None if is_final => service.shared.turns.submit_durably(input).await?,
-                None => service.shared.turns.submit(input).await?,
-            })
+            let reply = submit(&service.replica, command?, transaction).await?;
+            convert(reply)
         })
     }
 }
 
-pub(super) fn unexpected(reply: Reply) -> Error {
-    Error::new(
-        ErrorKind::TypeMismatch,
-        format!("a turn gave the wrong kind of answer: {reply:?}"),
-    )
+async fn submit(
+    replica: &Replica,
+    command: Command,
+    transaction: Option<Sql<'_>>,
+) -> Result<Reply, Error> {
+    replica.admission.check(&replica.service.config, &command)?;
+    if replica.service.is_passive {
+        return Err(Error::new(
+            ErrorKind::WrongService,
+            "a passive service changes nothing but its views",
+        ));
+    }
+    match transaction {
+        // The future is large, and most calls do not need it.
+        Some(transaction) => Box::pin(apply_within(replica, transaction, command)).await,
+        None => replica.turns.submit_untyped(command).await,
+    }
 }
 
-async fn within(service: &Service, mut sql: Sql<'_>, input: &Input) -> Result<Reply, Error> {
-    let shared = &service.shared;
-    let mut tries = 0;
-    loop {
-        tries += 1;
-        let attempt = async {
-            let mut turn = Turn::new(shared, shared.database.store.join(sql.reborrow()).await?);
-            turn.set_joined();
-            turn.apply(&[input]).await?;
-            // The rest of the transaction is in no journal, so a recovery must say that it is lost.
-            let origin = Origin {
-                saga: turn.first_saga(),
-                ..Origin::default()
-            };
-            turn.redo.push(Redo {
-                call: Call::direct(
-                    origin,
-                    turn.now(),
-                    pavane_protocol::EventId(uuid::Uuid::nil()),
-                ),
-                replay: None,
-            });
-            let (tx, after_commit) = turn.write().await?;
-            tx.commit().await.map(|()| after_commit)
-        };
-        match attempt.await {
-            Err(StoreError::Conflict(_)) if tries < TRIES_WITHIN => {}
+/// Runs a turn inside the caller's transaction, under a savepoint.
+async fn apply_within(
+    replica: &Replica,
+    mut transaction: Sql<'_>,
+    command: Command,
+) -> Result<Reply, Error> {
+    let input = Input::Command(command);
+    let mut attempts = 1;
+    let mut after_commit = loop {
+        match run_turn(replica, transaction.reborrow(), &input).await {
+            Ok(after_commit) => break after_commit,
+            Err(StoreError::Conflict(_)) if attempts < ATTEMPTS_WITHIN => attempts += 1,
             Err(error) => return Err(error.into()),
-            Ok(mut after_commit) => {
-                if let Some(row) = &after_commit.written.row {
-                    shared
-                        .joined
-                        .add(row.log.id, after_commit.written.earliest_due);
-                }
-                shared.metrics.record(after_commit.measures);
-                return match after_commit.replies.pop().unwrap_or_default() {
-                    Reply::Refused(error) => Err(error),
-                    reply => Ok(reply),
-                };
-            }
         }
+    };
+
+    // The caller has yet to commit, so nothing is dispatched. A task looks out for that commit.
+    if let Some(row) = after_commit.written.row_id() {
+        replica.joined.add(row, after_commit.written.earliest_due);
     }
+    replica.metrics.record(after_commit.measures);
+    after_commit.replies.remove(0)
+}
+
+async fn run_turn(
+    replica: &Replica,
+    transaction: Sql<'_>,
+    input: &Input,
+) -> StoreResult<AfterCommit> {
+    let tx = replica.database.store.join(transaction).await?;
+    let options = TurnOptions {
+        kind: TransactionKind::Callers,
+        ..TurnOptions::default()
+    };
+    let mut turn = replica.factory.begin(tx, options);
+    turn.apply(&[input]).await?;
+    let (tx, after_commit) = turn.write().await?;
+    tx.commit().await?;
+    Ok(after_commit)
 }

@@ -49,30 +49,28 @@ impl Pool {
         Self::of_size(service, config, CONNECTIONS_FOR_USERS)
     }
 
-    /// The pool that a service makes for itself, and the one that it lends. On PostgreSQL they are apart, or a few slow
-    /// queries of the user's would keep claims and the lease from being renewed.
-    pub(super) fn own(
+    /// The pool that a service makes for its store, if it is given none.
+    pub(super) fn for_store(
         service: &str,
         config: &Config,
         registry: &Registry,
-    ) -> Result<(Self, Self), Error> {
-        let sql_views = registry
-            .views
-            .values()
-            .filter(|view| view.runs_sql())
-            .count();
-        let size = if registry.runs_sql() || sql_views > 1 {
+    ) -> Result<Self, Error> {
+        let sql_views = registry.views.values().filter(|view| view.runs_sql());
+        let size = if registry.runs_sql() || sql_views.count() > 1 {
             CONNECTIONS_WITH_SQL
         } else {
             CONNECTIONS
         };
-        let own = Self::of_size(service, config, size)?;
-        let lent = if matches!(own, Self::Sqlite(_)) {
-            own.clone()
-        } else {
-            Self::for_service(service, config)?
-        };
-        Ok((own, lent))
+        Self::of_size(service, config, size)
+    }
+
+    /// The pool that a service whose store has this one lends to the user's code. On PostgreSQL it is
+    /// another, or a few slow queries would keep claims and the lease from being renewed.
+    pub(super) fn for_users_beside(&self, service: &str, config: &Config) -> Result<Self, Error> {
+        if matches!(self, Self::Sqlite(_)) {
+            return Ok(self.clone());
+        }
+        Self::for_service(service, config)
     }
 
     #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]

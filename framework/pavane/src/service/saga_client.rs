@@ -8,13 +8,11 @@ use pavane_protocol::{
 };
 
 use super::{Service, status};
-use crate::handler::effects::Finishing;
-use crate::handler::start::Start;
-use crate::handles::saga_watch::{Milestone, SagaWatch, Wanted};
+use crate::handles::saga_watch::{Milestone, Wanted};
 use crate::model::error::{Error, ErrorKind};
-use crate::record::Work;
-use crate::record::key::Key;
-use crate::turn::input::{Act, Input, Reply};
+use crate::record::{self, ResultKind, SagaKey, Work};
+
+use crate::turn::command::{FinishStep, JoinAsGuest, StartSaga};
 
 /// Does for one [`SagaDefinition`] what [`Service`] does for a saga that `saga!` declared.
 ///
@@ -66,18 +64,14 @@ impl<'a> SagaClient<'a> {
     /// Two requests are the same if they differ only in spacing, in the order of keys, or in how
     /// they spell a number or a string.
     pub async fn start(&self, id: &str, request: Json, wait: Duration) -> Result<Started, Error> {
-        let start = Start::untyped(self.saga, id, request)?;
+        let start = StartSaga::untyped(self.saga, id, request)?;
         let kind = self.saga.kind();
-        let handle = self.service.start_as::<()>(kind, id, Ok(start)).await?;
+        let handle = self.service.start_saga::<()>(kind, id, Ok(start)).await?;
 
-        let settled = handle.watch.until(Wanted {
-            run: handle.run,
-            milestone: Milestone::Settled,
-            is_new: handle.is_new,
-        });
+        let settled = handle.until(Milestone::Settled);
         let status = match tokio::time::timeout(wait, settled).await {
             Ok(Ok(verdict)) => SagaStatus {
-                run: handle.run,
+                run: handle.started.run,
                 verdict: Some(verdict),
                 is_settled: true,
             },
@@ -85,7 +79,7 @@ impl<'a> SagaClient<'a> {
         };
         Ok(Started {
             status,
-            is_new: handle.is_new,
+            is_new: handle.started.is_new,
         })
     }
 
@@ -94,9 +88,9 @@ impl<'a> SagaClient<'a> {
     /// It fails with [`Error::NotFound`] if the saga never started or is forgotten, and otherwise
     /// as [`Service::status`] does.
     pub async fn status(&self, id: &str, wait: Duration) -> Result<SagaStatus, Error> {
-        let key = self.service.owner_key(self.saga, id)?;
+        let key = self.service.saga_key(self.saga, id)?;
         // The watch begins before the first read, so that no change falls between the two.
-        let watch = SagaWatch::new(self.service.shared.durability.clone(), key.clone());
+        let watch = self.service.watch(key.clone());
         let status = self.read_status(&key, id).await?;
         if wait.is_zero() || status.is_settled {
             return Ok(status);
@@ -112,20 +106,20 @@ impl<'a> SagaClient<'a> {
         self.read_status(&key, id).await
     }
 
-    async fn read_status(&self, key: &Key, id: &str) -> Result<SagaStatus, Error> {
-        let Some(progress) = status::progress(&self.service.shared, key).await? else {
+    async fn read_status(&self, key: &SagaKey, id: &str) -> Result<SagaStatus, Error> {
+        let Some(progress) = self.service.progress(key).await? else {
             return Err(self.not_found(id));
         };
         Ok(SagaStatus {
             run: progress.saga.run,
-            verdict: progress.decision,
+            verdict: progress.verdict,
             is_settled: progress.is_settled,
         })
     }
 
     /// Asks for a saga to be aborted. It answers and fails as [`Service::cancel`] does.
     pub async fn cancel(&self, id: &str, why: &str) -> Result<Cancellation, Error> {
-        self.service.cancel_as(self.saga, id, why).await
+        self.service.cancel_saga(self.saga, id, why).await
     }
 
     /// Gives the waiting step at this position of the plan its result.
@@ -147,10 +141,11 @@ impl<'a> SagaClient<'a> {
         };
         let handler = self.saga.handler_name(index);
 
-        let succeeded = matches!(result, StepResult::Succeeded(_));
-        let (definition, body) = match (result, &step.rejection) {
-            (StepResult::Succeeded(body), _) => (&step.output, body),
-            (StepResult::Rejected(body), Some(rejection)) => (rejection, body),
+        let (result_kind, definition, body) = match (result, &step.rejection) {
+            (StepResult::Succeeded(body), _) => (ResultKind::Success, &step.output, body),
+            (StepResult::Rejected(body), Some(rejection)) => {
+                (ResultKind::Rejection, rejection, body)
+            }
             (StepResult::Rejected(_), None) => {
                 return Err(Error::Invalid(format!("{handler} has no rejection")));
             }
@@ -167,14 +162,16 @@ impl<'a> SagaClient<'a> {
             }
         }
 
-        let finishing = Finishing {
+        let finish = FinishStep {
             kind: kind.into(),
             handler,
             run,
-            succeeded,
-            event,
+            result: record::StepResult {
+                kind: result_kind,
+                event,
+            },
         };
-        self.service.finish_as(Ok(finishing)).await
+        self.service.finish_step(Ok(finish)).await
     }
 
     /// Records that a guest has done its part outside, unless the saga is known to be aborted. The
@@ -191,9 +188,9 @@ impl<'a> SagaClient<'a> {
         run: Option<RunId>,
         event: Payload,
     ) -> Result<Finish, Error> {
-        let shared = &self.service.shared;
+        let replica = &self.service.replica;
         let handler = handler_name::guest(self.saga.kind(), guest);
-        if !shared.service.registry.handlers.contains_key(&handler) {
+        if !replica.service.registry.handlers.contains_key(&handler) {
             let message = format!("this service has no guest `{handler}`");
             return Err(Error::new(ErrorKind::WrongService, message));
         }
@@ -202,20 +199,22 @@ impl<'a> SagaClient<'a> {
             _ => return Err(self.not_found(id)),
         };
 
-        let key = Key::step(saga.run, &handler);
-        let join = Input::Task(key, Act::Join(handler, saga, event));
-        match shared.turns.submit_durably(join).await? {
-            Reply::Finished(answer) => Ok(answer),
-            reply => Err(super::pending::unexpected(reply)),
-        }
+        replica
+            .turns
+            .submit(JoinAsGuest {
+                handler,
+                saga,
+                event,
+            })
+            .await
     }
 
     /// Finds the given run of a saga, or else its present run if this service owns it.
     async fn find(&self, id: &str, run: Option<RunId>) -> Result<Option<SagaRef>, Error> {
-        let shared = &self.service.shared;
-        if shared.service.check_owns(self.saga).is_ok() {
-            let key = self.service.owner_key(self.saga, id)?;
-            if let Some(saga) = status::saga(shared, &key).await?
+        let replica = &self.service.replica;
+        if replica.service.check_owns(self.saga).is_ok() {
+            let key = self.service.saga_key(self.saga, id)?;
+            if let Some(saga) = status::find(&replica.database, &key).await?
                 && run.is_none_or(|run| run == saga.run)
             {
                 return Ok(Some(saga));
@@ -225,8 +224,7 @@ impl<'a> SagaClient<'a> {
         let Some(run) = run else {
             return Ok(None);
         };
-        let participants = shared.service.registry.participants.get(self.saga.kind());
-        for handler in participants.into_iter().flatten() {
+        for handler in replica.service.registry.participants_of(self.saga.kind()) {
             if let Some(work) = self.read_work(run, &handler.name).await?
                 && work.origin.saga.is_some()
             {
@@ -237,8 +235,8 @@ impl<'a> SagaClient<'a> {
     }
 
     async fn read_work(&self, run: RunId, handler: &str) -> Result<Option<Work>, Error> {
-        let key = Key::step(run, handler);
-        Ok(self.service.shared.database.read(&key).await?)
+        let key = Work::step_key(run, handler);
+        Ok(self.service.replica.database.read(&key).await?)
     }
 
     fn not_found(&self, id: &str) -> Error {

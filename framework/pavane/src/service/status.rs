@@ -1,4 +1,4 @@
-//! Where a saga stands, as far as its journal says. No loss of the store can take that back.
+//! Reads where a saga stands, as far as the journal says. No loss of the store can take that back.
 
 use std::time::Duration;
 
@@ -6,75 +6,86 @@ use pavane_protocol::{RawVerdict, SagaRef, Version};
 use tokio::time::timeout;
 
 use crate::Error;
-use crate::record::key::Key;
-use crate::record::{self, SagaRecord};
-use crate::shared::Shared;
+use crate::bus::Bus;
+use crate::handles::database::Database;
+use crate::handles::durability::Durability;
+use crate::record::{self, SagaKey, SagaRecord};
 
-/// A commit normally reaches the journal in milliseconds, and a caller would rather wait for that than be behind.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// A commit normally reaches the journal in milliseconds, and a caller would rather wait for that than
+/// get an outdated answer.
+const JOURNAL_WAIT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Progress {
     pub saga: SagaRef,
-    pub decision: Option<RawVerdict>,
+    pub verdict: Option<RawVerdict>,
     pub is_settled: bool,
 }
 
-/// A saga's record and its version. One that holds only a cancel is no saga.
-async fn read(shared: &Shared, key: &Key) -> Result<Option<(SagaRecord, Version)>, Error> {
-    let Some(found) = shared
-        .database
-        .lookup_verified(std::slice::from_ref(key))
-        .await?
-        .pop()
-    else {
-        return Ok(None);
-    };
-    let record: SagaRecord = record::decode(key, &found.value)?;
-    Ok(record.request.is_some().then_some((record, found.version)))
+pub(super) async fn find(database: &Database, key: &SagaKey) -> Result<Option<SagaRef>, Error> {
+    let found = read(database, key).await?;
+    Ok(found.map(|(record, _)| record.saga))
 }
 
-pub(super) async fn saga(shared: &Shared, key: &Key) -> Result<Option<SagaRef>, Error> {
-    Ok(read(shared, key).await?.map(|(record, _)| record.saga))
-}
-
-pub(super) async fn progress(shared: &Shared, key: &Key) -> Result<Option<Progress>, Error> {
+pub(super) async fn progress(
+    database: &Database,
+    durability: &Durability,
+    bus: &dyn Bus,
+    key: &SagaKey,
+) -> Result<Option<Progress>, Error> {
     loop {
-        let comparisons = shared.database.verification.generation();
-        let Some((record, version)) = read(shared, key).await? else {
+        let generation = database.verification.generation();
+        let Some((record, last_row)) = read(database, key).await? else {
             return Ok(None);
         };
-        let decision = record.owner.verdict().cloned();
         let mut progress = Progress {
-            saga: record.saga,
-            decision,
+            verdict: record.owner.verdict().cloned(),
             is_settled: record.owner.is_settled(),
+            saga: record.saga,
         };
-        if progress.decision.is_none() || shared.durability.watchers.is_journalled(version) {
+        if progress.verdict.is_none() || durability.watchers.is_journalled(last_row) {
             return Ok(Some(progress));
         }
-        let is_whole = shared.durability.is_journalled(version).await?
-            || (shared.bus.is_connected()
-                && timeout(
-                    PATIENCE,
-                    shared.durability.watchers.until_journalled(version),
-                )
-                .await
-                .is_ok())
-            || shared.durability.is_journalled(version).await?;
-        if !is_whole {
+
+        // Leave out whatever the journal does not have yet.
+        if !is_journalled_soon(durability, bus, last_row).await? {
             progress.is_settled = false;
-            if !shared
-                .durability
-                .is_journalled(record.decided_in.unwrap_or(version))
-                .await?
-            {
-                progress.decision = None;
+            let verdict_row = record.verdict_row.unwrap_or(last_row);
+            if !durability.is_journalled(verdict_row).await? {
+                progress.verdict = None;
             }
         }
-        // A database that went back meanwhile has nothing unsent either.
-        shared.database.confirm_verified().await?;
-        if shared.database.verification.generation() == comparisons {
+        // A database that has lost commits meanwhile has nothing unsent either. Then start over.
+        database.confirm_verified().await?;
+        if database.verification.generation() == generation {
             return Ok(Some(progress));
         }
     }
+}
+
+async fn is_journalled_soon(
+    durability: &Durability,
+    bus: &dyn Bus,
+    row: Version,
+) -> Result<bool, Error> {
+    if durability.is_journalled(row).await? {
+        return Ok(true);
+    }
+    let announced = durability.watchers.until_journalled(row);
+    if bus.is_connected() && timeout(JOURNAL_WAIT, announced).await.is_ok() {
+        return Ok(true);
+    }
+    durability.is_journalled(row).await
+}
+
+/// A saga's record, and the outbox row that last wrote it. A record that only a cancel has made is no
+/// saga.
+async fn read(database: &Database, key: &SagaKey) -> Result<Option<(SagaRecord, Version)>, Error> {
+    let Some(found) = database.lookup_verified(&[key.untyped()]).await?.pop() else {
+        return Ok(None);
+    };
+    let record: SagaRecord = record::decode(key, &found.value)?;
+    if record.request.is_none() {
+        return Ok(None);
+    }
+    Ok(Some((record, found.version)))
 }

@@ -13,13 +13,14 @@ use tokio::sync::Mutex;
 
 use crate::bus::{Bus, Message, SendError, Stream};
 use crate::definition::ServiceDefinition;
-use crate::handler::plain;
+
 use crate::handles::database::Database;
 use crate::handles::relay_health::RelayHealth;
 use crate::handles::turns::Turns;
 use crate::metrics::Metrics;
-use crate::record::key::Key;
-use crate::turn::input::{Act, Held, Input};
+
+use crate::record::DeadLetter;
+use crate::turn::Input;
 use crate::{Error, ErrorKind};
 
 /// The sent mark of a row that needs no place in the stream. It is the lowest that a mark can be.
@@ -148,10 +149,10 @@ impl Publisher {
             return Err(Error::new(ErrorKind::UnsuitableServer, problem));
         }
 
-        let park = Act::Hold(Held::Unsendable(Box::new(event.clone())), problem);
-        let key = Key::inbox(event.id, plain::HELD);
-        self.turns.submit(Input::Task(key, park)).await?;
-        Ok(())
+        let letter = DeadLetter::Unsendable(Box::new(event.clone()));
+        self.turns
+            .apply(Input::dead_letter(event.id, letter, problem))
+            .await
     }
 
     fn message(&self, event: &Envelope, salt: Option<u64>) -> Message {

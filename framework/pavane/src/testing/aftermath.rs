@@ -95,7 +95,7 @@ async fn bring_back_the_past(harness: &Harness) {
             .filter_map(|member| member.ready().pop())
         {
             if let Some(info) = service
-                .shared
+                .replica
                 .service
                 .registry
                 .owned
@@ -144,7 +144,7 @@ mod tests {
             let mut session = test
                 .replica("clock")
                 .await
-                .shared
+                .replica
                 .database
                 .store
                 .session()

@@ -13,7 +13,7 @@ use super::broker::Broker;
 use super::{Harness, Hazard};
 use crate::bus::Message;
 use crate::service::SagaClient;
-use crate::turn::input::Finishing;
+use crate::turn::command::FinishStep;
 use crate::{Error, Saga, Service, Step, Token, Verdict};
 use pavane_events::dynamic::SagaDefinition;
 
@@ -58,8 +58,8 @@ impl Harness {
         token: Token,
         result: Result<T::Output, T::Rejection>,
     ) -> Finish {
-        let finishing = Finishing::new::<T>(token, &result);
-        let attempt = async |service: &Service| service.finish_as(finishing.clone()).await;
+        let finishing = FinishStep::new::<T>(token, &result);
+        let attempt = async |service: &Service| service.finish_step(finishing.clone()).await;
         let answer = self
             .keep_asking(&T::Saga::definition().handler_name(T::INDEX), attempt)
             .await;
@@ -136,7 +136,7 @@ impl Harness {
         loop {
             let service = self.server_of(handler).await;
             match service
-                .shared
+                .replica
                 .lifecycle
                 .killed
                 .run_until_cancelled(call(&service))
@@ -155,7 +155,7 @@ impl Harness {
     /// Asks once, and goes without an answer if the replica fails.
     pub(super) async fn try_cancel(&self, owner: &Service, saga: &SagaDefinition, id: &str) {
         let _ = owner
-            .shared
+            .replica
             .lifecycle
             .killed
             .run_until_cancelled(self.ask_to_cancel(owner, saga, id))
@@ -168,7 +168,7 @@ impl Harness {
         saga: &SagaDefinition,
         id: &str,
     ) -> Result<Cancellation, Error> {
-        let answer = owner.cancel_as(saga, id, "the test asks").await?;
+        let answer = owner.cancel_saga(saga, id, "the test asks").await?;
         self.note(saga.kind(), id, Answer::Cancel(answer));
         Ok(answer)
     }
@@ -180,7 +180,7 @@ impl Harness {
             let owner = self.server_of(&saga.handler_name(0)).await;
             let client = SagaClient::new(&owner, saga);
             let status = owner
-                .shared
+                .replica
                 .lifecycle
                 .killed
                 .run_until_cancelled(client.status(id, Duration::ZERO))

@@ -15,9 +15,9 @@ use super::broker::Broker;
 use super::member::{Member, Recipe};
 use super::probe::Notes;
 use super::world::World;
-use crate::record::key::Key;
+use crate::record::ViewState;
+
 use crate::tasks::audit::Repair;
-use crate::tasks::views::ViewState;
 use crate::{Config, Service};
 
 pub(super) const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -116,9 +116,9 @@ impl Cluster {
             let replicas = member.ready();
             // Each has one task for each of its consumers. Any other is a batch or an outside call.
             let is_busy = |service: &Service| {
-                service.shared.lifecycle.work_in_flight()
-                    > usize::from(!service.shared.service.is_passive)
-                        + service.shared.service.foreign.len()
+                service.replica.lifecycle.work_in_flight()
+                    > usize::from(!service.replica.service.is_passive)
+                        + service.replica.service.foreign.len()
             };
             if !member.is_ready() || replicas.iter().any(is_busy) {
                 return None;
@@ -131,7 +131,7 @@ impl Cluster {
     }
 
     async fn rest_of(&self, service: &Service) -> Option<Duration> {
-        let shared = &service.shared;
+        let shared = &service.replica;
         let look = async {
             let mut session = shared.database.store.session().await.ok()?;
             let crate::store::Schedule { now, records: due } = session.due(1).await.ok()?;
@@ -149,7 +149,7 @@ impl Cluster {
             for view in shared.service.registry.views.values() {
                 let state: ViewState = shared
                     .database
-                    .read(&Key::view_state(&view.stored_name))
+                    .read(&ViewState::key(&view.stored_name))
                     .await
                     .ok()??;
                 let (position, filters) = (
@@ -195,7 +195,10 @@ impl Cluster {
         self.broker.shift.add(micros);
         for member in self.members() {
             member.disk.shift.add(micros);
-            for Service { shared, .. } in member.ready() {
+            for Service {
+                replica: shared, ..
+            } in member.ready()
+            {
                 shared
                     .database
                     .store

@@ -147,7 +147,7 @@ impl Harness {
 
     /// Kills the service's replicas, and returns one that has started again.
     pub async fn crash(&self, name: &str) -> Service {
-        self.replica(name).await.shared.lifecycle.killed.cancel();
+        self.replica(name).await.replica.lifecycle.killed.cancel();
         self.replica(name).await
     }
 
@@ -197,7 +197,7 @@ impl Harness {
             let ready = Vec::from_iter(members.iter().flat_map(|member| member.ready()));
             let servers = ready.iter().filter(|service| {
                 service
-                    .shared
+                    .replica
                     .service
                     .registry
                     .handlers

@@ -15,7 +15,7 @@ use super::probe::Probe;
 use super::recovery::Recovery;
 use super::world::Site;
 use crate::ErrorKind;
-use crate::service::Ground;
+use crate::replica::Backends;
 use crate::store::Store;
 use crate::tasks::journal::Identity;
 use crate::testing::memory_bus::MemoryBus;
@@ -58,7 +58,7 @@ pub(crate) struct Replica {
 
 impl Replica {
     pub fn is_ready(&self) -> bool {
-        let shared = &self.service.shared;
+        let shared = &self.service.replica;
         self.has_started
             && !shared.lifecycle.killed.is_cancelled()
             && !shared.lifecycle.is_stopping()
@@ -120,7 +120,7 @@ impl Member {
     pub fn is_passive(&self) -> bool {
         self.replicas()
             .iter()
-            .any(|replica| replica.service.shared.service.is_passive)
+            .any(|replica| replica.service.replica.service.is_passive)
     }
 
     pub fn kill(&self) {
@@ -227,7 +227,7 @@ impl Member {
                 let is_used = !store
                     .session()
                     .await?
-                    .get(&[Identity::key()])
+                    .get(&[Identity::key().untyped()])
                     .await?
                     .is_empty();
                 if !self.has_run.swap(true, Ordering::Relaxed) && is_used {
@@ -251,17 +251,18 @@ impl Member {
             store = flaw.plant_in_store(store);
             bus = flaw.plant_in_bus(bus);
         }
-        let ground = Ground {
+        let ground = Backends {
             store,
             bus,
             seed: cluster.world.below(u64::MAX),
             killed: site.killed.clone(),
-            flaw: cluster.flaw.and_then(super::Flaw::in_turn),
-            probe: Some(Arc::new(Probe::new(
-                cluster.notes.clone(),
-                &builder.registry,
-            ))),
         };
+        let mut builder = builder;
+        builder.flaw = cluster.flaw.and_then(super::Flaw::in_turn);
+        builder.interceptor = Some(Arc::new(Probe::new(
+            cluster.notes.clone(),
+            &builder.registry,
+        )));
         let (service, starting) = builder.assemble(ground)?;
         Ok((
             Replica {

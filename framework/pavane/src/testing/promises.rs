@@ -8,7 +8,7 @@ use super::broker::{Broker, Removal, State};
 use super::cluster::{Cluster, DAY};
 use super::run::Run;
 use super::{Harness, answers};
-use crate::record::key::Key;
+
 use crate::record::{self, Work};
 use pavane_protocol::handler_name;
 
@@ -143,7 +143,7 @@ fn is_child_of_any(run: &Run, parents: &BTreeSet<RunId>) -> bool {
 
 /// The events do not tell a step that waits from one whose first attempt is failing, so this asks its store.
 fn awaits_finish(cluster: &Cluster, run: &Run, step: StepIndex) -> bool {
-    let key = Key::step(
+    let key = Work::step_key(
         run.saga.run,
         &handler_name::step(&run.saga.kind, &run.saga.plan.step(step).name),
     );

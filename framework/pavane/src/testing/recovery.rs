@@ -159,7 +159,7 @@ impl Recovery {
 }
 
 fn audit_key() -> Key {
-    Key::local("audit")
+    crate::record::RecordKey::<()>::local("audit").untyped()
 }
 
 fn version_of(tables: &Tables, key: &Key) -> Option<Version> {

@@ -9,7 +9,6 @@ use pavane_protocol::{
 };
 
 use super::probe::Calls;
-use crate::handler::plain;
 
 /// More than the clocks differ by.
 const SLACK: Duration = Duration::from_secs(3600);
@@ -115,7 +114,8 @@ impl Run {
             }
             (Topic::Notice(_), _) => match event.payload.body.parse() {
                 Ok(Notice::Parked(trouble)) => {
-                    self.has_unused_result |= trouble.handler == plain::UNUSED;
+                    self.has_unused_result |=
+                        trouble.handler == crate::record::built_in::UNUSED_RESULT;
                     self.parked = Some(trouble.error);
                 }
                 Ok(Notice::CommandAnswered {

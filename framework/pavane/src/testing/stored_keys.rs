@@ -4,22 +4,22 @@ use crate::record::key::{Key, Tag};
 
 /// The store's identity, and its position in the journal.
 pub(super) fn identity() -> Key {
-    crate::tasks::journal::Identity::key()
+    crate::tasks::journal::Identity::key().untyped()
 }
 
 /// The list of live replicas, and their leader.
 pub(super) fn roster() -> Key {
-    Key::local("roster")
+    crate::record::RecordKey::<()>::local("roster").untyped()
 }
 
 /// The auditor's position in the event stream.
 pub(super) fn audit() -> Key {
-    Key::local("audit")
+    crate::record::RecordKey::<()>::local("audit").untyped()
 }
 
 /// The random number by which the auditor recognises its own last write.
 pub(super) fn audit_stamp() -> Key {
-    Key::local("audit-stamp")
+    crate::record::RecordKey::<()>::local("audit-stamp").untyped()
 }
 
 /// The subjects that any build of the service has subscribed to.

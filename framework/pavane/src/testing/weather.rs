@@ -224,7 +224,7 @@ impl Weather<'_> {
         else {
             return;
         };
-        let leads = |replica: &Replica| replica.service.shared.membership.lease_end().is_some();
+        let leads = |replica: &Replica| replica.service.replica.membership.lease_end().is_some();
         let Some(leader) = member.replicas().into_iter().find(leads) else {
             return;
         };
@@ -298,7 +298,7 @@ impl Weather<'_> {
             if self.world.one_in(4) {
                 replica.site.killed.cancel();
             }
-            replica.service.shared.lifecycle.stopping.cancel();
+            replica.service.replica.lifecycle.stopping.cancel();
             replica.site.killed.cancelled().await;
             self.lasts(Duration::from_secs(4)).await;
         }
@@ -329,7 +329,7 @@ impl Weather<'_> {
         else {
             return;
         };
-        let registry = &service.shared.service.registry;
+        let registry = &service.replica.service.registry;
         let steps = registry
             .participants
             .values()

@@ -2,37 +2,47 @@
 
 use std::time::Duration;
 
-use super::Turn;
+use super::state::TurnState;
+use super::{owner, participant};
+use crate::record::RecordKey;
 use crate::record::key::{Key, Tag};
 use crate::store::{StoreError, StoreResult};
 
-/// How long a record that this build cannot deal with is left, for a newer build or a person.
-const LOOK_AGAIN: Duration = Duration::from_secs(60);
+/// How long a record that this build cannot read is left alone, for a newer build or an operator.
+const UNREADABLE_PAUSE: Duration = Duration::from_secs(60);
 
-impl Turn<'_> {
-    pub(super) fn due(&mut self, key: &Key) -> StoreResult<()> {
-        if !self.records.is_due(key) {
-            return Ok(());
+pub(super) fn handle(turn: &mut TurnState<'_>, key: Key) -> StoreResult<()> {
+    // Another turn may have dealt with it since the scheduler looked.
+    if !turn.records.is_due(&key) {
+        return Ok(());
+    }
+    match handle_by_kind(turn, key.clone()) {
+        Err(problem @ (StoreError::Damaged(_) | StoreError::Newer(_))) => {
+            tracing::error!(
+                service = %turn.service.name,
+                "a record that is due is left as it is: {problem}"
+            );
+            turn.records.postpone(&key, turn.now() + UNREADABLE_PAUSE);
+            Ok(())
         }
-        let result = match key.tag() {
-            Some(Tag::Owner) => self.saga_is_due(key),
-            Some(Tag::Retired) => self.retired_is_due(key),
-            Some(Tag::Step | Tag::Inbox | Tag::Timer) => self.work_is_due(key),
-            Some(Tag::Answer | Tag::View) => {
-                self.expire(key);
-                Ok(())
-            }
-            _ => Err(StoreError::Newer(
-                format!("{key:?} is of a kind that only a newer release of Pavane knows").into(),
-            )),
-        };
-        match result {
-            Err(problem @ (StoreError::Damaged(_) | StoreError::Newer(_))) => {
-                tracing::error!(service = %self.shared.service.name, "a record that is due is left as it is: {problem}");
-                self.records.postpone(key, self.now() + LOOK_AGAIN);
-                Ok(())
-            }
-            result => result,
+        result => result,
+    }
+}
+
+fn handle_by_kind(turn: &mut TurnState<'_>, key: Key) -> StoreResult<()> {
+    match key.tag() {
+        Some(Tag::Owner) => owner::saga_is_due(turn, &RecordKey::assume(key)),
+        Some(Tag::Retired) => owner::retired_run_is_due(turn, &RecordKey::assume(key)),
+        Some(Tag::Step | Tag::Inbox | Tag::Timer) => {
+            participant::work_is_due(turn, &RecordKey::assume(key))
+        }
+        Some(Tag::Answer | Tag::View) => {
+            turn.horizon.expire(&mut turn.records, &key);
+            Ok(())
+        }
+        _ => {
+            let problem = format!("{key:?} is of a kind that only a newer release of Pavane knows");
+            Err(StoreError::Newer(problem.into()))
         }
     }
 }

@@ -1,7 +1,9 @@
-//! Keeps each handler's outside calls within its limits of count and size, and decides which job gets the room.
+//! Keeps each handler's outside calls within its limits of count and size, and decides which job goes
+//! next.
 //!
-//! Jobs go in the order of their coming. But under overload that would start each one just too late for its deadline.
-//! So a job that has used up half of its time to spare gives way to those that have not.
+//! Jobs go in the order of their coming. But under overload that would start each one just too late
+//! for its deadline. So a job that has used up half of its time to spare gives way to those that have
+//! not.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -10,22 +12,57 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use pavane_protocol::Name;
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
-use crate::record::key::Key;
-use crate::shared::Shared;
-use crate::turn::input::{Act, Input};
+use crate::handler::method::Mode;
+use crate::handler::registry::Registry;
+use crate::record::WorkKey;
 
 /// No further call begins while the events of those under way take this much.
-const MOST_BYTES: usize = 64 << 20;
-/// Past these, jobs are found again by their due time.
-const MOST_IN_TIME: usize = 200_000;
-const MOST_LATE: usize = 20_000;
-/// A job whose record is locked keeps the others waiting for no longer.
-const WAKE_PATIENCE: Duration = Duration::from_secs(2);
-/// How many calls' lengths are remembered, and for how long. Forgetting them lets a call through that shows a recovery.
+const MAX_BYTES: usize = 64 << 20;
+/// Jobs past these limits are not kept in memory. The scheduler finds them again by their due time.
+const MAX_JOBS_IN_TIME: usize = 200_000;
+const MAX_LATE_JOBS: usize = 20_000;
+/// How many calls' lengths are remembered, and for how long. Forgetting them lets a call through that
+/// can show that the other side has recovered.
 const SAMPLES: usize = 16;
 const SAMPLE_LIFE: Duration = Duration::from_secs(10);
+
+/// A gate for each handler that makes outside calls.
+pub(crate) struct Gates(BTreeMap<Name, Gate>);
+
+impl Gates {
+    pub fn new(registry: &Registry) -> Self {
+        let mut gates = BTreeMap::new();
+        for (name, handler) in &registry.handlers {
+            if handler
+                .spec
+                .methods()
+                .any(|method| method.mode == Mode::Outside)
+            {
+                gates.insert(name.clone(), Gate::new(handler.spec.policy.concurrency));
+            }
+        }
+        Self(gates)
+    }
+
+    pub fn handlers(&self) -> impl Iterator<Item = &Name> {
+        self.0.keys()
+    }
+
+    pub fn of(&self, handler: &str) -> &Gate {
+        &self.0[handler]
+    }
+}
+
+/// A job that found no room, and is stored as queued.
+pub(crate) struct QueuedJob {
+    pub handler: Name,
+    pub key: WorkKey,
+    pub urgency: Urgency,
+    /// The size of its events.
+    pub bytes: usize,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Urgency {
@@ -35,14 +72,19 @@ pub(crate) enum Urgency {
     Late,
 }
 
-/// One handler's room for outside calls, and the jobs that wait for it.
+/// One handler's room for outside calls on this replica, and the jobs that wait for it.
 pub(crate) struct Gate {
     limit: usize,
     usage: Arc<Usage>,
-    waiting: Mutex<Waiting>,
+    queue: Mutex<Queue>,
     queued: Notify,
-    /// When each of the latest successful calls ended, and how long it took.
-    samples: Mutex<VecDeque<(Instant, Duration)>>,
+    /// The latest successful calls.
+    samples: Mutex<VecDeque<Sample>>,
+}
+
+struct Sample {
+    ended: Instant,
+    took: Duration,
 }
 
 #[derive(Default)]
@@ -66,13 +108,13 @@ impl Load {
 }
 
 /// One call's share of a gate, until it is dropped.
-pub(crate) struct Room {
+pub(crate) struct Permit {
     usage: Arc<Usage>,
     /// The size of the call's events.
     pub bytes: usize,
 }
 
-impl Drop for Room {
+impl Drop for Permit {
     fn drop(&mut self) {
         let mut load = self.usage.load.lock();
         load.calls -= 1;
@@ -82,74 +124,97 @@ impl Drop for Room {
 }
 
 #[derive(Default)]
-struct Waiting {
-    in_time: VecDeque<(Key, Option<Instant>)>,
+struct Queue {
+    /// Each with the time at which it becomes late.
+    in_time: VecDeque<(WorkKey, Option<Instant>)>,
     /// The newest go first, since they have the most time left.
-    late: VecDeque<Key>,
-    /// The jobs of both queues, with the size of each one's events.
-    members: BTreeMap<Key, usize>,
+    late: VecDeque<WorkKey>,
+    /// The size of the events of each job in either list.
+    bytes: BTreeMap<WorkKey, usize>,
 }
 
-impl Waiting {
-    fn add_late(&mut self, key: Key) {
+impl Queue {
+    fn push_late(&mut self, key: WorkKey) {
         self.late.push_back(key);
-        if self.late.len() > MOST_LATE
+        if self.late.len() > MAX_LATE_JOBS
             && let Some(oldest) = self.late.pop_front()
         {
-            self.members.remove(&oldest);
+            self.bytes.remove(&oldest);
         }
     }
 
-    fn next(&mut self) -> Option<(Key, usize)> {
-        let key = loop {
-            match self.in_time.pop_front() {
-                Some((key, Some(until))) if until <= Instant::now() => self.add_late(key),
-                Some((key, _)) => break key,
-                None => break self.late.pop_back()?,
+    /// The next job, and its size.
+    fn pop(&mut self) -> Option<(WorkKey, usize)> {
+        while let Some((key, late_at)) = self.in_time.pop_front() {
+            if late_at.is_none_or(|late_at| Instant::now() < late_at) {
+                return self.bytes.remove_entry(&key);
             }
-        };
-        self.members.remove_entry(&key)
+            self.push_late(key);
+        }
+        let key = self.late.pop_back()?;
+        self.bytes.remove_entry(&key)
     }
 }
 
 impl Gate {
-    pub fn new(limit: u32) -> Self {
+    fn new(limit: u32) -> Self {
         Self {
             limit: limit as usize,
             usage: Arc::default(),
-            waiting: Mutex::default(),
+            queue: Mutex::default(),
             queued: Notify::new(),
             samples: Mutex::default(),
         }
     }
 
     fn has_room(&self, load: Load) -> bool {
-        load.calls < self.limit && load.bytes < MOST_BYTES
+        load.calls < self.limit && load.bytes < MAX_BYTES
     }
 
-    /// Only a job that has had its wait may go ahead of those that are waiting and in time.
-    pub fn enter(&self, goes_first: bool, bytes: usize) -> Option<Room> {
-        if !goes_first && !self.waiting.lock().in_time.is_empty() {
+    /// Gives a call room, unless there is none or a job that is still in time waits for it.
+    pub fn enter(&self, bytes: usize) -> Option<Permit> {
+        if !self.queue.lock().in_time.is_empty() {
             return None;
         }
+        self.enter_ahead_of_queue(bytes)
+    }
+
+    /// Gives a call room if there is any, whoever waits.
+    pub fn enter_ahead_of_queue(&self, bytes: usize) -> Option<Permit> {
         let mut load = self.usage.load.lock();
         if !self.has_room(*load) {
             return None;
         }
         load.add(bytes);
-        Some(Room {
+        Some(Permit {
             usage: self.usage.clone(),
             bytes,
         })
     }
 
+    pub fn enqueue(&self, job: QueuedJob) {
+        let mut queue = self.queue.lock();
+        if queue.in_time.len() >= MAX_JOBS_IN_TIME {
+            return;
+        }
+        let was_queued = queue.bytes.insert(job.key.clone(), job.bytes).is_some();
+        if was_queued {
+            return;
+        }
+        match job.urgency {
+            Urgency::InTime { until } => queue.in_time.push_back((job.key, until)),
+            Urgency::Late => queue.push_late(job.key),
+        }
+        self.queued.notify_one();
+    }
+
     /// Takes as many jobs off the queue as there is room for.
-    fn take(&self) -> Vec<Key> {
+    pub fn take_jobs_with_room(&self) -> Vec<WorkKey> {
         let mut load = *self.usage.load.lock();
-        let mut waiting = self.waiting.lock();
+        let mut queue = self.queue.lock();
         let mut keys = Vec::new();
         while self.has_room(load)
-            && let Some((key, bytes)) = waiting.next()
+            && let Some((key, bytes)) = queue.pop()
         {
             load.add(bytes);
             keys.push(key);
@@ -157,88 +222,91 @@ impl Gate {
         keys
     }
 
-    /// Spaces out the fallback wake-ups of a long queue.
-    pub fn backlog(&self) -> Duration {
-        Duration::from_millis(self.waiting.lock().members.len() as u64)
+    /// Waits until a job is queued or a call ends.
+    pub async fn changed(&self) {
+        tokio::select! { biased;
+            () = self.queued.notified() => {}
+            () = self.usage.freed.notified() => {}
+        }
     }
 
-    pub fn queue(&self, key: Key, urgency: Urgency, bytes: usize) {
-        let mut waiting = self.waiting.lock();
-        if waiting.in_time.len() >= MOST_IN_TIME
-            || waiting.members.insert(key.clone(), bytes).is_some()
-        {
-            return;
-        }
-        match urgency {
-            Urgency::InTime { until } => waiting.in_time.push_back((key, until)),
-            Urgency::Late => waiting.add_late(key),
-        }
-        self.queued.notify_one();
+    /// What to add to a queued job's due time, so that a long queue does not fall due all at once.
+    pub fn spacing(&self) -> Duration {
+        Duration::from_millis(self.queue.lock().bytes.len() as u64)
     }
 
-    pub fn note_call(&self, took: Duration) {
+    pub fn note_successful_call(&self, took: Duration) {
         let mut samples = self.samples.lock();
         if samples.len() == SAMPLES {
             samples.pop_front();
         }
-        samples.push_back((Instant::now(), took));
+        samples.push_back(Sample {
+            ended: Instant::now(),
+            took,
+        });
     }
 
-    /// The least time that a call has taken of late. It is zero until there are enough calls to go by.
+    /// The least time that a call has taken lately. It is zero until there are enough to go by.
     pub fn shortest_call(&self) -> Duration {
         let samples = self.samples.lock();
-        let is_known = samples.len() == SAMPLES
-            && samples
-                .back()
-                .is_some_and(|(at, _)| at.elapsed() < SAMPLE_LIFE);
+        let is_recent = samples
+            .back()
+            .is_some_and(|last| last.ended.elapsed() < SAMPLE_LIFE);
+        if samples.len() < SAMPLES || !is_recent {
+            return Duration::ZERO;
+        }
         samples
             .iter()
-            .map(|&(_, took)| took)
+            .map(|sample| sample.took)
             .min()
-            .filter(|_| is_known)
             .unwrap_or_default()
-    }
-}
-
-/// Wakes a handler's queued jobs as room comes free.
-pub(crate) async fn admit(shared: Arc<Shared>, handler: Name) {
-    let gate = &shared.gates[&handler];
-    while !shared.lifecycle.is_stopping() {
-        let inputs = Vec::from_iter(
-            gate.take()
-                .into_iter()
-                .map(|key| Input::Task(key, Act::Wake)),
-        );
-        if inputs.is_empty() {
-            tokio::select! { biased;
-                () = gate.queued.notified() => {}
-                () = gate.usage.freed.notified() => {}
-            }
-        } else {
-            // Jobs that this fails to wake are found again by their due time.
-            let _ = timeout(WAKE_PATIENCE, shared.turns.submit_all(inputs)).await;
-        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::record::Work;
+
+    fn key(name: &str) -> WorkKey {
+        Work::timer_key("tick", name)
+    }
+
+    fn job(name: &str, urgency: Urgency) -> QueuedJob {
+        QueuedJob {
+            handler: "tick".into(),
+            key: key(name),
+            urgency,
+            bytes: MAX_BYTES / 4,
+        }
+    }
 
     #[test]
     fn large_calls_fill_a_gate_before_its_count_does() {
         let gate = Gate::new(1000);
-        let mut rooms = Vec::from_iter(std::iter::from_fn(|| gate.enter(false, MOST_BYTES / 4)));
-        assert_eq!(rooms.len(), 4);
-        for name in [b"a", b"b", b"c"] {
-            gate.queue(
-                Key::of(name),
-                Urgency::InTime { until: None },
-                MOST_BYTES / 4,
-            );
+        let mut permits = Vec::new();
+        while let Some(permit) = gate.enter(MAX_BYTES / 4) {
+            permits.push(permit);
         }
-        assert_eq!(gate.take(), []);
-        rooms.truncate(2);
-        assert_eq!(gate.take(), [Key::of(b"a"), Key::of(b"b")]);
+        assert_eq!(permits.len(), 4);
+
+        for name in ["a", "b", "c"] {
+            gate.enqueue(job(name, Urgency::InTime { until: None }));
+        }
+        assert_eq!(gate.take_jobs_with_room(), []);
+        permits.truncate(2);
+        assert_eq!(gate.take_jobs_with_room(), [key("a"), key("b")]);
+    }
+
+    #[test]
+    fn late_jobs_go_last_and_the_newest_of_them_first() {
+        let gate = Gate::new(1000);
+        gate.enqueue(job("old", Urgency::Late));
+        gate.enqueue(job("new", Urgency::Late));
+        gate.enqueue(job("in time", Urgency::InTime { until: None }));
+        assert_eq!(
+            gate.take_jobs_with_room(),
+            [key("in time"), key("new"), key("old")]
+        );
     }
 }

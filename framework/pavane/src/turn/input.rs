@@ -1,191 +1,161 @@
-//! What a turn can be given, and what it answers.
+//! What a turn can be given.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use bytes::Bytes;
-use pavane_protocol::stored::{As, Envelope1};
-use pavane_protocol::{
-    Cancellation, Cause, Envelope, EventId, Finish, Json, Name, OperatorCommand, Payload,
-    RawVerdict, RunId, Signal, Timestamp, Trace, Version,
-};
-use serde::{Deserialize, Serialize};
+use pavane_protocol::{Envelope, EventId, Name, Timestamp, Trace};
 
-use crate::handler::call::Origin;
+use super::command::Command;
+use crate::Result;
+use crate::bus::StoredMessage;
 use crate::handler::effects::Effects;
-pub(crate) use crate::handler::effects::Finishing;
 use crate::handler::method::Answer;
-use crate::handler::registry::Handler;
-pub(crate) use crate::handler::start::Start;
-use crate::record::Work;
 use crate::record::key::Key;
-use crate::{Context, Error, Result};
-use pavane_events::dynamic::SagaDefinition;
+use crate::record::{ClaimToken, DeadLetter, Work, WorkKey, built_in};
 
 #[allow(
     clippy::large_enum_variant,
     reason = "the large one is as common as the small"
 )]
 pub(crate) enum Input {
-    Event(Arrival),
-    Task(Key, Act),
+    /// An event from a stream.
+    Event(Delivery),
+    /// A request whose sender waits for a reply.
+    Command(Command),
+    /// The scheduler has found this record to be due.
+    Due(Key),
+    /// Something has happened to this work's job outside any turn.
+    Job(WorkKey, JobUpdate),
+    /// Something that no handler can be given, and that is to be parked.
+    DeadLetter(NewDeadLetter),
 }
 
+/// An event, and how it came to be here.
 #[derive(Clone)]
-pub(crate) struct Arrival {
+pub(crate) struct Delivery {
     pub event: Arc<Envelope>,
-    pub manner: Manner,
+    pub provenance: Provenance,
     /// For a replay: the one handler that is offered the event, however recently it was added.
-    pub only: Option<Name>,
+    pub only_handler: Option<Name>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Manner {
+pub(crate) enum Provenance {
+    /// It comes from the stream. If it is too old to tell from a duplicate, it is parked.
     Usual,
-    /// It keeps coming back, so it may be what kills the process.
+    /// It keeps being delivered again, so it may be what kills the process.
     Suspect,
-    /// From a second reading of history, where an event that is too old to judge is passed over.
+    /// It comes from a second reading of the stream. If it is too old to tell from a duplicate, it
+    /// is ignored.
     History,
-    /// Made here just now, or vouched for by a person.
+    /// It was made here just now, or an operator has vouched for it, so its age does not matter.
     Trusted,
 }
 
-impl Arrival {
-    pub fn is_for(&self, handler: &Handler) -> bool {
-        self.only.as_ref().is_none_or(|only| *only == handler.name)
-    }
+#[derive(Clone)]
+pub(crate) enum JobUpdate {
+    /// There is room for the job, which was queued.
+    HasRoom,
+    /// The job is claimed with this token, and is to run in this turn, which it has to itself.
+    RunAlone(ClaimToken),
+    /// The claimed outside call was not made, because its saga was aborted or cancelled first.
+    CallNotMade(ClaimToken),
+    /// The claimed outside call is over.
+    CallReturned(ClaimToken, Box<Result<CallResult>>),
 }
 
-impl Input {
-    pub fn event(event: impl Into<Arc<Envelope>>, manner: Manner) -> Self {
-        Self::Event(Arrival {
-            event: event.into(),
-            manner,
-            only: None,
-        })
-    }
+/// What an outside call that did not fail has to record.
+#[derive(Clone)]
+pub(crate) struct CallResult {
+    pub answer: Answer,
+    pub effects: Effects,
+    pub trace: Trace,
+}
 
-    /// Roughly what it adds to a turn.
-    pub fn bytes(&self) -> usize {
-        match self {
-            Self::Event(arrival) => arrival.event.payload.body.0.len(),
-            Self::Task(_, Act::Start(start)) => start.request.body.0.len(),
-            Self::Task(_, Act::Renew { bytes, .. }) => *bytes,
-            Self::Task(..) => 0,
+#[derive(Clone)]
+pub(crate) struct NewDeadLetter {
+    pub key: WorkKey,
+    pub letter: DeadLetter,
+    /// What to tell the operator.
+    pub error: String,
+}
+
+impl NewDeadLetter {
+    /// Only the first dead letter with a given `id` is parked.
+    pub fn new(id: EventId, letter: DeadLetter, error: String) -> Self {
+        Self {
+            key: Work::inbox_key(id, built_in::DEAD_LETTER),
+            letter,
+            error,
         }
     }
 }
 
-/// One thing to do to one record.
-#[derive(Clone)]
-pub(crate) enum Act {
-    /// The record may be due.
-    Due,
-    Start(Start),
-    Cancel(Cancel),
-    /// For an owner.
-    Report(Arc<Envelope>, Signal),
-    /// For a child's owner: whether its parent committed.
-    Inherit(pavane_protocol::VerdictKind, Origin),
-    /// For a step or guest.
-    Hear(Arc<Handler>, Arrival, Signal),
-    /// For a step or guest that this build has no handler for: the verdict.
-    Owed(Signal),
-    /// For a guest or reaction: its event.
-    Invite(Arc<Handler>, Arrival),
-    /// For a step: its child has succeeded, with these events.
-    ChildReady(Vec<Payload>, Origin),
-    /// For a step: its child has a verdict, and perhaps is settled.
-    ChildDecided {
-        decision: RawVerdict,
-        ended: bool,
-        origin: Origin,
-    },
-    Finish(Finishing),
-    /// For a guest of this name: it has already done its part, outside.
-    Join(Name, pavane_protocol::SagaRef, Payload),
-    /// Sets or cancels a timer.
-    Timer(Option<(Name, Duration, Payload, Origin)>),
-    /// The owner has forgotten the record's saga.
-    Forget,
-    /// There is room for a queued job.
-    Wake,
-    /// Runs a claimed job in this turn, which is its own.
-    Alone(u64),
-    /// Extends a claim. The size is that of the events that its record holds.
-    Renew {
-        token: u64,
-        bytes: usize,
-    },
-    /// A claimed outside call was not made, because its saga was aborted or halted first.
-    Recall(u64),
-    /// An outside call is over.
-    Return(u64, Box<Result<(Answer, Effects, Trace)>>),
-    Update(Update),
-    OperatorCommand(Arc<Envelope>, OperatorCommand),
-    /// Parks a result that no step used, unless that has been done.
-    Unused(Box<Work>, String),
-    /// Parks what cannot be handled at all.
-    Hold(Held, String),
+impl Delivery {
+    pub fn new(event: impl Into<Arc<Envelope>>, provenance: Provenance) -> Self {
+        Self {
+            event: event.into(),
+            provenance,
+            only_handler: None,
+        }
+    }
+
+    /// Whether this handler may be offered the event.
+    pub fn is_for(&self, handler: &str) -> bool {
+        self.only_handler
+            .as_ref()
+            .is_none_or(|only| only == handler)
+    }
 }
 
-/// What is parked without any handler having run.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Held {
-    Unreadable {
-        subject: String,
-        headers: Vec<(String, String)>,
-        body: Bytes,
-        time: Timestamp,
-    },
-    /// The event is too old to judge, or the store refuses what it leads to.
-    Unhandled(#[serde(with = "As::<Box<Envelope1>>")] Box<Envelope>),
-    /// The server refused this event of ours.
-    Unsendable(#[serde(with = "As::<Box<Envelope1>>")] Box<Envelope>),
-}
+impl Input {
+    pub fn event(event: impl Into<Arc<Envelope>>, provenance: Provenance) -> Self {
+        Self::Event(Delivery::new(event, provenance))
+    }
 
-#[derive(Clone)]
-pub(crate) struct Cancel {
-    pub saga: SagaDefinition,
-    pub id: Name,
-    pub cause: Cause,
-}
+    /// The event in a message of the event stream, or a dead letter if it holds none.
+    pub fn from_message(stored: &StoredMessage, provenance: Provenance) -> Self {
+        match stored.event() {
+            Ok(event) => Self::event(event, provenance),
+            Err(error) => Self::unreadable(stored, &error),
+        }
+    }
 
-/// Code outside a handler that changes an entity, or only emits.
-#[derive(Clone)]
-pub(crate) struct Update {
-    /// The user's key of the entity that the task names, if it names one.
-    pub key: Option<Name>,
-    /// Where the answer is kept, so that a repeat of the request gets it again.
-    pub answer: Option<Key>,
-    /// The version that the caller read, which is `None` if they saw no entity.
-    pub expected: Option<Option<Version>>,
-    pub trace: Trace,
-    pub run: Run,
-}
+    /// A dead letter for a message that holds no event.
+    pub fn unreadable(stored: &StoredMessage, error: &str) -> Self {
+        let message = stored.message();
+        let position = format!("{}@{}", stored.sequence, stored.time);
+        Self::dead_letter(
+            EventId::derived(&message.subject, position.as_bytes()),
+            DeadLetter::unreadable(message, stored.time),
+            format!(
+                "message {} on {} cannot be read: {error}",
+                stored.sequence, message.subject
+            ),
+        )
+    }
 
-pub(crate) type Run = Arc<dyn Fn(&mut Context) -> Result<Json> + Send + Sync>;
+    /// See [`NewDeadLetter::new`].
+    pub fn dead_letter(id: EventId, letter: DeadLetter, error: String) -> Self {
+        Self::DeadLetter(NewDeadLetter::new(id, letter, error))
+    }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Updated {
-    pub answer: Json,
-    pub version: Option<Version>,
-    pub events: Vec<EventId>,
-}
+    /// Roughly how much it adds to a turn.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Event(delivery) => delivery.event.payload.body.0.len(),
+            Self::Command(Command::Start(start)) => start.request.body.0.len(),
+            Self::Command(Command::RenewClaim(renew)) => renew.bytes,
+            _ => 0,
+        }
+    }
 
-#[derive(Clone, Debug, Default)]
-pub(crate) enum Reply {
-    #[default]
-    Done,
-    Started {
-        run: RunId,
-        is_new: bool,
-    },
-    Cancelled(Cancellation),
-    Finished(Finish),
-    /// Whether the claim is still the caller's.
-    Renewed(bool),
-    /// And whether it is the answer to an earlier request.
-    Updated(Updated, bool),
-    Refused(Error),
+    /// Whether it is an event of a saga whose deadline has passed.
+    pub(super) fn is_past_deadline(&self, now: Timestamp) -> bool {
+        if let Self::Event(delivery) = self
+            && let Some(saga) = &delivery.event.saga
+        {
+            return saga.deadline.is_some_and(|deadline| deadline < now);
+        }
+        false
+    }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use pavane_protocol::stored::{
     As, Cause1, DecodeError, EmittingEntity1, Envelope1, FieldReader, FieldWriter, Layout, Owner1,
-    Participant1, Payload1, Phase1, SagaRef1, Same, Trace1,
+    Participant1, Payload1, Phase1, SagaRef1, Trace1,
 };
 use pavane_protocol::{
     Cause, EmittingEntity, Envelope, EventId, Name, Owner, Participant, Payload, Phase, SagaRef,
@@ -16,16 +16,18 @@ use pavane_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::Call;
-use crate::handler::call::Origin;
 use crate::record::key::{Key, Scope};
-use crate::record::{Claim, Job, JobState, Obligations, Redo, Replay, Row, SagaRecord, Work};
+use crate::record::{
+    Claim, ClaimToken, Job, JobState, Obligations, Origin, Redo, RedoCall, Replay, ResultKind, Row,
+    SagaKey, SagaRecord, StepResult, Work, WorkKey,
+};
 use crate::store::Record;
 
 pavane_protocol::bodies! {
     SagaRecord1 => SagaRecord,
     Work1 => Work,
     Job1 => Job,
+    StepResult1 => StepResult,
     Row1 => Row,
     Record1 => Record,
     Redo1 => Redo,
@@ -40,26 +42,26 @@ pub(crate) struct SagaRecord1 {
     #[serde(with = "Owner1")]
     owner: Owner,
     request: Option<u128>,
-    parent: Option<Key>,
+    parent: Option<WorkKey>,
     #[serde(with = "As::<Vec<Payload1>>")]
     outputs: Vec<Payload>,
     #[serde(with = "Trace1")]
     trace: Trace,
-    started: Timestamp,
-    ended: Option<Timestamp>,
-    listed: bool,
+    started_at: Timestamp,
+    settled_at: Option<Timestamp>,
+    is_listed: bool,
     #[serde(skip)]
     never_began: bool,
     #[serde(skip)]
     remind_at: Option<Timestamp>,
     #[serde(skip)]
-    decided_in: Option<Version>,
+    verdict_row: Option<Version>,
 }
 
 const HAS_PIVOT_BEGUN: u8 = 2;
 const NEVER_BEGAN: u8 = 4;
 const REMIND_AT: u8 = 6;
-const DECIDED_IN: u8 = 8;
+const VERDICT_ROW: u8 = 8;
 
 impl Layout for SagaRecord {
     type Body = SagaRecord1;
@@ -68,14 +70,14 @@ impl Layout for SagaRecord {
         fields.put(HAS_PIVOT_BEGUN, self.owner.has_pivot_begun.then_some(()));
         fields.put(NEVER_BEGAN, self.never_began.then_some(()));
         fields.put(REMIND_AT, self.remind_at);
-        fields.put(DECIDED_IN, self.decided_in);
+        fields.put(VERDICT_ROW, self.verdict_row);
     }
 
     fn read_fields(&mut self, fields: &mut FieldReader<'_>) -> Result<(), DecodeError> {
         self.owner.has_pivot_begun = fields.take::<()>(HAS_PIVOT_BEGUN)?.is_some();
         self.never_began = fields.take::<()>(NEVER_BEGAN)?.is_some();
         self.remind_at = fields.take(REMIND_AT)?;
-        self.decided_in = fields.take(DECIDED_IN)?;
+        self.verdict_row = fields.take(VERDICT_ROW)?;
         Ok(())
     }
 }
@@ -92,21 +94,21 @@ pub(crate) struct Work1 {
     step: Participant,
     #[serde(with = "As::<Vec<Payload1>>")]
     payloads: Vec<Payload>,
-    #[serde(with = "As::<Option<(Same, Payload1)>>")]
-    answer: Option<(bool, Payload)>,
-    child: Option<Key>,
+    #[serde(with = "As::<Option<StepResult1>>")]
+    result: Option<StepResult>,
+    child: Option<SagaKey>,
     #[serde(with = "As::<Option<Cause1>>")]
     abort: Option<Cause>,
     #[serde(with = "As::<Option<Job1>>")]
     job: Option<Job>,
     latest: Timestamp,
-    forgettable: bool,
+    is_forgettable: bool,
     #[serde(skip)]
     owes: Option<Obligations>,
     #[serde(skip)]
     is_at_most_once: bool,
     #[serde(skip)]
-    accepted: Option<bool>,
+    accepted: Option<ResultKind>,
 }
 
 const OWES: u8 = 2;
@@ -122,7 +124,10 @@ impl Layout for Work {
             self.owes.map(|owes| (owes.completion, owes.compensation)),
         );
         fields.put(IS_AT_MOST_ONCE, self.is_at_most_once.then_some(()));
-        fields.put(ACCEPTED, self.accepted);
+        fields.put(
+            ACCEPTED,
+            self.accepted.map(|kind| kind == ResultKind::Success),
+        );
     }
 
     fn read_fields(&mut self, fields: &mut FieldReader<'_>) -> Result<(), DecodeError> {
@@ -133,9 +138,29 @@ impl Layout for Work {
                 compensation,
             });
         self.is_at_most_once = fields.take::<()>(IS_AT_MOST_ONCE)?.is_some();
-        self.accepted = fields.take(ACCEPTED)?;
+        self.accepted = match fields.take(ACCEPTED)? {
+            Some(true) => Some(ResultKind::Success),
+            Some(false) => Some(ResultKind::Rejection),
+            None => None,
+        };
         Ok(())
     }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "StepResult")]
+struct StepResult1 {
+    #[serde(with = "ResultKind1")]
+    kind: ResultKind,
+    #[serde(with = "Payload1")]
+    event: Payload,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ResultKind")]
+enum ResultKind1 {
+    Rejection,
+    Success,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -175,7 +200,7 @@ enum JobState1 {
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Claim")]
 struct Claim1 {
-    token: u64,
+    token: ClaimToken,
     holder: Name,
     since: Timestamp,
     until: Timestamp,
@@ -214,13 +239,13 @@ pub(crate) struct Snapshot(#[serde(with = "As::<Vec<Record1>>")] pub Vec<Record>
 #[serde(remote = "Redo")]
 struct Redo1 {
     #[serde(with = "Call1")]
-    call: Call,
+    call: RedoCall,
     #[serde(with = "As::<Option<Replay1>>")]
     replay: Option<Replay>,
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(remote = "Call")]
+#[serde(remote = "RedoCall")]
 struct Call1 {
     handler: Name,
     #[serde(with = "Phase1")]

@@ -11,10 +11,10 @@ use pavane_protocol::{
 use uuid::Uuid;
 
 use super::{Layout, decode, to_stored};
-use crate::Call;
-use crate::handler::call::Origin;
+use crate::record::Origin;
 use crate::record::key::Key;
 use crate::record::{Claim, Job, JobState, Obligations, Redo, Replay, Row, SagaRecord, Work};
+use crate::record::{ClaimToken, RecordKey, RedoCall, ResultKind, StepResult};
 use crate::store::{OutboxRow, Record};
 use crate::tasks::journal::Identity;
 use crate::tasks::journal::frame::{Entry, Frame};
@@ -92,15 +92,15 @@ fn saga_record() -> SagaRecord {
         saga,
         owner,
         request: Some(77),
-        parent: Some(Key::of(b"parent")),
+        parent: Some(RecordKey::assume(Key::of(b"parent"))),
         outputs: vec![payload()],
         trace: event().trace,
-        started: time(1),
-        ended: Some(time(3)),
-        listed: true,
+        started_at: time(1),
+        settled_at: Some(time(3)),
+        is_listed: true,
         never_began: false,
         remind_at: None,
-        decided_in: None,
+        verdict_row: None,
     }
 }
 
@@ -130,7 +130,7 @@ fn work() -> Work {
         },
     );
     let claim = Claim {
-        token: 6,
+        token: ClaimToken(6),
         holder: "replica".into(),
         since: time(7),
         until: time(8),
@@ -142,8 +142,11 @@ fn work() -> Work {
         origin: Origin::of(&event()),
         step,
         payloads: vec![payload()],
-        answer: Some((true, payload())),
-        child: Some(Key::of(b"child")),
+        result: Some(StepResult {
+            kind: ResultKind::Success,
+            event: payload(),
+        }),
+        child: Some(RecordKey::assume(Key::of(b"child"))),
         abort: Some(Cause::Requested {
             by: "by".into(),
             why: "why".into(),
@@ -155,7 +158,7 @@ fn work() -> Work {
             state: JobState::Claimed(claim),
         }),
         latest: time(6),
-        forgettable: true,
+        is_forgettable: true,
         owes: None,
         is_at_most_once: false,
         accepted: None,
@@ -167,9 +170,9 @@ fn row() -> Row {
         step: "A".into(),
         error: "no".into(),
     });
-    let call = Call {
+    let call = RedoCall {
         abort,
-        ..Call::direct(Origin::default(), time(4), id(5))
+        ..crate::Call::direct(Origin::default(), time(4), id(5))
     };
     let entities = vec![(Key::of(b"e"), Some((Version(1), "v".into())))];
     Row {
@@ -243,7 +246,7 @@ fn a_saga_keeps_its_bytes() {
     record.owner.has_pivot_begun = true;
     record.never_began = true;
     record.remind_at = Some(time(10));
-    record.decided_in = Some(Version(11));
+    record.verdict_row = Some(Version(11));
     assert_trailer(&record, SAGA, "020200040006011408010bee8b54af");
 }
 
@@ -258,7 +261,7 @@ fn work_keeps_its_bytes() {
         &Work {
             owes,
             is_at_most_once: true,
-            accepted: Some(true),
+            accepted: Some(ResultKind::Success),
             ..work()
         },
         WORK,

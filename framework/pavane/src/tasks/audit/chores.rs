@@ -9,9 +9,9 @@ use super::position::Audit;
 use super::scan::Scan;
 use crate::Error;
 use crate::bus::Stream;
+use crate::record::ReplayRequests;
 use crate::shared::Shared;
-use crate::turn::Replays;
-use crate::turn::input::{Arrival, Input, Manner};
+use crate::turn::{Delivery, Input, Provenance};
 
 /// A row is kept at least this long after it was published, however late that was.
 const AUDITED_FOR: Duration = Duration::from_secs(3600);
@@ -60,15 +60,19 @@ async fn prune(
 
 /// Carries out the first replay that is waiting.
 async fn replay(shared: &Shared) -> Result<(), Error> {
-    let replays: Replays = shared
+    let replays: ReplayRequests = shared
         .database
-        .read(&Replays::key())
+        .read(&ReplayRequests::key())
         .await?
         .unwrap_or_default();
     let Some(replay) = replays.0.first() else {
         return Ok(());
     };
-    let (handler, from, saga) = replay;
+    let crate::record::ReplayRequest {
+        handler,
+        from,
+        saga,
+    } = replay;
     let last = shared.bus.state(&Stream::Events).await?.last;
     let mut scan = Scan::events(shared, from.saturating_sub(1), last).await?;
     while let Some(batch) = scan.next().await? {
@@ -78,22 +82,25 @@ async fn replay(shared: &Shared) -> Result<(), Error> {
                 .as_ref()
                 .is_none_or(|id| event.saga.as_ref().is_some_and(|saga| saga.id == id))
             {
-                inputs.push(Input::Event(Arrival {
+                inputs.push(Input::Event(Delivery {
                     event,
-                    manner: Manner::History,
-                    only: Some(handler.clone()),
+                    provenance: Provenance::History,
+                    only_handler: Some(handler.clone()),
                 }));
             }
         }
         if !inputs.is_empty() {
-            shared.turns.submit_all_durably(inputs).await?;
+            shared.turns.apply_all_durably(inputs).await?;
         }
     }
-    let strike_off = |replays: &mut Replays, _, _| {
+    let strike_off = |replays: &mut ReplayRequests, _, _| {
         // Another leader may have finished it meanwhile, and the next one is still to be done.
         if replays.0.first() == Some(replay) {
             replays.0.remove(0);
         }
     };
-    Ok(shared.database.edit(&Replays::key(), strike_off).await?)
+    Ok(shared
+        .database
+        .edit(&ReplayRequests::key(), strike_off)
+        .await?)
 }

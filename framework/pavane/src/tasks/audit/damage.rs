@@ -12,11 +12,11 @@ use serde::{Deserialize, Serialize};
 use super::notices;
 use crate::Error;
 use crate::bus::{Message, Start, StoredMessage, Stream, StreamState};
+use crate::record::Records;
 use crate::record::Row;
 use crate::shared::Shared;
 use crate::store::Changes;
 use crate::turn::Commit;
-use crate::turn::records::Records;
 
 const TOPIC: Topic<'static> = Topic::Notice("missing");
 /// Further gaps widen the last one, which keeps a request small.

@@ -13,12 +13,12 @@ use tokio::time::Instant;
 use super::scan::Scan;
 use super::skipped::acknowledged_to;
 use super::{DISTRUST, ROUND, notices, writes};
+use crate::Error;
 use crate::bus::{ConsumerState, Retention, Start, StoredMessage, StreamState, Subscription};
 use crate::foreign::{Foreign, IdRule};
-use crate::record::key::{Key, Tag};
+use crate::record::{RecordKey, Work};
 use crate::shared::Shared;
-use crate::turn::input::{Arrival, Input, Manner};
-use crate::{Error, tasks::consumer as intake};
+use crate::turn::{Delivery, Input, Provenance};
 
 /// A handler, and the messages that it asks for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -28,9 +28,8 @@ struct Reader {
 }
 
 /// This build's readers of a subscription.
-fn readers(shared: &Shared, foreign: &Foreign) -> Vec<Reader> {
-    let handlers = shared
-        .service
+fn readers(service: &crate::definition::ServiceDefinition, foreign: &Foreign) -> Vec<Reader> {
+    let handlers = service
         .registry
         .reactions
         .get(&foreign.event.name)
@@ -63,13 +62,13 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    pub fn key(foreign: &Foreign) -> Key {
-        Key::new(Tag::Meta, &[foreign.name().as_bytes()])
+    pub fn key(foreign: &Foreign) -> RecordKey<Self> {
+        RecordKey::meta(&foreign.name())
     }
 
     /// For a subscription that is new to the store. Whatever an existing consumer has acknowledged is read again.
-    pub fn new(shared: &Shared, foreign: &Foreign) -> Self {
-        let read_to = readers(shared, foreign)
+    pub fn new(service: &crate::definition::ServiceDefinition, foreign: &Foreign) -> Self {
+        let read_to = readers(service, foreign)
             .into_iter()
             .map(|reader| (reader, 0))
             .collect();
@@ -120,12 +119,14 @@ pub(crate) async fn prepare(shared: &Shared, foreign: &Foreign) -> Result<(), Er
     match look(
         shared,
         foreign,
-        &foreign.subscription_from(shared, progress.is_audited()),
+        &shared
+            .subscriptions
+            .foreign_from(foreign, progress.is_audited()),
     )
     .await
     {
         Ok((state, consumer)) => {
-            let readers = readers(shared, foreign);
+            let readers = readers(&shared.service, foreign);
             let enrol = |stored: &mut Progress, _, _| {
                 stored.enrol(&readers, foreign.id_rule(), &consumer, &state)
             };
@@ -195,7 +196,9 @@ struct Auditor<'a> {
 impl Auditor<'_> {
     async fn round(&mut self) -> Result<(), Error> {
         let (shared, foreign) = (self.shared, self.foreign);
-        let subscription = foreign.subscription_from(shared, self.saved.is_audited());
+        let subscription = shared
+            .subscriptions
+            .foreign_from(foreign, self.saved.is_audited());
         let (state, mut consumer) = look(shared, foreign, &subscription).await?;
         // A work queue deletes what is acknowledged, and keeps the rest for its consumer.
         if state.retention == Retention::WorkQueue {
@@ -204,11 +207,11 @@ impl Auditor<'_> {
         let mut progress = self.saved.clone();
         if self.has_gone_back(&subscription, &state).await? {
             consumer = self.go_back(&mut progress, &subscription, &state).await?;
-        } else if matches!(foreign.start(shared), Start::Sequence(start) if start > state.last + 1)
+        } else if matches!(shared.subscriptions.foreign_start(foreign), Start::Sequence(start) if start > state.last + 1)
         {
             return Ok(());
         }
-        let readers = readers(shared, foreign);
+        let readers = readers(&shared.service, foreign);
         progress.enrol(&readers, foreign.id_rule(), &consumer, &state);
         if shared.membership.has_mixed_builds() {
             self.distrusted_until = Instant::now() + DISTRUST;
@@ -333,11 +336,11 @@ impl Auditor<'_> {
         }
         let (shared, foreign) = (self.shared, self.foreign);
         let start = if from == 0 {
-            foreign.start(shared)
+            shared.subscriptions.foreign_start(foreign)
         } else {
             Start::Sequence(from + 1)
         };
-        let readers = readers(shared, foreign);
+        let readers = readers(&shared.service, foreign);
         let mut scan = Scan::open(
             shared,
             &subscription.stream,
@@ -353,21 +356,21 @@ impl Auditor<'_> {
                     Ok(Some(event)) => std::sync::Arc::new(event),
                     Ok(None) => continue,
                     Err(error) => {
-                        inputs.push(intake::unreadable(stored, error));
+                        inputs.push(Input::unreadable(stored, &error));
                         continue;
                     }
                 };
                 // One that is too old to judge is parked only if no replica can have handled it.
                 let was_taken = consumer.created == progress.consumer
                     && stored.sequence <= consumer.acknowledged;
-                let manner = if was_taken {
-                    Manner::History
+                let provenance = if was_taken {
+                    Provenance::History
                 } else if shared.membership.may_have_crashed_on(stored.time) {
-                    Manner::Suspect
+                    Provenance::Suspect
                 } else {
-                    Manner::Usual
+                    Provenance::Usual
                 };
-                let manner = foreign.manner(shared, manner);
+                let provenance = shared.subscriptions.foreign_provenance(foreign, provenance);
                 for reader in readers
                     .iter()
                     .filter(|reader| progress.read_to[*reader] < stored.sequence)
@@ -377,16 +380,16 @@ impl Auditor<'_> {
                         .await?
                     {
                         let only = Some(reader.handler.clone());
-                        inputs.push(Input::Event(Arrival {
+                        inputs.push(Input::Event(Delivery {
                             event: event.clone(),
-                            manner,
-                            only,
+                            provenance,
+                            only_handler: only,
                         }));
                     }
                 }
             }
             if !inputs.is_empty() {
-                shared.turns.submit_all_durably(inputs).await?;
+                shared.turns.apply_all_durably(inputs).await?;
             }
         }
         Ok(())
@@ -403,7 +406,10 @@ impl Auditor<'_> {
         if ids.is_empty() {
             return Ok(false);
         }
-        let keys = Vec::from_iter(ids.into_iter().map(|id| Key::inbox(id, handler)));
+        let keys = Vec::from_iter(
+            ids.into_iter()
+                .map(|id| Work::inbox_key(id, handler).untyped()),
+        );
         Ok(!self
             .shared
             .database

@@ -34,10 +34,10 @@ use self::repair::{Conditions, Repairer};
 use self::skipped::Doubt;
 pub(crate) use self::writes::Writes;
 use crate::bus::{ConsumerState, Stream, StreamState, Subscription};
-use crate::record::key::Key;
+use crate::record::ViewState;
+
+use crate::Error;
 use crate::shared::Shared;
-use crate::tasks::views::ViewState;
-use crate::{Error, tasks::subscription};
 
 const ROUND: Duration = Duration::from_secs(1);
 /// How long acks are not believed after a change of epoch or of builds. Longer than any can be in flight.
@@ -121,9 +121,12 @@ impl<'a> Auditor<'a> {
         let now = shared.database.store.session().await?.now().await?;
         let mut audit = self.saved.clone();
         audit.forget_times_after(now);
-        let subscription = subscription::with_stored_filters(shared).await?;
+        let subscription = shared.subscriptions.events_of_every_build().await?;
         let (mut consumer, state) = look(shared, &subscription).await?;
-        subscription::store_filters(shared, &subscription, &consumer).await?;
+        shared
+            .subscriptions
+            .store_filters(&subscription, &consumer)
+            .await?;
         self.warn_if_nearly_full(&state);
 
         let has_changed = state.epoch != audit.epoch || state.holes() > audit.holes;
@@ -233,7 +236,7 @@ impl<'a> Auditor<'a> {
                 Ok(())
             };
             self.writes
-                .edit(&Key::view_state(&view.stored_name), rewind)
+                .edit(&ViewState::key(&view.stored_name), rewind)
                 .await?;
         }
         Ok(standing)

@@ -5,10 +5,11 @@ use std::ops::RangeInclusive;
 use pavane_protocol::{EventId, Timestamp, Version};
 
 use crate::bus::Message;
-use crate::record::key::Key;
+
+use crate::Error;
+use crate::record::DeadLetter;
 use crate::shared::Shared;
-use crate::turn::input::{Act, Held, Input};
-use crate::{Error, handler::plain};
+use crate::turn::Input;
 
 /// `known_at` tells these sequences from the same ones in a stream that is made again.
 pub(super) async fn left_unread(
@@ -98,10 +99,10 @@ async fn park(shared: &Shared, cause: &str, text: String, now: Timestamp) -> Res
         tracing::error!(service = %shared.service.name, "{text}");
         return Ok(());
     }
-    let key = Key::inbox(EventId::derived("missed", cause.as_bytes()), plain::HELD);
-    let held = Held::unreadable(&Message::plain(String::new(), "", Default::default()), now);
+    let id = EventId::derived("missed", cause.as_bytes());
+    let held = DeadLetter::unreadable(&Message::plain(String::new(), "", Default::default()), now);
     shared
         .turns
-        .submit_all_durably(vec![Input::Task(key, Act::Hold(held, text))])
+        .apply_all_durably(vec![Input::dead_letter(id, held, text)])
         .await
 }

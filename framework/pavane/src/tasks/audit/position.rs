@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::DISTRUST;
 use crate::bus::{ConsumerState, StreamState};
-use crate::record::key::Key;
+use crate::record::RecordKey;
 
 /// A quiet stream still gets this many checkpoints in each outbox retention, which show that the service kept up.
 const QUIET_CHECKPOINTS: u32 = 8;
@@ -52,8 +52,8 @@ pub(super) struct Audit {
 }
 
 impl Audit {
-    pub fn key() -> Key {
-        Key::local("audit")
+    pub fn key() -> RecordKey<Self> {
+        RecordKey::local("audit")
     }
 
     /// The newest checkpoint, or else one at the stream's beginning.

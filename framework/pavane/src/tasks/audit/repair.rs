@@ -21,7 +21,8 @@ use self::page::{Page, SentRow};
 use self::search::Search;
 use super::{ROUND, Writes, notices};
 use crate::Error;
-use crate::record::key::Key;
+use crate::record::RecordKey;
+
 use crate::shared::Shared;
 use crate::store::{Direction, SentMark};
 
@@ -65,8 +66,8 @@ struct FirstPass {
 }
 
 impl Repair {
-    pub fn key() -> Key {
-        Key::local("repair")
+    pub fn key() -> RecordKey<Option<Self>> {
+        RecordKey::local("repair")
     }
 
     /// Takes over what an earlier repair had left to do.

@@ -8,12 +8,12 @@ use super::damage::Gaps;
 use super::position::{Audit, Distrust};
 use super::scan::Scan;
 use super::{DISTRUST, notices};
+use crate::Error;
 use crate::bus::{
     ConsumerState, StoredMessage, StreamState, Subscription, first_match, subject_matches,
 };
 use crate::shared::Shared;
-use crate::turn::input::{Input, Manner};
-use crate::{Error, tasks::consumer as intake};
+use crate::turn::{Input, Provenance};
 
 /// What a round has reason to doubt.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,10 +81,10 @@ pub(super) async fn read(
     } else {
         to
     };
-    let manner = if from < newest.read_to || from == 0 {
-        Manner::History
+    let provenance = if from < newest.read_to || from == 0 {
+        Provenance::History
     } else {
-        Manner::Usual
+        Provenance::Usual
     };
     let mut gaps = Gaps::after(floor);
     let mut scan = Scan::events(shared, from, checked_to).await?;
@@ -99,11 +99,15 @@ pub(super) async fn read(
                 shared,
                 subscription,
                 stored,
-                if is_suspect { Manner::Suspect } else { manner },
+                if is_suspect {
+                    Provenance::Suspect
+                } else {
+                    provenance
+                },
             )
         }));
         if !inputs.is_empty() {
-            shared.turns.submit_all_durably(inputs).await?;
+            shared.turns.apply_all_durably(inputs).await?;
         }
     }
     gaps.report(shared, checked_to, state, now).await?;
@@ -177,17 +181,17 @@ fn input(
     shared: &Shared,
     subscription: &Subscription,
     stored: &StoredMessage,
-    manner: Manner,
+    provenance: Provenance,
 ) -> Option<Input> {
     match stored.event() {
-        Ok(event) => is_for(shared, &event).then(|| Input::event(event, manner)),
+        Ok(event) => is_for(shared, &event).then(|| Input::event(event, provenance)),
         Err(error) => {
             let subject = &stored.message().subject;
             let is_subscribed = subscription
                 .filters
                 .iter()
                 .any(|filter| subject_matches(filter, subject));
-            is_subscribed.then(|| intake::unreadable(stored, error))
+            is_subscribed.then(|| Input::unreadable(stored, &error))
         }
     }
 }

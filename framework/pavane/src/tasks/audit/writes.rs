@@ -11,18 +11,19 @@ use crate::Error;
 use crate::ErrorKind;
 use crate::handles::database::Database;
 use crate::random::Random;
+use crate::record::RecordKey;
+use crate::record::Records;
 use crate::record::format::Layout;
 use crate::record::key::Key;
 use crate::store::{Changes, SentMark};
-use crate::turn::records::Records;
 
 /// A number that each write replaces with a new random one.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 struct Stamp(u64);
 
 impl Stamp {
-    fn key() -> Key {
-        Key::local("audit-stamp")
+    fn key() -> RecordKey<Self> {
+        RecordKey::local("audit-stamp")
     }
 }
 
@@ -47,7 +48,7 @@ impl Writes {
     pub async fn open(database: Arc<Database>, random: Arc<Random>) -> Result<Self, Error> {
         let mut session = database.store.session().await?;
         let mut records = Records::new(session.begin().await?);
-        records.load(vec![Stamp::key()]).await?;
+        records.load(vec![Stamp::key().untyped()]).await?;
         Ok(Self {
             database,
             random,
@@ -60,7 +61,7 @@ impl Writes {
     pub(super) async fn edit<T: Default + Layout>(
         &mut self,
 
-        key: &Key,
+        key: &RecordKey<T>,
         change: impl FnOnce(&mut T) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let change = |records: &mut Records<'_>| {
@@ -69,7 +70,7 @@ impl Writes {
             records.put(key, &value, None);
             Ok(())
         };
-        self.write(vec![key.clone()], Vec::new(), change).await
+        self.write(vec![key.untyped()], Vec::new(), change).await
     }
 
     /// Records where in the stream the events of some rows lie.
@@ -86,7 +87,7 @@ impl Writes {
     ) -> Result<(), Error> {
         let mut session = self.database.store.session().await?;
         let mut records = Records::new(session.begin().await?);
-        keys.push(Stamp::key());
+        keys.push(Stamp::key().untyped());
         records.load(keys).await?;
         let stored: Stamp = records.get(&Stamp::key())?.unwrap_or_default();
         if stored != self.last || records.epoch != self.epoch {

@@ -1,47 +1,77 @@
-//! Commits turns one after another, and finds the input at fault when one cannot be committed.
+//! Commits turns one after another, and finds the input at fault when a turn cannot be committed.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::blocked::{Blocked, LONG_WAIT};
+use super::Committer;
+use super::blocked::{Blocked, BlockedRequest, LONG_WAIT};
+use crate::Error;
+use crate::handles::supervisor::Supervisor;
 use crate::handles::turns::{Applied, Request, Unapplied};
-use crate::record::key::Key;
-use crate::shared::Shared;
+use crate::record::{DeadLetter, LockPlan};
 use crate::store::{CachedSession, Isolation, OutboxRow, StoreError, StoreResult};
-use crate::turn::input::{Act, Held, Input};
-use crate::turn::lock_plan::LockPlan;
-use crate::turn::{AfterCommit, Turn};
-use crate::{Error, handler::plain};
+use crate::turn::{AfterCommit, Input, JobUpdate, TransactionKind, TurnOptions};
 
-const TURN_BYTES: usize = 4 << 20;
-/// How long inputs wait for a database that cannot be reached, or for a lock, before their senders are told.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// A turn takes no more inputs once they hold this much.
+const MAX_TURN_BYTES: usize = 4 << 20;
+/// How long inputs wait for a database that cannot be reached, or for a lock, before their senders
+/// are told.
+const STORE_TIMEOUT: Duration = Duration::from_secs(5);
+/// The pause between the attempts at one turn doubles from the first of these to the second.
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
-pub(super) struct Lane {
-    shared: Arc<Shared>,
-    /// What health calls its work.
-    supervisor: crate::handles::supervisor::Supervisor,
+pub(super) struct Lane<'c> {
+    committer: &'c Committer,
+    supervisor: Supervisor,
     isolation: Isolation,
-
     session: CachedSession,
     blocked: Blocked,
 }
 
-impl Lane {
-    pub fn new(shared: Arc<Shared>, part: &'static str, isolation: Isolation) -> Self {
-        Self {
-            supervisor: shared.lifecycle.supervisor(part),
-            shared,
-            isolation,
+/// What to do with the inputs of a turn that could not be committed.
+#[derive(Debug, PartialEq, Eq)]
+enum Remedy {
+    /// Try each half, since one input may be keeping the others from committing.
+    Split,
+    /// Nothing can be committed at present, so every sender is told.
+    FailAll,
+    /// The one input waits for a lock, apart from the others.
+    SetAside,
+    /// The one input is an event that would otherwise be delivered again for ever.
+    DeadLetter,
+    /// The sender of the one input is told.
+    Fail,
+}
 
+fn choose_remedy(error: &StoreError, inputs: usize, is_event: bool) -> Remedy {
+    match error {
+        // A turn that timed out may only have been too large for the connection.
+        StoreError::TimedOut(_) if inputs > 1 => Remedy::Split,
+        StoreError::Corrupt(_) => Remedy::FailAll,
+        _ if error.is_unavailable() => Remedy::FailAll,
+        _ if inputs > 1 => Remedy::Split,
+        StoreError::Conflict(_) => Remedy::SetAside,
+        StoreError::Data(_) | StoreError::Damaged(_) if is_event => Remedy::DeadLetter,
+        _ => Remedy::Fail,
+    }
+}
+
+impl<'c> Lane<'c> {
+    /// Health calls the lane's work `name`.
+    pub fn new(committer: &'c Committer, name: &str, isolation: Isolation) -> Self {
+        Self {
+            committer,
+            supervisor: committer.lifecycle.supervisor(name),
+            isolation,
             session: CachedSession::default(),
             blocked: Blocked::default(),
         }
     }
 
-    /// Waits between turns. If it is time to try the blocked inputs again, it does that instead, and gives `None`.
+    /// Waits between turns. If the time comes to try the blocked inputs again, it does that instead,
+    /// and gives `None`.
     pub async fn wait_for<T>(&mut self, wait: impl Future<Output = T>) -> Option<T> {
         let Some(next_try) = self.blocked.next_try() else {
             return Some(self.session.idle(wait).await);
@@ -55,77 +85,93 @@ impl Lane {
         None
     }
 
+    /// Tries the blocked inputs one by one, until one is still blocked.
     async fn retry_blocked(&mut self) {
-        while let Some((request, since)) = self.blocked.next() {
-            match self.persist(&[&request.input]).await {
-                Ok(after_commit) => self.answer(vec![request], after_commit).await,
+        while let Some(blocked) = self.blocked.pop() {
+            match self.commit_turn(&[&blocked.request.input]).await {
+                Ok(after_commit) => self.answer(vec![blocked.request], after_commit).await,
                 Err(error @ StoreError::Conflict(_)) => {
-                    self.blocked.add(request, since);
-                    let overdue = self.blocked.take_older_than(PATIENCE);
+                    self.blocked.push(blocked);
+                    let overdue = self.blocked.take_older_than(STORE_TIMEOUT);
                     self.give_back(overdue, error);
                     break;
                 }
-                Err(_) => self.serve(vec![request]).await,
+                Err(error) => {
+                    let mut parts = Vec::new();
+                    self.remedy(vec![blocked.request], error, blocked.since, &mut parts);
+                    self.commit_parts(parts).await;
+                }
             }
         }
-        self.blocked.pause();
+        self.blocked.note_try();
     }
 
-    pub async fn serve_all(&mut self, waiting: Vec<Request>) {
-        let (mut turn, mut bytes) = (Vec::with_capacity(waiting.len()), 0);
-        for request in waiting {
-            if matches!(request.input, Input::Task(_, Act::Alone(_))) {
-                self.serve(vec![request]).await;
+    /// Commits the requests, in as few turns as their sizes allow.
+    pub async fn commit_all(&mut self, requests: Vec<Request>) {
+        let mut turn = Vec::with_capacity(requests.len());
+        let mut bytes = 0;
+        for request in requests {
+            if let Input::Job(_, JobUpdate::RunAlone(_)) = request.input {
+                self.commit_parts(vec![vec![request]]).await;
                 continue;
             }
             bytes += request.input.bytes();
             turn.push(request);
-            if bytes > TURN_BYTES {
+            if bytes > MAX_TURN_BYTES {
                 bytes = 0;
-                self.serve(std::mem::take(&mut turn)).await;
+                self.commit_parts(vec![std::mem::take(&mut turn)]).await;
             }
         }
-        self.serve(turn).await;
+        if !turn.is_empty() {
+            self.commit_parts(vec![turn]).await;
+        }
     }
 
-    /// Commits the requests, in halves if one of them keeps the rest from it.
-    async fn serve(&mut self, requests: Vec<Request>) {
+    /// Commits each part in a turn, beginning with the last.
+    async fn commit_parts(&mut self, mut parts: Vec<Vec<Request>>) {
         let began = Instant::now();
-        let mut parts = vec![requests];
-        while let Some(mut part) = parts.pop().filter(|part| !part.is_empty()) {
-            match self
-                .persist(&Vec::from_iter(part.iter().map(|request| &request.input)))
-                .await
-            {
+        while let Some(part) = parts.pop() {
+            let inputs: Vec<&Input> = part.iter().map(|request| &request.input).collect();
+            match self.commit_turn(&inputs).await {
                 Ok(after_commit) => self.answer(part, after_commit).await,
-                // A turn that timed out may only have been too large for the line.
-                Err(StoreError::TimedOut(_)) if part.len() > 1 => {
-                    let second = part.split_off(part.len() / 2);
-                    parts.extend([second, part]);
-                }
-                Err(error) if error.is_unavailable() || matches!(error, StoreError::Corrupt(_)) => {
-                    part.extend(parts.drain(..).flatten());
-                    self.give_back(part, error);
-                }
-                Err(_) if part.len() > 1 => {
-                    let second = part.split_off(part.len() / 2);
-                    parts.extend([second, part]);
-                }
-                Err(StoreError::Conflict(_)) => self.blocked.add(part.remove(0), began),
-                // The event would only be delivered again, for ever.
-                Err(StoreError::Data(why) | StoreError::Damaged(why))
-                    if let Input::Event(arrival) = &part[0].input =>
-                {
-                    let key = Key::inbox(arrival.event.id, plain::HELD);
-                    let held = Held::Unhandled(Box::new((*arrival.event).clone()));
-                    part[0].input = Input::Task(
-                        key,
-                        Act::Hold(held, format!("the event cannot be handled: {why}")),
-                    );
-                    parts.push(part);
-                }
-                Err(error) => self.give_back(part, error),
+                Err(error) => self.remedy(part, error, began, &mut parts),
             }
+        }
+    }
+
+    /// Deals with a part that could not be committed. What is to be tried next is added to `parts`.
+    fn remedy(
+        &mut self,
+        mut part: Vec<Request>,
+        error: StoreError,
+        since: Instant,
+        parts: &mut Vec<Vec<Request>>,
+    ) {
+        let is_event = matches!(part[0].input, Input::Event(_));
+        match choose_remedy(&error, part.len(), is_event) {
+            Remedy::Split => {
+                let second_half = part.split_off(part.len() / 2);
+                parts.push(second_half);
+                parts.push(part);
+            }
+            Remedy::FailAll => {
+                part.extend(parts.drain(..).flatten());
+                self.give_back(part, error);
+            }
+            Remedy::SetAside => self.blocked.push(BlockedRequest {
+                request: part.remove(0),
+                since,
+            }),
+            Remedy::DeadLetter => {
+                if let Input::Event(delivery) = &part[0].input {
+                    let event = &delivery.event;
+                    let error = format!("the event cannot be handled: {error}");
+                    part[0].input =
+                        Input::dead_letter(event.id, DeadLetter::unhandled(event), error);
+                }
+                parts.push(part);
+            }
+            Remedy::Fail => self.give_back(part, error),
         }
     }
 
@@ -133,125 +179,168 @@ impl Lane {
         let replies = std::mem::take(&mut after_commit.replies);
         let commit = after_commit.commit();
         self.supervisor.note_progress();
-        self.shared.follow_up(after_commit).await;
+        self.committer.dispatcher.dispatch(after_commit).await;
         for (request, reply) in requests.into_iter().zip(replies) {
+            // The sender may have stopped waiting.
             let _ = request.reply.send(Ok(Applied { reply, commit }));
         }
     }
 
     fn give_back(&self, requests: Vec<Request>, error: StoreError) {
-        let error = Error::from(error);
-        if !requests.is_empty() {
-            self.supervisor.note_failure(&error);
+        if requests.is_empty() {
+            return;
         }
+        let error = Error::from(error);
+        self.supervisor.note_failure(&error);
         for request in requests {
-            let _ = request.reply.send(Err(Box::new(Unapplied {
+            let unapplied = Unapplied {
                 input: request.input,
                 error: error.clone(),
-            })));
+            };
+            let _ = request.reply.send(Err(Box::new(unapplied)));
         }
     }
 
-    /// Runs the turn until it commits, or until it is clear that it will not.
-    async fn persist(&mut self, inputs: &[&Input]) -> StoreResult<AfterCommit> {
+    /// Runs a turn until it commits, or until it is clear that it will not.
+    async fn commit_turn(&mut self, inputs: &[&Input]) -> StoreResult<AfterCommit> {
         let began = Instant::now();
         let mut blame = None;
-        let mut plan = LockPlan::default();
-        let mut pause = Duration::from_millis(1);
+        let mut lock_plan = LockPlan::default();
+        let mut pause = FIRST_PAUSE;
         loop {
-            let tried = Instant::now();
-
-            let error = match self.attempt(inputs, blame.clone(), &mut plan).await {
+            let attempt_began = Instant::now();
+            let error = match self
+                .attempt_turn(inputs, blame.clone(), &mut lock_plan)
+                .await
+            {
                 Ok(after_commit) => return Ok(after_commit),
                 Err(error) => error,
             };
 
-            match &error {
-                StoreError::Conflict(_) if tried.elapsed() >= LONG_WAIT => {
-                    self.blocked.note_long_wait()
+            if let StoreError::Conflict(_) = error {
+                if attempt_began.elapsed() >= LONG_WAIT {
+                    self.blocked.note_long_wait();
                 }
-                StoreError::Conflict(_) => {}
-                _ => self.session.release(),
+                if began.elapsed() >= LONG_WAIT || self.blocked.avoids_waits() {
+                    return Err(error);
+                }
+                lock_plan.restart();
+            } else {
+                self.session.release();
+                let may_wait_for_store =
+                    began.elapsed() < STORE_TIMEOUT && !self.committer.lifecycle.is_drained();
+                match error {
+                    _ if error.is_unavailable() && may_wait_for_store => {}
+                    // A SQL handler that makes its transaction fail has to use up attempts, or it
+                    // would come back for ever.
+                    StoreError::Data(why) if inputs.len() == 1 && blame.is_none() => {
+                        blame = Some(why.to_string())
+                    }
+                    _ => return Err(error),
+                }
+                lock_plan = LockPlan::default();
             }
-            match &error {
-                StoreError::Conflict(_)
-                    if began.elapsed() < LONG_WAIT && !self.blocked.is_hurried() =>
-                {
-                    plan.restart()
-                }
-                error
-                    if error.is_unavailable()
-                        && began.elapsed() < PATIENCE
-                        && !self.shared.lifecycle.is_drained() =>
-                {
-                    plan = LockPlan::default();
-                }
-                // A SQL handler that makes its transaction fail must use up attempts, or it would come back for ever.
-                StoreError::Data(why) if inputs.len() == 1 && blame.is_none() => {
-                    blame = Some(why.to_string());
-                    plan = LockPlan::default();
-                }
-                _ => return Err(error),
-            }
-            sleep(pause.mul_f64(self.shared.random.jitter())).await;
-            pause = (pause * 2).min(Duration::from_millis(200));
+
+            sleep(pause.mul_f64(self.committer.random.jitter())).await;
+            pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }
 
-    async fn attempt(
+    async fn attempt_turn(
         &mut self,
         inputs: &[&Input],
         blame: Option<String>,
-        plan: &mut LockPlan,
+        lock_plan: &mut LockPlan,
     ) -> StoreResult<AfterCommit> {
-        let store = &*self.shared.database.store;
-        let session = self.session.get(store).await?.session;
+        let session = self.session.get(&*self.committer.store).await?.session;
         let mut tx = session.begin_at(self.isolation).await?;
-        if self.blocked.is_hurried() {
+        if self.blocked.avoids_waits() {
             tx.shorten_lock_timeout().await?;
         }
-        let mut turn = Turn::new(&self.shared, tx);
-        turn.blame = blame;
-        turn.records.lock_plan = store.overlaps().then_some(plan);
-        turn.sql.is_shared = inputs.len() > 1 && store.overlaps() && store.can_share_turns();
+
+        let kind = if inputs.len() > 1 {
+            TransactionKind::Batch
+        } else {
+            TransactionKind::Single
+        };
+        let options = TurnOptions {
+            kind,
+            blame,
+            lock_plan: Some(lock_plan),
+        };
+        let mut turn = self.committer.factory.begin(tx, options);
         turn.apply(inputs).await?;
         let (tx, after_commit) = turn.write().await?;
-        match (tx.commit().await, &after_commit.written.row) {
-            (Err(error), Some(row)) if error.is_unavailable() => {
-                self.session.release();
-                if was_committed(&self.shared, &self.supervisor, &row.log).await {
-                    Ok(after_commit)
-                } else {
-                    // The turn was written in time, so a smaller one would not help.
-                    Err(error.into_outage())
-                }
+        let Err(error) = tx.commit().await else {
+            return Ok(after_commit);
+        };
+
+        // The commit may have succeeded, and only its answer been lost.
+        if error.is_unavailable()
+            && let Some(row) = &after_commit.written.row
+        {
+            self.session.release();
+            if was_committed(self.committer, &self.supervisor, &row.log).await {
+                return Ok(after_commit);
             }
-            (result, _) => result.map(|()| after_commit),
+            // The turn was written in time, so a smaller one would not help.
+            return Err(error.into_outage());
         }
+        Err(error)
     }
 }
 
-/// The answer to a commit was lost. Not every input can safely be applied twice, so find out, however long it takes.
-async fn was_committed(
-    shared: &Shared,
-    supervisor: &crate::handles::supervisor::Supervisor,
-    row: &OutboxRow,
-) -> bool {
+/// Not every input can safely be applied twice, so this finds out, however long that takes.
+async fn was_committed(committer: &Committer, supervisor: &Supervisor, row: &OutboxRow) -> bool {
     loop {
-        match async {
-            shared
-                .database
-                .store
-                .session()
-                .await?
-                .was_committed(row)
-                .await
-        }
-        .await
-        {
-            Ok(committed) => return committed,
+        let answer = match committer.store.session().await {
+            Ok(mut session) => session.was_committed(row).await,
+            Err(error) => Err(error),
+        };
+        match answer {
+            Ok(was_committed) => return was_committed,
             Err(error) => supervisor.note_failure(&error.into()),
         }
-        sleep(Duration::from_millis(200)).await;
+        sleep(LONGEST_PAUSE).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_turn_is_split_until_the_event_at_fault_can_be_parked() {
+        let refused = StoreError::Data("a constraint".into());
+        assert_eq!(choose_remedy(&refused, 8, true), Remedy::Split);
+        assert_eq!(choose_remedy(&refused, 1, true), Remedy::DeadLetter);
+        assert_eq!(choose_remedy(&refused, 1, false), Remedy::Fail);
+    }
+
+    #[test]
+    fn an_outage_fails_every_input_but_a_timeout_tries_smaller_turns_first() {
+        let timed_out = StoreError::TimedOut("no answer".into());
+        assert_eq!(
+            choose_remedy(&StoreError::Unavailable("down".into()), 8, true),
+            Remedy::FailAll
+        );
+        assert_eq!(choose_remedy(&timed_out, 8, true), Remedy::Split);
+        assert_eq!(choose_remedy(&timed_out, 1, true), Remedy::FailAll);
+    }
+
+    #[test]
+    fn an_input_that_waits_for_a_lock_is_set_aside() {
+        assert_eq!(
+            choose_remedy(&StoreError::Conflict("locked".into()), 1, true),
+            Remedy::SetAside
+        );
+    }
+
+    #[test]
+    fn an_event_for_a_newer_release_is_left_for_that_release() {
+        assert_eq!(
+            choose_remedy(&StoreError::Newer("format 9".into()), 1, true),
+            Remedy::Fail
+        );
     }
 }

@@ -1,7 +1,10 @@
-//! The loops that gather waiting inputs into turns.
+//! Gathers the inputs that are waiting into turns.
+//!
+//! A *lane* commits one turn after another. Each turn takes whatever piled up during the last one, so
+//! a busy service makes few commits and an idle one adds no delay.
 
-pub(crate) mod blocked;
-pub(crate) mod lane;
+mod blocked;
+mod lane;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,89 +13,115 @@ use tokio::sync::{Mutex, mpsc};
 use tokio::time::{sleep, timeout};
 
 use self::lane::Lane;
+use super::dispatch::Dispatcher;
+use crate::handles::lifecycle::Lifecycle;
 use crate::handles::turns::{Queues, Request};
-use crate::shared::Shared;
-use crate::store::Isolation;
+use crate::random::Random;
+use crate::store::{Isolation, Store};
+use crate::turn::TurnFactory;
 
-/// A turn takes whatever piled up during the last one, up to this.
-const TURN_INPUTS: usize = 512;
-/// How long a turn that took all there was runs before another lane may start one.
+const MAX_INPUTS_PER_TURN: usize = 512;
+/// How long a turn that has emptied the queue runs before another lane may start one.
 const HEAD_START: Duration = Duration::from_millis(20);
 /// Renewals of claims pile up for this long, so that a few turns a second renew any number of them.
 const RENEWAL_PAUSE: Duration = Duration::from_millis(200);
-const TURN_RENEWALS: usize = 4096;
+const MAX_RENEWALS_PER_TURN: usize = 4096;
 
-pub(crate) fn spawn(shared: &Arc<Shared>, queues: Queues) {
-    let inputs = Arc::new(Mutex::new(queues.inputs));
-    // Users' statements take any time, so where turns can overlap a slow one leaves other lanes free.
-    let overlaps = shared.service.registry.runs_sql() && shared.database.store.overlaps();
-    let lanes = if overlaps {
-        shared.database.store.lanes()
-    } else {
-        1
-    };
-    for _ in 0..lanes {
-        shared
+pub(crate) struct Committer {
+    pub store: Arc<dyn Store>,
+    pub factory: Arc<TurnFactory>,
+    pub dispatcher: Arc<Dispatcher>,
+    pub lifecycle: Arc<Lifecycle>,
+    pub random: Arc<Random>,
+    /// Whether any step or reaction of the service runs SQL.
+    pub has_sql_handlers: bool,
+}
+
+impl Committer {
+    pub fn spawn(self, queues: Queues) {
+        let committer = Arc::new(self);
+        let inputs = Arc::new(Mutex::new(queues.inputs));
+        let lanes = if committer.has_several_lanes() {
+            committer.store.lanes()
+        } else {
+            1
+        };
+        for _ in 0..lanes {
+            committer
+                .lifecycle
+                .spawn(committer.clone().commit_inputs(inputs.clone()));
+        }
+        committer
             .lifecycle
-            .spawn(serve_inputs(shared.clone(), inputs.clone(), overlaps));
+            .spawn(committer.clone().commit_renewals(queues.renewals));
     }
-    shared
-        .lifecycle
-        .spawn(serve_renewals(shared.clone(), queues.renewals));
-}
 
-async fn serve_inputs(
-    shared: Arc<Shared>,
-    requests: Arc<Mutex<mpsc::Receiver<Request>>>,
-    overlaps: bool,
-) {
-    let mut lane = Lane::new(
-        shared.clone(),
-        "handling of events and calls",
-        shared.isolation,
-    );
-    loop {
-        let mut waiting = Vec::new();
-        let receive = async {
-            let mut queue = requests.lock().await;
-            let limit = match (overlaps, shared.database.store.can_share_turns()) {
-                (false, _) => TURN_INPUTS,
-                (true, true) => shared.pace.inputs(),
-                (true, false) => 1,
+    /// Users' statements can take any time. So where turns can overlap, a slow one leaves other lanes
+    /// free.
+    fn has_several_lanes(&self) -> bool {
+        self.has_sql_handlers && self.store.overlaps()
+    }
+
+    fn inputs_per_turn(&self) -> usize {
+        if !self.has_several_lanes() {
+            MAX_INPUTS_PER_TURN
+        } else if self.store.can_share_turns() {
+            self.factory.paced_inputs()
+        } else {
+            1
+        }
+    }
+
+    async fn commit_inputs(self: Arc<Self>, queue: Arc<Mutex<mpsc::Receiver<Request>>>) {
+        let isolation = if self.has_sql_handlers {
+            Isolation::AsConfigured
+        } else {
+            Isolation::ReadCommitted
+        };
+        let mut lane = Lane::new(&self, "handling of events and calls", isolation);
+        loop {
+            let mut requests = Vec::new();
+            let receive = async {
+                let mut queue = queue.lock().await;
+                let limit = self.inputs_per_turn();
+                let has_emptied_queue = queue.recv_many(&mut requests, limit).await < limit;
+                (queue, has_emptied_queue)
             };
-            let is_full = queue.recv_many(&mut waiting, limit).await == limit;
-            (overlaps && !is_full).then_some(queue)
-        };
-        let Some(queue) = lane.wait_for(receive).await else {
-            continue;
-        };
-        if waiting.is_empty() {
-            return;
-        }
-        // While this lane holds the queue, inputs pile up for one turn, and do not each take a lane.
-        let mut serving = std::pin::pin!(lane.serve_all(waiting));
-        if queue.is_none() || timeout(HEAD_START, &mut serving).await.is_err() {
+            let Some((queue, has_emptied_queue)) = lane.wait_for(receive).await else {
+                continue;
+            };
+            if requests.is_empty() {
+                return;
+            }
+
+            let mut committing = std::pin::pin!(lane.commit_all(requests));
+            // While this lane holds the queue, new inputs pile up for one turn and do not each take a
+            // lane.
+            if self.has_several_lanes()
+                && has_emptied_queue
+                && timeout(HEAD_START, &mut committing).await.is_ok()
+            {
+                continue;
+            }
             drop(queue);
-            serving.await;
+            committing.await;
         }
     }
-}
 
-async fn serve_renewals(shared: Arc<Shared>, mut requests: mpsc::Receiver<Request>) {
-    // At a stricter level, these frequent commits would abort every SQL handler that takes a while.
-    let mut lane = Lane::new(shared, "renewal of claims", Isolation::ReadCommitted);
-    loop {
-        let mut waiting = Vec::new();
-        match lane
-            .wait_for(requests.recv_many(&mut waiting, TURN_RENEWALS))
-            .await
-        {
-            None => continue,
-            Some(0) => return,
-            Some(_) => lane.serve_all(waiting).await,
-        }
-        if requests.len() < TURN_RENEWALS {
-            lane.wait_for(sleep(RENEWAL_PAUSE)).await;
+    async fn commit_renewals(self: Arc<Self>, mut queue: mpsc::Receiver<Request>) {
+        // At a stricter level, these frequent commits would abort every SQL handler that takes a while.
+        let mut lane = Lane::new(&self, "renewal of claims", Isolation::ReadCommitted);
+        loop {
+            let mut requests = Vec::new();
+            let receive = queue.recv_many(&mut requests, MAX_RENEWALS_PER_TURN);
+            match lane.wait_for(receive).await {
+                None => continue,
+                Some(0) => return,
+                Some(_) => lane.commit_all(requests).await,
+            }
+            if queue.len() < MAX_RENEWALS_PER_TURN {
+                lane.wait_for(sleep(RENEWAL_PAUSE)).await;
+            }
         }
     }
 }

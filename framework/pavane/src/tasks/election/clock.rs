@@ -28,7 +28,7 @@ pub(crate) async fn check_at_start(
     let loaded = store
         .session()
         .await?
-        .load_unlocked(&[Roster::key()])
+        .load_unlocked(&[Roster::key().untyped()])
         .await?;
     let store_time = loaded.now;
     let last_heartbeat = loaded.records.first().map(|roster| roster.version.time());

@@ -17,8 +17,8 @@ use crate::handles::history::{History, Watermarks};
 use crate::handles::membership::{LEASE, Membership, RosterView};
 use crate::handles::peers::{Note, Peers};
 use crate::handles::relay_health::RelayHealth;
+use crate::record::watermark_key;
 use crate::store::{StoreResult, WENT_BACK};
-use crate::turn;
 
 /// A replica that could not publish takes the lease from no other for this long. So if none of them
 /// can publish, the lease seldom moves.
@@ -167,7 +167,11 @@ impl Heartbeat {
         let roster = &renewal.roster;
 
         // This is read after the roster, so it is as new as the catch-up that verified the store.
-        let stored = turn::forgotten_up_to(&self.database).await?;
+        let stored = self
+            .database
+            .read(&watermark_key())
+            .await?
+            .unwrap_or_default();
         self.membership.update(self.roster_view(renewal, sent_at));
 
         let horizon_start = renewal.now - self.service.config.horizon;

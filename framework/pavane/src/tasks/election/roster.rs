@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::handles::database::Database;
 use crate::handles::membership::LEASE;
-use crate::record::key::Key;
+use crate::record::RecordKey;
+
 use crate::store::StoreResult;
 
 /// An entry that lasts this much longer was written while the store's clock was ahead.
@@ -95,8 +96,8 @@ impl Member {
 }
 
 impl Roster {
-    pub fn key() -> Key {
-        Key::local("roster")
+    pub fn key() -> RecordKey<Self> {
+        RecordKey::local("roster")
     }
 
     /// Reads the roster without locking it, whether or not the store is verified.

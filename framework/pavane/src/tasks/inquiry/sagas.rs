@@ -1,114 +1,129 @@
-//! Where sagas stand, as their owner and their steps have stored it.
+//! Tells where sagas stand, as their owner and their steps have stored it.
 
 use pavane_protocol::{Cause, Json, Name, Payload, RawVerdict, RunId, SagaReport, StepReport};
 
+use super::cut_to_fit;
+use crate::handles::database::Database;
 use crate::model::inquiry::{PAGE_SIZE, Page};
 use crate::record::key::{Key, Tag};
-use crate::record::{self, SagaRecord, Work};
-use crate::shared::Shared;
-use crate::store::StoreResult;
+use crate::record::{self, OpenSaga, SagaKey, SagaRecord, Work};
+use crate::store::{Session, StoreResult};
 use pavane_protocol::handler_name;
 
-/// Lists the unsettled sagas that have an `Open` record. One that is too young for that is still in the stream.
-pub(super) async fn open(
-    shared: &Shared,
+/// Lists the unsettled sagas that have an [`OpenSaga`] record. A saga that is too young to have one
+/// is still in the stream.
+pub(super) async fn list_open(
+    database: &Database,
     after: Option<RunId>,
-    room: usize,
+    max_bytes: usize,
 ) -> StoreResult<Page<SagaReport, RunId>> {
     let all = Key::all(Tag::Open);
-    let from = after.map_or(all.clone(), |run| Key::of_run(Tag::Open, run).successor());
-    let mut session = shared.database.store.session().await?;
-    let listed = session.scan(&from, &all.prefix_end(), PAGE_SIZE).await?;
-    let runs = Vec::from_iter(listed.iter().filter_map(|each| each.key.uuid()).map(RunId));
+    let from = match after {
+        Some(run) => OpenSaga::key(run).successor(),
+        None => all.clone(),
+    };
+    let mut session = database.store.session().await?;
+    let listings = session.scan(&from, &all.prefix_end(), PAGE_SIZE).await?;
+    let runs: Vec<RunId> = listings
+        .iter()
+        .filter_map(|listing| listing.key.uuid())
+        .map(RunId)
+        .collect();
 
-    // An `Open` record names only the run. The saga's kind and id are in the record of its first step, which is here.
-    let mut owners = Vec::new();
+    let mut keys = Vec::new();
     for &run in &runs {
-        let steps = Key::of_run(Tag::Step, run);
-        for found in session.scan(&steps, &steps.prefix_end(), PAGE_SIZE).await? {
-            if found.value.is_empty() {
-                continue;
-            }
-            if let Some(saga) = record::decode::<Work>(&found.key, &found.value)?
-                .origin
-                .saga
-            {
-                owners.push(Key::owner(&saga.kind, &saga.id));
-                break;
-            }
+        if let Some(key) = saga_key_of(&mut *session, run).await? {
+            keys.push(key.untyped());
         }
     }
     let mut items = Vec::new();
-    for found in session.get(&owners).await? {
+    for found in session.get(&keys).await? {
         let record: SagaRecord = record::decode(&found.key, &found.value)?;
-        if record.ended.is_none() && runs.contains(&record.saga.run) {
+        if record.settled_at.is_none() && runs.contains(&record.saga.run) {
             items.push(report(record));
         }
     }
     items.sort_by_key(|report| report.saga.run);
-    let next = runs.last().copied().filter(|_| listed.len() == PAGE_SIZE);
-    Ok(Page { items, next }.fitting(room, |report| report.saga.run))
+
+    let next = if listings.len() == PAGE_SIZE {
+        runs.last().copied()
+    } else {
+        None
+    };
+    let mut page = Page { items, next };
+    cut_to_fit(&mut page, max_bytes, |report| report.saga.run);
+    Ok(page)
+}
+
+/// Finds a saga's kind and id in the record of its first step, which its owner always has.
+async fn saga_key_of(session: &mut dyn Session, run: RunId) -> StoreResult<Option<SagaKey>> {
+    let steps = Work::step_keys_of(run);
+    for found in session.scan(&steps, &steps.prefix_end(), PAGE_SIZE).await? {
+        if found.value.is_empty() {
+            continue;
+        }
+        let work: Work = record::decode(&found.key, &found.value)?;
+        if let Some(saga) = work.origin.saga {
+            return Ok(Some(SagaRecord::key(&saga.kind, &saga.id)));
+        }
+    }
+    Ok(None)
 }
 
 pub(super) async fn find(
-    shared: &Shared,
+    database: &Database,
     kind: &str,
     id: &str,
 ) -> StoreResult<Page<SagaReport, ()>> {
-    let record = shared
-        .database
-        .read::<SagaRecord>(&Key::owner(kind, id))
-        .await?;
-    Ok(Page {
-        items: Vec::from_iter(record.map(report)),
-        next: None,
-    })
+    let items = match database.read(&SagaRecord::key(kind, id)).await? {
+        Some(record) => vec![report(record)],
+        None => Vec::new(),
+    };
+    Ok(Page { items, next: None })
 }
 
 fn report(record: SagaRecord) -> SagaReport {
-    let decision = record.owner.verdict().map(|decision| match decision {
-        // The body may have secret fields.
-        RawVerdict::Abort(Cause::Rejected(event)) => RawVerdict::Abort(Cause::Rejected(
-            Payload::new(event.name.clone(), Json("null".into())),
-        )),
-        other => other.clone(),
-    });
-    let settled = record.owner.settled();
+    let mut verdict = record.owner.verdict().cloned();
+    // The rejection's body may have secret fields.
+    if let Some(RawVerdict::Abort(Cause::Rejected(event))) = &mut verdict {
+        *event = Payload::new(event.name.clone(), Json("null".into()));
+    }
     SagaReport {
+        verdict,
+        settled: record.owner.settled(),
         saga: record.saga,
-        started: record.started,
-        verdict: decision,
-        settled,
-        settled_at: record.ended,
+        started: record.started_at,
+        settled_at: record.settled_at,
     }
 }
 
-/// Reports on one step in each of these runs that the store has a record of.
+/// Reports on one step, in each of these runs that the store has a record of.
 pub(super) async fn steps(
-    shared: &Shared,
+    database: &Database,
     kind: &str,
     step: Name,
     runs: &[RunId],
 ) -> StoreResult<Page<StepReport, ()>> {
     let handler = handler_name::step(kind, &step);
-    let keys = Vec::from_iter(runs.iter().map(|&run| Key::step(run, &handler)));
+    let keys: Vec<Key> = runs
+        .iter()
+        .map(|&run| Work::step_key(run, &handler).untyped())
+        .collect();
+    let mut session = database.store.session().await?;
+
     let mut items = Vec::new();
-    for found in shared.database.store.session().await?.get(&keys).await? {
-        let Some(run) = found
-            .key
-            .uuid()
-            .map(RunId)
-            .filter(|_| !found.value.is_empty())
-        else {
-            continue;
-        };
-        let work: Work = record::decode(&found.key, &found.value)?;
-        items.push(StepReport {
-            run,
-            step: step.clone(),
-            progress: work.step.progress(),
-            parking: work.parking(),
-        });
+    for found in session.get(&keys).await? {
+        if !found.value.is_empty()
+            && let Some(run) = found.key.uuid()
+        {
+            let work: Work = record::decode(&found.key, &found.value)?;
+            items.push(StepReport {
+                run: RunId(run),
+                step: step.clone(),
+                progress: work.step.progress(),
+                parking: work.parking(),
+            });
+        }
     }
     Ok(Page { items, next: None })
 }

@@ -7,13 +7,15 @@ use pavane_protocol::Version;
 use super::catch_up::{CatchUp, check_epoch};
 use super::dry_run::{describe, sql_method};
 use crate::handler::registry::Registry;
+use crate::record::Records;
 use crate::record::format::Snapshot;
 use crate::record::key::Key;
 use crate::record::{self, Redo, Row};
-use crate::store::{Changes, OutboxRow, Record, SavepointOutcome, SentMark, Session, WaitLimit};
+use crate::store::{
+    Changes, OutboxRow, Record, SavepointEnd, SavepointOutcome, SentMark, Session, WaitLimit,
+};
 use crate::turn::answer_hash;
-use crate::turn::records::Records;
-use crate::{Context, Error, ErrorKind, Failure};
+use crate::{Call, Context, Error, ErrorKind, Failure};
 
 pub(super) const MAX_BATCH_RECORDS: usize = 8192;
 /// It is small because a record takes many times its packed size in memory.
@@ -234,6 +236,7 @@ async fn redo(
     let (Some(method), Some(replay)) = (sql_method(registry, &call), replay) else {
         return Ok(Redone::Skipped);
     };
+    let call = Call::from(call);
     let prepared = match method.prepare(&call, &replay.payloads) {
         Ok(prepared) => prepared,
         Err(failure) => return Ok(Redone::Failed(failure)),
@@ -243,13 +246,17 @@ async fn redo(
         ..Context::new(call)
     };
 
-    let connection = records.lend(WaitLimit::Unlimited).await?;
+    let connection = records.begin_savepoint(WaitLimit::Unlimited).await?;
     let failure = match prepared.run(&mut cx, connection).await {
         Ok(answer) if answer_hash(&answer) == replay.answer => None,
         Ok(_) => Some(Failure::fatal("it now has another outcome")),
         Err(failure) => Some(failure),
     };
-    let outcome = records.take_back(failure.is_none()).await?;
+    let end = match failure {
+        Some(_) => SavepointEnd::RollBack,
+        None => SavepointEnd::Keep,
+    };
+    let outcome = records.end_savepoint(end).await?;
 
     Ok(match failure {
         Some(failure) => Redone::Failed(failure),

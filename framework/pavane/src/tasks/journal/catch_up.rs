@@ -17,11 +17,11 @@ use crate::definition::ServiceDefinition;
 use crate::handles::consent::ResumeCode;
 use crate::handles::database::Database;
 use crate::handles::verification::Verification;
+use crate::record::Records;
 use crate::record::key::Key;
 use crate::record::{self, Row};
 use crate::store::{Changes, OutboxRow, SentMark};
 use crate::tasks::publisher::LOWEST_SEQUENCE;
-use crate::turn::records::Records;
 use crate::{Error, ErrorKind};
 
 /// How many row ids are remembered in order to skip repeats. A row comes again only within a few

@@ -7,14 +7,14 @@ use pavane_protocol::Version;
 
 use super::frame::Entry;
 use super::reader::{Item, Reader, Span};
+use crate::Error;
 use crate::bus::Bus;
 use crate::handler::method::Method;
 use crate::handler::method::Mode;
 use crate::handler::registry::Registry;
 use crate::record::key::Key;
-use crate::record::{self, Redo, Row};
+use crate::record::{self, Redo, RedoCall, Row};
 use crate::store::{OutboxRow, READ_BYTES, Store};
-use crate::{Call, Error};
 
 /// An error message lists this many of the changes that cannot be redone.
 const MAX_LISTED: usize = 20;
@@ -244,7 +244,7 @@ fn changed_keys(row: &Row) -> impl Iterator<Item = &Key> {
 }
 
 /// Names a call in words that a person can look for in their own tables.
-pub(super) fn describe(call: &Call) -> String {
+pub(super) fn describe(call: &RedoCall) -> String {
     let handler = if call.handler.is_empty() {
         "a caller's transaction"
     } else {
@@ -257,7 +257,7 @@ pub(super) fn describe(call: &Call) -> String {
 }
 
 /// The method that can make a call's changes to the user's tables again, if this build has it.
-pub(super) fn sql_method<'r>(registry: &'r Registry, call: &Call) -> Option<&'r Method> {
+pub(super) fn sql_method<'r>(registry: &'r Registry, call: &RedoCall) -> Option<&'r Method> {
     let handler = registry.handlers.get(&call.handler)?;
     let method = handler.spec.method(call.phase)?;
     match method.mode {

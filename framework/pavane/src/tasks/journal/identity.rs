@@ -8,7 +8,8 @@ use uuid::Uuid;
 use crate::bus::StreamState;
 use crate::definition::ServiceDefinition;
 use crate::random::Random;
-use crate::record::key::Key;
+use crate::record::RecordKey;
+
 use crate::{Error, ErrorKind};
 
 /// Every frame lists its writer's ancestors, and has room for this many.
@@ -59,8 +60,8 @@ impl SnapshotStart {
 }
 
 impl Identity {
-    pub fn key() -> Key {
-        Key::local("identity")
+    pub fn key() -> RecordKey<Self> {
+        RecordKey::local("identity")
     }
 
     /// The identity of a store that has never run.

@@ -13,9 +13,10 @@ use crate::definition::ServiceDefinition;
 use crate::handles::consent::ResumeCode;
 use crate::handles::database::Database;
 use crate::random::Random;
-use crate::record::key::Key;
+use crate::record::RecordKey;
+use crate::record::Records;
+
 use crate::store::{Changes, Location, Store};
-use crate::turn::records::Records;
 
 const MAX_ADDRESSES: usize = 16;
 
@@ -30,7 +31,7 @@ struct KnownLocations {
 
 /// What its location says about a store that has run before.
 #[derive(Debug, PartialEq, Eq)]
-enum Arrival {
+enum Delivery {
     /// It is where it has run before.
     SamePlace,
     /// It is somewhere new, and there is a journal. It takes over only if a person agrees.
@@ -41,21 +42,21 @@ enum Arrival {
 }
 
 impl KnownLocations {
-    fn key() -> Key {
-        Key::local("places")
+    fn key() -> RecordKey<Self> {
+        RecordKey::local("places")
     }
 
-    fn classify(&self, location: &Location, has_journal: bool) -> Arrival {
+    fn classify(&self, location: &Location, has_journal: bool) -> Delivery {
         // A store of format 1 has recorded no address, and is taken to be where it belongs.
         let is_known = self.addresses.is_empty()
             || self.fingerprint == location.fingerprint
             || self.addresses.contains(&location.address);
         if is_known {
-            Arrival::SamePlace
+            Delivery::SamePlace
         } else if has_journal {
-            Arrival::MovedOrCopied
+            Delivery::MovedOrCopied
         } else {
-            Arrival::Detached
+            Delivery::Detached
         }
     }
 
@@ -98,7 +99,10 @@ pub(crate) async fn check_and_record(
     let mut session = store.session().await?;
     let mut records = Records::new(session.begin().await?);
     records
-        .load(vec![Identity::key(), KnownLocations::key()])
+        .load(vec![
+            Identity::key().untyped(),
+            KnownLocations::key().untyped(),
+        ])
         .await?;
     let mut known: KnownLocations = records.get(&KnownLocations::key())?.unwrap_or_default();
     let identity: Option<Identity> = records.get(&Identity::key())?;
@@ -106,10 +110,10 @@ pub(crate) async fn check_and_record(
     let arrival = known.classify(&location, has_journal);
     if let Some(mut identity) = identity
         && !is_shared
-        && arrival != Arrival::SamePlace
+        && arrival != Delivery::SamePlace
     {
         identity.check_owner(service)?;
-        if arrival == Arrival::MovedOrCopied {
+        if arrival == Delivery::MovedOrCopied {
             require_consent_to_move(service, &identity, &known, &location)?;
             identity.take_new_id(random, records.now, identity.lineage());
             identity.is_chosen = true;
@@ -166,21 +170,21 @@ mod tests {
     #[test]
     fn a_known_address_or_a_known_database_is_the_same_place() {
         for location in [location("home", "restored"), location("alias", "first")] {
-            assert_eq!(ran_at_home().classify(&location, true), Arrival::SamePlace);
+            assert_eq!(ran_at_home().classify(&location, true), Delivery::SamePlace);
         }
     }
 
     #[test]
     fn a_store_that_has_recorded_no_address_is_where_it_belongs() {
         let arrival = KnownLocations::default().classify(&location("away", "second"), true);
-        assert_eq!(arrival, Arrival::SamePlace);
+        assert_eq!(arrival, Delivery::SamePlace);
     }
 
     #[test]
     fn a_new_place_needs_a_person_only_if_there_is_a_journal() {
         let away = location("away", "second");
-        assert_eq!(ran_at_home().classify(&away, true), Arrival::MovedOrCopied);
-        assert_eq!(ran_at_home().classify(&away, false), Arrival::Detached);
+        assert_eq!(ran_at_home().classify(&away, true), Delivery::MovedOrCopied);
+        assert_eq!(ran_at_home().classify(&away, false), Delivery::Detached);
     }
 
     #[test]

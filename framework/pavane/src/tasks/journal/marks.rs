@@ -15,9 +15,9 @@ use super::Identity;
 use crate::Error;
 use crate::handles::database::Database;
 use crate::handles::membership::Membership;
+use crate::record::Records;
 use crate::store::{Changes, SentMark, Session, StoreError};
 use crate::tasks::election::Roster;
-use crate::turn::records::Records;
 
 /// How long marks gather before they are saved. Rows that were published this soon before a crash
 /// are published again, and dropped as duplicates.
@@ -117,7 +117,9 @@ impl SentMarks {
         self.look_for_lost_rows(&mut *session, &marks).await?;
 
         let mut records = Records::new(session.begin().await?);
-        records.load(vec![Identity::key(), Roster::key()]).await?;
+        records
+            .load(vec![Identity::key().untyped(), Roster::key().untyped()])
+            .await?;
         self.check_may_save(&mut records, &position)?;
 
         let saved: Option<Identity> = records.get(&Identity::key())?;

@@ -18,11 +18,11 @@ use crate::handles::consent::ResumeCode;
 use crate::handles::database::Database;
 use crate::handles::lifecycle::Lifecycle;
 use crate::random::Random;
+use crate::record::Records;
 use crate::store::WENT_BACK;
 use crate::tasks::audit::Writes;
 use crate::tasks::election::{Heartbeat, Intent};
 use crate::tasks::publisher::Publisher;
-use crate::turn::records::Records;
 use crate::{Error, ErrorKind};
 
 /// Makes sure that the store holds all that the journal does. It never writes to the journal.
@@ -97,7 +97,7 @@ impl Recovery {
 
         let mut session = self.database.store.session().await?;
         let mut records = Records::new(session.begin().await?);
-        records.load(vec![Identity::key()]).await?;
+        records.load(vec![Identity::key().untyped()]).await?;
         let saved: Option<Identity> = records.get(&Identity::key())?;
         let epoch = records.epoch;
         let now = records.now;

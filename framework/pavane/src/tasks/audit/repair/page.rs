@@ -122,7 +122,7 @@ impl Page {
 fn is_open(stored: &Record) -> bool {
     if stored.key.is(Tag::Owner) {
         return record::decode::<SagaRecord>(&stored.key, &stored.value)
-            .is_ok_and(|saga| saga.ended.is_none());
+            .is_ok_and(|saga| saga.settled_at.is_none());
     }
     // A step that has nothing to complete is never told of a commit, so its silence says nothing.
     record::decode::<Work>(&stored.key, &stored.value)
