@@ -172,7 +172,7 @@ fn row() -> Row {
     });
     let call = RedoCall {
         abort,
-        ..crate::Call::direct(Origin::default(), time(4), id(5))
+        ..crate::Call::direct(Origin::default(), time(4), id(5)).into()
     };
     let entities = vec![(Key::of(b"e"), Some((Version(1), "v".into())))];
     Row {
