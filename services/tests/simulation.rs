@@ -46,7 +46,7 @@ fn the_same_seed_gives_the_same_run() {
 /// and delays are enough to expose the flaws in this file.
 fn assert_caught(violation: &str, run: impl Fn(Simulation) -> Report) {
     for seed in 0..200 {
-        let report = run(Simulation::new(seed).with_hazards(&[]));
+        let report = run(Simulation::new(seed).with_faults(&[]));
         if report
             .violations
             .iter()

@@ -9,17 +9,17 @@ pub(super) fn identity() -> Key {
 
 /// The list of live replicas, and their leader.
 pub(super) fn roster() -> Key {
-    crate::record::RecordKey::<()>::local("roster").untyped()
+    Key::new(Tag::Local, &[b"roster"])
 }
 
 /// The auditor's position in the event stream.
 pub(super) fn audit() -> Key {
-    crate::record::RecordKey::<()>::local("audit").untyped()
+    Key::new(Tag::Local, &[b"audit"])
 }
 
 /// The random number by which the auditor recognises its own last write.
 pub(super) fn audit_stamp() -> Key {
-    crate::record::RecordKey::<()>::local("audit-stamp").untyped()
+    Key::new(Tag::Local, &[b"audit-stamp"])
 }
 
 /// The subjects that any build of the service has subscribed to.

@@ -1,9 +1,9 @@
-//! What the promises allow is not reported, and what only looks like it is.
+//! The simulator does not report what the promises allow, but does report a failure that looks much the same.
 
 use std::time::Duration;
 
 use pavane::prelude::*;
-use pavane::testing::{Fault, Harness, Hazard, Phase, Simulation};
+use pavane::testing::{Fault, FaultKind, Harness, Phase, Simulation};
 use tokio::time::sleep;
 
 use crate::{DAY, events};
@@ -49,7 +49,7 @@ impl Office {
     }
 }
 
-async fn open(test: &Harness) {
+async fn start_office(test: &Harness) {
     test.service("office", |service| service.handle(Office))
         .await;
 }
@@ -58,9 +58,9 @@ async fn open(test: &Harness) {
 fn events_that_are_older_than_the_outbox_need_not_be_put_back() {
     for seed in 0..10 {
         let report = Simulation::new(seed)
-            .with_hazards(&[Hazard::BrokerLoss])
+            .with_faults(&[FaultKind::BrokerLoss])
             .run(async |test| {
-                open(test).await;
+                start_office(test).await;
                 test.run::<Note>("old", &Claim(0)).await;
                 test.advance(2 * DAY).await;
                 test.storm(async {
@@ -69,14 +69,15 @@ fn events_that_are_older_than_the_outbox_need_not_be_put_back() {
                 })
                 .await;
             });
-        assert_eq!((report.violations, report.settled), (vec![], 2));
+        assert_eq!(report.violations, [""; 0], "seed {seed}");
+        assert_eq!(report.settled, 2);
     }
 }
 
 #[test]
 fn a_saga_may_be_left_waiting_for_a_person_and_so_may_its_parent() {
     Simulation::check(0..6, async |test| {
-        open(test).await;
+        start_office(test).await;
         test.start::<Review>("alone", &Query(0)).await;
         test.start::<Audit>("parent", &Claim(0)).await;
         test.storm(sleep(Duration::from_secs(5))).await;
@@ -85,13 +86,16 @@ fn a_saga_may_be_left_waiting_for_a_person_and_so_may_its_parent() {
 
 #[test]
 fn a_step_that_fails_before_it_can_wait_is_reported() {
-    let report = Simulation::new(0).with_hazards(&[]).run(async |test| {
-        open(test).await;
+    let report = Simulation::new(0).with_faults(&[]).run(async |test| {
+        start_office(test).await;
         test.inject(Review::Read, Phase::Forward, Fault::Fail(u32::MAX));
         test.start::<Review>("stuck", &Query(0)).await;
     });
     assert_eq!(
         report.violations,
-        [r#"P6: review "stuck": it never settled"#]
+        [concat!(
+            r#"P6: review "stuck": it never settled: it waits for `review.Read`, "#,
+            "whose forward phase keeps failing in `office`: the test made this attempt fail"
+        )]
     );
 }

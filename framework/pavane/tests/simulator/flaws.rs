@@ -1,34 +1,37 @@
-//! Each test takes one safeguard out, and the simulator must notice.
+//! Each test defeats one safeguard, and the simulator must notice.
 
-use pavane::testing::Hazard::*;
-use pavane::testing::{Flaw, Harness, Hazard, Simulation};
+use pavane::testing::FaultKind::*;
+use pavane::testing::{FaultKind, Flaw, Harness, Simulation};
 
 use crate::{bank, plans, seats};
 
-/// Some seed reports this violation with the flaw, and none at all without it.
+const SEEDS: std::ops::Range<u64> = 0..200;
+
+/// Some seed reports this violation with the flaw, and the same seed reports none at all without it.
 fn assert_caught(
     flaw: Flaw,
     violation: &str,
-    hazards: &'static [Hazard],
+    faults: &'static [FaultKind],
     scenario: impl AsyncFn(&Harness),
 ) {
-    let simulation = |seed| Simulation::new(seed).with_hazards(hazards);
-    let is_caught = |&seed: &u64| {
-        let report = simulation(seed).with_flaw(flaw).run(&scenario);
-        report
+    for seed in SEEDS {
+        let simulation = Simulation::new(seed).with_faults(faults);
+        let flawed = simulation.with_flaw(flaw).run(&scenario);
+        if flawed
             .violations
             .iter()
             .any(|found| found.contains(violation))
-    };
-    let seed = (0..200)
-        .find(is_caught)
-        .unwrap_or_else(|| panic!("no seed reports {violation:?}"));
-    println!("seed {seed} catches {flaw:?}");
-    assert_eq!(
-        simulation(seed).run(&scenario).violations,
-        [""; 0],
-        "seed {seed} fails without the flaw too"
-    );
+        {
+            println!("seed {seed} catches {flaw:?}");
+            let sound = simulation.run(&scenario);
+            assert_eq!(
+                sound.violations, [""; 0],
+                "seed {seed} fails without the flaw too"
+            );
+            return;
+        }
+    }
+    panic!("no seed reports {violation:?}");
 }
 
 #[test]

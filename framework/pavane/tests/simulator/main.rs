@@ -1,11 +1,13 @@
 //! The simulator finds no fault with sound services, and finds one whenever a safeguard is taken out.
 
 mod bank;
+mod databases;
 mod false_alarms;
 mod flaws;
 mod plans;
 mod seats;
 mod sound;
+mod unsettled;
 
 use std::time::Duration;
 

@@ -60,6 +60,7 @@ impl ScreenedPayer {
     }
 }
 
+/// The loan starts under the old plan, and is granted once only the new build of its payer is left.
 pub async fn loan_under_an_old_plan(test: &Harness) {
     let lender = test
         .service("lender", |service| service.handle(Lender))
@@ -70,9 +71,12 @@ pub async fn loan_under_an_old_plan(test: &Harness) {
         .await
         .unwrap()
         .token();
+
     test.next_build("payer", |service| service.handle(ScreenedPayer));
     test.storm(sleep(Duration::from_secs(8))).await;
-    // By then the auditor believes the consumer again, and no longer reads the stream itself.
+
+    // After this, the auditor trusts the consumer again and no longer reads the stream itself. So the payer gets its
+    // old trigger only if the consumer still has a filter for it.
     test.advance(Duration::from_secs(3600)).await;
     sleep(Duration::from_secs(3)).await;
     test.finish(Loan::Grant, token, Ok(Granted(0))).await;

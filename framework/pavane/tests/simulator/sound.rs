@@ -1,6 +1,6 @@
 //! With every safeguard in place, no seed breaks a promise.
 
-use pavane::testing::{Hazard, Simulation};
+use pavane::testing::{FaultKind, Simulation};
 
 use crate::{bank, plans, seats};
 
@@ -24,7 +24,7 @@ fn a_commit_to_a_store_that_has_gone_back_hides_no_deposit() {
     let mut forks = 0;
     for seed in 5040..5100 {
         let report = Simulation::new(seed)
-            .with_hazards(&[Hazard::Rewind, Hazard::Overlap])
+            .with_faults(&[FaultKind::Rewind, FaultKind::Overlap])
             .run(bank::take_deposits);
         assert_eq!(report.violations, [""; 0], "seed {seed}");
         forks += report.forks;
@@ -37,10 +37,10 @@ fn a_commit_to_a_store_that_has_gone_back_hides_no_deposit() {
 
 #[test]
 fn a_stream_that_is_full_while_it_is_repaired_gets_every_event_in_the_end() {
-    use Hazard::{BrokerLoss, FullStream, Purge, Restarts};
+    use FaultKind::{BrokerLoss, FullStream, Purge, Restarts};
     for seed in 0..12 {
         let report = Simulation::new(seed)
-            .with_hazards(&[FullStream, BrokerLoss, Purge, Restarts])
+            .with_faults(&[FullStream, BrokerLoss, Purge, Restarts])
             .run(bank::trade);
         assert_eq!(report.violations, [""; 0], "seed {seed}");
     }

@@ -9,9 +9,9 @@ use pavane_protocol::Version;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use crate::store::Key;
-use crate::store::{LOCK_TIMEOUT, STALLED_TURN_TIMEOUT, StoreError, StoreResult};
+use crate::store::{Key, LOCK_TIMEOUT, STALLED_TURN_TIMEOUT, StoreError, StoreResult};
 
+/// A transaction looks for a deadlock once it has waited this long.
 const DEADLOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A row that a transaction has locked, or has inserted and not yet committed.
@@ -30,7 +30,9 @@ pub(super) struct Locks {
 #[derive(Default)]
 struct State {
     last_id: u64,
+    /// The open transactions, by their ids.
     transactions: BTreeMap<u64, Activity>,
+    /// The transaction that holds each lock.
     holders: BTreeMap<Lock, u64>,
 }
 
@@ -45,10 +47,15 @@ impl State {
         self.holders.retain(|_, holder| *holder != id);
     }
 
+    /// Whether the transaction has been idle for so long that the server would have ended it.
     fn is_stalled(&self, id: u64) -> bool {
-        matches!(self.transactions.get(&id), Some(Activity::IdleSince(since)) if since.elapsed() > STALLED_TURN_TIMEOUT)
+        match self.transactions.get(&id) {
+            Some(Activity::IdleSince(since)) => since.elapsed() > STALLED_TURN_TIMEOUT,
+            _ => false,
+        }
     }
 
+    /// Whether the chain of transactions that this one waits for leads back to it.
     fn is_deadlocked(&self, id: u64) -> bool {
         let blocker = |waiter: &u64| match self.transactions.get(waiter)? {
             Activity::WaitingFor(lock) => self.holders.get(lock).copied(),
@@ -106,6 +113,7 @@ impl Holder {
         Ok(())
     }
 
+    /// Waits for a lock. It is a conflict if the wait times out, or is part of a deadlock.
     pub async fn acquire(&self, lock: Lock) -> StoreResult<()> {
         let began = Instant::now();
         loop {
@@ -113,6 +121,7 @@ impl Holder {
             if self.try_acquire(&lock)? {
                 return Ok(());
             }
+
             let waited = began.elapsed();
             if waited >= self.lock_timeout {
                 return Err(StoreError::Conflict("the wait for a lock timed out".into()));
@@ -120,6 +129,7 @@ impl Holder {
             if waited >= DEADLOCK_TIMEOUT && self.locks.state.lock().is_deadlocked(self.id) {
                 return Err(StoreError::Conflict("a deadlock was detected".into()));
             }
+
             let next_look = if waited < DEADLOCK_TIMEOUT {
                 DEADLOCK_TIMEOUT
             } else {
@@ -129,10 +139,13 @@ impl Holder {
         }
     }
 
+    /// Takes the lock if it is free or its holder has stalled, and otherwise notes that this transaction waits for it.
     fn try_acquire(&self, lock: &Lock) -> StoreResult<bool> {
         self.check()?;
         let mut state = self.locks.state.lock();
-        if let Some(&other) = state.holders.get(lock).filter(|&&holder| holder != self.id) {
+        if let Some(&other) = state.holders.get(lock)
+            && other != self.id
+        {
             if !state.is_stalled(other) {
                 state
                     .transactions

@@ -7,31 +7,44 @@ use pavane_protocol::Version;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::sleep;
 
+use super::connection_lost;
 use super::locks::{Holder, Lock};
-use super::{MemorySession, connection_lost};
-use crate::store::Key;
-use crate::store::Sql;
+use super::session::MemorySession;
 use crate::store::{
-    Changes, IfLocked, Loaded, SHORT_LOCK_TIMEOUT, SavepointOutcome, StoreError, StoreResult, Tx,
-    WaitLimit,
+    Changes, IfLocked, Key, Loaded, SHORT_LOCK_TIMEOUT, SavepointEnd, SavepointOutcome, Sql,
+    StoreError, StoreResult, Tx, WaitLimit,
 };
-use crate::testing::world::Mishap;
+use crate::testing::environment::RandomFault;
+
+/// How late a commit can take effect after its connection has broken.
+const MAX_COMMIT_DELAY: Duration = Duration::from_millis(500);
 
 pub(super) struct MemoryTx {
     session: MemorySession,
+    /// The newest outbox row that the replica had seen when the transaction began.
     witness: Version,
+    /// What has been written so far. The tables get it at the commit.
     changes: Vec<Changes>,
     guard: Guard,
 }
 
+/// What keeps other transactions from interfering.
 enum Guard {
     OnlyWriter { _writer: OwnedMutexGuard<()> },
     Rows(Holder),
 }
 
+/// The keys that a load has locked.
+#[derive(Default)]
+struct Locked {
+    existing: Vec<Key>,
+    /// Absent keys, which are locked through a placeholder.
+    reserved: Vec<Key>,
+}
+
 impl MemoryTx {
     pub async fn begin(session: MemorySession) -> StoreResult<Self> {
-        session.reach().await?;
+        session.send_request().await?;
         let disk = &session.store.disk;
         let guard = if disk.overlaps {
             Guard::Rows(disk.locks.begin())
@@ -59,7 +72,7 @@ impl MemoryTx {
     /// Where transactions overlap, a statement takes time, in which others go on.
     async fn send_statement(&self) -> StoreResult<()> {
         if let Guard::Rows(_) = self.guard {
-            self.session.store.site.world.round_trip().await;
+            self.session.store.process.environment.round_trip().await;
         }
         self.check_open()
     }
@@ -68,42 +81,39 @@ impl MemoryTx {
         let tables = self.session.store.disk.tables.lock();
         match lock {
             Lock::Record(key) => tables.records.contains_key(key),
-            Lock::OutboxRow(id) => tables.log.contains_key(id),
+            Lock::OutboxRow(id) => tables.has_row(*id),
         }
     }
 
-    /// Returns the keys whose records were locked, and the absent ones that were reserved.
-    async fn lock(
-        &self,
-        holder: &Holder,
-        keys: &[Key],
-        reserve: &[Key],
-    ) -> StoreResult<(Vec<Key>, Vec<Key>)> {
-        let mut found = Vec::new();
-        let mut reserved = Vec::new();
+    /// Locks the records that exist among `keys`, and then those of the keys in `reserve` that are absent.
+    async fn lock(&self, holder: &Holder, keys: &[Key], reserve: &[Key]) -> StoreResult<Locked> {
+        let mut locked = Locked::default();
+
         // The statement does not see a record that is inserted while it waits.
         let visible = self.session.store.disk.tables.lock().get(keys);
         for record in visible {
             let lock = Lock::Record(record.key.clone());
             holder.acquire(lock.clone()).await?;
             if self.exists(&lock) {
-                found.push(record.key);
+                locked.existing.push(record.key);
             } else {
                 holder.release(&lock);
             }
         }
-        let missing = Vec::from_iter(reserve.iter().filter(|key| !found.contains(key)));
-        for key in missing {
+
+        for key in reserve {
+            if locked.existing.contains(key) {
+                continue;
+            }
             let lock = Lock::Record(key.clone());
             holder.acquire(lock.clone()).await?;
             if self.exists(&lock) {
-                &mut found
+                locked.existing.push(key.clone());
             } else {
-                &mut reserved
+                locked.reserved.push(key.clone());
             }
-            .push(key.clone());
         }
-        Ok((found, reserved))
+        Ok(locked)
     }
 
     /// An insert waits for whoever has inserted the same key, and fails if they commit.
@@ -113,9 +123,10 @@ impl MemoryTx {
             .iter()
             .map(|record| &record.key)
             .chain(&changes.absent);
-        let mut locks = Vec::from_iter(keys.cloned().map(Lock::Record));
+        let mut locks: Vec<Lock> = keys.cloned().map(Lock::Record).collect();
         locks.sort();
         locks.extend(changes.rows.iter().map(|row| Lock::OutboxRow(row.id)));
+
         for lock in locks {
             if !self.exists(&lock) {
                 holder.acquire(lock.clone()).await?;
@@ -147,8 +158,9 @@ impl Tx for MemoryTx {
         self.send_statement().await?;
         let store = &self.session.store;
         let Guard::Rows(holder) = &self.guard else {
-            return Ok(store.select(&store.disk.tables.lock(), keys, self.witness));
+            return Ok(store.load(keys, self.witness));
         };
+
         let is_taken = |key: &Key| {
             let lock = Lock::Record(key.clone());
             self.exists(&lock) && holder.is_held_by_another(&lock)
@@ -156,11 +168,11 @@ impl Tx for MemoryTx {
         if if_locked == IfLocked::Fail && keys.iter().any(is_taken) {
             return Err(StoreError::Conflict("a record is locked".into()));
         }
-        let (found, reserved) = self.lock(holder, keys, reserve).await?;
-        Ok(Loaded {
-            reserved,
-            ..store.select(&store.disk.tables.lock(), &found, self.witness)
-        })
+
+        let locked = self.lock(holder, keys, reserve).await?;
+        let mut loaded = store.load(&locked.existing, self.witness);
+        loaded.reserved = locked.reserved;
+        Ok(loaded)
     }
 
     async fn shorten_lock_timeout(&mut self) -> StoreResult<()> {
@@ -183,25 +195,20 @@ impl Tx for MemoryTx {
         Ok(None)
     }
 
-    async fn end_savepoint(
-        &mut self,
-        end: crate::store::SavepointEnd,
-    ) -> StoreResult<SavepointOutcome> {
-        let keep = end == crate::store::SavepointEnd::Keep;
-        Ok(if keep {
-            SavepointOutcome::Kept
-        } else {
-            SavepointOutcome::RolledBack
+    async fn end_savepoint(&mut self, end: SavepointEnd) -> StoreResult<SavepointOutcome> {
+        Ok(match end {
+            SavepointEnd::Keep => SavepointOutcome::Kept,
+            SavepointEnd::RollBack => SavepointOutcome::RolledBack,
         })
     }
 
     async fn commit(self: Box<Self>) -> StoreResult<()> {
-        let site = self.session.store.site.clone();
-        self.session.reach().await?;
-        if site.world.strikes(Mishap::CommitFails) {
+        let process = self.session.store.process.clone();
+        self.session.send_request().await?;
+        if process.environment.should_inject(RandomFault::CommitFails) {
             // The connection may also break while the server is still committing.
-            if matches!(self.guard, Guard::Rows(_)) && site.world.one_in(2) {
-                let delay = site.world.up_to(Duration::from_millis(500));
+            if matches!(self.guard, Guard::Rows(_)) && process.environment.one_in(2) {
+                let delay = process.environment.up_to(MAX_COMMIT_DELAY);
                 tokio::spawn(async move {
                     sleep(delay).await;
                     self.apply()
@@ -209,12 +216,12 @@ impl Tx for MemoryTx {
             }
             return Err(connection_lost());
         }
+
         self.apply()?;
-        site.pass().await;
-        if site.world.strikes(Mishap::AnswerLost) {
-            Err(connection_lost())
-        } else {
-            Ok(())
+        process.fault_point().await;
+        if process.environment.should_inject(RandomFault::AnswerLost) {
+            return Err(connection_lost());
         }
+        Ok(())
     }
 }
