@@ -1,30 +1,67 @@
 //! Choreographed sagas over NATS JetStream, with no saga server.
 //!
-//! Services react to each other's events. Each commits its state and the events that it emits in one transaction, so a
-//! saga either completes or is undone, once, whatever crashes.
+//! A saga is a business transaction that spans several services. Each service does one step in its
+//! own database, and publishes an event that triggers the next. If a step rejects, the steps that
+//! have succeeded are compensated, which means that each runs a method that undoes it.
+//!
+//! Pavane commits a handler's changes and its events in one transaction, and handles each event
+//! once. So a saga either completes or is undone, whatever crashes.
+//!
+//! # Example
+//!
+//! A transfer takes money from one account, and then gives it to another. The second account does
+//! not exist, so the first is refunded.
 //!
 //! ```
 //! use pavane::prelude::*;
 //!
+//! // Events say what has happened. Their names are what other services subscribe to.
 //! #[derive(Event, Serialize, Deserialize)]
 //! #[event("transfers.requested")]
-//! pub struct Transfer { from: String, to: String, cents: u64 }
+//! pub struct Requested {
+//!     from: String,
+//!     to: String,
+//!     cents: u64,
+//! }
 //!
 //! #[derive(Event, Serialize, Deserialize)]
 //! #[event("transfers.debited")]
-//! pub struct Debited { to: String, cents: u64 }
+//! pub struct Debited {
+//!     to: String,
+//!     cents: u64,
+//! }
+//!
+//! #[derive(Event, Serialize, Deserialize)]
+//! #[event("transfers.credited")]
+//! pub struct Credited;
 //!
 //! #[derive(Debug, Event, Serialize, Deserialize)]
-//! #[event("transfers.refused")]
-//! pub struct TooPoor;
+//! #[event("transfers.insufficient_funds")]
+//! pub struct InsufficientFunds;
 //!
+//! #[derive(Debug, Event, Serialize, Deserialize)]
+//! #[event("transfers.unknown_account")]
+//! pub struct UnknownAccount;
+//!
+//! // Each line is a step: its trigger, the event of its success, and that of its rejection.
+//! saga! {
+//!     pub Transfer(deadline = "30s") {
+//!         Debit: Requested => Debited | InsufficientFunds;
+//!         Credit: Debited => Credited | UnknownAccount, pivot;
+//!     }
+//! }
+//!
+//! // An entity is state that the service keeps under a key.
 //! #[derive(Default, Entity, Serialize, Deserialize)]
 //! #[entity("account")]
-//! struct Account { cents: u64 }
+//! struct Account {
+//!     cents: u64,
+//! }
 //!
-//! saga! {
-//!     pub Payment(deadline = "30s") {
-//!         Debit: Transfer => Debited | TooPoor;
+//! impl Account {
+//!     fn deposit(&mut self, cents: u64) -> Result<()> {
+//!         self.cents = self.cents.checked_add(cents).ok_or("the balance overflows")?;
+//!         Ok(())
 //!     }
 //! }
 //!
@@ -32,37 +69,87 @@
 //!
 //! #[pavane::handlers]
 //! impl Bank {
-//!     #[step(Payment::Debit, compensate = refund)]
-//!     fn debit(&self, it: &Transfer, #[key(&it.from)] from: &mut One<Account>) -> Outcome<Debited, TooPoor> {
-//!         let Some(left) = from.or_default().cents.checked_sub(it.cents) else { return reject(TooPoor) };
-//!         from.set(Account { cents: left });
-//!         Ok(Debited { to: it.to.clone(), cents: it.cents })
+//!     #[step(Transfer::Debit, compensate = refund)]
+//!     fn debit(
+//!         &self,
+//!         request: &Requested,
+//!         #[key(&request.from)] account: &mut One<Account>,
+//!     ) -> Outcome<Debited, InsufficientFunds> {
+//!         let Some(left) = account.or_default().cents.checked_sub(request.cents) else {
+//!             return reject(InsufficientFunds);
+//!         };
+//!         account.set(Account { cents: left });
+//!         Ok(Debited {
+//!             to: request.to.clone(),
+//!             cents: request.cents,
+//!         })
 //!     }
 //!
-//!     fn refund(&self, it: &Transfer, #[key(&it.from)] from: &mut One<Account>) -> Result<()> {
-//!         let account = from.or_default();
-//!         account.cents = account.cents.checked_add(it.cents).ok_or("the balance overflows")?;
-//!         Ok(())
+//!     fn refund(
+//!         &self,
+//!         request: &Requested,
+//!         #[key(&request.from)] account: &mut One<Account>,
+//!     ) -> Result<()> {
+//!         account.existing()?.deposit(request.cents)
+//!     }
+//!
+//!     // The pivot is the step that is never undone, so it needs no compensation.
+//!     #[step(Transfer::Credit, compensate = none)]
+//!     fn credit(
+//!         &self,
+//!         debited: &Debited,
+//!         #[key(&debited.to)] account: &mut One<Account>,
+//!     ) -> Outcome<Credited, UnknownAccount> {
+//!         let Some(account) = account.as_mut() else {
+//!             return reject(UnknownAccount);
+//!         };
+//!         account.deposit(debited.cents)?;
+//!         Ok(Credited)
 //!     }
 //! }
 //!
-//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<()> {
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<()> {
 //! # let folder = tempfile::tempdir()?;
 //! # let nats = pavane_dev::Nats::start(folder.path())?;
 //! # // SAFETY: no other thread is running yet.
-//! # unsafe { std::env::set_var("NATS_URL", nats.url()); std::env::set_var("PAVANE_DATA", folder.path()) };
+//! # unsafe {
+//! #     std::env::set_var("NATS_URL", nats.url());
+//! #     std::env::set_var("PAVANE_DATA", folder.path());
+//! # }
 //! let bank = Service::from_env("bank")?.handle(Bank).spawn().await?;
-//! let transfer = Transfer { from: "a".into(), to: "b".into(), cents: 500 };
-//! let verdict = bank.start::<Payment>("t-1", &transfer).await?.settled().await?;
-//! assert!(!verdict.is_committed(), "the account is empty");
-//! # Ok(bank.stop().await?) }
+//! bank.update("ann", |account: &mut One<Account>, _cx| {
+//!     account.or_default().deposit(800)
+//! })
+//! .await?;
+//!
+//! let request = Requested {
+//!     from: "ann".into(),
+//!     to: "nobody".into(),
+//!     cents: 500,
+//! };
+//! let transfer = bank.start::<Transfer>("transfer-1", &request).await?;
+//! let verdict = transfer.settled().await?;
+//!
+//! assert!(!verdict.is_committed());
+//! assert_eq!(bank.get::<Account>("ann").await?.unwrap().value.cents, 800);
+//! # Ok(bank.stop().await?)
+//! # }
 //! ```
+//!
+//! One service serves both steps here. Each step could as well be served by another program with a
+//! database of its own.
+//!
+//! # Where to look
 //!
 //! | To | See |
 //! |---|---|
 //! | declare events, entities and flows | [`derive@Event`], [`derive@Entity`], [`saga!`] |
 //! | write steps, reactions and views | [`handlers`], [`macro@view`], [`Context`] |
 //! | run a service, and start sagas | [`Service`], [`ServiceBuilder`], [`Config`] |
+//! | share events between teams, without the runtime | the crate `pavane-events` |
+//! | call a handler in a unit test | [`Call::for_test`], [`Context::inspect`], [`One::new`] |
+//! | define sagas and handlers at run time | [`dynamic`] |
 //! | write a tool that reads the stream or sends operator commands | [`admin`] |
 
 #![warn(missing_docs)]

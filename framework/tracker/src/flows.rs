@@ -11,7 +11,7 @@ pub type Manifests = BTreeMap<Name, Manifest>;
 
 /// The name of the handler that serves a step: `<kind>.<Step>`.
 pub fn step_handler(kind: &str, step: &str) -> String {
-    format!("{kind}.{step}")
+    pavane::protocol::handler_name::step(kind, step).into()
 }
 
 /// Each kind's plan, as its owner knows it, or failing that as any service does.

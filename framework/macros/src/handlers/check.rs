@@ -147,9 +147,9 @@ impl Handler {
             return Ok(());
         }
 
-        // An event may be called `Service` or `Pool`, but hardly beside another event.
+        // A user's event may be called `Pool`, but this handler is wrong in any case.
         for parameter in self.forward.events() {
-            if matches!(last_word(&parameter.event).as_str(), "Service" | "Pool") {
+            if last_word(&parameter.event) == "Pool" {
                 return refuse(&parameter.event, DEPENDENCY_ADVICE);
             }
         }

@@ -148,11 +148,24 @@ fn first_argument(written: &Type) -> Option<&Type> {
     }
 }
 
-/// Whether the type is one of sqlx's pools. A plain `Pool` may be a user's event.
-fn is_sqlx_pool(written: &Type) -> bool {
+/// Whether the type is a `Service` or one of sqlx's pools. A plain `Pool` may be a user's event.
+fn is_dependency(written: &Type) -> bool {
     match last_word(written).as_str() {
         "PgPool" | "SqlitePool" => true,
+        "Service" => is_pavanes(written),
         "Pool" => first_argument(written).is_some(),
+        _ => false,
+    }
+}
+
+/// Whether the path is one word, as the prelude gives it, or starts with `pavane`.
+fn is_pavanes(written: &Type) -> bool {
+    match written {
+        Type::Path(path) => {
+            let segments = &path.path.segments;
+            segments.len() == 1 || segments[0].ident == "pavane"
+        }
+        Type::Group(group) => is_pavanes(&group.elem),
         _ => false,
     }
 }
@@ -189,7 +202,7 @@ fn parameter(parameter: &PatType) -> Result<Parameter> {
         let problem = "a key belongs on `&mut One<Entity>`, and keys on `&mut Many<Entity>`";
         return refuse(parameter, problem);
     }
-    if is_sqlx_pool(target) {
+    if is_dependency(target) {
         return refuse(parameter, DEPENDENCY_ADVICE);
     }
 

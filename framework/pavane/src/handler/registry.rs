@@ -280,3 +280,47 @@ fn check_connections(handler: &Handler, store: Option<Database>, problems: &mut 
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use pavane_events::dynamic::{EventDefinition, StepDefinition};
+
+    use super::*;
+    use crate::handler::method::Answer;
+
+    fn handler_of_step(index: u8) -> HandlerDefinition {
+        let request = EventDefinition::untyped("asked");
+        let step = StepDefinition::new(vec![request], EventDefinition::untyped("done"));
+        let saga = SagaDefinition::new("job", "Run".parse().unwrap(), None, vec![step]).unwrap();
+        let serves = Serves::Step {
+            saga,
+            index,
+            may_wait: true,
+        };
+        HandlerDefinition::new(serves, Method::plain(Vec::new(), |_, _| Ok(Answer::Waits)))
+    }
+
+    fn refusal(handler: HandlerDefinition) -> String {
+        let mut registry = Registry::default();
+        registry.add(handler);
+        registry.check(None).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_handler_of_a_step_that_the_plan_lacks_is_refused() {
+        assert_eq!(
+            refusal(handler_of_step(1)),
+            "`job` has no step at the index 1"
+        );
+    }
+
+    #[test]
+    fn a_handler_without_attempts_is_refused() {
+        let mut handler = handler_of_step(0);
+        handler.policy.attempts = 0;
+        assert_eq!(
+            refusal(handler),
+            "`job.Run` needs `attempts` and `concurrency` of at least 1"
+        );
+    }
+}

@@ -133,7 +133,7 @@ impl Simulation {
     ///
     /// #[pavane::handlers]
     /// impl Seats {
-    ///     #[step(Booking::Book, compensate = none)]
+    ///     #[step(Booking::Book, compensate = keep)]
     ///     async fn book(&self, db: &mut SqliteConnection) -> Outcome<Booked> {
     ///         sqlx::query("INSERT INTO bookings DEFAULT VALUES").execute(db).await?;
     ///         Ok(Booked)

@@ -1,7 +1,7 @@
 //! Moves W3C baggage between its header and an OpenTelemetry context.
 //!
-//! The SDK's propagator cuts a value at an `=`, does not escape `%`, and shuffles the members. Here, a member that the
-//! program has not changed is passed on exactly as it came.
+//! The SDK's propagator cuts a value at an `=`, does not escape `%`, and shuffles the members.
+//! Here, a member that the program has not changed is passed on exactly as it came.
 
 use std::borrow::Cow;
 
@@ -21,6 +21,7 @@ const ESCAPED: &AsciiSet = &CONTROLS
 /// The header that a context's baggage was read from.
 struct Received(String);
 
+/// One `key=value;properties` of the header, with its value decoded.
 struct Member<'a> {
     key: &'a str,
     value: Cow<'a, str>,
@@ -52,6 +53,7 @@ fn read(header: &str) -> Baggage {
     baggage
 }
 
+/// Gives the context the baggage in this header.
 pub(super) fn attach(context: Context, header: &str) -> Context {
     if header.is_empty() {
         return context;
@@ -61,6 +63,8 @@ pub(super) fn attach(context: Context, header: &str) -> Context {
         .with_value(Received(header.into()))
 }
 
+/// The header for the context's baggage: the members that are unchanged as they came, and then the
+/// new and changed ones.
 pub(super) fn header(context: &Context) -> String {
     let now = context.baggage();
     if now.is_empty() {
@@ -71,18 +75,18 @@ pub(super) fn header(context: &Context) -> String {
     let is_unchanged = |key: &str| now.get_with_metadata(key) == before.get_with_metadata(key);
 
     let mut changed = Vec::new();
-    for (key, (value, properties)) in now.iter().filter(|(key, _)| !is_unchanged(key.as_str())) {
-        let semicolon = if properties.as_str().is_empty() {
-            ""
-        } else {
-            ";"
-        };
-        changed.push(format!(
-            "{key}={}{semicolon}{properties}",
-            utf8_percent_encode(value.as_str(), ESCAPED)
-        ));
+    for (key, (value, properties)) in now {
+        if is_unchanged(key.as_str()) {
+            continue;
+        }
+        let value = utf8_percent_encode(value.as_str(), ESCAPED);
+        changed.push(match properties.as_str() {
+            "" => format!("{key}={value}"),
+            properties => format!("{key}={value};{properties}"),
+        });
     }
     changed.sort();
+
     let kept = received
         .split(',')
         .filter(|text| Member::read(text).is_some_and(|member| is_unchanged(member.key)));

@@ -1,7 +1,8 @@
-//! A hash of a value as serde sees it, which tells more than its JSON does: `Some(None)` from `None`, or a set from a list.
+//! A hash of a value as serde sees it. It tells more than the value's JSON does: `Some(None)` from
+//! `None`, or a set from a list.
 //!
-//! The order of a struct's fields, of a map's entries and of a hash set's items does not count. The fingerprints of some
-//! requests are stored, so the way in which they are made must never change.
+//! The order of a struct's fields, of a map's entries and of a hash set's items does not count. The
+//! fingerprints of some requests are stored, so the way in which they are made must never change.
 
 use std::fmt;
 
@@ -10,7 +11,7 @@ use serde::Serialize;
 use serde::ser::{self, Serializer};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-/// Past what `serde_json` reads. Stopping here keeps a deeper value from overflowing the stack.
+/// This is deeper than `serde_json` reads. Stopping here keeps the stack from overflowing.
 const MAX_DEPTH: usize = 128;
 
 /// Keeps apart values of different kinds that have the same bytes.
@@ -36,7 +37,8 @@ impl Kind {
     }
 }
 
-/// Stands for `None`, which a struct's fingerprint leaves out, so that a new optional field does not change it.
+/// Stands for `None`. A struct's fingerprint leaves such a field out, so that adding an optional
+/// field to the type does not change it.
 const NONE: u64 = Kind::None as u64;
 
 fn combine(first: u64, second: u64) -> u64 {
@@ -74,6 +76,13 @@ impl ser::Error for Unwritable {
 
 type Result<T = u64> = std::result::Result<T, Unwritable>;
 
+/// Whether the order of a collection's parts changes its fingerprint.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    Counts,
+    Ignored,
+}
+
 /// One walk over a value: how it is hashed, and what was seen on the way.
 #[derive(Default)]
 pub(super) struct Walk<'a> {
@@ -100,7 +109,8 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Takes every list for a set, since a set of an unknown type looks like a list. Keeps the fields' fingerprints.
+    /// Takes every list for a set, since a set of an unknown type looks like a list. It also keeps
+    /// each field's fingerprint.
     pub fn lenient(left_out: &'a [&'a str]) -> Self {
         Self {
             ignores_order: true,
@@ -126,6 +136,7 @@ impl<'a> Walk<'a> {
         self.fields.unwrap_or_default()
     }
 
+    /// Mixes a type's name into its hash, if names count.
     fn named(&self, name: &str, hash: u64) -> u64 {
         if self.counts_type_names {
             xxh3_64_with_seed(name.as_bytes(), hash)
@@ -144,9 +155,10 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    fn open(&mut self, seed: u64, is_ordered: bool) -> Result<Parts<'_, 'a>> {
+    /// Begins a list, map, struct or variant. `seed` tells those apart.
+    fn open(&mut self, seed: u64, order: Order) -> Result<Parts<'_, 'a>> {
         self.enter()?;
-        let is_ordered = is_ordered && !self.ignores_order;
+        let is_ordered = order == Order::Counts && !self.ignores_order;
         Ok(Parts {
             walk: self,
             seed,
@@ -166,6 +178,7 @@ fn is_hash_set<T>() -> bool {
     outermost.ends_with("HashSet") || outermost.ends_with("BinaryHeap")
 }
 
+/// Hashes each narrow number as the widest of its kind.
 macro_rules! widen {
     ($($method:ident($narrow:ty) => $wide:ident),* $(,)?) => {$(
         fn $method(self, value: $narrow) -> Result {
@@ -226,7 +239,8 @@ impl<'w, 'a> Serializer for &'w mut Walk<'a> {
     }
 
     fn serialize_str(self, value: &str) -> Result {
-        // A struct that is flattened, or was turned into a `Value`, has lost its name, and its fields are now keys.
+        // A struct that is flattened, or was turned into a `Value`, has lost its name, and its
+        // fields are now keys.
         if self.is_in_key {
             add_field_if_secret(value, &mut self.secrets);
         }
@@ -273,31 +287,39 @@ impl<'w, 'a> Serializer for &'w mut Walk<'a> {
         variant: &'static str,
         value: &T,
     ) -> Result {
-        let mut parts = self.open(Kind::Variant.hash(variant.as_bytes()), true)?;
+        let mut parts = self.open(Kind::Variant.hash(variant.as_bytes()), Order::Counts)?;
         parts.item(value)?;
         parts.close()
     }
 
     fn serialize_seq(self, _: Option<usize>) -> Result<Parts<'w, 'a>> {
-        self.open(Kind::List as u64, true)
+        self.open(Kind::List as u64, Order::Counts)
     }
 
     fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Result {
         let is_set = is_hash_set::<I>();
-        let mut parts = self.open(Kind::List as u64, !is_set)?;
-        for (at, item) in items.into_iter().enumerate() {
-            parts.walk.has_hash_set |= is_set && at > 0;
+        let order = if is_set {
+            Order::Ignored
+        } else {
+            Order::Counts
+        };
+        let mut parts = self.open(Kind::List as u64, order)?;
+        for (index, item) in items.into_iter().enumerate() {
+            // A set of one item is always written in the same way.
+            if is_set && index > 0 {
+                parts.walk.has_hash_set = true;
+            }
             parts.item(&item)?;
         }
         parts.close()
     }
 
     fn serialize_tuple(self, _: usize) -> Result<Parts<'w, 'a>> {
-        self.open(Kind::List as u64, true)
+        self.open(Kind::List as u64, Order::Counts)
     }
 
     fn serialize_tuple_struct(self, name: &'static str, _: usize) -> Result<Parts<'w, 'a>> {
-        self.open(self.named(name, Kind::List as u64), true)
+        self.open(self.named(name, Kind::List as u64), Order::Counts)
     }
 
     fn serialize_tuple_variant(
@@ -307,16 +329,16 @@ impl<'w, 'a> Serializer for &'w mut Walk<'a> {
         variant: &'static str,
         _: usize,
     ) -> Result<Parts<'w, 'a>> {
-        self.open(Kind::Variant.hash(variant.as_bytes()), true)
+        self.open(Kind::Variant.hash(variant.as_bytes()), Order::Counts)
     }
 
     fn serialize_map(self, _: Option<usize>) -> Result<Parts<'w, 'a>> {
-        self.open(Kind::Map as u64, false)
+        self.open(Kind::Map as u64, Order::Ignored)
     }
 
     fn serialize_struct(self, name: &'static str, _: usize) -> Result<Parts<'w, 'a>> {
         add_secrets_of_type(name, &mut self.secrets);
-        self.open(self.named(name, Kind::Map as u64), false)
+        self.open(self.named(name, Kind::Map as u64), Order::Ignored)
     }
 
     fn serialize_struct_variant(
@@ -327,7 +349,7 @@ impl<'w, 'a> Serializer for &'w mut Walk<'a> {
         _: usize,
     ) -> Result<Parts<'w, 'a>> {
         add_secrets_of_type(name, &mut self.secrets);
-        self.open(Kind::Variant.hash(variant.as_bytes()), false)
+        self.open(Kind::Variant.hash(variant.as_bytes()), Order::Ignored)
     }
 }
 
@@ -379,6 +401,7 @@ impl Parts<'_, '_> {
     }
 }
 
+/// Implements serde's traits for collections, which all add their parts in one of two ways.
 macro_rules! parts {
     ($($kind:ident::$method:ident($($name:ident)?) => $add:ident),* $(,)?) => {$(
         impl ser::$kind for Parts<'_, '_> {

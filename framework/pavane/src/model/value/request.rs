@@ -1,7 +1,8 @@
-//! Tells a repeat of a saga's request from another request. A saga's record keeps only a digest of its request.
+//! Tells a repeat of a saga's request from another request. A saga's record keeps only a digest of
+//! its request.
 //!
-//! Wherever the JSON of a request is the same each time, the digest is the hash of that JSON with sorted keys. Every
-//! release computes that one, so replicas of different releases agree on it.
+//! Wherever the JSON of a request is the same each time, the digest is the hash of that JSON with
+//! sorted keys. Every release computes that one, so replicas of different releases agree on it.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -9,23 +10,26 @@ use pavane_protocol::{Json, Payload};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::canonical;
 use super::fingerprint::Walk;
-use super::json_digest;
 use crate::model::error::Error;
 use crate::model::event::{Event, decode};
 
-/// The search for an earlier shape of a request runs inside a turn, so its work is bounded. It takes place only when a
-/// request differs from the first, and is enough for any two new fields among fifty that have their default values.
+/// The search for an earlier shape of a request runs inside a turn, so its work is bounded. It takes
+/// place only when a request differs from the first. This many shapes are enough to find any two
+/// new fields among fifty that have their default values.
 const MOST_SHAPES: usize = 1500;
 const MOST_BYTES_SEARCHED: usize = 4 << 20;
 
+/// The digests that a saga's record may hold if this request started it.
 #[derive(Clone)]
 pub(crate) struct Digests {
     /// What a new saga's record keeps.
     pub current: u128,
     /// What the record holds if release 0.1.0 started the saga, where that may be something else.
     first_release: Option<u128>,
-    /// Looks for the digest among the shapes that the request had before fields were added to its type.
+    /// Looks for the digest among the shapes that the request had before fields were added to its
+    /// type.
     had_earlier_shape: Option<fn(&Payload, u128) -> bool>,
 }
 
@@ -46,6 +50,7 @@ impl Digests {
             .map_err(|error| super::unwritable(E::NAME, error))?;
         // This fails for a number that does not fit 64 bits.
         let sorted = serde_json::to_value(request).ok().map(sorted_digest);
+        // A hash set is written in another order each time, so its JSON cannot be compared.
         let current = match sorted {
             Some(sorted) if !walk.has_hash_set => sorted,
             _ => fingerprint.into(),
@@ -61,13 +66,14 @@ impl Digests {
     pub fn of_json(body: &Json) -> Result<Self, Error> {
         let invalid = |error| Error::Invalid(format!("the request cannot be read: {error}"));
         Ok(Self {
-            current: json_digest::exact(body).map_err(invalid)?,
-            first_release: json_digest::of_first_release(body),
+            current: canonical::exact_digest(body).map_err(invalid)?,
+            first_release: canonical::digest_of_first_release(body),
             had_earlier_shape: None,
         })
     }
 
-    /// Whether `request`, whose digests these are, asks for the same as the request that left `stored`.
+    /// Whether `request`, whose digests these are, asks for the same as the request that left
+    /// `stored`.
     pub fn matches(&self, request: &Payload, stored: u128) -> bool {
         self.current == stored
             || self.first_release == Some(stored)
@@ -77,63 +83,93 @@ impl Digests {
     }
 }
 
-fn sorted_digest(mut value: Value) -> u128 {
-    value.sort_all_objects();
-    xxh3_128(&serde_json::to_vec(&value).expect("a `Value` is always JSON"))
+fn sorted_digest(value: Value) -> u128 {
+    xxh3_128(canonical::sorted(value).as_bytes())
 }
 
-/// Whether leaving out some fields gives a request that has the stored digest, and that is read as this same request.
+/// A request whose type may have gained fields since its saga was started.
+struct Request<E> {
+    typed: E,
+    json: Value,
+}
+
+impl<E: Event> Request<E> {
+    /// Whether the request reads as the same value when these fields are missing from its JSON.
+    fn is_same_without(&self, fields: &[&str]) -> bool {
+        match serde_json::from_value::<E>(without(&self.json, fields)) {
+            Ok(read) => fingerprint(&read, &[]) == fingerprint(&self.typed, &[]),
+            Err(_) => false,
+        }
+    }
+
+    /// Whether a build whose type lacked these fields would have stored this digest.
+    fn has_digest_without(&self, fields: &[&str], digest: u128) -> bool {
+        sorted_digest(without(&self.json, fields)) == digest
+            || fingerprint(&self.typed, fields) == Some(digest)
+    }
+}
+
+fn fingerprint<E: Event>(request: &E, left_out: &[&str]) -> Option<u128> {
+    let fingerprint = Walk::lasting(left_out).fingerprint(request).ok()?;
+    Some(fingerprint.into())
+}
+
+/// Whether leaving out some fields gives a request that has the stored digest, and that is read as
+/// this same request.
 fn had_earlier_shape<E: Event>(payload: &Payload, stored: u128) -> bool {
-    let Ok(request) = decode::<E>(payload) else {
+    let Ok(typed) = decode::<E>(payload) else {
         return false;
     };
-    let Ok(whole) = serde_json::to_value(&request) else {
+    let Ok(json) = serde_json::to_value(&typed) else {
         return false;
     };
-    let fingerprint =
-        |request: &E, left_out: &[&str]| Walk::lasting(left_out).fingerprint(request).ok();
-    let is_same_without = |left_out: &[&str]| {
-        let read = serde_json::from_value(without(&whole, left_out));
-        read.is_ok_and(|read: E| fingerprint(&read, &[]) == fingerprint(&request, &[]))
-    };
+    let request = Request { typed, json };
     let most_tries = (MOST_BYTES_SEARCHED / payload.body.0.len().max(1)).clamp(16, MOST_SHAPES);
 
     let mut names = BTreeSet::new();
-    field_names(&whole, &mut names);
+    add_field_names(&request.json, &mut names);
     let optional: Vec<&str> = names
         .into_iter()
         .take(most_tries)
-        .filter(|name| is_same_without(&[name]))
+        .filter(|name| request.is_same_without(&[name]))
         .collect();
 
-    // A deploy adds few fields, so the smallest sets come first. Each waits with the names that may still join it.
+    // A deploy adds few fields, so the smallest sets of fields are tried first. Each set in the
+    // queue comes with the names that may still be added to it.
     let mut sets = VecDeque::from([(Vec::new(), optional.as_slice())]);
     let mut tries = 0;
     while let Some((smaller, candidates)) = sets.pop_front() {
-        for (at, name) in candidates.iter().enumerate() {
-            let left_out = [smaller.as_slice(), &[*name]].concat();
-            let has_digest = sorted_digest(without(&whole, &left_out)) == stored
-                || fingerprint(&request, &left_out).map(u128::from) == Some(stored);
-            if has_digest && is_same_without(&left_out) {
+        for (index, name) in candidates.iter().enumerate() {
+            let mut left_out = smaller.clone();
+            left_out.push(*name);
+            if request.has_digest_without(&left_out, stored) && request.is_same_without(&left_out) {
                 return true;
             }
+
             tries += 1;
             if tries == most_tries {
                 return false;
             }
-            sets.push_back((left_out, &candidates[at + 1..]));
+            sets.push_back((left_out, &candidates[index + 1..]));
         }
     }
     false
 }
 
-fn field_names<'a>(value: &'a Value, names: &mut BTreeSet<&'a str>) {
+/// Adds the names of the value's fields, at any depth.
+fn add_field_names<'a>(value: &'a Value, names: &mut BTreeSet<&'a str>) {
     match value {
         Value::Object(fields) => {
-            names.extend(fields.keys().map(String::as_str));
-            fields.values().for_each(|value| field_names(value, names));
+            for (name, value) in fields {
+                names.insert(name);
+                add_field_names(value, names);
+            }
         }
-        Value::Array(items) => items.iter().for_each(|item| field_names(item, names)),
+        Value::Array(items) => {
+            for item in items {
+                add_field_names(item, names);
+            }
+        }
         _ => {}
     }
 }

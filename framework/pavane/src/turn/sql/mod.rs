@@ -281,9 +281,8 @@ pub(crate) fn answer_hash(answer: &Answer) -> u64 {
     let event = answer.payload();
     let name = event.map(|event| &event.name);
     let body = event.and_then(|event| {
-        let mut body: serde_json::Value = event.body.parse().ok()?;
-        body.sort_all_objects();
-        Some(body.to_string())
+        let body = event.body.parse().ok()?;
+        Some(crate::model::value::canonical::sorted(body))
     });
     xxhash_rust::xxh3::xxh3_64(&record::encode(&(answer.keeps_effects(), name, body)))
 }

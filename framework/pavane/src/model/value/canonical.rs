@@ -1,20 +1,31 @@
-//! Digests of requests that come as JSON, in which spacing, the order of keys, escapes and the spelling of a number
-//! do not count. Every digit of a number does.
+//! Canonical JSON: one spelling for each value, so that equal values have equal hashes.
+//!
+//! Stores hold hashes of each form below, so none of them may change.
 
 use pavane_protocol::{Json, JsonTree};
 use serde_json::value::RawValue;
 use serde_json::{Number, Value};
 use xxhash_rust::xxh3::xxh3_128;
 
-pub(super) fn exact(body: &Json) -> serde_json::Result<u128> {
+/// The JSON of a value, with the keys of every object in order.
+pub(crate) fn sorted(mut value: Value) -> String {
+    value.sort_all_objects();
+    value.to_string()
+}
+
+/// A digest of JSON in which spacing, the order of keys, escapes and the spelling of a number do not
+/// count. Every digit of a number does, which a `Value` could not keep.
+pub(super) fn exact_digest(body: &Json) -> serde_json::Result<u128> {
     digest(body, exact_spelling)
 }
 
-/// The digest that release 0.1.0 stored, which read each number as a 64-bit integer or a rounded float.
-pub(super) fn of_first_release(body: &Json) -> Option<u128> {
+/// The digest that release 0.1.0 stored, which read each number as a 64-bit integer or a rounded
+/// float.
+pub(super) fn digest_of_first_release(body: &Json) -> Option<u128> {
     digest(body, rounded_spelling).ok()
 }
 
+/// `spell` gives the canonical spelling of a number, or `None` to leave it as it is written.
 fn digest(body: &Json, spell: fn(&str) -> Option<String>) -> serde_json::Result<u128> {
     let mut tree = JsonTree::parse(body)?;
     tree.visit(&mut |value| {
@@ -22,8 +33,8 @@ fn digest(body: &Json, spell: fn(&str) -> Option<String>) -> serde_json::Result<
         let JsonTree::Scalar(raw) = value else { return };
         if raw.get().starts_with('"') {
             *value = JsonTree::string(&text);
-        } else if let Some(number) =
-            spell(&text).and_then(|number| RawValue::from_string(number).ok())
+        } else if let Some(spelling) = spell(&text)
+            && let Ok(number) = RawValue::from_string(spelling)
         {
             *raw = number;
         }
@@ -53,7 +64,7 @@ impl Decimal {
         })
     }
 
-    /// Without zeros at either end, so that equal numbers are equal.
+    /// The same number without zeros at either end of its digits, so that equal numbers are equal.
     fn trimmed(self) -> Self {
         let significant = self.digits.trim_matches('0');
         if significant.is_empty() {
@@ -63,11 +74,11 @@ impl Decimal {
                 exponent: 0,
             };
         }
-        let zeros = self.digits.len() - self.digits.trim_end_matches('0').len();
+        let trailing_zeros = self.digits.len() - self.digits.trim_end_matches('0').len();
         Self {
             sign: self.sign,
             digits: significant.into(),
-            exponent: self.exponent + zeros as i64,
+            exponent: self.exponent + trailing_zeros as i64,
         }
     }
 }
@@ -78,25 +89,32 @@ fn is_64_bit_integer(number: &str) -> bool {
 
 /// The one spelling of a number. It is `serde_json`'s own wherever that loses nothing.
 fn exact_spelling(number: &str) -> Option<String> {
+    const MOST_DIGITS_IN_64_BITS: i64 = 20;
+
     let decimal = Decimal::parse(number)?.trimmed();
     let Decimal {
         sign,
         digits,
         exponent,
     } = &decimal;
-    let usual = match exponent {
-        0..20 => Some(format!("{sign}{digits}{}", "0".repeat(*exponent as usize)))
-            .filter(|it| is_64_bit_integer(it)),
-        20.. => None,
-        ..0 => Some(Value::from(number.parse::<f64>().ok()?).to_string()).filter(|shortest| {
-            Decimal::parse(shortest).is_some_and(|shortest| shortest.trimmed() == decimal)
-        }),
-    };
+
+    if *exponent < 0 {
+        let float = Value::from(number.parse::<f64>().ok()?).to_string();
+        if Decimal::parse(&float).is_some_and(|float| float.trimmed() == decimal) {
+            return Some(float);
+        }
+    } else if *exponent < MOST_DIGITS_IN_64_BITS {
+        let integer = format!("{sign}{digits}{}", "0".repeat(*exponent as usize));
+        if is_64_bit_integer(&integer) {
+            return Some(integer);
+        }
+    }
     // `serde_json` never writes a capital E, so no rounded number is spelled like this.
-    Some(usual.unwrap_or_else(|| format!("{sign}{digits}E{exponent}")))
+    Some(format!("{sign}{digits}E{exponent}"))
 }
 
-/// Reads a number as `serde_json` does without its `float_roundtrip` feature: the digits that fit 64 bits, scaled once.
+/// Reads a number as `serde_json` does without its `float_roundtrip` feature: it takes the digits
+/// that fit 64 bits, and scales them once.
 fn rounded_spelling(number: &str) -> Option<String> {
     if is_64_bit_integer(number) {
         return None;
@@ -106,24 +124,29 @@ fn rounded_spelling(number: &str) -> Option<String> {
         digits,
         mut exponent,
     } = Decimal::parse(number)?;
+
     let mut significand = 0u64;
-    for (at, digit) in digits.bytes().enumerate() {
-        let Some(longer) = significand
-            .checked_mul(10)
-            .and_then(|tens| tens.checked_add((digit - b'0').into()))
-        else {
-            exponent += (digits.len() - at) as i64;
+    for (index, digit) in digits.bytes().enumerate() {
+        let tens = significand.checked_mul(10);
+        let Some(longer) = tens.and_then(|tens| tens.checked_add((digit - b'0').into())) else {
+            exponent += (digits.len() - index) as i64;
             break;
         };
         significand = longer;
     }
+
     let power: f64 = format!("1e{}", exponent.abs()).parse().ok()?;
-    let size = if exponent < 0 {
+    let magnitude = if exponent < 0 {
         significand as f64 / power
     } else {
         significand as f64 * power
     };
-    Number::from_f64(if sign.is_empty() { size } else { -size }).map(|number| number.to_string())
+    let float = if sign.is_empty() {
+        magnitude
+    } else {
+        -magnitude
+    };
+    Some(Number::from_f64(float)?.to_string())
 }
 
 #[cfg(test)]
@@ -131,7 +154,7 @@ mod tests {
     use super::*;
 
     fn of(body: &str) -> u128 {
-        exact(&Json(body.to_owned().into())).unwrap()
+        exact_digest(&Json(body.to_owned().into())).unwrap()
     }
 
     #[test]
@@ -182,7 +205,7 @@ mod tests {
                 .into(),
         );
         assert_eq!(
-            of_first_release(&body),
+            digest_of_first_release(&body),
             Some(xxh3_128(
                 b"[55.39353613127293,31.70493990836084,5.0,-0.0,1000.0,-7,1.2345678901234568e+29]"
             ))
