@@ -215,10 +215,10 @@ pub use pavane_macros::saga;
 pub use pavane_macros::view;
 pub use pavane_protocol::{Cancellation, EventId, Finish, MAX_ID_BYTES, Payload, Phase, Version};
 pub use pavane_protocol::{DurationError, parse_duration, parse_time_limit};
-pub use service::describe::{asyncapi, manifests};
+
 pub use service::{
     Parked, Pending, Pool, SagaHandle, Service, ServiceBuilder, Updated, Versioned, ViewReader,
-    shutdown_signal, spawn_all,
+    asyncapi, manifests, shutdown_signal, spawn_all,
 };
 pub use sqlx;
 pub use store::Sql;

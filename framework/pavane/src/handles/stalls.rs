@@ -1,4 +1,4 @@
-//! Which parts of a replica keep failing, and what the other replicas say of theirs.
+//! Which of a replica's tasks keep failing, and what the other replicas say of theirs.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -10,32 +10,62 @@ use tokio::time::Instant;
 
 use crate::model::throttle::LogThrottle;
 
-/// A part has stalled once it has failed this often, over this long. Less is what a deploy or an election causes.
-const FAILURES: u32 = 3;
-const LASTING: Duration = Duration::from_secs(5);
-/// An attempt that cannot succeed fails sooner than this, so a part that has not failed for so long is working.
+/// A task has stalled once it has failed this often, over this long. A deploy or an election causes
+/// less than that.
+const STALL_FAILURES: u32 = 3;
+const STALL_DURATION: Duration = Duration::from_secs(5);
+/// An attempt that cannot succeed fails sooner than this, so a task that has not failed for so long is
+/// working.
 const RECOVERED_AFTER: Duration = Duration::from_secs(12);
-const LOG_PAUSE: Duration = Duration::from_secs(10);
+const LOG_PERIOD: Duration = Duration::from_secs(10);
 
 pub(crate) struct Stalls {
     service: Name,
-    parts: Mutex<BTreeMap<String, Failing>>,
-    /// Each other replica's last report, and when it came.
-    peers: Mutex<BTreeMap<Name, (Instant, String)>>,
+    /// By the name of each task that has failed lately.
+    tasks: Mutex<BTreeMap<String, Failures>>,
+    /// The last report of each other replica.
+    peers: Mutex<BTreeMap<Name, PeerReport>>,
 }
 
-struct Failing {
+/// One task's failures since it last made progress.
+struct Failures {
     first: Instant,
     last: Instant,
     count: u32,
-    cause: String,
-    has_stalled: bool,
-    log_throttle: LogThrottle,
+    last_cause: String,
+    is_stall: bool,
+    log: LogThrottle,
 }
 
-impl Failing {
-    fn is_current(&self) -> bool {
+impl Failures {
+    fn new() -> Self {
+        Self {
+            first: Instant::now(),
+            last: Instant::now(),
+            count: 0,
+            last_cause: String::new(),
+            is_stall: false,
+            log: LogThrottle::default(),
+        }
+    }
+
+    fn are_recent(&self) -> bool {
         self.last.elapsed() < RECOVERED_AFTER
+    }
+
+    fn is_current_stall(&self) -> bool {
+        self.is_stall && self.are_recent()
+    }
+}
+
+struct PeerReport {
+    received: Instant,
+    problem: String,
+}
+
+impl PeerReport {
+    fn is_recent(&self) -> bool {
+        self.received.elapsed() < RECOVERED_AFTER
     }
 }
 
@@ -43,83 +73,87 @@ impl Stalls {
     pub fn new(service: Name) -> Self {
         Self {
             service,
-            parts: Mutex::default(),
+            tasks: Mutex::default(),
             peers: Mutex::default(),
         }
     }
 
-    pub fn note_failure(&self, part: &str, cause: impl Display) {
-        self.note(part, cause.to_string(), false);
+    /// Counts a failure, which becomes a stall if the task keeps failing.
+    pub fn note_failure(&self, task: &str, cause: impl Display) {
+        self.note(task, cause.to_string(), |failures| {
+            failures.count >= STALL_FAILURES && failures.first.elapsed() >= STALL_DURATION
+        });
     }
 
-    /// For a part that is already known to have stalled.
-    pub fn note_stall(&self, part: &str, cause: impl Display) {
-        self.note(part, cause.to_string(), true);
+    /// For a task or a queue that is already known to have stalled.
+    pub fn note_stall(&self, task: &str, cause: impl Display) {
+        self.note(task, cause.to_string(), |_| true);
     }
 
-    fn note(&self, part: &str, cause: String, has_stalled: bool) {
-        let now = Instant::now();
-        let mut parts = self.parts.lock();
-        parts.retain(|_, failing| failing.is_current());
-        let fresh = Failing {
-            first: now,
-            last: now,
-            count: 0,
-            cause: String::new(),
-            has_stalled,
-            log_throttle: LogThrottle::default(),
-        };
-        let failing = parts.entry(part.into()).or_insert(fresh);
-        failing.last = now;
-        failing.count = failing.count.saturating_add(1);
-        failing.cause = cause;
-        failing.has_stalled |=
-            has_stalled || (failing.count >= FAILURES && now - failing.first >= LASTING);
-        if !failing.has_stalled {
-            tracing::debug!(service = %self.service, "the {part} will try again: {}", failing.cause);
-        } else if failing.log_throttle.allows(LOG_PAUSE) {
-            tracing::warn!(service = %self.service, "the {part} makes no progress: {}", failing.cause);
+    fn note(&self, task: &str, cause: String, is_stall: impl FnOnce(&Failures) -> bool) {
+        let mut tasks = self.tasks.lock();
+        tasks.retain(|_, failures| failures.are_recent());
+        let failures = tasks.entry(task.to_owned()).or_insert_with(Failures::new);
+        failures.last = Instant::now();
+        failures.count = failures.count.saturating_add(1);
+        failures.last_cause = cause;
+        if is_stall(failures) {
+            failures.is_stall = true;
+        }
+
+        let cause = &failures.last_cause;
+        if !failures.is_stall {
+            tracing::debug!(service = %self.service, "the {task} will try again: {cause}");
+        } else if failures.log.allows(LOG_PERIOD) {
+            tracing::warn!(service = %self.service, "the {task} makes no progress: {cause}");
         }
     }
 
-    /// The part has made progress.
-    pub fn clear(&self, part: &str) {
-        self.parts.lock().remove(part);
+    /// The task has made progress.
+    pub fn clear(&self, task: &str) {
+        self.tasks.lock().remove(task);
     }
 
-    pub fn has_stalled(&self, part: &str) -> bool {
-        self.parts
+    pub fn has_stalled(&self, task: &str) -> bool {
+        self.tasks
             .lock()
-            .get(part)
-            .is_some_and(|failing| failing.has_stalled && failing.is_current())
+            .get(task)
+            .is_some_and(Failures::is_current_stall)
     }
 
-    /// A sentence for each part of this replica that has stalled.
+    /// A sentence for each of this replica's tasks that has stalled.
     pub fn own(&self) -> Vec<String> {
-        let parts = self.parts.lock();
-        let stalled = parts
-            .iter()
-            .filter(|(_, failing)| failing.has_stalled && failing.is_current());
-        stalled
-            .map(|(part, failing)| format!("the {part} makes no progress: {}", failing.cause))
-            .collect()
+        let mut stalls = Vec::new();
+        for (task, failures) in self.tasks.lock().iter() {
+            if failures.is_current_stall() {
+                stalls.push(format!(
+                    "the {task} makes no progress: {}",
+                    failures.last_cause
+                ));
+            }
+        }
+        stalls
     }
 
     /// Keeps what another replica has said of its own stalls.
     pub fn note_peer_stall(&self, replica: Name, problem: String) {
         let mut peers = self.peers.lock();
-        peers.retain(|_, (heard, _)| heard.elapsed() < RECOVERED_AFTER);
-        peers.insert(replica, (Instant::now(), problem));
+        peers.retain(|_, report| report.is_recent());
+        peers.insert(
+            replica,
+            PeerReport {
+                received: Instant::now(),
+                problem,
+            },
+        );
     }
 
-    /// The other replicas that have a problem, with what it is.
+    /// The other replicas that have a problem, each with what it is.
     pub fn of_peers(&self) -> Vec<(Name, String)> {
         let peers = self.peers.lock();
-        let current = peers
-            .iter()
-            .filter(|(_, (heard, _))| heard.elapsed() < RECOVERED_AFTER);
-        current
-            .map(|(replica, (_, problem))| (replica.clone(), problem.clone()))
+        let recent = peers.iter().filter(|(_, report)| report.is_recent());
+        recent
+            .map(|(replica, report)| (replica.clone(), report.problem.clone()))
             .collect()
     }
 }

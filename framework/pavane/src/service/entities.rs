@@ -32,6 +32,22 @@ impl Service {
     /// - [`Error::Store`] if the database is down, or has been catching up after a failover for 5 s.
     /// - [`Error::Failed`] if the stored entity does not fit `T`, and [`Error::Damaged`] if it is
     ///   damaged. [`Self::repair`] replaces such an entity.
+    ///
+    /// # Example
+    ///
+    #[doc = include_str!("example_setup.txt")]
+    /// let open = |account: &mut One<Account>, _: &mut Context| {
+    ///     account.set(Account { points: 5 });
+    ///     Ok(())
+    /// };
+    /// orders.update("ann", open).await?;
+    ///
+    /// let ann = orders.get::<Account>("ann").await?.expect("it was opened");
+    /// assert_eq!(ann.value.points, 5);
+    /// assert!(orders.get::<Account>("bob").await?.is_none());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn get<T: Entity>(&self, key: &str) -> Result<Option<Versioned<T>>, Error> {
         get(&self.replica.database, &None, key).await
     }
@@ -40,6 +56,25 @@ impl Service {
     ///
     /// To get the next page, pass the last key as `after`. The pages are not one snapshot. It fails as
     /// [`Self::get`] does.
+    ///
+    /// # Example
+    ///
+    #[doc = include_str!("example_setup.txt")]
+    /// # let open = |account: &mut One<Account>, _: &mut Context| {
+    /// #     account.set(Account { points: 5 });
+    /// #     Ok(())
+    /// # };
+    /// for customer in ["ann", "bob", "cy"] {
+    ///     orders.update(customer, open).await?;
+    /// }
+    ///
+    /// let first_page = orders.list::<Account>(None, 2).await?;
+    /// assert_eq!(first_page[1].key, "bob");
+    /// let second_page = orders.list::<Account>(Some("bob"), 2).await?;
+    /// assert_eq!(second_page[0].key, "cy");
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn list<T: Entity>(
         &self,
         after: Option<&str>,

@@ -43,18 +43,49 @@ fn terminate_signal() -> impl Future<Output = ()> {
 
 impl Service {
     /// What this replica's readiness and liveness probes should say. It asks no server.
+    ///
+    /// # Example
+    ///
+    #[doc = include_str!("example_setup.txt")]
+    /// let health = orders.health();
+    /// assert!(health.ready);
+    /// assert_eq!(health.problem, None);
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn health(&self) -> Health {
         self.replica.health.check()
     }
 
     /// The service's replicas, and how much work waits. It fails with [`Error::Store`] if the store
     /// cannot be read.
+    ///
+    /// # Example
+    ///
+    #[doc = include_str!("example_setup.txt")]
+    /// let vitals = orders.vitals().await?;
+    /// assert_eq!(vitals.replicas.len(), 1);
+    /// assert_eq!(vitals.parked, 0);
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn vitals(&self) -> Result<Vitals, Error> {
         Ok(self.replica.vitals.read().await?.vitals)
     }
 
     /// Takes no more events, finishes the work in flight, hands the lease on, and stops. It fails as
     /// [`Self::stopped`] does.
+    ///
+    /// # Example
+    ///
+    #[doc = include_str!("example_setup.txt")]
+    /// orders.stop().await?;
+    ///
+    /// let refused = orders.start::<Checkout>("order-1", &PlaceOrder { cents: 900 }).await;
+    /// assert!(matches!(refused, Err(pavane::Error::Stopped)));
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn stop(&self) -> Result<(), Error> {
         self.replica.lifecycle.stopping.cancel();
         self.stopped().await

@@ -32,6 +32,29 @@ pub struct Parked {
 impl Service {
     /// The oldest parked work, up to `limit` items. It fails with [`Error::Store`] if the store cannot
     /// be read.
+    ///
+    /// # Example
+    ///
+    #[doc = include_str!("example_setup.txt")]
+    /// struct Mailer;
+    ///
+    /// #[pavane::handlers]
+    /// impl Mailer {
+    ///     #[on]
+    ///     fn confirm(&self, _placed: &OrderPlaced) -> Result<()> {
+    ///         fatal("the template is missing")
+    ///     }
+    /// }
+    ///
+    /// let mailer = harness.service("mailer", |service| service.handle(Mailer)).await;
+    /// orders.start::<Checkout>("order-1", &PlaceOrder { cents: 900 }).await?;
+    /// harness.quiet().await;
+    ///
+    /// let parked = mailer.parked(10).await?;
+    /// assert_eq!(parked[0].error, "the template is missing");
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn parked(&self, limit: usize) -> Result<Vec<Parked>, Error> {
         let page = parked::read_page(&self.replica.database, None, limit).await?;
         page.records.into_iter().map(describe).collect()

@@ -1,5 +1,6 @@
 //! Finds a service's database, and opens its store there.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use sqlx::sqlite::SqliteConnectOptions;
@@ -8,6 +9,8 @@ use crate::ErrorKind;
 use crate::config::empty_setting;
 use crate::handler::registry::Registry;
 use crate::store::Store;
+#[cfg(feature = "postgres")]
+use crate::store::postgres;
 use crate::store::sqlite::{self, SqliteStore};
 use crate::{Config, Error};
 
@@ -73,66 +76,29 @@ impl Pool {
         Self::for_service(service, config)
     }
 
-    #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
+    /// `default_size` is the number of connections on PostgreSQL, unless a setting gives another.
     fn of_size(service: &str, config: &Config, default_size: u32) -> Result<Self, Error> {
-        // The URL may hold a password, so no message quotes it.
-        let garbled = |_| {
-            Error::new(
-                ErrorKind::InvalidSetting,
-                "DATABASE_URL cannot be read as a database's URL",
-            )
+        let Some(url) = &config.database_url else {
+            return sqlite_in_folder(&config.data.join(service));
         };
-        let url = config.database_url.as_deref().unwrap_or_default().trim();
-        match url
-            .split(':')
-            .next()
-            .unwrap_or_default()
-            .to_lowercase()
-            .as_str()
-        {
-            "" if config.database_url.is_none() => {
-                let folder = config.data.join(service);
-                let unusable = |error| {
-                    Error::new(
-                        ErrorKind::InvalidSetting,
-                        format!("PAVANE_DATA: {} cannot be made: {error}", folder.display()),
-                    )
-                };
-                std::fs::create_dir_all(&folder).map_err(unusable)?;
-                Ok(Self::Sqlite(sqlite::pool(
-                    SqliteConnectOptions::new().filename(folder.join("store.db")),
-                )))
-            }
-            "" if url.is_empty() => Err(empty_setting("DATABASE_URL")),
-            "sqlite"
-                if url.contains("memory")
-                    && (url.contains(":memory:") || url.contains("mode=memory")) =>
-            {
-                Err(Error::new(
-                    ErrorKind::InvalidSetting,
-                    "DATABASE_URL names a database in memory, which a restart would lose",
-                ))
-            }
-            "sqlite" => Ok(Self::Sqlite(sqlite::pool(url.parse().map_err(garbled)?))),
-            #[cfg(feature = "postgres")]
+        let url = url.trim();
+        if url.is_empty() {
+            return Err(empty_setting("DATABASE_URL"));
+        }
+
+        let scheme = url.split(':').next().unwrap_or_default().to_lowercase();
+        match scheme.as_str() {
+            "sqlite" => sqlite_at_url(url),
             "postgres" | "postgresql" => {
-                let schema = config.schema.as_deref().unwrap_or(service);
                 let size = config.database_connections.unwrap_or(default_size);
-                crate::store::postgres::pool(url, schema, size).map(Self::Postgres)
+                postgres_at_url(url, schema(service, config), size)
             }
-            #[cfg(not(feature = "postgres"))]
-            "postgres" | "postgresql" => Err(Error::new(
-                ErrorKind::InvalidSetting,
-                "DATABASE_URL is for PostgreSQL: turn on pavane's `postgres` feature",
-            )),
-            _ => Err(Error::new(
-                ErrorKind::InvalidSetting,
-                "DATABASE_URL must start with postgres:// or sqlite:",
-            )),
+            _ => Err(bad_url("must start with postgres:// or sqlite:")),
         }
     }
 
-    /// `is_own` says that Pavane made it, so that its connections have no settings of the user's.
+    /// Opens the service's store. `is_own` says that Pavane made the pool, so that its connections have
+    /// no settings of the user's.
     #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
     pub(crate) async fn open(
         &self,
@@ -140,18 +106,61 @@ impl Pool {
         config: &Config,
         is_own: bool,
     ) -> Result<Arc<dyn Store>, Error> {
-        Ok(match self.clone() {
-            Self::Sqlite(pool) => Arc::new(SqliteStore::open(pool).await?),
+        match self.clone() {
+            Self::Sqlite(pool) => Ok(Arc::new(SqliteStore::open(pool).await?)),
             #[cfg(feature = "postgres")]
             Self::Postgres(pool) => {
-                let schema = config.schema.as_deref().unwrap_or(service);
-                let own_url = config
-                    .database_url
-                    .as_deref()
-                    .filter(|_| is_own)
-                    .map(str::trim);
-                Arc::new(crate::store::postgres::PostgresStore::open(pool, schema, own_url).await?)
+                let own_url = match &config.database_url {
+                    Some(url) if is_own => Some(url.trim()),
+                    _ => None,
+                };
+                let store =
+                    postgres::PostgresStore::open(pool, schema(service, config), own_url).await?;
+                Ok(Arc::new(store))
             }
-        })
+        }
     }
+}
+
+/// The PostgreSQL schema of a service's store.
+fn schema<'a>(service: &'a str, config: &'a Config) -> &'a str {
+    config.schema.as_deref().unwrap_or(service)
+}
+
+fn sqlite_in_folder(folder: &Path) -> Result<Pool, Error> {
+    if let Err(error) = std::fs::create_dir_all(folder) {
+        let message = format!("PAVANE_DATA: {} cannot be made: {error}", folder.display());
+        return Err(Error::new(ErrorKind::InvalidSetting, message).with_source(error));
+    }
+    let options = SqliteConnectOptions::new().filename(folder.join("store.db"));
+    Ok(Pool::Sqlite(sqlite::pool(options)))
+}
+
+fn sqlite_at_url(url: &str) -> Result<Pool, Error> {
+    if url.contains(":memory:") || url.contains("mode=memory") {
+        return Err(bad_url(
+            "names a database in memory, which a restart would lose",
+        ));
+    }
+    match url.parse() {
+        Ok(options) => Ok(Pool::Sqlite(sqlite::pool(options))),
+        Err(_) => Err(bad_url("cannot be read as a database's URL")),
+    }
+}
+
+#[cfg(feature = "postgres")]
+fn postgres_at_url(url: &str, schema: &str, size: u32) -> Result<Pool, Error> {
+    Ok(Pool::Postgres(postgres::pool(url, schema, size)?))
+}
+
+#[cfg(not(feature = "postgres"))]
+fn postgres_at_url(_url: &str, _schema: &str, _size: u32) -> Result<Pool, Error> {
+    Err(bad_url(
+        "is for PostgreSQL: turn on pavane's `postgres` feature",
+    ))
+}
+
+/// The URL may hold a password, so neither the message nor a source quotes it.
+fn bad_url(problem: &str) -> Error {
+    Error::new(ErrorKind::InvalidSetting, format!("DATABASE_URL {problem}"))
 }

@@ -24,6 +24,19 @@ impl<S> Pending<'_, SagaHandle<S>> {
 
     /// If a saga with this id was aborted and is settled, starts a new run in its place. While that
     /// saga is still being compensated, the start fails with [`Error::Conflict`].
+    ///
+    /// # Example
+    ///
+    #[doc = include_str!("example_setup.txt")]
+    /// let first = orders.start::<Checkout>("order-1", &PlaceOrder { cents: 0 }).await?;
+    /// assert!(!first.settled().await?.is_committed());
+    ///
+    /// let corrected = PlaceOrder { cents: 900 };
+    /// let second = orders.start::<Checkout>("order-1", &corrected).again().await?;
+    /// assert!(second.is_new());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn again(mut self) -> Self {
         if let Ok(Command::Start(start)) = &mut self.command {
             start.again = true;
@@ -45,6 +58,25 @@ impl Service {
     /// - [`Error::Invalid`] or [`Error::TooLarge`] if the id or the request cannot be used.
     /// - [`Error::Busy`] while the service has too much work waiting.
     /// - [`Error::Config`] if this service does not own sagas of this kind.
+    ///
+    /// # Example
+    ///
+    #[doc = include_str!("example_setup.txt")]
+    /// let order = PlaceOrder { cents: 900 };
+    /// let saga = orders.start::<Checkout>("order-1", &order).await?;
+    /// assert!(saga.is_new());
+    ///
+    /// // A repeat finds the same saga.
+    /// let repeat = orders.start::<Checkout>("order-1", &order).await?;
+    /// assert!(!repeat.is_new());
+    ///
+    /// // Another request cannot have that id.
+    /// let other = PlaceOrder { cents: 5 };
+    /// let refused = orders.start::<Checkout>("order-1", &other).await;
+    /// assert!(matches!(refused, Err(pavane::Error::Conflict(_))));
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn start<S: Saga>(&self, id: &str, request: &S::Request) -> Pending<'_, SagaHandle<S>> {
         self.start_saga(S::KIND, id, StartSaga::new::<S>(id, request))
     }
@@ -81,6 +113,18 @@ impl Service {
     /// started, or has been forgotten.
     ///
     /// It fails as [`Self::status`] does.
+    ///
+    /// # Example
+    ///
+    #[doc = include_str!("example_setup.txt")]
+    /// orders.start::<Checkout>("order-1", &PlaceOrder { cents: 0 }).await?;
+    ///
+    /// // Later, or on another replica:
+    /// let saga = orders.saga::<Checkout>("order-1").await?.expect("it has started");
+    /// assert!(!saga.settled().await?.is_committed());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn saga<S: Saga>(&self, id: &str) -> Result<Option<SagaHandle<S>>, Error> {
         let key = self.saga_key(S::definition(), id)?;
         let watch = self.watch(key.clone());
@@ -104,6 +148,20 @@ impl Service {
     ///
     /// [`Error::Store`] while the store cannot be read, and [`Error::Config`] if this service does not
     /// own sagas of this kind.
+    ///
+    /// # Example
+    ///
+    #[doc = include_str!("example_setup.txt")]
+    /// use pavane::Status;
+    ///
+    /// assert!(orders.status::<Checkout>("order-1").await?.is_none());
+    ///
+    /// orders.start::<Checkout>("order-1", &PlaceOrder { cents: 900 }).await?;
+    /// let status = orders.status::<Checkout>("order-1").await?;
+    /// assert!(matches!(status, Some(Status::Running)));
+    /// # Ok(())
+    /// # }
+    /// ```
     pub async fn status<S: Saga>(&self, id: &str) -> Result<Option<Status<S>>, Error> {
         let key = self.saga_key(S::definition(), id)?;
         let Some(progress) = self.progress(&key).await? else {
@@ -125,6 +183,20 @@ impl Service {
     ///
     /// [`Error::Broker`] after 10 s without NATS. The request then stands unless the store is lost, and
     /// asking again is harmless. [`Error::Config`] if this service does not own sagas of this kind.
+    ///
+    /// # Example
+    ///
+    #[doc = include_str!("example_setup.txt")]
+    /// use pavane::Cancellation;
+    ///
+    /// let saga = orders.start::<Checkout>("order-1", &PlaceOrder { cents: 900 }).await?;
+    ///
+    /// let answer = orders.cancel::<Checkout>("order-1", "the customer asked").await?;
+    /// assert_eq!(answer, Cancellation::Aborted);
+    /// assert!(!saga.settled().await?.is_committed());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn cancel<S: Saga>(&self, id: &str, why: &str) -> Pending<'_, Cancellation> {
         self.cancel_saga(S::definition(), id, why)
     }
@@ -156,6 +228,20 @@ impl Service {
     ///
     /// [`Error::Broker`] after 10 s without NATS, and then asking again is harmless. [`Error::Config`]
     /// if this service has no handler for the step that returns [`Deferred`](crate::Deferred).
+    ///
+    /// # Example
+    ///
+    #[doc = include_str!("example_setup.txt")]
+    /// use pavane::Finish;
+    ///
+    /// let saga = orders.start::<Checkout>("order-1", &PlaceOrder { cents: 900 }).await?;
+    ///
+    /// let answer = orders.finish(Checkout::Approve, saga.token(), Ok(Approved)).await?;
+    /// assert_eq!(answer, Finish::Accepted);
+    /// assert!(saga.settled().await?.is_committed());
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn finish<T: Step>(
         &self,
         _step: T,

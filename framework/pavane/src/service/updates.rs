@@ -100,6 +100,25 @@ impl Service {
     /// If `change` fails or panics, nothing is kept. An [`Error`] that it returns comes back as it is,
     /// and any other failure as [`Error::Failed`]. The update also fails with [`Error::Busy`] while the
     /// service has too much work waiting.
+    ///
+    /// # Example
+    ///
+    #[doc = include_str!("example_setup.txt")]
+    /// let earn = |account: &mut One<Account>, _: &mut Context| {
+    ///     let account = account.or_default();
+    ///     account.points = account.points.checked_add(10).ok_or("too many points")?;
+    ///     Ok(account.points)
+    /// };
+    /// let first = orders.update("ann", earn).request("visit-1").await?;
+    /// assert_eq!(first.answer, 10);
+    ///
+    /// // The same request again changes nothing, and gets the first answer.
+    /// let repeat = orders.update("ann", earn).request("visit-1").await?;
+    /// assert!(repeat.is_repeat);
+    /// assert_eq!(repeat.answer, 10);
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn update<T: Entity, A: Serialize + DeserializeOwned + 'static>(
         &self,
         key: &str,
@@ -134,6 +153,21 @@ impl Service {
     /// # Errors
     ///
     /// [`Error::TooLarge`] if NATS would refuse the event, and [`Error::Busy`] while the outbox is full.
+    ///
+    /// # Example
+    ///
+    #[doc = include_str!("example_setup.txt")]
+    /// #[derive(Debug, PartialEq, Event, Serialize, Deserialize)]
+    /// #[event("shop.opened")]
+    /// struct ShopOpened;
+    ///
+    /// orders.emit(&ShopOpened).await?;
+    ///
+    /// harness.quiet().await;
+    /// assert_eq!(harness.events::<ShopOpened>(), [ShopOpened]);
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn emit<E: Event>(&self, event: &E) -> Pending<'_, EventId> {
         Pending::new(self, event_update(None, event), emitted_id)
     }

@@ -16,6 +16,37 @@ const POLL: Duration = Duration::from_millis(50);
 impl Service {
     /// One of this service's views, to read. It fails with [`Error::Config`] if there is none of this
     /// name.
+    ///
+    /// # Example
+    ///
+    #[doc = include_str!("example_setup.txt")]
+    /// #[derive(Event, Serialize, Deserialize)]
+    /// #[event("accounts.earned")]
+    /// struct Earned {
+    ///     customer: String,
+    /// }
+    ///
+    /// struct Loyalty;
+    ///
+    /// #[pavane::view("loyalty")]
+    /// impl Loyalty {
+    ///     #[on]
+    ///     fn earned(&self, earned: &Earned, #[key(&earned.customer)] account: &mut One<Account>) {
+    ///         let account = account.or_default();
+    ///         account.points = account.points.saturating_add(1);
+    ///     }
+    /// }
+    ///
+    /// let reports = harness.service("reports", |service| service.handle(Loyalty)).await;
+    /// let event = orders.emit(&Earned { customer: "ann".into() }).await?;
+    ///
+    /// let loyalty = reports.view("loyalty")?;
+    /// loyalty.seen(event).await?;
+    /// let ann = loyalty.get::<Account>("ann").await?.expect("the view has seen her");
+    /// assert_eq!(ann.value.points, 1);
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn view(&self, name: &str) -> Result<ViewReader<'_>, Error> {
         let Some(view) = self.replica.service.registry.views.get(name) else {
             let message = format!("`{}` has no view `{name}`", self.name());

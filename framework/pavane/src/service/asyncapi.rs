@@ -1,4 +1,4 @@
-//! Documents that describe a build's services, made from their handlers with no server.
+//! Describes the events of a build's services as an AsyncAPI document, with no server.
 
 use std::collections::BTreeMap;
 
@@ -7,16 +7,6 @@ use serde_json::{Map, Value, json};
 
 use crate::ServiceBuilder;
 use crate::bus::Message;
-
-/// What each service handles, by name. `pavane check` compares this with what is running.
-pub fn manifests(services: &[ServiceBuilder]) -> Value {
-    Map::from_iter(
-        services
-            .iter()
-            .map(|service| (service.name.to_string(), json!(service.manifest()))),
-    )
-    .into()
-}
 
 /// An AsyncAPI 3 document of the events that the services send and receive, with a channel for each.
 ///
@@ -27,21 +17,25 @@ pub fn asyncapi(title: &str, version: &str, services: &[ServiceBuilder]) -> Valu
     for service in services {
         document.add_service(service);
     }
-    let required = ["ce-specversion", "ce-id", "ce-source", "ce-type"];
-    let headers = Map::from_iter(
-        required
-            .into_iter()
-            .chain(["ce-time", "ce-subject", "traceparent"])
-            .map(|name| (name.into(), json!({ "type": "string" }))),
-    );
     json!({
         "asyncapi": "3.0.0",
         "info": { "title": title, "version": version },
         "defaultContentType": "application/json",
         "channels": document.channels,
         "operations": document.operations,
-        "components": { "messageTraits": { "cloudEvent": { "headers": { "type": "object", "required": required, "properties": headers } } } },
+        "components": { "messageTraits": { "cloudEvent": cloud_event_trait() } },
     })
+}
+
+/// The headers that every event on the event stream has, or may have.
+fn cloud_event_trait() -> Value {
+    let required = ["ce-specversion", "ce-id", "ce-source", "ce-type"];
+    let optional = ["ce-time", "ce-subject", "traceparent"];
+    let mut properties = Map::new();
+    for name in required.into_iter().chain(optional) {
+        properties.insert(name.into(), json!({ "type": "string" }));
+    }
+    json!({ "headers": { "type": "object", "required": required, "properties": properties } })
 }
 
 #[derive(Default)]
