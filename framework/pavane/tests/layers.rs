@@ -1,5 +1,5 @@
-//! Checks the shape of the code: the runtime's modules form layers, and the programs on top of it use
-//! only its public API.
+//! Checks the shape of the code: the runtime's modules form layers, and the programs on top of it
+//! use only its public API.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
-/// From the top down. A module may import only those after it, so there can be no cycle. No task can
-/// be handed a whole `Replica` or `Service` either, since both are defined above `tasks`.
+/// From the top down. A module may import only those after it, so there can be no cycle. No task
+/// can be handed a whole `Replica` or `Service` either, since both are defined above `tasks`.
 const LAYERS: [&str; 21] = [
     "testing",
     "web",

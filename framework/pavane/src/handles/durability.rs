@@ -63,7 +63,8 @@ impl Durability {
         }
     }
 
-    /// Waits until no loss of the store can undo these commits. It fails if one may be lost already.
+    /// Waits until no loss of the store can undo these commits. It fails if one may be lost
+    /// already.
     pub async fn until_durable(
         &self,
         commits: impl IntoIterator<Item = Commit>,

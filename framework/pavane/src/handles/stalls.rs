@@ -14,8 +14,8 @@ use crate::model::throttle::LogThrottle;
 /// less than that.
 const STALL_FAILURES: u32 = 3;
 const STALL_DURATION: Duration = Duration::from_secs(5);
-/// An attempt that cannot succeed fails sooner than this, so a task that has not failed for so long is
-/// working.
+/// An attempt that cannot succeed fails sooner than this, so a task that has not failed for so long
+/// is working.
 const RECOVERED_AFTER: Duration = Duration::from_secs(12);
 const LOG_PERIOD: Duration = Duration::from_secs(10);
 

@@ -1,7 +1,9 @@
-//! Describes a service's durable consumers: one on the event stream, and one for each foreign stream.
+//! Describes a service's durable consumers: one on the event stream, and one for each foreign
+//! stream.
 //!
-//! A saga keeps the plan that it started with, so the consumer on the event stream keeps the filters
-//! of every build that has run. NATS may lose the consumer, so the store holds those filters too.
+//! A saga keeps the plan that it started with, so the consumer on the event stream keeps the
+//! filters of every build that has run. NATS may lose the consumer, so the store holds those
+//! filters too.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -83,9 +85,9 @@ impl Subscriptions {
         self.foreign_from(foreign, foreign.is_position_stored())
     }
 
-    /// Once the store has a position, a consumer that is made again starts at the end, and the auditor
-    /// reads what lies between. Starting over would bring back messages that are too old to tell from
-    /// duplicates.
+    /// Once the store has a position, a consumer that is made again starts at the end, and the
+    /// auditor reads what lies between. Starting over would bring back messages that are too old to
+    /// tell from duplicates.
     pub fn foreign_from(&self, foreign: &Foreign, is_position_stored: bool) -> Subscription {
         let start = if is_position_stored {
             Start::New

@@ -277,7 +277,8 @@ impl<'t> Records<'t> {
         }
     }
 
-    /// As [`Self::get`], but it takes what [`Self::cache_work`] was given, if that is still current.
+    /// As [`Self::get`], but it takes what [`Self::cache_work`] was given, if that is still
+    /// current.
     pub fn take_work(&mut self, key: &WorkKey) -> StoreResult<Option<Work>> {
         match self.slot_mut(key).cached_work.take() {
             Some(work) => Ok(Some(*work)),
@@ -369,7 +370,8 @@ impl<'t> Records<'t> {
         Ok(written)
     }
 
-    /// Empties the slots into `changes` and `row`, and gives the earliest due time that was written.
+    /// Empties the slots into `changes` and `row`, and gives the earliest due time that was
+    /// written.
     fn collect_changes(
         &mut self,
         row_id: Version,

@@ -28,8 +28,8 @@ impl Row {
     }
 }
 
-/// Stands for a change to the user's own tables, which the journal does not hold. If the store loses
-/// the change, a recovery either runs the handler again or tells an operator of it.
+/// Stands for a change to the user's own tables, which the journal does not hold. If the store
+/// loses the change, a recovery either runs the handler again or tells an operator of it.
 #[derive(Debug)]
 pub(crate) struct Redo {
     pub call: RedoCall,

@@ -145,7 +145,8 @@ impl Work {
         RecordKey::new(Tag::Timer, &[event.as_bytes(), b"\0", key.as_bytes()])
     }
 
-    /// The record that lists parked work, and holds its key. `parking` is the event that announced it.
+    /// The record that lists parked work, and holds its key. `parking` is the event that announced
+    /// it.
     pub fn parked_key(parking: EventId) -> RecordKey<WorkKey> {
         RecordKey::new(Tag::Parked, &[parking.0.as_bytes()])
     }

@@ -1,7 +1,7 @@
 //! One running replica of a service: builds its parts, starts them in order, and stops them.
 //!
-//! This is the only module that knows all of the parts. It gives each task the handles that the task
-//! uses, and never the whole [`Replica`].
+//! This is the only module that knows all of the parts. It gives each task the handles that the
+//! task uses, and never the whole [`Replica`].
 
 mod assemble;
 mod introduce;

@@ -8,10 +8,12 @@ use serde_json::{Map, Value, json};
 use crate::ServiceBuilder;
 use crate::bus::Message;
 
-/// An AsyncAPI 3 document of the events that the services send and receive, with a channel for each.
+/// An AsyncAPI 3 document of the events that the services send and receive, with a channel for
+/// each.
 ///
-/// It finds the events of steps, and those that handlers read. Declare any other with [`ServiceBuilder::emits`]. An
-/// event whose type derives `schemars::JsonSchema` gets its schema, and any other is described as any JSON.
+/// It finds the events of steps, and those that handlers read. Declare any other with
+/// [`ServiceBuilder::emits`]. An event whose type derives `schemars::JsonSchema` gets its schema,
+/// and any other is described as any JSON.
 pub fn asyncapi(title: &str, version: &str, services: &[ServiceBuilder]) -> Value {
     let mut document = Document::default();
     for service in services {

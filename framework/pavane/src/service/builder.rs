@@ -133,8 +133,8 @@ impl ServiceBuilder {
         self
     }
 
-    /// Declares that the service only has views. It then publishes nothing and keeps no journal, and
-    /// any number of stores can run under its name.
+    /// Declares that the service only has views. It then publishes nothing and keeps no journal,
+    /// and any number of stores can run under its name.
     pub fn passive(mut self) -> Self {
         self.is_passive = true;
         self
@@ -151,8 +151,8 @@ impl ServiceBuilder {
         self.registry.manifest()
     }
 
-    /// Runs the service until SIGTERM or Ctrl-C, or the token of [`Self::shutdown`], and then drains
-    /// it. It fails as [`Self::spawn`] and [`Service::stopped`] do.
+    /// Runs the service until SIGTERM or Ctrl-C, or the token of [`Self::shutdown`], and then
+    /// drains it. It fails as [`Self::spawn`] and [`Service::stopped`] do.
     pub async fn run(mut self) -> Result<(), Error> {
         self.shutdown.get_or_insert_with(shutdown_signal);
         match self.spawn().await {
@@ -169,7 +169,8 @@ impl ServiceBuilder {
     /// # Errors
     ///
     /// - [`Error::Config`] if a setting, a handler or a server does not suit the service.
-    /// - [`Error::Store`] or [`Error::Broker`] if the database or NATS is still down after a minute.
+    /// - [`Error::Store`] or [`Error::Broker`] if the database or NATS is still down after a
+    ///   minute.
     /// - [`Error::Recovery`] if the store does not match its journal, and a person has to decide.
     pub async fn spawn(mut self) -> Result<Service, Error> {
         if let Err(error) = check_token(&self.name) {

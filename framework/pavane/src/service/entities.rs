@@ -29,7 +29,8 @@ impl Service {
     ///
     /// # Errors
     ///
-    /// - [`Error::Store`] if the database is down, or has been catching up after a failover for 5 s.
+    /// - [`Error::Store`] if the database is down, or has been catching up after a failover for 5
+    ///   s.
     /// - [`Error::Failed`] if the stored entity does not fit `T`, and [`Error::Damaged`] if it is
     ///   damaged. [`Self::repair`] replaces such an entity.
     ///
@@ -54,8 +55,8 @@ impl Service {
 
     /// Reads up to `limit` entities of a type, in the order of their keys.
     ///
-    /// To get the next page, pass the last key as `after`. The pages are not one snapshot. It fails as
-    /// [`Self::get`] does.
+    /// To get the next page, pass the last key as `after`. The pages are not one snapshot. It fails
+    /// as [`Self::get`] does.
     ///
     /// # Example
     ///
@@ -83,8 +84,8 @@ impl Service {
         list(&self.replica.database, &None, "", after, limit).await
     }
 
-    /// As [`Self::list`], for the entities whose keys were made by [`partner`] from `key`. Each key in
-    /// the result is the partner's alone.
+    /// As [`Self::list`], for the entities whose keys were made by [`partner`] from `key`. Each key
+    /// in the result is the partner's alone.
     pub async fn partners<T: Entity>(
         &self,
         key: &str,

@@ -73,8 +73,8 @@ impl Service {
         Ok(self.replica.vitals.read().await?.vitals)
     }
 
-    /// Takes no more events, finishes the work in flight, hands the lease on, and stops. It fails as
-    /// [`Self::stopped`] does.
+    /// Takes no more events, finishes the work in flight, hands the lease on, and stops. It fails
+    /// as [`Self::stopped`] does.
     ///
     /// # Example
     ///

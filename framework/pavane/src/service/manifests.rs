@@ -4,7 +4,8 @@ use serde_json::{Map, Value, json};
 
 use super::ServiceBuilder;
 
-/// What each service handles, by the service's name. `pavane check` compares this with what is running.
+/// What each service handles, by the service's name. `pavane check` compares this with what is
+/// running.
 pub fn manifests(services: &[ServiceBuilder]) -> Value {
     let mut manifests = Map::new();
     for service in services {

@@ -73,8 +73,8 @@ impl Service {
         &self.replica.service.name
     }
 
-    /// A connection pool on the database of its store, for your own tables. A test's store in memory
-    /// has none.
+    /// A connection pool on the database of its store, for your own tables. A test's store in
+    /// memory has none.
     pub fn pool(&self) -> Option<&Pool> {
         self.pool.as_ref()
     }

@@ -24,14 +24,14 @@ pub struct Parked {
     pub saga: Option<String>,
     /// The last error.
     pub error: String,
-    /// The events that it was given. A message that could not be read is here with its subject as the
-    /// name, and its bytes as the body.
+    /// The events that it was given. A message that could not be read is here with its subject as
+    /// the name, and its bytes as the body.
     pub events: Vec<Payload>,
 }
 
 impl Service {
-    /// The oldest parked work, up to `limit` items. It fails with [`Error::Store`] if the store cannot
-    /// be read.
+    /// The oldest parked work, up to `limit` items. It fails with [`Error::Store`] if the store
+    /// cannot be read.
     ///
     /// # Example
     ///

@@ -14,8 +14,8 @@ use crate::store::postgres;
 use crate::store::sqlite::{self, SqliteStore};
 use crate::{Config, Error};
 
-/// How many connections a service takes on PostgreSQL, unless that is set. Three replicas of eight services then fit the
-/// 100 that a server allows by default.
+/// How many connections a service takes on PostgreSQL, unless that is set. Three replicas of eight
+/// services then fit the 100 that a server allows by default.
 const CONNECTIONS: u32 = 4;
 /// The same for a service whose users' SQL runs side by side.
 const CONNECTIONS_WITH_SQL: u32 = 12;
@@ -47,7 +47,8 @@ impl From<sqlx::PgPool> for Pool {
 }
 
 impl Pool {
-    /// A pool on the database and schema that a service of this name uses. It connects when first used.
+    /// A pool on the database and schema that a service of this name uses. It connects when first
+    /// used.
     pub fn for_service(service: &str, config: &Config) -> Result<Self, Error> {
         Self::of_size(service, config, CONNECTIONS_FOR_USERS)
     }
@@ -67,8 +68,8 @@ impl Pool {
         Self::of_size(service, config, size)
     }
 
-    /// The pool that a service whose store has this one lends to the user's code. On PostgreSQL it is
-    /// another, or a few slow queries would keep claims and the lease from being renewed.
+    /// The pool that a service whose store has this one lends to the user's code. On PostgreSQL it
+    /// is another, or a few slow queries would keep claims and the lease from being renewed.
     pub(super) fn for_users_beside(&self, service: &str, config: &Config) -> Result<Self, Error> {
         if matches!(self, Self::Sqlite(_)) {
             return Ok(self.clone());
@@ -97,8 +98,8 @@ impl Pool {
         }
     }
 
-    /// Opens the service's store. `is_own` says that Pavane made the pool, so that its connections have
-    /// no settings of the user's.
+    /// Opens the service's store. `is_own` says that Pavane made the pool, so that its connections
+    /// have no settings of the user's.
     #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
     pub(crate) async fn open(
         &self,

@@ -178,8 +178,8 @@ impl<'a> SagaClient<'a> {
     /// guest's completion or compensation is later given `event`.
     ///
     /// `guest` is the [name](crate::dynamic::HandlerDefinition::name) of one of this service's
-    /// guests, and any other fails with [`ErrorKind::WrongService`]. A service that does not own the
-    /// saga finds it only by `run`, in the records of its own steps and guests. It fails with
+    /// guests, and any other fails with [`ErrorKind::WrongService`]. A service that does not own
+    /// the saga finds it only by `run`, in the records of its own steps and guests. It fails with
     /// [`Error::NotFound`] if the saga cannot be found.
     pub async fn join(
         &self,

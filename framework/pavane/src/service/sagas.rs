@@ -48,9 +48,10 @@ impl<S> Pending<'_, SagaHandle<S>> {
 impl Service {
     /// Starts a saga. This service must serve its first step, which makes it the saga's owner.
     ///
-    /// The same id with the same request is the same saga, so a start can safely be repeated. An id is
-    /// remembered until its saga has been settled for [`Config::horizon`](crate::Config::horizon).
-    /// A start needs only the store, so it works while NATS is down.
+    /// The same id with the same request is the same saga, so a start can safely be repeated. An id
+    /// is remembered until its saga has been settled for
+    /// [`Config::horizon`](crate::Config::horizon). A start needs only the store, so it works while
+    /// NATS is down.
     ///
     /// # Errors
     ///
@@ -109,8 +110,8 @@ impl Service {
         Ok(start)
     }
 
-    /// Finds a saga that this service owns, in order to wait for it. It gives `None` if the saga never
-    /// started, or has been forgotten.
+    /// Finds a saga that this service owns, in order to wait for it. It gives `None` if the saga
+    /// never started, or has been forgotten.
     ///
     /// It fails as [`Self::status`] does.
     ///
@@ -138,16 +139,16 @@ impl Service {
         Ok(Some(SagaHandle::new(watch, found)))
     }
 
-    /// Where a saga that this service owns stands. It gives `None` if the saga never started, or has
-    /// been forgotten.
+    /// Where a saga that this service owns stands. It gives `None` if the saga never started, or
+    /// has been forgotten.
     ///
-    /// A verdict or a settlement shows only once it is in the journal, so no loss of the store can take
-    /// it back.
+    /// A verdict or a settlement shows only once it is in the journal, so no loss of the store can
+    /// take it back.
     ///
     /// # Errors
     ///
-    /// [`Error::Store`] while the store cannot be read, and [`Error::Config`] if this service does not
-    /// own sagas of this kind.
+    /// [`Error::Store`] while the store cannot be read, and [`Error::Config`] if this service does
+    /// not own sagas of this kind.
     ///
     /// # Example
     ///
@@ -181,8 +182,9 @@ impl Service {
     ///
     /// # Errors
     ///
-    /// [`Error::Broker`] after 10 s without NATS. The request then stands unless the store is lost, and
-    /// asking again is harmless. [`Error::Config`] if this service does not own sagas of this kind.
+    /// [`Error::Broker`] after 10 s without NATS. The request then stands unless the store is lost,
+    /// and asking again is harmless. [`Error::Config`] if this service does not own sagas of this
+    /// kind.
     ///
     /// # Example
     ///
@@ -221,13 +223,15 @@ impl Service {
 
     /// Gives one of this service's waiting steps its result.
     ///
-    /// The token comes from [`Call::token`](crate::Call::token) in the step. This works on any replica,
-    /// and even before the step's own commit. The answer comes once the result is in the journal.
+    /// The token comes from [`Call::token`](crate::Call::token) in the step. This works on any
+    /// replica, and even before the step's own commit. The answer comes once the result is in the
+    /// journal.
     ///
     /// # Errors
     ///
-    /// [`Error::Broker`] after 10 s without NATS, and then asking again is harmless. [`Error::Config`]
-    /// if this service has no handler for the step that returns [`Deferred`](crate::Deferred).
+    /// [`Error::Broker`] after 10 s without NATS, and then asking again is harmless.
+    /// [`Error::Config`] if this service has no handler for the step that returns
+    /// [`Deferred`](crate::Deferred).
     ///
     /// # Example
     ///

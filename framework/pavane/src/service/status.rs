@@ -11,8 +11,8 @@ use crate::handles::database::Database;
 use crate::handles::durability::Durability;
 use crate::record::{self, SagaKey, SagaRecord};
 
-/// A commit normally reaches the journal in milliseconds, and a caller would rather wait for that than
-/// get an outdated answer.
+/// A commit normally reaches the journal in milliseconds, and a caller would rather wait for that
+/// than get an outdated answer.
 const JOURNAL_WAIT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Progress {
@@ -77,8 +77,8 @@ async fn is_journalled_soon(
     durability.is_journalled(row).await
 }
 
-/// A saga's record, and the outbox row that last wrote it. A record that only a cancel has made is no
-/// saga.
+/// A saga's record, and the outbox row that last wrote it. A record that only a cancel has made is
+/// no saga.
 async fn read(database: &Database, key: &SagaKey) -> Result<Option<(SagaRecord, Version)>, Error> {
     let Some(found) = database.lookup_verified(&[key.untyped()]).await?.pop() else {
         return Ok(None);

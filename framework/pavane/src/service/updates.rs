@@ -53,11 +53,11 @@ impl<A: DeserializeOwned> Updated<A> {
 }
 
 impl<A> Pending<'_, Updated<A>> {
-    /// Makes the change only if the entity is at the version that the caller read. `None` means that
-    /// the caller saw no entity.
+    /// Makes the change only if the entity is at the version that the caller read. `None` means
+    /// that the caller saw no entity.
     ///
-    /// If the entity has changed since, the update fails with [`Error::Stale`]. If the caller saw none
-    /// and there is one, it fails with [`Error::Blind`].
+    /// If the entity has changed since, the update fails with [`Error::Stale`]. If the caller saw
+    /// none and there is one, it fails with [`Error::Blind`].
     pub fn expecting(mut self, version: Option<Version>) -> Self {
         if let Ok(Command::Update(Update {
             entity: Some(entity),
@@ -72,8 +72,8 @@ impl<A> Pending<'_, Updated<A>> {
         self
     }
 
-    /// Gives the request an id, such as an `Idempotency-Key` header. Within the horizon, a repeat of
-    /// that id on the same entity changes nothing, and gets the first answer.
+    /// Gives the request an id, such as an `Idempotency-Key` header. Within the horizon, a repeat
+    /// of that id on the same entity changes nothing, and gets the first answer.
     pub fn request(mut self, id: &str) -> Self {
         if let Err(error) = check_id(id) {
             self.command = Err(error.into());
@@ -97,9 +97,9 @@ impl Service {
     ///
     /// # Errors
     ///
-    /// If `change` fails or panics, nothing is kept. An [`Error`] that it returns comes back as it is,
-    /// and any other failure as [`Error::Failed`]. The update also fails with [`Error::Busy`] while the
-    /// service has too much work waiting.
+    /// If `change` fails or panics, nothing is kept. An [`Error`] that it returns comes back as it
+    /// is, and any other failure as [`Error::Failed`]. The update also fails with [`Error::Busy`]
+    /// while the service has too much work waiting.
     ///
     /// # Example
     ///
@@ -128,8 +128,8 @@ impl Service {
         Pending::new(self, entity_update(key, open, change), Updated::from_reply)
     }
 
-    /// Replaces an entity that cannot be read, because it is [damaged](Error::Damaged) or does not fit
-    /// its type.
+    /// Replaces an entity that cannot be read, because it is [damaged](Error::Damaged) or does not
+    /// fit its type.
     ///
     /// `change` is given no value, and sets the right one. If it sets none, the entity is deleted.
     ///
@@ -152,7 +152,8 @@ impl Service {
     ///
     /// # Errors
     ///
-    /// [`Error::TooLarge`] if NATS would refuse the event, and [`Error::Busy`] while the outbox is full.
+    /// [`Error::TooLarge`] if NATS would refuse the event, and [`Error::Busy`] while the outbox is
+    /// full.
     ///
     /// # Example
     ///

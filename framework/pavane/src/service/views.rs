@@ -14,8 +14,8 @@ use crate::{Entity, Error, ErrorKind};
 const POLL: Duration = Duration::from_millis(50);
 
 impl Service {
-    /// One of this service's views, to read. It fails with [`Error::Config`] if there is none of this
-    /// name.
+    /// One of this service's views, to read. It fails with [`Error::Config`] if there is none of
+    /// this name.
     ///
     /// # Example
     ///
@@ -59,8 +59,8 @@ impl Service {
     }
 }
 
-/// Reads a view. While the view is rebuilt, reads go to its old generation until the new one has caught
-/// up.
+/// Reads a view. While the view is rebuilt, reads go to its old generation until the new one has
+/// caught up.
 #[derive(Clone, Copy, Debug)]
 pub struct ViewReader<'a> {
     service: &'a Service,
@@ -119,8 +119,8 @@ impl ViewReader<'_> {
 
     /// Waits until the view has folded an event, so that a caller can read its own write.
     ///
-    /// It waits for ever for an event of a type that the view does not handle, so put a timeout around
-    /// it.
+    /// It waits for ever for an event of a type that the view does not handle, so put a timeout
+    /// around it.
     pub async fn seen(&self, event: EventId) -> Result<(), Error> {
         let replica = &self.service.replica;
         loop {

@@ -1,7 +1,7 @@
 //! Takes events from a durable consumer into turns.
 //!
-//! An event is acknowledged only once its commit is in the journal. Until then the store could still
-//! lose that commit, and the broker's redelivery is what would make up for it.
+//! An event is acknowledged only once its commit is in the journal. Until then the store could
+//! still lose that commit, and the broker's redelivery is what would make up for it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};

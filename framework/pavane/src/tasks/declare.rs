@@ -132,8 +132,8 @@ impl Declarer {
         }
     }
 
-    /// A new service reads the stream from its start. But a reaction or guest that is added later must
-    /// not fire for all of history.
+    /// A new service reads the stream from its start. But a reaction or guest that is added later
+    /// must not fire for all of history.
     fn takes_past_events(&self, handler: &Handler, age: ServiceAge) -> bool {
         if age == ServiceAge::New {
             return true;

@@ -1,5 +1,5 @@
-//! Notices when callers commit the transactions that turns have joined, so that the events go out at
-//! once.
+//! Notices when callers commit the transactions that turns have joined, so that the events go out
+//! at once.
 //!
 //! It polls for those turns' outbox rows. PostgreSQL's `NOTIFY` would make all such commits on a
 //! server go one at a time, and `LISTEN` does not work behind every pooler.

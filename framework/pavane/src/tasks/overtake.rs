@@ -1,8 +1,9 @@
 //! Lets live sagas overtake a backlog of sagas that are past their deadline.
 //!
-//! The consumer delivers in order, so after a long outage new sagas would miss their deadlines behind
-//! the expired ones. While it works through those, the leader also reads the newest events, and
-//! handles the ones that are still in time. When the consumer comes to them, they are duplicates.
+//! The consumer delivers in order, so after a long outage new sagas would miss their deadlines
+//! behind the expired ones. While it works through those, the leader also reads the newest events,
+//! and handles the ones that are still in time. When the consumer comes to them, they are
+//! duplicates.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};

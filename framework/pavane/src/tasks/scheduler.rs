@@ -1,4 +1,5 @@
-//! Hands records to turns when they are due: retries, deadlines, timers, lapsed claims and expiries.
+//! Hands records to turns when they are due: retries, deadlines, timers, lapsed claims and
+//! expiries.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -71,8 +71,8 @@ typed_command!(Update as Command::Update => UpdateReply as Reply::Updated);
 typed_command!(RenewClaim as Command::RenewClaim => ClaimStatus as Reply::Renewed);
 
 impl Command {
-    /// Whether the sender acts on the reply in a way that cannot be taken back. Such a reply is given
-    /// only once no loss of the store can make it untrue.
+    /// Whether the sender acts on the reply in a way that cannot be taken back. Such a reply is
+    /// given only once no loss of the store can make it untrue.
     pub fn needs_durable_reply(&self) -> bool {
         matches!(
             self,

@@ -1,9 +1,9 @@
-//! Keeps each handler's outside calls within its limits of count and size, and decides which job goes
-//! next.
+//! Keeps each handler's outside calls within its limits of count and size, and decides which job
+//! goes next.
 //!
 //! Jobs go in the order of their coming. But under overload that would start each one just too late
-//! for its deadline. So a job that has used up half of its time to spare gives way to those that have
-//! not.
+//! for its deadline. So a job that has used up half of its time to spare gives way to those that
+//! have not.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -23,8 +23,8 @@ const MAX_BYTES: usize = 64 << 20;
 /// Jobs past these limits are not kept in memory. The scheduler finds them again by their due time.
 const MAX_JOBS_IN_TIME: usize = 200_000;
 const MAX_LATE_JOBS: usize = 20_000;
-/// How many calls' lengths are remembered, and for how long. Forgetting them lets a call through that
-/// can show that the other side has recovered.
+/// How many calls' lengths are remembered, and for how long. Forgetting them lets a call through
+/// that can show that the other side has recovered.
 const SAMPLES: usize = 16;
 const SAMPLE_LIFE: Duration = Duration::from_secs(10);
 

@@ -1,9 +1,10 @@
-//! Forgets handled events once they are older than the horizon, and remembers how far that has gone.
+//! Forgets handled events once they are older than the horizon, and remembers how far that has
+//! gone.
 //!
 //! An event from before the *watermark* may have been handled and forgotten, so it is never run
-//! unless an operator asks. The stored watermark follows the inbox records that were really deleted,
-//! and not the clock. So a clock that was ahead does not push it into the future, and a horizon that
-//! is raised does not pull it back.
+//! unless an operator asks. The stored watermark follows the inbox records that were really
+//! deleted, and not the clock. So a clock that was ahead does not push it into the future, and a
+//! horizon that is raised does not pull it back.
 
 use std::time::Duration;
 
@@ -65,8 +66,8 @@ impl Horizon {
         records.set(key, Some(Bytes::new()), Some(expiry));
     }
 
-    /// Deletes an inbox record or an answer that is due, unless the horizon has been raised since it
-    /// was written.
+    /// Deletes an inbox record or an answer that is due, unless the horizon has been raised since
+    /// it was written.
     pub fn expire(&mut self, records: &mut Records<'_>, key: &Key) {
         let Some(version) = records.version(key) else {
             return;

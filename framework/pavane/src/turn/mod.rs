@@ -65,8 +65,8 @@ use crate::{Call, Error};
 
 /// A turn in progress. [`TurnFactory::begin`] makes one.
 ///
-/// Call [`Self::apply`] and then [`Self::write`], commit the transaction that this returns, and only
-/// then act on the [`AfterCommit`]. After any error, drop the turn.
+/// Call [`Self::apply`] and then [`Self::write`], commit the transaction that this returns, and
+/// only then act on the [`AfterCommit`]. After any error, drop the turn.
 pub(crate) struct Turn<'t> {
     state: TurnState<'t>,
     jobs: JobRunner<'t>,
@@ -155,7 +155,8 @@ impl<'t> Turn<'t> {
             ..
         } = self.jobs.sql;
         if self.kind == TransactionKind::Callers {
-            // The rest of the caller's transaction is in no journal, so a recovery has to report it.
+            // The rest of the caller's transaction is in no journal, so a recovery has to report
+            // it.
             let origin = Origin::in_saga(state.outgoing.first_saga());
             let call = Call::direct(origin, state.now(), EventId(uuid::Uuid::nil()));
             redo.push(Redo {

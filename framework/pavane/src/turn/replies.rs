@@ -41,8 +41,8 @@ impl Replies {
         self.fresh_starts.remove(first_step)
     }
 
-    /// Refuses a start after all. Whoever else started the same saga in this turn was given the same
-    /// run, and is refused too.
+    /// Refuses a start after all. Whoever else started the same saga in this turn was given the
+    /// same run, and is refused too.
     pub fn refuse_start(&mut self, caller: Caller, error: &Error) {
         let Ok(Reply::Started(refused)) = self.replies[caller.0] else {
             unreachable!("a start is answered before its first step runs");

@@ -171,7 +171,8 @@ impl<'t> Router<'t> {
         }
     }
 
-    /// Routes a signal by the plan that its event carries, so a saga keeps its plan through a deploy.
+    /// Routes a signal by the plan that its event carries, so a saga keeps its plan through a
+    /// deploy.
     pub fn route_signal(&self, delivery: &Delivery, signal: Signal, agenda: &mut Agenda) {
         let Some(saga) = &delivery.event.saga else {
             return;
@@ -226,8 +227,8 @@ fn signal_task(
     Task::Participant(key, message)
 }
 
-/// Whether the signal can mean anything to a step or guest in this role. If not, its record need not
-/// be loaded.
+/// Whether the signal can mean anything to a step or guest in this role. If not, its record need
+/// not be loaded.
 fn concerns_participant(signal: &Signal, role: &Role) -> bool {
     // A commit excuses the steps that have no completion. An abort excuses nobody, because a step
     // may yet get a `finish`, or a trigger that is read again.

@@ -174,8 +174,8 @@ impl<'t> TurnState<'t> {
         id
     }
 
-    /// If this turn has also committed the saga, has that event say that every step is settled. Most
-    /// sagas save a message that way.
+    /// If this turn has also committed the saga, has that event say that every step is settled.
+    /// Most sagas save a message that way.
     fn settle_within_commit(&mut self, origin: &Origin) -> Option<EventId> {
         let saga = origin.saga.as_ref()?;
         let position = self.outgoing.take_commit(saga.run)?;

@@ -23,8 +23,8 @@ use crate::record::{Origin, RecordKey, ViewInbox, Work};
 use crate::store::{SavepointEnd, SavepointOutcome, StoreError, StoreResult, WaitLimit};
 use crate::{Call, Failure, Result};
 
-/// A view's turn takes no more events after this long. On SQLite it holds the only writer, which the
-/// lease needs.
+/// A view's turn takes no more events after this long. On SQLite it holds the only writer, which
+/// the lease needs.
 const TURN_LIMIT: Duration = Duration::from_millis(500);
 /// How many events a view without SQL folds between two looks at the clock.
 const PLAIN_CHUNK: usize = 512;

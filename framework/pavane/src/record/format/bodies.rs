@@ -1,7 +1,8 @@
-//! The frozen layouts of the runtime's records, and the tags of the fields that they have gained since.
+//! The frozen layouts of the runtime's records, and the tags of the fields that they have gained
+//! since.
 //!
-//! No field or variant of a body may be added, removed or moved. A new field is listed with `#[serde(skip)]`, and gets
-//! a tag that its record has never used.
+//! No field or variant of a body may be added, removed or moved. A new field is listed with
+//! `#[serde(skip)]`, and gets a tag that its record has never used.
 
 use std::sync::Arc;
 

@@ -1,6 +1,9 @@
-//! Turns records, log rows and journal frames into bytes and back. [`pavane_protocol::stored`] describes the format.
+//! Turns records, outbox rows and journal frames into bytes and back. [`pavane_protocol::stored`]
+//! describes the format.
 
 mod bodies;
+#[cfg(test)]
+pub(crate) mod pinning;
 #[cfg(test)]
 mod tests;
 
@@ -14,7 +17,8 @@ use serde::Serialize;
 pub(crate) use self::bodies::Snapshot;
 use crate::store::{StoreError, StoreResult};
 
-/// LZ4 cannot shrink anything by more, so a larger claimed size is damage and must not be allocated.
+/// LZ4 cannot shrink anything by more, so a larger claimed size is damage and must not be
+/// allocated.
 const MAX_COMPRESSION: usize = 255;
 
 /// The bytes to store for a value: its body, and a trailer.
@@ -22,7 +26,8 @@ pub(crate) fn to_stored(value: &impl Layout) -> Bytes {
     stored::encode(value).into()
 }
 
-/// A body with no trailer: for hashing, for a note to other replicas, or as part of a value that has one.
+/// A body with no trailer: for hashing, for a note to other replicas, or as part of a value that
+/// has one.
 pub(crate) fn encode(value: &impl Serialize) -> Bytes {
     postcard::to_stdvec(value)
         .expect("Pavane's own types always encode")
@@ -36,8 +41,13 @@ pub(crate) fn decode<T: Layout>(what: impl Debug, bytes: &[u8]) -> StoreResult<T
 
 fn unreadable(what: impl Debug, error: DecodeError) -> StoreError {
     match error {
-        DecodeError::Damaged(_) => StoreError::Damaged(format!(
-            "{what:?} in the store {error}. Put back a backup, or start on an empty store to rebuild it from the journal").into()),
+        DecodeError::Damaged(_) => {
+            let problem = format!(
+                "{what:?} in the store {error}. Put back a backup, or start on an empty store to \
+                 rebuild it from the journal"
+            );
+            StoreError::Damaged(problem.into())
+        }
         DecodeError::Newer(_) => StoreError::Newer(format!("{what:?} {error}").into()),
     }
 }
@@ -51,18 +61,19 @@ pub(crate) fn compress(plain: &[u8]) -> Bytes {
     lz4_flex::block::compress_prepend_size(plain).into()
 }
 
+/// Reads what [`pack`] wrote.
 pub(crate) fn unpack<T: Layout>(what: impl Debug, bytes: &[u8]) -> StoreResult<T> {
-    let plain = match lz4_flex::block::uncompressed_size(bytes) {
-        Ok((size, block)) if size <= bytes.len() * MAX_COMPRESSION => {
-            lz4_flex::block::decompress(block, size).ok()
-        }
-        _ => None,
+    let Some(plain) = decompress(bytes) else {
+        let damage = DecodeError::Damaged("it does not decompress".into());
+        return Err(unreadable(what, damage));
     };
-    match plain {
-        Some(plain) => decode(what, &plain),
-        None => Err(unreadable(
-            what,
-            DecodeError::Damaged("it does not decompress".into()),
-        )),
+    decode(what, &plain)
+}
+
+fn decompress(bytes: &[u8]) -> Option<Vec<u8>> {
+    let (size, block) = lz4_flex::block::uncompressed_size(bytes).ok()?;
+    if size > bytes.len() * MAX_COMPRESSION {
+        return None;
     }
+    lz4_flex::block::decompress(block, size).ok()
 }

@@ -1,4 +1,5 @@
-//! Pins the stored bytes of each kind of record. A failure here means that released data would no longer open.
+//! Pins the stored bytes of each kind of record. A failure here means that released data would no
+//! longer open.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,14 +11,14 @@ use pavane_protocol::{
 };
 use uuid::Uuid;
 
-use super::{Layout, decode, to_stored};
-use crate::record::Origin;
+use super::pinning::{assert_pinned, assert_trailer};
+
 use crate::record::key::Key;
-use crate::record::{Claim, Job, JobState, Obligations, Redo, Replay, Row, SagaRecord, Work};
-use crate::record::{ClaimToken, RecordKey, RedoCall, ResultKind, StepResult};
-use crate::store::{OutboxRow, Record};
-use crate::tasks::journal::Identity;
-use crate::tasks::journal::frame::{Entry, Frame};
+use crate::record::{
+    Claim, ClaimToken, Job, JobState, Obligations, Origin, RecordKey, Redo, RedoCall, Replay,
+    ResultKind, Row, SagaRecord, StepResult, Work,
+};
+use crate::store::Record;
 
 fn time(micros: i64) -> Timestamp {
     Timestamp::from_micros(micros)
@@ -172,7 +173,13 @@ fn row() -> Row {
     });
     let call = RedoCall {
         abort,
-        ..crate::Call::direct(Origin::default(), time(4), id(5)).into()
+        handler: Default::default(),
+        phase: Phase::Forward,
+        origin: Origin::default(),
+        attempt: 1,
+        now: time(4),
+        identity: id(5),
+        scope: None,
     };
     let entities = vec![(Key::of(b"e"), Some((Version(1), "v".into())))];
     Row {
@@ -195,49 +202,23 @@ fn row() -> Row {
     }
 }
 
-/// `body` is what format 1 stored. It must open, and be written back as that body and a trailer with no fields.
-fn pin_body<T: Layout>(body: &str) -> T {
-    let body = hex::decode(body).unwrap();
-    let value: T = decode("the pinned body", &body).unwrap();
-    let stored = to_stored(&value);
-    assert_eq!(
-        hex::encode(&stored[..stored.len() - 4]),
-        hex::encode([&body[..], &[2]].concat())
-    );
-    value
-}
-
-fn assert_pinned<T: Layout>(value: &T, body: &str) {
-    assert_eq!(
-        hex::encode(to_stored(value)),
-        hex::encode(to_stored(&pin_body::<T>(body)))
-    );
-}
-
-/// The stored value must end in this trailer, and read back with its fields.
-fn assert_trailer<T: Layout>(value: &T, body: &str, trailer: &str) {
-    let stored = to_stored(value);
-    assert_eq!(hex::encode(&stored), [body, trailer].concat());
-    assert_eq!(
-        to_stored(&decode::<T>("the value", &stored).unwrap()),
-        stored
-    );
-}
-
 // The first release wrote these for the values above.
 const SAGA: &str = "\
-    0473616c650173100101010101010101010101010101010106412c423a31210112030100047061696402027b7d0521636172640000000000\
-    3c0001849c9c39014d0106706172656e7401047061696402027b7d05216361726401700173016202010601";
+    0473616c650173100101010101010101010101010101010106412c423a31210112030100047061696402027b7d05\
+    216361726400000000003c0001849c9c39014d0106706172656e7401047061696402027b7d052163617264017001\
+    73016202010601";
 const WORK: &str = "\
-    0673616c652e4201100101010101010101010101010101010101047669657703011002020202020202020202020202020202010473616c65\
-    0173100101010101010101010101010101010106412c423a312101120102746f010165016b04017001730162000101010001000101010141\
-    0100010004000001047061696402027b7d0521636172640101047061696402027b7d05216361726401056368696c64010202627903776879\
-    010302026e6f0306077265706c6963610e100c01";
+    0673616c652e42011001010101010101010101010101010101010476696577030110020202020202020202020202\
+    02020202010473616c650173100101010101010101010101010101010106412c423a312101120102746f01016501\
+    6b040170017301620001010100010001010101410100010004000001047061696402027b7d052163617264010104\
+    7061696402027b7d05216361726401056368696c64010202627903776879010302026e6f0306077265706c696361\
+    0e100c01";
 const ROW: &str = "\
-    01016b0201060176010164040110020202020202020202020202020202020473686f700a047061696402027b7d0521636172640110030303\
-    030303030303030303030303030102746f010165016b04010473616c650173100101010101010101010101010101010106412c423a312101\
-    12010100010201700173016201000000000000000000010810050505050505050505050505050505050001030141026e6f01010470616964\
-    02027b7d0521636172640101650101017609";
+    01016b0201060176010164040110020202020202020202020202020202020473686f700a047061696402027b7d05\
+    21636172640110030303030303030303030303030303030102746f010165016b04010473616c6501731001010101\
+    01010101010101010101010106412c423a3121011201010001020170017301620100000000000000000001081005\
+    0505050505050505050505050505050001030141026e6f0101047061696402027b7d052163617264010165010101\
+    7609";
 
 #[test]
 fn a_saga_keeps_its_bytes() {
@@ -270,46 +251,6 @@ fn work_keeps_its_bytes() {
 }
 
 #[test]
-fn a_log_row_keeps_its_bytes() {
+fn an_outbox_row_keeps_its_bytes() {
     assert_pinned(&row(), ROW);
-}
-
-#[test]
-fn a_journal_entry_keeps_its_bytes() {
-    let rows = vec![OutboxRow {
-        id: Version(3),
-        body: "b".into(),
-    }];
-    assert_pinned(
-        &Entry::Rows {
-            sent: vec![crate::store::SentMark {
-                row: Version(1),
-                sequence: 2,
-            }],
-            rows,
-        },
-        "0001010201030162",
-    );
-    assert_pinned(&Entry::Ids(vec![Version(1)]), "010101");
-    assert_pinned(&Entry::Begin, "02");
-    assert_pinned(&Entry::Records("r".into()), "030172");
-    assert_pinned(
-        &Entry::End {
-            is_whole: true,
-            has_sql: false,
-        },
-        "040100",
-    );
-}
-
-#[test]
-fn a_frame_and_a_stores_identity_keep_their_bytes() {
-    let store = format!("10{}", "07".repeat(16));
-    let frame: Frame = pin_body(&format!("01{store}0501000162"));
-    assert_eq!(
-        (frame.store, frame.count, frame.writer.is_none()),
-        (id(7).0, 5, true)
-    );
-    let identity: Identity = pin_body(&format!("03612e62{store}01{store}0506070108120100"));
-    assert_eq!(identity.count, 5);
 }

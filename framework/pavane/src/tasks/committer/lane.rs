@@ -70,8 +70,8 @@ impl<'c> Lane<'c> {
         }
     }
 
-    /// Waits between turns. If the time comes to try the blocked inputs again, it does that instead,
-    /// and gives `None`.
+    /// Waits between turns. If the time comes to try the blocked inputs again, it does that
+    /// instead, and gives `None`.
     pub async fn wait_for<T>(&mut self, wait: impl Future<Output = T>) -> Option<T> {
         let Some(next_try) = self.blocked.next_try() else {
             return Some(self.session.idle(wait).await);

@@ -1,7 +1,7 @@
 //! Gathers the inputs that are waiting into turns.
 //!
-//! A *lane* commits one turn after another. Each turn takes whatever piled up during the last one, so
-//! a busy service makes few commits and an idle one adds no delay.
+//! A *lane* commits one turn after another. Each turn takes whatever piled up during the last one,
+//! so a busy service makes few commits and an idle one adds no delay.
 
 mod blocked;
 mod lane;
@@ -56,8 +56,8 @@ impl Committer {
             .spawn(committer.clone().commit_renewals(queues.renewals));
     }
 
-    /// Users' statements can take any time. So where turns can overlap, a slow one leaves other lanes
-    /// free.
+    /// Users' statements can take any time. So where turns can overlap, a slow one leaves other
+    /// lanes free.
     fn has_several_lanes(&self) -> bool {
         self.has_sql_handlers && self.store.overlaps()
     }
@@ -95,8 +95,8 @@ impl Committer {
             }
 
             let mut committing = std::pin::pin!(lane.commit_all(requests));
-            // While this lane holds the queue, new inputs pile up for one turn and do not each take a
-            // lane.
+            // While this lane holds the queue, new inputs pile up for one turn and do not each take
+            // a lane.
             if self.has_several_lanes()
                 && has_emptied_queue
                 && timeout(HEAD_START, &mut committing).await.is_ok()
@@ -109,7 +109,8 @@ impl Committer {
     }
 
     async fn commit_renewals(self: Arc<Self>, mut queue: mpsc::Receiver<Request>) {
-        // At a stricter level, these frequent commits would abort every SQL handler that takes a while.
+        // At a stricter level, these frequent commits would abort every SQL handler that takes a
+        // while.
         let mut lane = Lane::new(&self, "renewal of claims", Isolation::ReadCommitted);
         loop {
             let mut requests = Vec::new();

@@ -55,6 +55,8 @@ mod reader;
 mod recovery;
 mod republish;
 mod snapshot;
+#[cfg(test)]
+mod stored_bytes;
 mod writer;
 
 pub(crate) use self::identity::Identity;

@@ -41,7 +41,8 @@ impl HealthReporter {
                 self.health.check().problem.is_some() && !self.lifecycle.is_stopping();
             stalled.record(if has_problem { 1.0 } else { 0.0 }, &labels);
 
-            // The other replicas are told only of stalls. They see the store's state for themselves.
+            // The other replicas are told only of stalls. They see the store's state for
+            // themselves.
             let stalls = self.lifecycle.stalls.own();
             if !stalls.is_empty() {
                 let note = Note::Stalled {

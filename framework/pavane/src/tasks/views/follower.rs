@@ -138,8 +138,8 @@ impl<'k> Follower<'k> {
                 Err(StoreError::Data(_)) if remaining.messages.len() > 1 => {
                     return Ok(Outcome::Refused);
                 }
-                // A deferred constraint fails the commit and no handler, so the event's handlers are
-                // blamed for it.
+                // A deferred constraint fails the commit and no handler, so the event's handlers
+                // are blamed for it.
                 Err(StoreError::Data(why)) if !was_blamed => blame = Some(why.to_string()),
                 Err(error) => return Err(error.into()),
             }
@@ -157,7 +157,8 @@ impl<'k> Follower<'k> {
         let watermark = self.keeper.history.watermarks().effective;
         let mut events = Vec::with_capacity(messages.len());
         for stored in messages {
-            // After a rewind, the view's inbox may no longer show that an old event has been folded.
+            // After a rewind, the view's inbox may no longer show that an old event has been
+            // folded.
             let was_read_before = stored.sequence <= self.generation.highest_sequence
                 && stored.time <= self.generation.latest_time;
             if was_read_before && stored.time < watermark {

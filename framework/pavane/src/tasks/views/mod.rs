@@ -24,7 +24,8 @@ use crate::random::Random;
 use crate::record::{Generation, ViewState};
 use crate::turn::TurnFactory;
 
-/// A generation that starts below this still fits a signed 32-bit column after any number of rebuilds.
+/// A generation that starts below this still fits a signed 32-bit column after any number of
+/// rebuilds.
 const MAX_FIRST_GENERATION: u64 = 1 << 30;
 
 pub(crate) struct ViewKeeper {
@@ -56,8 +57,8 @@ impl ViewKeeper {
         let version = self.view().version;
         loop {
             let state = self.open().await?;
-            // An older generation that is being replaced stays as it is, since this build may not fit
-            // its shape.
+            // An older generation that is being replaced stays as it is, since this build may not
+            // fit its shape.
             let live = state.live.filter(|live| {
                 live.version == version || (live.version < version && state.building.is_none())
             });
@@ -86,7 +87,8 @@ impl ViewKeeper {
         }
     }
 
-    /// Reads the view's state, after beginning a generation if the view is new or has a new version.
+    /// Reads the view's state, after beginning a generation if the view is new or has a new
+    /// version.
     async fn open(&self) -> Result<ViewState, Error> {
         let view = self.view();
         let is_stream_whole = self.bus.state(&Stream::Events).await?.first <= 1;

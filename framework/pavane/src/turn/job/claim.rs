@@ -116,8 +116,8 @@ pub(in crate::turn) async fn renew_claim(
     Ok(ClaimStatus::Renewed)
 }
 
-/// The work that is claimed with this token, and its key. That is `key`, unless the work is that of a
-/// timer which has been changed meanwhile.
+/// The work that is claimed with this token, and its key. That is `key`, unless the work is that of
+/// a timer which has been changed meanwhile.
 async fn find_claimed(
     turn: &mut TurnState<'_>,
     key: &WorkKey,

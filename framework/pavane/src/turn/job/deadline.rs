@@ -1,7 +1,7 @@
 //! Decides by its saga's deadline whether an outside call is worth making, and how soon.
 //!
-//! The deadline was set by another service's clock, and a call's length is a guess. So a call is only
-//! ever delayed here. It is dropped when the owner says that the saga is aborted.
+//! The deadline was set by another service's clock, and a call's length is a guess. So a call is
+//! only ever delayed here. It is dropped when the owner says that the saga is aborted.
 
 use std::time::Duration;
 

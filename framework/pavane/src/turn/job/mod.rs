@@ -1,7 +1,7 @@
 //! Runs the handler methods that a wave's work calls for.
 //!
-//! A *job* is one method that has to succeed. A plain or SQL method runs right here, in the turn. An
-//! outside call is only claimed here. It is made after the commit, and a later turn records what
+//! A *job* is one method that has to succeed. A plain or SQL method runs right here, in the turn.
+//! An outside call is only claimed here. It is made after the commit, and a later turn records what
 //! came of it.
 
 mod claim;
@@ -84,7 +84,8 @@ impl<'t> JobRunner<'t> {
     pub async fn run_wave(&mut self, turn: &mut TurnState<'t>) -> StoreResult<()> {
         let mut jobs = self.prepare_all(turn)?;
 
-        // This lock comes before those on entities, or two turns could each hold what the other needs.
+        // This lock comes before those on entities, or two turns could each hold what the other
+        // needs.
         if jobs.iter().any(|job| job.is_replayable()) && !self.sql.take_replay_lock(turn).await? {
             let later = JobState::Later(turn.now() + REPLAY_LOCK_PAUSE);
             for job in jobs.extract_if(.., |job| job.is_replayable()) {
@@ -385,8 +386,8 @@ fn find_method<'h>(handler: &'h Handler, work: &Work, phase: Phase) -> Result<&'
     Ok(method)
 }
 
-/// The error of an `at_most_once` step's only attempt, if that was recorded as an ordinary failure by
-/// a build which did not know that it must be the only one.
+/// The error of an `at_most_once` step's only attempt, if that was recorded as an ordinary failure
+/// by a build which did not know that it must be the only one.
 fn lost_only_attempt(handler: &Handler, work: &Work) -> Option<String> {
     let job = work.job.as_ref()?;
     let is_at_most_once = handler.spec.policy.at_most_once || work.is_at_most_once;

@@ -199,7 +199,8 @@ fn step_result(
         _ if role.must_succeed() => {
             Err("the step lies past the pivot, so it can only succeed".into())
         }
-        // The operator states that the step did not happen, so this holds for a pivot that has begun.
+        // The operator states that the step did not happen, so this holds for a pivot that has
+        // begun.
         Action::Resolve(_, Resolution::Rejected(body)) => match &step.rejection {
             Some(rejection) => {
                 let event = checked_event(rejection, body)?;

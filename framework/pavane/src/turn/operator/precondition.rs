@@ -46,8 +46,8 @@ fn compare(seen: WorkStatus, current: WorkStatus) -> Result<(), String> {
     }
 }
 
-/// A command that does not say what was seen holds only where it cannot have been meant for something
-/// else.
+/// A command that does not say what was seen holds only where it cannot have been meant for
+/// something else.
 fn check_without_precondition(
     action: &Action,
     given_at: Timestamp,

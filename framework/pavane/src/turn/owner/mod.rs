@@ -114,8 +114,8 @@ pub(super) fn cancel(turn: &mut TurnState<'_>, cancel: CancelSaga) -> StoreResul
     Ok(answer)
 }
 
-/// The saga's request may be on its way, so a record is kept that stops it. The saga may just as well
-/// have committed long ago and been forgotten, so no abort is announced.
+/// The saga's request may be on its way, so a record is kept that stops it. The saga may just as
+/// well have committed long ago and been forgotten, so no abort is announced.
 fn cancel_unknown(turn: &mut TurnState<'_>, key: &SagaKey, cancel: CancelSaga) -> Cancellation {
     let no_request = Payload::new("", Json::default());
     let mut record = start::new_record(turn, &StartSaga::of(&cancel.saga, cancel.id, no_request));
@@ -231,8 +231,8 @@ fn carry_out(
         }
     }
 
-    // The stream keeps events for longer than this, so it always holds the verdict of a saga that is
-    // not settled.
+    // The stream keeps events for longer than this, so it always holds the verdict of a saga that
+    // is not settled.
     if record.owner.verdict().is_some() && record.settled_at.is_none() {
         let pause = turn.service.config.outbox_retention / 2;
         record.remind_at.get_or_insert(turn.now() + pause);

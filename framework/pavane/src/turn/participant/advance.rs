@@ -156,8 +156,8 @@ fn announce_settlement(turn: &mut TurnState<'_>, work: &mut Work, settlement: Si
     work.origin.trace = Default::default();
 }
 
-/// Ends the forward phase, and tells the saga's other participants. `event` is the user's event that
-/// says so.
+/// Ends the forward phase, and tells the saga's other participants. `event` is the user's event
+/// that says so.
 pub(in crate::turn) fn end_forward(
     turn: &mut TurnState<'_>,
     work: &mut Work,

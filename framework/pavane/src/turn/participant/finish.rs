@@ -141,8 +141,8 @@ pub(in crate::turn) fn join(turn: &mut TurnState<'_>, join: JoinAsGuest) -> Stor
     Ok(answer)
 }
 
-/// A step has answered by itself, after a result was accepted for it. If both are successes, or both
-/// rejections, the accepted result becomes the step's answer.
+/// A step has answered by itself, after a result was accepted for it. If both are successes, or
+/// both rejections, the accepted result becomes the step's answer.
 pub(in crate::turn) fn prefer_accepted_result(
     turn: &mut TurnState<'_>,
     key: &WorkKey,

@@ -1,8 +1,8 @@
 //! Runs SQL handlers in the turn's transaction.
 //!
-//! Each runs under a savepoint, so its failure undoes only its own statements. On PostgreSQL several
-//! inputs may share a turn to save commits. A handler in such a *shared* turn may wait only briefly,
-//! and one that needs more is run again in a turn of its own.
+//! Each runs under a savepoint, so its failure undoes only its own statements. On PostgreSQL
+//! several inputs may share a turn to save commits. A handler in such a *shared* turn may wait only
+//! briefly, and one that needs more is run again in a turn of its own.
 
 mod pace;
 mod replay_lock;
@@ -96,14 +96,17 @@ impl<'t> SqlRunner<'t> {
             || (takes_only_one && self.runs > 0)
     }
 
-    /// As [`Self::is_full`], with room to spare, since one event of a view may have several handlers.
+    /// As [`Self::is_full`], with room to spare, since one event of a view may have several
+    /// handlers.
     pub fn is_full_for_view(&self) -> bool {
         self.is_full() || (self.turns_overlap() && self.runs >= MAX_HANDLERS * 3 / 4)
     }
 
-    /// Takes the lock that `replayable` handlers share, and tells whether they may run in this turn.
+    /// Takes the lock that `replayable` handlers share, and tells whether they may run in this
+    /// turn.
     pub async fn take_replay_lock(&mut self, turn: &mut TurnState<'_>) -> StoreResult<bool> {
-        // A store with one writer needs no lock, and a caller's transaction cannot be redone anyway.
+        // A store with one writer needs no lock, and a caller's transaction cannot be redone
+        // anyway.
         if !self.turns_overlap() || self.kind == TransactionKind::Callers {
             return Ok(true);
         }
@@ -113,7 +116,8 @@ impl<'t> SqlRunner<'t> {
         Ok(self.replay_guard.is_some())
     }
 
-    /// Waits for a user's statements, which may take long, unless the store's connections go silent.
+    /// Waits for a user's statements, which may take long, unless the store's connections go
+    /// silent.
     pub async fn unless_silenced<T>(&self, statements: impl Future<Output = T>) -> StoreResult<T> {
         tokio::select! { biased;
             result = statements => Ok(result),
@@ -181,8 +185,8 @@ impl<'t> SqlRunner<'t> {
 
     fn limits(&self, handler_timeout: Duration) -> Limits {
         if self.is_shared() {
-            // A later handler must not wait while the turn holds the earlier ones' locks, since that
-            // could be a deadlock.
+            // A later handler must not wait while the turn holds the earlier ones' locks, since
+            // that could be a deadlock.
             let lock_wait = if self.runs == 0 {
                 WaitLimit::Brief
             } else {
@@ -214,7 +218,8 @@ impl<'t> SqlRunner<'t> {
         let outcome = match effects::validate(turn, context, outcome).await {
             Ok(outcome) => outcome,
             Err(StoreError::Conflict(why)) => Err(Failure::new(Severity::Conflict, why)),
-            // Loading the entities that the handler changes was the first statement since it returned.
+            // Loading the entities that the handler changes was the first statement since it
+            // returned.
             Err(StoreError::Data(why)) => {
                 Err(Failure::retry(format_args!("{IGNORED_FAILURE}: {why}")))
             }
@@ -259,8 +264,8 @@ fn judge(
         return outcome;
     }
 
-    // A handler may hide the error of a statement that met a shared turn's limits, or reject because
-    // of it.
+    // A handler may hide the error of a statement that met a shared turn's limits, or reject
+    // because of it.
     let may_have_met_limits =
         lock_wait == WaitLimit::NoWait || (lock_wait == WaitLimit::Brief && !is_quick);
     let has_failed_statement = statements == SavepointOutcome::Failed;

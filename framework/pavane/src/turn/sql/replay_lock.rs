@@ -1,10 +1,10 @@
 //! Makes turns with `replayable` handlers run one after another.
 //!
-//! A rebuild runs these handlers again in the order of their outbox rows. Pavane cannot see which of
-//! the user's rows they read, so only a single order gives each of them the same rows again.
+//! A rebuild runs these handlers again in the order of their outbox rows. Pavane cannot see which
+//! of the user's rows they read, so only a single order gives each of them the same rows again.
 //!
-//! The lock is a record in the store. A replica lets only one of its turns wait for that record, so a
-//! slow handler does not fill the lanes that other work needs.
+//! The lock is a record in the store. A replica lets only one of its turns wait for that record, so
+//! a slow handler does not fill the lanes that other work needs.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,7 +28,8 @@ pub(in crate::turn) struct ReplayLock {
 }
 
 impl ReplayLock {
-    /// Locks the record for this transaction. It gives `None` if another turn keeps it for too long.
+    /// Locks the record for this transaction. It gives `None` if another turn keeps it for too
+    /// long.
     pub async fn acquire(
         &self,
         records: &mut Records<'_>,
