@@ -13,6 +13,10 @@ use crate::handler::registry::Registry;
 use crate::{Error, ErrorKind};
 use pavane_events::dynamic::SagaDefinition;
 
+/// The size of a repair's pages outside tests. A consumer gets through this many events in a
+/// fraction of a second.
+pub(crate) const REPAIR_PAGE_EVENTS: usize = 1000;
+
 /// A service as its builder described it.
 pub(crate) struct ServiceDefinition {
     pub name: Name,
@@ -24,6 +28,8 @@ pub(crate) struct ServiceDefinition {
     pub is_passive: bool,
     /// Tells one build from another: a hash of the manifest and of Pavane's version.
     pub build: u64,
+    /// About how many events a repair deals with in one step.
+    pub repair_page_events: usize,
     /// Only the simulator sets this.
     pub flaw: Option<Flaw>,
     /// Only the test harness and the simulator set this.

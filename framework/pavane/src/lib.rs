@@ -172,7 +172,6 @@ mod random;
 mod record;
 mod replica;
 mod service;
-mod shared;
 mod store;
 mod tasks;
 #[cfg(feature = "telemetry")]

@@ -1,21 +1,24 @@
-//! Events from other teams' streams.
+//! Subscriptions to other teams' streams, and how their messages become events.
+//!
+//! This module only describes a subscription and reads its messages. The consumer task takes them
+//! from NATS, and the auditor makes up for any that the consumer skips.
 
-mod message;
+mod cloud_event;
+mod content;
+mod id_rule;
 mod number;
+mod validate;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
+use pavane_events::dynamic::EventDefinition;
 use pavane_protocol::{Envelope, EventId, Name, Timestamp};
 
-pub(crate) use self::message::IdRule;
-use crate::ErrorKind;
-use crate::bus::{
-    Retention, Start, StoredMessage, Stream, StreamState, Subscription, subject_matches,
-};
-use crate::{Error, Event};
-use pavane_events::dynamic::EventDefinition;
+pub(crate) use self::id_rule::IdRule;
+use crate::Event;
+use crate::bus::{Start, StoredMessage, Stream, Subscription, subject_matches};
 
 /// What makes two foreign messages the same event.
 #[derive(Clone, Debug)]
@@ -46,6 +49,7 @@ pub enum ReadFrom {
 }
 
 impl ReadFrom {
+    /// `now` is the start that [`Self::Now`] stands for.
     pub(crate) fn start(self, now: Start) -> Start {
         match self {
             Self::Beginning => Start::Sequence(1),
@@ -56,11 +60,12 @@ impl ReadFrom {
     }
 }
 
-/// A subscription to someone else's stream, whose messages reach the service's `#[on]` handlers as events of one type.
+/// A subscription to someone else's stream, whose messages reach the service's `#[on]` handlers as
+/// events of one type.
 ///
-/// Pavane adds a durable consumer to the stream, and never alters the stream. It cannot put back what that stream
-/// loses. It also keeps its place in the service's store, and reads from there with a short-lived consumer whenever
-/// the durable one may have skipped messages.
+/// Pavane adds a durable consumer to the stream, and never alters the stream, so it cannot put back
+/// what that stream loses. It also keeps its position in the service's store. Whenever the durable
+/// consumer may have skipped messages, it reads from that position with a short-lived consumer.
 #[derive(Clone, Debug)]
 pub struct Foreign {
     pub(crate) event: EventDefinition,
@@ -70,12 +75,14 @@ pub struct Foreign {
     from: ReadFrom,
     only_type: Option<String>,
     skips_empty: bool,
-    /// The store knows how far the stream has been read, so the auditor can make up for a consumer that is lost.
+    /// The store knows how far the stream has been read, so the auditor can make up for a consumer
+    /// that is lost. All clones share this.
     is_position_stored: Arc<AtomicBool>,
 }
 
 impl Foreign {
-    /// Reads the messages of `stream` that match `subject`, which may have wildcards, as events of type `E`.
+    /// Reads the messages of `stream` that match `subject`, which may have wildcards, as events of
+    /// type `E`.
     pub fn new<E: Event>(stream: &str, subject: &str, identity: Identity, from: ReadFrom) -> Self {
         Self {
             event: EventDefinition::of::<E>(),
@@ -97,8 +104,8 @@ impl Foreign {
         }
     }
 
-    /// Passes over messages with no body, such as the tombstone that Debezium sends after each deleted row. Without
-    /// this, each is parked as unreadable.
+    /// Passes over messages with no body, such as the tombstone that Debezium sends after each
+    /// deleted row. Without this, each is parked as unreadable.
     pub fn skip_empty(self) -> Self {
         Self {
             skips_empty: true,
@@ -106,66 +113,22 @@ impl Foreign {
         }
     }
 
+    /// Names the subscription in the store, and goes into the ids of its events.
     pub(crate) fn name(&self) -> Name {
         format!("foreign:{}:{}", self.stream, self.event.name).into()
     }
 
-    /// NATS allows no dot in it.
-    fn consumer(&self) -> String {
+    /// The end of its consumer's name, in which NATS allows no dot.
+    fn consumer_suffix(&self) -> String {
         self.event.name.replace('.', "-")
-    }
-
-    pub(crate) fn check(
-        &self,
-        all: &[Self],
-        registry: &crate::handler::registry::Registry,
-    ) -> Result<(), Error> {
-        let (stream, event) = (&self.stream, &self.event.name);
-        let problem = if stream.is_empty()
-            || stream.contains(|char: char| !char.is_ascii_graphic() || ".*>/\\".contains(char))
-        {
-            format!("{stream:?} is not the name of a stream")
-        } else if !registry.reactions.contains_key(event) {
-            format!("`{event}` is read from {stream}, and has no `#[on]` handler")
-        } else if all
-            .iter()
-            .filter(|other| other.stream == stream && other.consumer() == self.consumer())
-            .count()
-            > 1
-        {
-            format!(
-                "`{event}` is read from {stream} twice: use one subject with wildcards, or an event type for each"
-            )
-        } else if matches!(&self.id_rule, IdRule::Field(pointer) if !pointer.starts_with('/')) {
-            format!("the field that identifies `{event}` must be a JSON pointer, such as \"/id\"")
-        } else {
-            return Ok(());
-        };
-        Err(Error::new(ErrorKind::UnsuitableServer, problem))
-    }
-
-    /// Refuses a stream that this subscription would harm, or could never read.
-    pub(crate) fn check_stream(&self, state: &StreamState) -> Result<(), Error> {
-        let problem = if state.retention != Retention::WorkQueue {
-            return Ok(());
-        } else if self.only_type.is_some() {
-            "`only_type` would delete its messages of other types unhandled: select them by subject instead"
-        } else if !matches!(self.from, ReadFrom::Beginning | ReadFrom::Sequence(0 | 1)) {
-            "NATS lets it be read only with `ReadFrom::Beginning`"
-        } else {
-            return Ok(());
-        };
-        Err(Error::new(
-            ErrorKind::UnsuitableServer,
-            format!("the stream {} is a work queue, so {problem}", self.stream),
-        ))
     }
 
     pub(crate) fn subject(&self) -> &str {
         &self.subject
     }
 
-    /// Names the messages that it hands to handlers.
+    /// Describes which messages it hands to handlers. If this changes, the handlers count as new
+    /// readers.
     pub(crate) fn selection(&self) -> String {
         match &self.only_type {
             Some(kind) => format!("{} {kind}", self.subject),
@@ -199,15 +162,16 @@ impl Foreign {
     ) -> Subscription {
         Subscription {
             stream: Stream::Foreign(self.stream.clone()),
-            name: format!("{namespace}-{service}-{}", self.consumer()),
+            name: format!("{namespace}-{service}-{}", self.consumer_suffix()),
             filters: [self.subject.clone()].into(),
             start,
         }
     }
 
-    /// The event in a message, or `None` if the message is passed over.
+    /// The event in a message, or `None` if the message is passed over. An error says why the
+    /// message cannot be read.
     pub(crate) fn read(&self, stored: &StoredMessage) -> Result<Option<Envelope>, String> {
-        // During a deploy, the consumer may have another build's subject.
+        // During a deploy, the consumer may filter by another build's subject.
         if !subject_matches(&self.subject, &stored.message().subject) {
             return Ok(None);
         }
@@ -232,18 +196,23 @@ impl Foreign {
 
     /// The ids that these rules give a message, apart from the one that it has now.
     pub(crate) fn other_ids(&self, stored: &StoredMessage, rules: &[IdRule]) -> Vec<EventId> {
-        let id_by = |rule: &IdRule| Some(self.event_id(&rule.read(stored, None).ok()??.id));
-        let mut ids = Vec::from_iter(
-            rules
-                .iter()
-                .filter(|rule| **rule != self.id_rule)
-                .filter_map(id_by),
-        );
+        let other_rules = rules.iter().filter(|rule| **rule != self.id_rule);
+        let mut ids: Vec<EventId> = other_rules
+            .filter_map(|rule| self.id_by(rule, stored))
+            .collect();
         if !ids.is_empty() {
-            let own = id_by(&self.id_rule);
-            ids.retain(|id| Some(*id) != own);
+            let own_id = self.id_by(&self.id_rule, stored);
+            ids.retain(|id| Some(*id) != own_id);
         }
         ids
+    }
+
+    /// The id that a rule gives a message, unless it cannot read the message.
+    fn id_by(&self, rule: &IdRule, stored: &StoredMessage) -> Option<EventId> {
+        match rule.read(stored, None) {
+            Ok(Some(content)) => Some(self.event_id(&content.id)),
+            Ok(None) | Err(_) => None,
+        }
     }
 
     fn event_id(&self, id: &str) -> EventId {

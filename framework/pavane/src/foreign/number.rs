@@ -11,7 +11,8 @@ const EXACT_DIGITS: usize = 15;
 
 /// The id for the number at `pointer`, which `serde_json` has read as the float `rounded`.
 ///
-/// Stores hold ids that were made from the float. It stays the id wherever it stands for this number alone.
+/// Stores hold ids that release 0.1.0 made from the float. So the float stays the id wherever no
+/// other number rounds to it. Otherwise the id is the number as it was written.
 pub(super) fn id(body: &Json, pointer: &str, rounded: &Number) -> Result<String, String> {
     let written = written_at(body, pointer)
         .ok_or_else(|| format!("the number at {pointer} cannot be read"))?;
@@ -28,19 +29,22 @@ pub(super) fn id(body: &Json, pointer: &str, rounded: &Number) -> Result<String,
 fn written_at<'a>(body: &'a Json, pointer: &str) -> Option<&'a str> {
     let mut text = body.parse::<&RawValue>().ok()?.get();
     for token in pointer.split('/').skip(1) {
-        let value = if text.starts_with('[') {
-            *serde_json::from_str::<Vec<&RawValue>>(text)
-                .ok()?
-                .get(token.parse::<usize>().ok()?)?
-        } else {
-            let name = token.replace("~1", "/").replace("~0", "~");
-            *serde_json::from_str::<BTreeMap<String, &RawValue>>(text)
-                .ok()?
-                .get(&name)?
-        };
-        text = value.get();
+        text = member(text, token)?;
     }
     Some(text)
+}
+
+/// The member of a JSON array or object that one token of a JSON pointer names.
+fn member<'a>(container: &'a str, token: &str) -> Option<&'a str> {
+    if container.starts_with('[') {
+        let items: Vec<&RawValue> = serde_json::from_str(container).ok()?;
+        let index: usize = token.parse().ok()?;
+        Some(items.get(index)?.get())
+    } else {
+        let fields: BTreeMap<String, &RawValue> = serde_json::from_str(container).ok()?;
+        let name = token.replace("~1", "/").replace("~0", "~");
+        Some(fields.get(&name)?.get())
+    }
 }
 
 fn significant_digits(number: &str) -> String {
@@ -51,6 +55,7 @@ fn significant_digits(number: &str) -> String {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use crate::bus::{Message, StoredMessage};
     use crate::foreign::IdRule;
@@ -88,7 +93,9 @@ mod tests {
                 id_by(IdRule::RoundedField(POINTER.into()), number)
             );
         }
-        assert_eq!([id("7"), id("1.50"), id("1e3")], ["7", "1.5", "1000.0"]);
+        assert_eq!(id("7"), "7");
+        assert_eq!(id("1.50"), "1.5");
+        assert_eq!(id("1e3"), "1000.0");
     }
 
     #[test]
@@ -98,10 +105,14 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn neighbouring_numbers_never_share_an_id(head in any::<i64>(), zeros in 0..19u32, step in 1..1000i128) {
+        fn neighbouring_numbers_never_share_an_id(
+            head in any::<i64>(),
+            zeros in 0..19u32,
+            step in 1..1000i128,
+        ) {
             let number = i128::from(head) * 10i128.pow(zeros);
             prop_assert_ne!(id(number), id(number + step));
         }

@@ -4,11 +4,16 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use pavane_protocol::Name;
-use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
 
 use super::Replica;
+use crate::foreign::Foreign;
 use crate::handles::relay_health::RelayHealth;
-use crate::tasks::audit;
+use crate::tasks::audit::foreign::{ForeignAuditor, ForeignRereader};
+use crate::tasks::audit::{
+    Auditor, DamageReporter, LossFinder, Notices, Observer, Pruner, Repairer, Replayer, Rewinder,
+    SkippedEvents,
+};
 use crate::tasks::journal::{JournalOpener, Recovery};
 use crate::tasks::overtake::Overtaker;
 use crate::tasks::relay::{Announcer, Forwarder, Relay};
@@ -43,17 +48,22 @@ async fn run_while_verified(replica: &Arc<Replica>) {
 }
 
 async fn run_duties(replica: &Arc<Replica>) {
-    let (audited, first_audit) = oneshot::channel();
+    let subscriptions = replica.service.foreign.iter();
+    let foreign_auditors = subscriptions.map(|foreign| foreign_auditor(replica, foreign).run());
+    let foreign_auditors = join_all(foreign_auditors);
+
+    let views_may_start = CancellationToken::new();
     let all_views = async {
         // The auditor may have to rewind the views before they go on.
-        let _ = first_audit.await;
+        views_may_start.cancelled().await;
         let names = replica.service.registry.views.keys();
         join_all(names.map(|name| view_keeper(replica, name).run())).await
     };
     tokio::join!(
         biased;
         scheduler(replica).run(),
-        audit::run(replica, audited),
+        auditor(replica).run(views_may_start.clone()),
+        foreign_auditors,
         all_views,
         overtaker(replica).run(),
     );
@@ -109,6 +119,104 @@ fn scheduler(replica: &Replica) -> Scheduler {
         turns: replica.turns.clone(),
         timers: replica.timers.clone(),
         lifecycle: replica.lifecycle.clone(),
+    }
+}
+
+fn auditor(replica: &Replica) -> Auditor {
+    let outbox_retention = replica.service.config.outbox_retention;
+    Auditor {
+        is_passive: replica.service.is_passive,
+        outbox_retention,
+        database: replica.database.clone(),
+        random: replica.random.clone(),
+        wanted: replica.audit_wanted.clone(),
+        supervisor: replica.lifecycle.supervisor("auditor"),
+        observer: Observer {
+            service: replica.service.clone(),
+            bus: replica.bus.clone(),
+            store: replica.database.store.clone(),
+            subscriptions: replica.subscriptions.clone(),
+        },
+        rewinder: Rewinder {
+            service: replica.service.clone(),
+            bus: replica.bus.clone(),
+            notices: notices(replica),
+        },
+        loss_finder: LossFinder {
+            service: replica.service.clone(),
+            bus: replica.bus.clone(),
+            durability: replica.durability.clone(),
+            sent_marks: replica.sent_marks.clone(),
+        },
+        repairer: repairer(replica),
+        skipped: skipped_events(replica),
+        pruner: Pruner {
+            store: replica.database.store.clone(),
+            outbox_retention,
+        },
+        replayer: Replayer {
+            bus: replica.bus.clone(),
+            database: replica.database.clone(),
+            turns: replica.turns.clone(),
+        },
+    }
+}
+
+fn repairer(replica: &Replica) -> Repairer {
+    Repairer {
+        service: replica.service.clone(),
+        bus: replica.bus.clone(),
+        database: replica.database.clone(),
+        publisher: replica.publisher.clone(),
+        metrics: replica.metrics.clone(),
+        notices: notices(replica),
+    }
+}
+
+fn skipped_events(replica: &Replica) -> SkippedEvents {
+    let damage = DamageReporter {
+        service: replica.service.clone(),
+        bus: replica.bus.clone(),
+        database: replica.database.clone(),
+        handover: replica.handover.clone(),
+        durability: replica.durability.clone(),
+        random: replica.random.clone(),
+        notices: notices(replica),
+    };
+    SkippedEvents {
+        service: replica.service.clone(),
+        bus: replica.bus.clone(),
+        history: replica.history.clone(),
+        membership: replica.membership.clone(),
+        turns: replica.turns.clone(),
+        notices: notices(replica),
+        damage,
+    }
+}
+
+fn foreign_auditor(replica: &Replica, foreign: &Foreign) -> ForeignAuditor {
+    let rereader = ForeignRereader {
+        foreign: foreign.clone(),
+        bus: replica.bus.clone(),
+        store: replica.database.store.clone(),
+        subscriptions: replica.subscriptions.clone(),
+        membership: replica.membership.clone(),
+        turns: replica.turns.clone(),
+    };
+    let name = format!("auditor of `{}`", foreign.name());
+    ForeignAuditor {
+        stream: replica.foreign_stream(foreign),
+        rereader,
+        membership: replica.membership.clone(),
+        notices: notices(replica),
+        supervisor: replica.lifecycle.supervisor(name),
+    }
+}
+
+fn notices(replica: &Replica) -> Notices {
+    Notices {
+        service: replica.service.clone(),
+        turns: replica.turns.clone(),
     }
 }
 

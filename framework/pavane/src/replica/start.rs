@@ -12,7 +12,7 @@ use crate::bus::Start;
 use crate::foreign::Foreign;
 use crate::handles::supervisor::RETRY;
 use crate::handles::turns::Queues;
-use crate::tasks::audit;
+use crate::tasks::audit::foreign::ForeignStream;
 use crate::tasks::backlog::BacklogCounter;
 use crate::tasks::call_queue::CallQueue;
 use crate::tasks::committer::Committer;
@@ -109,7 +109,8 @@ impl Replica {
         let declarer = self.declarer();
         let age = retry_while_starting(name, || declarer.declare(Occasion::Start)).await?;
         for foreign in &self.service.foreign {
-            retry_while_starting(name, || audit::foreign::prepare(self, foreign)).await?;
+            let stream = self.foreign_stream(foreign);
+            retry_while_starting(name, || stream.prepare()).await?;
         }
 
         let mut subscription = self.subscriptions.events();
@@ -238,6 +239,17 @@ impl Replica {
             dispatcher: self.dispatcher.clone(),
             history: self.history.clone(),
             subscriptions: self.subscriptions.clone(),
+        }
+    }
+
+    pub(super) fn foreign_stream(&self, foreign: &Foreign) -> ForeignStream {
+        ForeignStream {
+            foreign: foreign.clone(),
+            service: self.service.clone(),
+            bus: self.bus.clone(),
+            database: self.database.clone(),
+            subscriptions: self.subscriptions.clone(),
+            lifecycle: self.lifecycle.clone(),
         }
     }
 

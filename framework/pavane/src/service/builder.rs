@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Pool, Service, shutdown_signal};
 use crate::bus::jetstream::JetStream;
-use crate::definition::{Interceptor, ServiceDefinition};
+use crate::definition::{Interceptor, REPAIR_PAGE_EVENTS, ServiceDefinition};
 use crate::flaw::Flaw;
 use crate::handler::batch_view::BatchView;
 use crate::handler::plain;
@@ -27,7 +27,8 @@ pub struct ServiceBuilder {
     pub(crate) pool: Option<Pool>,
     pub(crate) emitted: Vec<EventDefinition>,
     pub(crate) foreign: Vec<Foreign>,
-    /// Only tests set these two.
+    /// Only tests change these three.
+    pub(crate) repair_page_events: usize,
     pub(crate) flaw: Option<Flaw>,
     pub(crate) interceptor: Option<Arc<dyn Interceptor>>,
     set_up_sql: Vec<&'static str>,
@@ -48,6 +49,7 @@ impl Service {
             pool: None,
             emitted: Vec::new(),
             foreign: Vec::new(),
+            repair_page_events: REPAIR_PAGE_EVENTS,
             flaw: None,
             interceptor: None,
             set_up_sql: Vec::new(),
@@ -232,6 +234,7 @@ impl ServiceBuilder {
             foreign: self.foreign,
             is_passive: self.is_passive,
             build,
+            repair_page_events: self.repair_page_events,
             flaw: self.flaw,
             interceptor: self.interceptor,
         };

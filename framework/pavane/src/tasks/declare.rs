@@ -126,7 +126,7 @@ impl Declarer {
         for foreign in &self.service.foreign {
             if let Entry::Vacant(entry) = declarations.first_seen.entry(foreign.name()) {
                 entry.insert(now);
-                let progress = Progress::new(&self.service, foreign);
+                let progress = Progress::new(&self.service.registry, foreign);
                 turn.records().put(&Progress::key(foreign), &progress, None);
             }
         }

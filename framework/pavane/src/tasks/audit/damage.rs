@@ -1,190 +1,142 @@
-//! Finds messages that the stream still counts and cannot deliver, and has their senders publish them again.
+//! Has messages published again that the stream still counts, but cannot deliver.
 //!
-//! NATS passes over a message whose checksum is wrong, and tells nobody. Only a reader of the whole stream sees the gap.
-//! Each service reads in this way just what it has yet to handle, so a restart of NATS costs no scan of all history.
-//! A damaged message does not say whose it was, so the request goes to every service, as an event.
+//! NATS passes over a message whose checksum is wrong, and tells nobody. Only a reader that asks
+//! for every message sees the gap. Each service reads in this way just what it has yet to handle,
+//! so a restart of NATS costs no reading of all history. A damaged message does not say whose it
+//! was, so the request for it goes to every service, as an event.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
-use pavane_protocol::{Envelope, EventId, Json, Payload, Timestamp, Topic};
+use pavane_protocol::{Envelope, EventId, Json, Payload, Timestamp, Topic, Version};
 use serde::{Deserialize, Serialize};
 
-use super::notices;
+use super::Notices;
+use super::gaps::Gaps;
+use super::observe::Observation;
 use crate::Error;
-use crate::bus::{Message, Start, StoredMessage, Stream, StreamState};
-use crate::record::Records;
-use crate::record::Row;
-use crate::shared::Shared;
+use crate::bus::{Bus, Message, Start, Stream};
+use crate::definition::ServiceDefinition;
+use crate::handles::database::Database;
+use crate::handles::durability::Durability;
+use crate::handles::handover::Handover;
+use crate::random::Random;
+use crate::record::{Records, Row};
 use crate::store::Changes;
 use crate::turn::Commit;
 
-const TOPIC: Topic<'static> = Topic::Notice("missing");
-/// Further gaps widen the last one, which keeps a request small.
-const MOST_GAPS: usize = 256;
+const REQUEST_TOPIC: Topic<'static> = Topic::Notice("missing");
 
-/// The body of a request: the first and last sequence of each gap.
+/// The body of a request to publish events again.
 #[derive(Serialize, Deserialize)]
 struct Request {
+    /// The first and the last sequence of each gap.
     missing: Vec<(u64, u64)>,
 }
 
-#[derive(Debug, PartialEq)]
-struct Gap {
-    sequences: RangeInclusive<u64>,
-    /// Its messages were stored before this time.
-    before: Timestamp,
+/// Asks all services for the messages that a reading of the stream did not give.
+pub(crate) struct DamageReporter {
+    pub service: Arc<ServiceDefinition>,
+    pub bus: Arc<dyn Bus>,
+    pub database: Arc<Database>,
+    pub handover: Arc<Handover>,
+    pub durability: Arc<Durability>,
+    pub random: Arc<Random>,
+    pub notices: Notices,
 }
 
-/// Collects the sequences that a reading of every message did not give.
-pub(super) struct Gaps {
-    read_to: u64,
-    found: Vec<Gap>,
-}
-
-impl Gaps {
-    /// Gaps up to `after` are of no interest.
-    pub fn after(after: u64) -> Self {
-        Self {
-            read_to: after,
-            found: Vec::new(),
-        }
-    }
-
-    pub fn note(&mut self, stored: &StoredMessage) {
-        self.reach(stored.sequence, stored.time);
-    }
-
-    fn reach(&mut self, sequence: u64, time: Timestamp) {
-        if sequence > self.read_to + 1 {
-            let mut from = self.read_to + 1;
-            if self.found.len() == MOST_GAPS
-                && let Some(last) = self.found.pop()
-            {
-                from = *last.sequences.start();
-            }
-            self.found.push(Gap {
-                sequences: from..=sequence - 1,
-                before: time,
-            });
-        }
-        self.read_to = self.read_to.max(sequence);
-    }
-
-    /// Asks for what was missing from a reading that went up to `last`.
-    pub async fn report(
-        mut self,
-        shared: &Shared,
+impl DamageReporter {
+    /// Asks for what was missing from a reading that went up to the sequence `last`.
+    pub(super) async fn report(
+        &self,
+        gaps: Gaps,
         last: u64,
-        state: &StreamState,
-        now: Timestamp,
+        seen: &Observation,
     ) -> Result<(), Error> {
-        let broker_time = state.now.unwrap_or(now);
         // A stream whose last message is gone may not know that message's time.
-        self.reach(
-            last + 1,
-            if state.last_time == Timestamp::default() {
-                broker_time
-            } else {
-                state.last_time
-            },
-        );
-        if self.found.is_empty() {
+        let last_time = if seen.stream.last_time == Timestamp::default() {
+            seen.broker_time()
+        } else {
+            seen.stream.last_time
+        };
+        let mut gaps = gaps.finish(last, last_time);
+        if gaps.is_empty() {
             return Ok(());
         }
-        // The head may have expired while it was read.
-        let first = shared.bus.state(&Stream::Events).await?.first;
-        self.found.retain(|gap| *gap.sequences.end() >= first);
-        let Some(oldest) = self.found.first() else {
+
+        // The head of the stream may have expired while it was being read.
+        let first = self.bus.state(&Stream::Events).await?.first;
+        gaps.retain(|gap| *gap.sequences.end() >= first);
+        let Some(oldest) = gaps.first() else {
             return Ok(());
         };
 
-        let missing = Vec::from_iter(
-            self.found
-                .iter()
-                .map(|gap| gap.sequences.clone().into_inner()),
+        let missing: Vec<_> = gaps
+            .iter()
+            .map(|gap| gap.sequences.clone().into_inner())
+            .collect();
+        tracing::warn!(
+            service = %self.service.name,
+            ?missing,
+            "the stream cannot deliver some events, which are asked for again"
         );
-        tracing::warn!(service = %shared.service.name, ?missing, "the stream cannot deliver some events, which are asked for again");
-        ask(shared, &Request { missing }, now).await?;
-        if broker_time.since(oldest.before) > shared.service.config.outbox_retention {
-            notices::damaged(shared, &oldest.sequences, oldest.before, now).await?;
+        self.publish(&Request { missing }, seen.now).await?;
+
+        if seen.broker_time().since(oldest.before) > self.service.config.outbox_retention {
+            self.notices
+                .damaged_messages(&oldest.sequences, oldest.before, seen.now)
+                .await?;
         }
         Ok(())
     }
+
+    /// Publishes a request through the outbox, so that it is put back if the stream loses it too.
+    async fn publish(&self, request: &Request, now: Timestamp) -> Result<(), Error> {
+        let body = Json::of(request).expect("numbers always encode");
+        let payload = Payload::new(REQUEST_TOPIC.name(&self.service.name), body);
+        let id = EventId(Version::at(now).uuid(self.random.u64()));
+        let event = Envelope::new(id, self.service.name.clone(), now, payload);
+        let row = Row {
+            events: vec![event.into()],
+            ..Row::default()
+        };
+
+        let mut session = self.database.store.session().await?;
+        let mut records = Records::new(session.begin().await?);
+        // Even a load of no record reads the store's epoch and clock.
+        records.load(Vec::new()).await?;
+        self.database.verification.check(records.epoch)?;
+        let written = records.commit(Some(row), Changes::default()).await?;
+        drop(session);
+
+        self.handover.request_store_read();
+        self.durability
+            .until_durable(written.row_id().map(Commit::Wrote))
+            .await
+    }
 }
 
-/// Publishes a request through the outbox, so that it is put back if the stream loses it too.
-async fn ask(shared: &Shared, request: &Request, now: Timestamp) -> Result<(), Error> {
-    let payload = Payload::new(
-        TOPIC.name(&shared.service.name),
-        Json::of(request).expect("numbers always encode"),
-    );
-    let id = EventId(pavane_protocol::Version::at(now).uuid(shared.random.u64()));
-    let row = Row {
-        events: vec![Envelope::new(id, shared.service.name.clone(), now, payload).into()],
-        ..Row::default()
-    };
-    let mut session = shared.database.store.session().await?;
-    let mut records = Records::new(session.begin().await?);
-    records.load(Vec::new()).await?;
-    shared.database.verification.check(records.epoch)?;
-    let written = records.commit(Some(row), Changes::default()).await?;
-    drop(session);
-    shared.handover.request_store_read();
-    shared
-        .durability
-        .until_durable(written.row.map(|row| Commit::Wrote(row.log.id)))
-        .await
-}
-
-/// The sequences that services have asked for, in the messages after `after` and up to `last`.
-pub(super) async fn asked_for(
-    shared: &Shared,
+/// The sequences that any service has asked for, in the messages after `after` and up to `last`.
+pub(super) async fn requested_sequences(
+    bus: &dyn Bus,
+    namespace: &str,
     mut after: u64,
     last: u64,
 ) -> Result<Vec<RangeInclusive<u64>>, Error> {
-    let filter = Message::subject_of(&shared.service.config.namespace, &TOPIC.filter());
-    let mut asked = Vec::new();
-    while after < last
-        && let Some(stored) = shared
-            .bus
-            .find(&Stream::Events, Start::Sequence(after + 1), &filter)
-            .await?
-        && stored.sequence <= last
-    {
+    let filter = Message::subject_of(namespace, &REQUEST_TOPIC.filter());
+    let mut requested = Vec::new();
+    while after < last {
+        let start = Start::Sequence(after + 1);
+        let Some(stored) = bus.find(&Stream::Events, start, &filter).await? else {
+            break;
+        };
+        if stored.sequence > last {
+            break;
+        }
         if let Ok(Request { missing }) = serde_json::from_slice(&stored.message().body) {
-            asked.extend(missing.into_iter().map(|(from, to)| from..=to));
+            requested.extend(missing.into_iter().map(|(from, to)| from..=to));
         }
         after = stored.sequence;
     }
-    Ok(asked)
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), cases: 64, ..Default::default() })]
-
-        #[test]
-        fn every_missing_sequence_lies_in_a_gap(is_read in prop::collection::vec(any::<bool>(), 0..2000), after in 0..9u64) {
-            let mut gaps = Gaps::after(after);
-            for (sequence, _) in (1..).zip(&is_read).filter(|(_, is_read)| **is_read) {
-                gaps.reach(sequence, Timestamp::default());
-            }
-            gaps.reach(is_read.len() as u64 + 1, Timestamp::default());
-
-            prop_assert!(gaps.found.len() <= MOST_GAPS);
-            for (sequence, is_read) in (1..).zip(is_read) {
-                let is_in_gap = gaps.found.iter().any(|gap| gap.sequences.contains(&sequence));
-                if !is_read && sequence > after {
-                    prop_assert!(is_in_gap);
-                } else if gaps.found.len() < MOST_GAPS {
-                    prop_assert!(!is_in_gap);
-                }
-            }
-        }
-    }
+    Ok(requested)
 }

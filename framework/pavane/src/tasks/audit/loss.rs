@@ -1,168 +1,106 @@
-//! Tells from a stream's state what it has lost since the last round.
+//! Works out which part of the stream a repair has to compare with the outbox.
 
-use std::time::Duration;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 
-use pavane_protocol::Timestamp;
-
-use super::position::{Audit, Checkpoint};
-use super::repair::Loss;
-use super::{damage, notices};
+use super::damage;
+use super::finding::Removal;
+use super::position::Position;
 use crate::Error;
-use crate::ErrorKind;
-use crate::bus::{Stream, StreamState};
-use crate::shared::Shared;
+use crate::bus::{Bus, StreamState};
+use crate::definition::ServiceDefinition;
+use crate::handles::durability::Durability;
+use crate::tasks::journal::SentMarks;
 
-/// A purge of messages that were this close to expiring is taken for expiry, which saves a scan of the stream.
-const EXPIRY_MARGIN: Duration = Duration::from_secs(60);
+/// The part of the stream that may have lost events.
+#[derive(Debug, PartialEq)]
+pub(super) struct Loss {
+    /// Events above this sequence may be gone.
+    pub after: u64,
+    /// Sequences that some reader could not get, although the stream counts them.
+    pub unreadable: Vec<RangeInclusive<u64>>,
+    /// There was a restart or a loss. Otherwise this is only the precaution that each round takes
+    /// where restarts cannot be seen.
+    pub is_certain: bool,
+}
 
 /// Where the stream may have lost its tail.
 #[derive(Clone, Copy)]
-pub(super) struct Tail {
-    /// Up to this sequence it has not.
-    pub whole_to: u64,
+pub(super) struct DoubtfulTail {
+    /// The sequence of the newest checkpoint that holds.
+    pub intact_to: u64,
     /// See [`Loss::is_certain`].
     pub is_certain: bool,
 }
 
-/// Finds which part of the stream has to be compared with the outbox, and has the rows that were sent there marked.
-pub(super) async fn find(
-    shared: &Shared,
-    audit: &Audit,
-    state: &StreamState,
-    tail: Option<Tail>,
-    now: Timestamp,
-) -> Result<Option<Loss>, Error> {
-    let unreadable = damage::asked_for(shared, audit.newest().sequence, state.last).await?;
-    let mut removed = Vec::from_iter(unreadable.iter().map(|sequences| *sequences.start()));
-    if has_lost_head(audit, state, shared.service.config.outbox_retention, now) {
-        removed.push(1);
-    } else if state.holes() > audit.holes {
-        removed.push(shared.bus.first_hole(state).await?);
-    }
-    let removed_after = removed
-        .into_iter()
-        .min()
-        .map(|sequence| sequence.saturating_sub(1));
-    let Some(mut after) = tail
-        .map(|tail| tail.whole_to)
-        .into_iter()
-        .chain(removed_after)
-        .min()
-    else {
-        return Ok(None);
-    };
-    if state.evicts {
-        // Putting back what was evicted would only push out newer events.
-        after = after.max(state.first.saturating_sub(1));
-    }
-    if removed_after.is_some() {
-        // The server remembers a removed message's id. If the relay sends that row again, it is told that the event
-        // is stored, so such rows must be marked before the search begins.
-        shared.durability.until_all_published().await;
-    }
-    shared.sent_marks.save_all().await?;
-    let is_certain = removed_after.is_some() || tail.is_some_and(|tail| tail.is_certain);
-    Ok(Some(Loss {
-        after,
-        unreadable,
-        is_certain,
-    }))
-}
+impl Loss {
+    /// The one loss that covers a doubtful tail, a removed message and the unreadable ones.
+    fn covering(
+        tail: Option<DoubtfulTail>,
+        first_removed: Option<u64>,
+        unreadable: Vec<RangeInclusive<u64>>,
+        stream: &StreamState,
+    ) -> Option<Self> {
+        let first_unreadable = unreadable.iter().map(|sequences| *sequences.start());
+        let first_missing = first_unreadable.chain(first_removed).min();
+        let before_missing = first_missing.map(|sequence| sequence.saturating_sub(1));
 
-/// Whether the stream's oldest messages may have gone for another reason than its own limits, as by a purge.
-fn has_lost_head(
-    audit: &Audit,
-    state: &StreamState,
-    outbox_retention: Duration,
-    now: Timestamp,
-) -> bool {
-    if state.first <= audit.first.max(1) || state.evicts {
-        return false;
-    }
-    if state.messages == 0 {
-        return true;
-    }
-    // All that went is older than the first message that is left.
-    let least_age = state.now.unwrap_or(now).since(state.first_time);
-    let has_expired = state
-        .max_age
-        .is_some_and(|max_age| least_age + EXPIRY_MARGIN.min(max_age / 4) >= max_age);
-    !has_expired && least_age < outbox_retention
-}
-
-/// Whether the message that a checkpoint names is still the one at its sequence, or has only expired.
-async fn stands(
-    shared: &Shared,
-    checkpoint: &Checkpoint,
-    state: &StreamState,
-) -> Result<bool, Error> {
-    Ok(match checkpoint.sequence {
-        0 => true,
-        sequence if sequence > state.last => false,
-        sequence if sequence < state.first => {
-            state.messages == 0 || checkpoint.time <= state.first_time
+        let (mut after, is_certain) = match (tail, before_missing) {
+            (None, None) => return None,
+            (None, Some(before_missing)) => (before_missing, true),
+            (Some(tail), None) => (tail.intact_to, tail.is_certain),
+            (Some(tail), Some(before_missing)) => (tail.intact_to.min(before_missing), true),
+        };
+        if stream.evicts {
+            // Putting back what was evicted would only push out newer events.
+            after = after.max(stream.first.saturating_sub(1));
         }
-        sequence => shared
-            .bus
-            .get(&Stream::Events, sequence)
-            .await?
-            .is_some_and(|stored| stored.time == checkpoint.time),
-    })
+        Some(Self {
+            after,
+            unreadable,
+            is_certain,
+        })
+    }
 }
 
-/// Drops the checkpoints that no longer hold. If the service had fallen so far behind that the others cannot put back
-/// all that it missed, it parks a notice.
-pub(super) async fn drop_fallen_checkpoints(
-    shared: &Shared,
-    audit: &mut Audit,
-    state: &StreamState,
-    now: Timestamp,
-) -> Result<(), Error> {
-    let Some(caught_up_at) = audit.caught_up_at() else {
-        return Ok(());
-    };
-    let mut has_fallen = false;
-    while !stands(shared, &audit.newest(), state).await? {
-        audit.checkpoints.pop();
-        has_fallen = true;
-    }
-    let lost_by = if state.created > caught_up_at {
-        state.created
-    } else if has_fallen {
-        now
-    } else {
-        return Ok(());
-    };
-    let retention = shared.service.config.outbox_retention;
-    if lost_by.since(caught_up_at) > retention {
-        notices::beyond_repair(shared, caught_up_at, lost_by - retention, now).await?;
-    }
-    Ok(())
+/// Finds the extent of a loss, and makes the outbox ready to be compared with the stream.
+pub(crate) struct LossFinder {
+    pub service: Arc<ServiceDefinition>,
+    pub bus: Arc<dyn Bus>,
+    pub durability: Arc<Durability>,
+    pub sent_marks: Arc<SentMarks>,
 }
 
-/// What a round has read proves nothing unless the stream is still the one that `state` describes.
-pub(super) async fn check_unchanged(
-    shared: &Shared,
-    audit: &Audit,
-    checkpoint: &Checkpoint,
-    state: &StreamState,
-) -> Result<(), Error> {
-    let is_unchanged = match &state.epoch {
-        Some(_) => shared.bus.state(&Stream::Events).await?.epoch == state.epoch,
-        // A new hole may lie just where a checkpoint does.
-        None if state.holes() > audit.holes => true,
-        None => {
-            stands(shared, checkpoint, state).await?
-                && stands(shared, &audit.newest(), state).await?
+impl LossFinder {
+    /// When this returns a loss, every outbox row that was published before it has its sent mark.
+    pub(super) async fn find(
+        &self,
+        position: &Position,
+        stream: &StreamState,
+        removal: Removal,
+        tail: Option<DoubtfulTail>,
+    ) -> Result<Option<Loss>, Error> {
+        let namespace = &self.service.config.namespace;
+        let audited_to = position.newest().sequence;
+        let unreadable =
+            damage::requested_sequences(&*self.bus, namespace, audited_to, stream.last).await?;
+        let first_removed = match removal {
+            Removal::None => None,
+            Removal::Head => Some(1),
+            Removal::Hole => Some(self.bus.first_hole(stream).await?),
+        };
+        let Some(loss) = Loss::covering(tail, first_removed, unreadable, stream) else {
+            return Ok(None);
+        };
+
+        if first_removed.is_some() || !loss.unreadable.is_empty() {
+            // NATS remembers the id of a removed message. If the relay sends that row again, it is
+            // told that the event is stored. So such rows need their marks before the search
+            // begins.
+            self.durability.until_all_published().await;
         }
-    };
-    if is_unchanged {
-        Ok(())
-    } else {
-        Err(Error::new(
-            ErrorKind::BrokerUnavailable,
-            "the stream changed during an audit",
-        ))
+        self.sent_marks.save_all().await?;
+        Ok(Some(loss))
     }
 }
 
@@ -170,50 +108,48 @@ pub(super) async fn check_unchanged(
 mod tests {
     use super::*;
 
-    const HOUR: Duration = Duration::from_secs(3600);
+    const PRECAUTION: Option<DoubtfulTail> = Some(DoubtfulTail {
+        intact_to: 50,
+        is_certain: false,
+    });
 
-    /// Whether it counts as a loss that the stream now starts at a message of this age.
-    fn is_loss(first_age: Duration, max_age: Option<Duration>, evicts: bool) -> bool {
-        let now = Timestamp::default() + 1000 * HOUR;
-        let first_time = now - first_age;
-        let state = StreamState {
-            first: 9,
-            first_time,
-            last: 9,
-            messages: 1,
-            max_age,
-            evicts,
-            ..Default::default()
+    #[test]
+    fn without_a_doubt_or_a_missing_message_there_is_no_loss() {
+        assert_eq!(
+            Loss::covering(None, None, Vec::new(), &StreamState::default()),
+            None
+        );
+    }
+
+    #[test]
+    fn a_precaution_alone_is_not_a_certain_loss() {
+        let loss = Loss::covering(PRECAUTION, None, Vec::new(), &StreamState::default()).unwrap();
+        assert_eq!(loss.after, 50);
+        assert!(!loss.is_certain);
+    }
+
+    #[test]
+    fn a_loss_begins_at_the_earliest_of_its_causes() {
+        let after = |first_removed, unreadable| {
+            let stream = StreamState::default();
+            let loss =
+                Loss::covering(PRECAUTION, Some(first_removed), vec![unreadable], &stream).unwrap();
+            assert!(loss.is_certain);
+            loss.after
         };
-        has_lost_head(
-            &Audit {
-                first: 5,
-                ..Audit::default()
-            },
-            &state,
-            24 * HOUR,
-            now,
-        )
+        assert_eq!(after(30, 40..=45), 29);
+        assert_eq!(after(60, 40..=45), 39);
+        assert_eq!(after(60, 70..=75), 50);
     }
 
     #[test]
-    fn a_head_that_goes_before_it_expires_is_lost() {
-        assert!(is_loss(HOUR, Some(168 * HOUR), false));
-        assert!(is_loss(HOUR, None, false));
-    }
-
-    #[test]
-    fn expiry_is_no_loss_even_if_the_stream_keeps_events_no_longer_than_the_outbox() {
-        assert!(!is_loss(167 * HOUR, Some(168 * HOUR), false));
-        assert!(!is_loss(
-            24 * HOUR - Duration::from_secs(1),
-            Some(24 * HOUR),
-            false
-        ));
-    }
-
-    #[test]
-    fn eviction_is_no_loss() {
-        assert!(!is_loss(HOUR, Some(168 * HOUR), true));
+    fn what_the_stream_has_evicted_is_not_put_back() {
+        let stream = StreamState {
+            evicts: true,
+            first: 80,
+            ..StreamState::default()
+        };
+        let loss = Loss::covering(PRECAUTION, None, Vec::new(), &stream).unwrap();
+        assert_eq!(loss.after, 79);
     }
 }

@@ -1,4 +1,6 @@
-//! The auditor's record of how the stream stood, and of how far the service had read it.
+//! The auditor's stored record of the event stream, and of how far the service has read it.
+//!
+//! The layouts of the types in this file are frozen.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -6,25 +8,36 @@ use std::time::Duration;
 use pavane_protocol::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::DISTRUST;
-use crate::bus::{ConsumerState, StreamState};
+use super::DISTRUST_PERIOD;
+use super::observe::Observation;
+use crate::bus::StreamState;
 use crate::record::RecordKey;
 
-/// A quiet stream still gets this many checkpoints in each outbox retention, which show that the service kept up.
+/// A quiet stream still gets this many checkpoints in each outbox retention. They show that the
+/// service kept up with it.
 const QUIET_CHECKPOINTS: u32 = 8;
 
+/// A stream that has lost its tail and gone quiet may never reach its old length. So distrust of an
+/// idle consumer ends this long after its time is up.
+const QUIET_DISTRUST: Duration = DISTRUST_PERIOD.saturating_mul(30);
+
+/// The end of the stream, as one round saw it.
+///
+/// A checkpoint *holds* while the stream has a message of that time at that sequence. No sequence
+/// up to there can then have been used twice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Checkpoint {
-    /// When it was taken, by the store's clock.
+    /// When the checkpoint was taken, by the store's clock.
     pub at: Timestamp,
-    /// The stream's last message then. If that still stands, no sequence before it has been used twice.
+    /// The sequence of the stream's last message.
     pub sequence: u64,
+    /// The broker's time of that message.
     pub time: Timestamp,
-    /// Every subscribed event up to here has been committed to the store.
+    /// Every subscribed event up to this sequence has been committed to the store.
     pub read_to: u64,
 }
 
-/// Acks are not believed until this time, and until this sequence is read.
+/// The consumer's acks are not trusted until this time has come and this sequence has been read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Distrust {
     pub until: Timestamp,
@@ -35,25 +48,43 @@ impl Distrust {
     pub fn is_active(&self) -> bool {
         *self != Self::default()
     }
+
+    /// Whether the acks can be trusted again, after a round that has read up to `read_to`.
+    pub fn can_end(&self, seen: &Observation, read_to: u64) -> bool {
+        if seen.now < self.until {
+            return false;
+        }
+        let has_gone_quiet = seen.consumer.backlog == 0 && seen.now >= self.until + QUIET_DISTRUST;
+        read_to >= self.sequence || has_gone_quiet
+    }
 }
 
+/// What the rounds so far have found. The next round compares the stream with it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Audit {
-    /// Oldest first, and ever sparser with age.
+pub(super) struct Position {
+    /// Oldest first. The older they are, the further apart they lie.
     pub checkpoints: Vec<Checkpoint>,
+    /// The stream's epoch.
     pub epoch: Option<String>,
+    /// The stream's first sequence.
     pub first: u64,
+    /// How many of the stream's sequences held no message.
     pub holes: u64,
     /// When the consumer was created.
     pub consumer: Timestamp,
-    /// The handlers and filters that `read_to` speaks for.
+    /// The pairs of a handler and a filter for which [`Checkpoint::read_to`] is true.
     pub covered: BTreeSet<(String, String)>,
     pub distrust: Distrust,
 }
 
-impl Audit {
+impl Position {
     pub fn key() -> RecordKey<Self> {
         RecordKey::local("audit")
+    }
+
+    /// Whether it has any checkpoint.
+    pub fn has_history(&self) -> bool {
+        !self.checkpoints.is_empty()
     }
 
     /// The newest checkpoint, or else one at the stream's beginning.
@@ -61,15 +92,31 @@ impl Audit {
         self.checkpoints.last().copied().unwrap_or_default()
     }
 
+    pub fn has_new_hole(&self, stream: &StreamState) -> bool {
+        stream.holes() > self.holes
+    }
+
     /// The service has read every event that the stream had taken by this time.
     pub fn caught_up_at(&self) -> Option<Timestamp> {
         let read_to = self.newest().read_to;
-        let read = self
+        let newest_read = self
             .checkpoints
             .iter()
             .rfind(|checkpoint| checkpoint.sequence <= read_to);
-        read.or(self.checkpoints.first())
-            .map(|checkpoint| checkpoint.at)
+        let checkpoint = newest_read.or(self.checkpoints.first())?;
+        Some(checkpoint.at)
+    }
+
+    /// How far the service had read at the last checkpoint before this time.
+    pub fn read_to_before(&self, time: Timestamp) -> u64 {
+        match self
+            .checkpoints
+            .iter()
+            .rfind(|checkpoint| checkpoint.at < time)
+        {
+            Some(checkpoint) => checkpoint.read_to,
+            None => 0,
+        }
     }
 
     /// Undoes what a clock that was ahead has left in the record.
@@ -77,34 +124,47 @@ impl Audit {
         for checkpoint in &mut self.checkpoints {
             checkpoint.at = checkpoint.at.min(now);
         }
-        self.distrust.until = self.distrust.until.min(now + DISTRUST);
+        self.distrust.until = self.distrust.until.min(now + DISTRUST_PERIOD);
+    }
+
+    /// Distrusts the consumer's acks for every sequence that the stream may now use a second time.
+    pub fn distrust_reused_sequences(&mut self, seen: &Observation) {
+        if !self.has_history() {
+            return;
+        }
+        let highest_used = self.newest().sequence.max(seen.consumer.delivered);
+        self.distrust.until = seen.now + DISTRUST_PERIOD;
+        self.distrust.sequence = self.distrust.sequence.max(highest_used);
     }
 
     /// Takes in what a round has found.
-    pub fn note(
+    pub fn note_round(
         &mut self,
         checkpoint: Checkpoint,
-        state: &StreamState,
-        consumer: &ConsumerState,
-        retention: Duration,
+        seen: &Observation,
+        outbox_retention: Duration,
     ) {
-        let is_news = self.checkpoints.last().is_none_or(|newest| {
-            newest.sequence != checkpoint.sequence
-                || newest.read_to != checkpoint.read_to
-                || checkpoint.at.since(newest.at) >= retention / QUIET_CHECKPOINTS
-        });
-        if is_news {
+        if self.is_worth_keeping(&checkpoint, outbox_retention) {
             self.checkpoints.push(checkpoint);
-            self.thin(checkpoint.at);
+            self.thin_out(checkpoint.at);
         }
-        self.first = state.first;
-        self.holes = state.holes();
-        self.epoch.clone_from(&state.epoch);
-        self.consumer = consumer.created;
+        self.first = seen.stream.first;
+        self.holes = seen.stream.holes();
+        self.epoch.clone_from(&seen.stream.epoch);
+        self.consumer = seen.consumer.created;
     }
 
-    /// Keeps the gaps between checkpoints at up to half their age, so a few dozen span years.
-    fn thin(&mut self, now: Timestamp) {
+    fn is_worth_keeping(&self, checkpoint: &Checkpoint, outbox_retention: Duration) -> bool {
+        let Some(newest) = self.checkpoints.last() else {
+            return true;
+        };
+        newest.sequence != checkpoint.sequence
+            || newest.read_to != checkpoint.read_to
+            || checkpoint.at.since(newest.at) >= outbox_retention / QUIET_CHECKPOINTS
+    }
+
+    /// Lets the gap between two checkpoints grow to half their age, so that a few dozen span years.
+    fn thin_out(&mut self, now: Timestamp) {
         for index in (1..self.checkpoints.len().saturating_sub(1)).rev() {
             let before = self.checkpoints[index - 1].at;
             let after = self.checkpoints[index + 1].at;
@@ -118,15 +178,18 @@ impl Audit {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::bus::ConsumerState;
+    use crate::record::format::{decode, encode};
 
     #[test]
     fn a_record_of_format_1_opens() {
-        // One checkpoint, the epoch "e", the counts, the consumer, one covered filter, and the distrust.
+        // One checkpoint, the epoch "e", the counts, the consumer, one covered filter, and the
+        // distrust.
         let bytes = [
             1, 2, 3, 4, 5, 1, 1, b'e', 6, 7, 8, 1, 1, b'h', 1, b'f', 10, 11,
         ];
         let time = Timestamp::from_micros;
-        let expected = Audit {
+        let expected = Position {
             checkpoints: vec![Checkpoint {
                 at: time(1),
                 sequence: 3,
@@ -143,10 +206,36 @@ mod tests {
                 sequence: 11,
             },
         };
-        assert_eq!(
-            crate::record::format::decode::<Audit>("audit", &bytes).unwrap(),
-            expected
-        );
-        assert_eq!(crate::record::format::encode(&expected), bytes[..]);
+        assert_eq!(decode::<Position>("audit", &bytes).unwrap(), expected);
+        assert_eq!(encode(&expected), bytes[..]);
+    }
+
+    /// Whether distrust until the second 100 and the sequence 50 can end.
+    fn distrust_can_end(seconds: u64, read_to: u64, backlog: u64) -> bool {
+        let time = |seconds| Timestamp::default() + Duration::from_secs(seconds);
+        let distrust = Distrust {
+            until: time(100),
+            sequence: 50,
+        };
+        let consumer = ConsumerState {
+            backlog,
+            ..ConsumerState::default()
+        };
+        let seen = Observation::of(time(seconds), StreamState::default(), consumer);
+        distrust.can_end(&seen, read_to)
+    }
+
+    #[test]
+    fn distrust_lasts_until_both_its_time_and_its_sequence_are_reached() {
+        assert!(!distrust_can_end(99, 50, 0));
+        assert!(!distrust_can_end(100, 49, 0));
+        assert!(distrust_can_end(100, 50, 1));
+    }
+
+    #[test]
+    fn distrust_of_an_idle_consumer_ends_although_the_stream_stays_short() {
+        assert!(!distrust_can_end(699, 49, 0));
+        assert!(!distrust_can_end(700, 49, 1));
+        assert!(distrust_can_end(700, 49, 0));
     }
 }

@@ -20,7 +20,7 @@ use crate::handles::lifecycle::Lifecycle;
 use crate::random::Random;
 use crate::record::Records;
 use crate::store::WENT_BACK;
-use crate::tasks::audit::Writes;
+use crate::tasks::audit::WriteChain;
 use crate::tasks::election::{Heartbeat, Intent};
 use crate::tasks::publisher::Publisher;
 use crate::{Error, ErrorKind};
@@ -199,7 +199,7 @@ impl Recovery {
         let restored = catch_up.run(&*self.bus, span, dry_run).await?;
 
         // If these rows were left to the relay, they would be journalled again, out of their order.
-        let writes = Writes::open(self.database.clone(), self.random.clone()).await?;
+        let writes = WriteChain::open(self.database.clone(), self.random.clone()).await?;
         let store = &*self.database.store;
         republish(store, &self.publisher, writes, &restored.unpublished).await?;
 

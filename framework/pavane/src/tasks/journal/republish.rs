@@ -5,7 +5,7 @@ use pavane_protocol::Version;
 use crate::Error;
 use crate::record::{self, Row};
 use crate::store::{SentMark, Store};
-use crate::tasks::audit::Writes;
+use crate::tasks::audit::WriteChain;
 use crate::tasks::publisher::Publisher;
 
 const BATCH_ROWS: usize = 512;
@@ -14,7 +14,7 @@ const BATCH_ROWS: usize = 512;
 pub(super) async fn republish(
     store: &dyn Store,
     publisher: &Publisher,
-    mut writes: Writes,
+    mut writes: WriteChain,
     ids: &[Version],
 ) -> Result<(), Error> {
     let mut remaining = ids;
@@ -42,7 +42,7 @@ pub(super) async fn republish(
                 sequence,
             })
             .collect();
-        writes.mark(marks).await?;
+        writes.save_sent_marks(marks).await?;
     }
     Ok(())
 }

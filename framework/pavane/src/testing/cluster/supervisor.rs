@@ -137,6 +137,8 @@ impl SimulatedService {
 
         let interceptor = HandlerInterceptor::new(cluster.handler_log.clone(), &builder.registry);
         builder.interceptor = Some(Arc::new(interceptor));
+        // A simulated run is short, and should have repairs of many steps too.
+        builder.repair_page_events = 16;
         builder.flaw = cluster.settings.flaw.and_then(Flaw::in_turn);
         let (handle, start) = builder.assemble(Backends {
             store,

@@ -1,4 +1,4 @@
-//! Reads as many rows of the outbox as a repair deals with in one step.
+//! Reads as many outbox rows as a repair deals with in one step.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -9,86 +9,103 @@ use pavane_protocol::{Envelope, Version};
 use crate::Error;
 use crate::record::key::{Key, Tag};
 use crate::record::{self, Row, SagaRecord, Work};
-use crate::shared::Shared;
-use crate::store::{Direction, MarkedRow, Record, StoreError};
+use crate::store::{Direction, MarkedRow, Record, Store, StoreError};
 
-const MOST_ROWS: usize = 256;
+const MAX_ROWS: usize = 256;
 
-/// A page ends with the row that brings it to this many events, which a consumer gets through in a fraction of a second.
-pub(super) fn size(shared: &Shared) -> usize {
-    // A simulated run is short, and should have repairs of many steps too.
-    if shared.service.interceptor.is_some() {
-        16
-    } else {
-        1000
+/// Which rows a page is read from.
+pub(super) struct PageQuery {
+    /// Only rows whose sent mark is above this sequence count.
+    pub sent_after: u64,
+    pub ids: RangeInclusive<Version>,
+    pub direction: Direction,
+}
+
+impl PageQuery {
+    /// The ids that come after this one in the query's direction, if there are any.
+    fn ids_beyond(&self, id: Version) -> Option<RangeInclusive<Version>> {
+        let beyond = match self.direction {
+            Direction::OldestFirst => Version(id.0 + 1)..=*self.ids.end(),
+            Direction::NewestFirst => *self.ids.start()..=Version(id.0 - 1),
+        };
+        if beyond.is_empty() {
+            None
+        } else {
+            Some(beyond)
+        }
     }
 }
 
+/// What a repair needs of an outbox row that has been published.
 pub(super) struct SentRow {
     pub id: Version,
-    pub mark: u64,
+    pub sent_mark: u64,
     pub events: Vec<Arc<Envelope>>,
-    /// The records of owners and steps that it wrote.
-    sagas: Vec<Key>,
+    /// The keys of the records of sagas and of steps that the row wrote.
+    saga_keys: Vec<Key>,
 }
 
+impl SentRow {
+    fn new(id: Version, sent_mark: u64, row: Row) -> Self {
+        let written_keys = row.writes.into_iter().map(|write| write.key);
+        let saga_keys = written_keys
+            .filter(|key| key.is(Tag::Owner) || key.is(Tag::Step))
+            .collect();
+        Self {
+            id,
+            sent_mark,
+            events: row.events,
+            saga_keys,
+        }
+    }
+}
+
+/// The outbox rows of one step.
+#[derive(Default)]
 pub(super) struct Page {
-    /// Oldest first.
+    /// Oldest first, in whichever direction they were read.
     pub rows: Vec<SentRow>,
+    /// The ids of the rows that cannot be decoded.
     pub damaged: Vec<Version>,
-    /// The ids that it has not reached, unless none of them can have a row.
+    /// The ids that the page has not reached. It is `None` if none of them can have a row.
     pub rest: Option<RangeInclusive<Version>>,
 }
 
 impl Page {
-    /// The first rows among `ids` that are marked above `after`.
+    /// Reads the query's first rows, up to the one that brings the page to `page_events` events.
     pub async fn read(
-        shared: &Shared,
-        after: u64,
-        ids: RangeInclusive<Version>,
-        direction: Direction,
+        store: &dyn Store,
+        query: PageQuery,
+        page_events: usize,
     ) -> Result<Self, Error> {
-        let found = shared
-            .database
-            .store
-            .session()
-            .await?
-            .sent_after(after, ids.clone(), direction, MOST_ROWS)
+        let mut session = store.session().await?;
+        let found = session
+            .sent_after(
+                query.sent_after,
+                query.ids.clone(),
+                query.direction,
+                MAX_ROWS,
+            )
             .await?;
-        let mut page = Self {
-            rows: Vec::new(),
-            damaged: Vec::new(),
-            rest: None,
-        };
+        drop(session);
+
+        let mut page = Self::default();
         let mut events = 0;
         for MarkedRow {
-            row: log,
-            sequence: mark,
+            row: stored,
+            sequence,
         } in found
         {
-            match record::unpack::<Row>(log.id, &log.body) {
+            match record::unpack::<Row>(stored.id, &stored.body) {
                 Ok(row) => {
                     events += row.events.len();
-                    let keys = row.writes.into_iter().map(|write| write.key);
-                    let sagas = keys
-                        .filter(|key| key.is(Tag::Owner) || key.is(Tag::Step))
-                        .collect();
-                    page.rows.push(SentRow {
-                        id: log.id,
-                        mark,
-                        events: row.events,
-                        sagas,
-                    });
+                    page.rows.push(SentRow::new(stored.id, sequence, row));
                 }
-                Err(StoreError::Damaged(_)) => page.damaged.push(log.id),
+                Err(StoreError::Damaged(_)) => page.damaged.push(stored.id),
                 Err(error) => return Err(error.into()),
             }
-            let rest = match direction {
-                Direction::OldestFirst => Version(log.id.0 + 1)..=*ids.end(),
-                Direction::NewestFirst => *ids.start()..=Version(log.id.0 - 1),
-            };
-            page.rest = Some(rest).filter(|rest| !rest.is_empty());
-            if events >= size(shared) {
+            page.rest = query.ids_beyond(stored.id);
+            if events >= page_events {
                 break;
             }
         }
@@ -97,34 +114,45 @@ impl Page {
     }
 
     /// The rows that hold a saga's event.
-    pub fn of_sagas(mut self) -> Vec<SentRow> {
+    pub fn into_saga_rows(mut self) -> Vec<SentRow> {
         self.rows
             .retain(|row| row.events.iter().any(|event| event.saga.is_some()));
         self.rows
     }
 
-    /// The rows that hold an event of a saga which the store knows to be open.
-    pub async fn of_open_sagas(self, shared: &Shared) -> Result<Vec<SentRow>, Error> {
-        let mut rows = self.of_sagas();
-        let keys = Vec::from_iter(
-            BTreeSet::from_iter(rows.iter().flat_map(|row| &row.sagas))
-                .into_iter()
-                .cloned(),
-        );
-        let records = shared.database.store.session().await?.get(&keys).await?;
-        let open =
-            BTreeSet::from_iter(records.into_iter().filter(is_open).map(|record| record.key));
-        rows.retain(|row| row.sagas.iter().any(|key| open.contains(key)));
+    /// The rows that hold an event of a saga that the store knows to be open.
+    pub async fn into_open_saga_rows(self, store: &dyn Store) -> Result<Vec<SentRow>, Error> {
+        let mut rows = self.into_saga_rows();
+        let mut keys: Vec<Key> = rows
+            .iter()
+            .flat_map(|row| &row.saga_keys)
+            .cloned()
+            .collect();
+        keys.sort();
+        keys.dedup();
+
+        let records = store.session().await?.get(&keys).await?;
+        let open: BTreeSet<Key> = records
+            .into_iter()
+            .filter(shows_open_saga)
+            .map(|record| record.key)
+            .collect();
+        rows.retain(|row| row.saga_keys.iter().any(|key| open.contains(key)));
         Ok(rows)
     }
 }
 
-fn is_open(stored: &Record) -> bool {
+/// Whether the record of a saga or of a step shows that the saga is open.
+fn shows_open_saga(stored: &Record) -> bool {
     if stored.key.is(Tag::Owner) {
-        return record::decode::<SagaRecord>(&stored.key, &stored.value)
-            .is_ok_and(|saga| saga.settled_at.is_none());
+        let saga = record::decode::<SagaRecord>(&stored.key, &stored.value);
+        return saga.is_ok_and(|saga| saga.settled_at.is_none());
     }
-    // A step that has nothing to complete is never told of a commit, so its silence says nothing.
-    record::decode::<Work>(&stored.key, &stored.value)
-        .is_ok_and(|work| !work.step.has_verdict() && work.owes.is_some_and(|owes| owes.completion))
+    let Ok(work) = record::decode::<Work>(&stored.key, &stored.value) else {
+        return false;
+    };
+    // A step that has nothing to complete is never told of a commit. So that it has no verdict does
+    // not show that its saga is open.
+    let is_told_of_commit = work.owes.is_some_and(|owes| owes.completion);
+    is_told_of_commit && !work.step.has_verdict()
 }
