@@ -125,7 +125,7 @@ impl Simulation {
     /// # #[derive(Event, Serialize, Deserialize)]
     /// # #[event("seats.booked")]
     /// # pub struct Booked;
-    /// # saga! { Booking { Book: Requested => Booked; } }
+    /// # saga! { Booking { Book: Requested => Booked, pivot; } }
     /// use pavane::sqlx::{self, SqliteConnection, SqlitePool};
     /// use pavane::testing::Simulation;
     ///
