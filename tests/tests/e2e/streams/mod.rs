@@ -9,7 +9,6 @@ use std::time::{Duration, SystemTime};
 
 use async_nats::jetstream::stream::{Config as StreamConfig, DiscardPolicy};
 use async_nats::jetstream::{self, consumer};
-use futures_util::StreamExt;
 use futures_util::future::join_all;
 use pavane::prelude::*;
 use pavane::sqlx::{self, Connection, PgConnection};
