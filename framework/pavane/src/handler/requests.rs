@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use pavane_events::dynamic::SagaDefinition;
+use pavane_events::{Saga, Step};
 use pavane_protocol::{EventId, Json, Name, Payload, RunId, Trace, check_id};
 
+use crate::model::error::Error;
 use crate::model::event::encode;
 use crate::model::value::request::Digests;
 use crate::record::{ResultKind, SagaKey, SagaRecord, StepResult, Work, WorkKey};
-use crate::{Error, Result, Saga, Step};
-use pavane_events::dynamic::SagaDefinition;
 
 /// Starts a saga that this service owns.
 #[derive(Clone)]

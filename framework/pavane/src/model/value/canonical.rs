@@ -13,8 +13,8 @@ pub(crate) fn sorted(mut value: Value) -> String {
     value.to_string()
 }
 
-/// A digest of JSON in which spacing, the order of keys, escapes and the spelling of a number do not
-/// count. Every digit of a number does, which a `Value` could not keep.
+/// A digest of JSON in which spacing, the order of keys, escapes and the spelling of a number do
+/// not count. Every digit of a number does, which a `Value` could not keep.
 pub(super) fn exact_digest(body: &Json) -> serde_json::Result<u128> {
     digest(body, exact_spelling)
 }

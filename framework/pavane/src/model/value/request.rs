@@ -15,9 +15,9 @@ use super::fingerprint::Walk;
 use crate::model::error::Error;
 use crate::model::event::{Event, decode};
 
-/// The search for an earlier shape of a request runs inside a turn, so its work is bounded. It takes
-/// place only when a request differs from the first. This many shapes are enough to find any two
-/// new fields among fifty that have their default values.
+/// The search for an earlier shape of a request runs inside a turn, so its work is bounded. It
+/// takes place only when a request differs from the first. This many shapes are enough to find any
+/// two new fields among fifty that have their default values.
 const MOST_SHAPES: usize = 1500;
 const MOST_BYTES_SEARCHED: usize = 4 << 20;
 
