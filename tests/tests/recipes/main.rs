@@ -11,6 +11,7 @@ mod cancel;
 mod large_files;
 mod long_saga;
 mod personal_data;
+mod read_model;
 mod shared_events;
 mod transaction;
 mod webhook;

@@ -2,6 +2,10 @@
 
 use super::*;
 
+#[derive(Entity, Serialize, Deserialize)]
+#[entity("note")]
+struct Note(String);
+
 #[tokio::test(flavor = "multi_thread")]
 async fn an_abort_is_not_told_before_it_is_journalled_and_the_call_that_waited_is_never_made()
 -> Result<()> {
@@ -14,6 +18,8 @@ async fn an_abort_is_not_told_before_it_is_journalled_and_the_call_that_waited_i
 
     let status = service.status::<Sale>("s").await?;
     assert!(matches!(status, Some(Status::Running)));
+    let note = service.get::<Note>("n").await?;
+    assert!(note.is_none(), "a read needs only the store");
 
     system.nats[0].restart()?;
     let cancel = async || service.cancel::<Sale>("s", "no").await.ok();
