@@ -339,7 +339,7 @@ async fn run_and_check(harness: &Harness, work: impl Future<Output = ()>) -> Fin
     violations.extend(findings.violations);
     violations.extend(harness.broken_invariants.lock().clone());
     if let Some(Err(panic)) = outcome {
-        violations.push(describe_panic(&panic_text(&*panic)));
+        violations.push(describe_panic(panic_text(&*panic)));
     }
     Findings {
         settled: findings.settled,

@@ -90,7 +90,7 @@ struct Clearing;
 impl Clearing {
     #[step(Payment::Clear, compensate = none)]
     fn clear(&self, debited: &Debited) -> Outcome<Cleared, Blocked> {
-        if debited.0.trailing_zeros() % 3 == 0 {
+        if debited.0.trailing_zeros().is_multiple_of(3) {
             return reject(Blocked(debited.0));
         }
         Ok(Cleared(debited.0))
