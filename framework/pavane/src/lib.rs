@@ -154,6 +154,10 @@
 
 #![warn(missing_docs)]
 
+// To change the runtime, start at `turn` (one transaction), `record` (what is stored) and `tasks`
+// (the loops). `tests/layers.rs` lists the modules from the top down, and `docs/architecture.md`
+// explains them.
+
 // The macros name this crate, also in its own tests.
 extern crate self as pavane;
 

@@ -46,6 +46,7 @@ impl Serves {
 /// How a handler is retried and limited: the options of `#[step]`, `#[guest]` and `#[on]`.
 ///
 /// Start from [`Policy::DEFAULT`], and set the fields that differ.
+// A new option is also read in the macros' `attribute.rs`, and checked in `Registry::check_step`.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Policy {
@@ -81,7 +82,7 @@ impl Policy {
     };
 
     /// Work that waits for a newer build gets about an hour, however few attempts its handler has.
-    pub(crate) const PUT_OFF: Self = Self {
+    pub(crate) const AWAITING_NEWER_BUILD: Self = Self {
         attempts: 1800,
         backoff: Duration::from_secs(2),
         max_backoff: Duration::from_secs(2),
@@ -171,7 +172,7 @@ impl HandlerDefinition {
     /// The policy by which this failure is retried.
     pub(crate) fn policy_for(&self, failure: &Failure) -> &Policy {
         if failure.severity == Severity::Newer {
-            &Policy::PUT_OFF
+            &Policy::AWAITING_NEWER_BUILD
         } else {
             &self.policy
         }

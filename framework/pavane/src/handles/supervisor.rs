@@ -22,7 +22,9 @@ impl Supervisor {
         Self { lifecycle, name }
     }
 
-    /// Runs `attempt` until it succeeds.
+    /// Runs `attempt` until it succeeds, with a short pause after each failure.
+    ///
+    /// A task that keeps its supervisor afterwards calls [`Self::note_progress`] itself.
     pub async fn supervise<F>(&self, mut attempt: impl FnMut() -> F)
     where
         F: Future<Output = Result<(), Error>>,
@@ -34,13 +36,16 @@ impl Supervisor {
                 self.lifecycle.fail(error);
                 return;
             }
-            self.note_failure(&error);
+            self.note_failure_or_stop(&error);
             tokio::time::sleep(RETRY).await;
         }
     }
 
     /// Takes note that the task has failed. What only a person can put right stops the replica.
-    pub fn note_failure(&self, error: &Error) {
+    ///
+    /// Health shows only failures that follow each other within seconds. So a task that runs less
+    /// often has to retry through [`Self::supervise`].
+    pub fn note_failure_or_stop(&self, error: &Error) {
         if let Error::Recovery(_) = error {
             self.lifecycle.fail(error.clone());
         } else {

@@ -9,6 +9,8 @@ use super::{RecordKey, WorkKey};
 pub(crate) type SagaKey = RecordKey<SagaRecord>;
 
 /// A saga, at its owner. It is the only source of the saga's verdict.
+///
+/// A new field has to be stored in the trailer: see `format/bodies.rs`.
 #[derive(Debug)]
 pub(crate) struct SagaRecord {
     pub saga: SagaRef,

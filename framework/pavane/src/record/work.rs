@@ -30,6 +30,8 @@ pub(crate) type WorkKey = RecordKey<Work>;
 ///
 /// Whatever else has to wait for an operator is stored as a parked reaction of a [`built_in`]
 /// handler, so that one list and one set of commands serve for all parked work.
+///
+/// A new field has to be stored in the trailer: see `format/bodies.rs`.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Work {
     pub handler: Name,

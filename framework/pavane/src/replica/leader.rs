@@ -34,7 +34,8 @@ pub(crate) async fn lead(replica: Arc<Replica>) {
     }
 }
 
-/// Stops the duties whenever the store is in doubt, and starts them afresh once it is verified.
+/// Stops the duties whenever the store may have lost commits, and starts them afresh once it has
+/// been compared with its journal. `handles::verification` explains that.
 async fn run_while_verified(replica: &Arc<Replica>) {
     let verification = &replica.database.verification;
     loop {

@@ -21,8 +21,9 @@ pub(crate) struct Progress {
     pub is_settled: bool,
 }
 
+/// The saga with this key, if it has started.
 pub(super) async fn find(database: &Database, key: &SagaKey) -> Result<Option<SagaRef>, Error> {
-    let found = read(database, key).await?;
+    let found = read_if_started(database, key).await?;
     Ok(found.map(|(record, _)| record.saga))
 }
 
@@ -34,7 +35,7 @@ pub(super) async fn progress(
 ) -> Result<Option<Progress>, Error> {
     loop {
         let generation = database.verification.generation();
-        let Some((record, last_row)) = read(database, key).await? else {
+        let Some((record, last_row)) = read_if_started(database, key).await? else {
             return Ok(None);
         };
         let mut progress = Progress {
@@ -79,7 +80,10 @@ async fn is_journalled_soon(
 
 /// A saga's record, and the outbox row that last wrote it. A record that only a cancel has made is
 /// no saga.
-async fn read(database: &Database, key: &SagaKey) -> Result<Option<(SagaRecord, Version)>, Error> {
+async fn read_if_started(
+    database: &Database,
+    key: &SagaKey,
+) -> Result<Option<(SagaRecord, Version)>, Error> {
     let Some(found) = database.lookup_verified(&[key.untyped()]).await?.pop() else {
         return Ok(None);
     };

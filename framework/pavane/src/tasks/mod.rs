@@ -1,6 +1,6 @@
 //! The loops that a replica runs. Each is a struct whose fields are the handles that it uses.
 //!
-//! On every replica:
+//! On every replica, started by `replica/start.rs`:
 //!
 //! | Task | Job |
 //! |---|---|
@@ -14,7 +14,7 @@
 //! | [`declare`] | Records the service's handlers, and publishes its manifest |
 //! | [`joined_commits`] | Notices when callers commit transactions that turns have joined |
 //!
-//! On the leader alone:
+//! On the leader alone, started by `replica/leader.rs`:
 //!
 //! | Task | Job |
 //! |---|---|

@@ -29,8 +29,8 @@
 //! - After each change, do what [`Participant::next_action`] returns until it returns `None`. Each
 //!   [`NextAction`] names the method by which to report that it is done.
 //! - Store the new state, the handler's changes and the signals to publish in one transaction.
-//! - For an outside call, first call [`Participant::start_call`] and commit. Then report exactly one
-//!   of: its result, [`Participant::call_failed`] or [`Participant::call_not_made`].
+//! - For an outside call, first call [`Participant::start_call`] and commit. Then report exactly
+//!   one of: its result, [`Participant::call_failed`] or [`Participant::call_not_made`].
 
 mod next_action;
 mod role;
@@ -373,7 +373,7 @@ impl Participant {
     }
 
     /// Whether a rejection may end the step. One that may not is parked for an operator.
-    pub fn may_reject(&self, role: &Role) -> bool {
+    pub fn may_reject_now(&self, role: &Role) -> bool {
         let is_begun_pivot = role.is_pivot && self.has_begun;
         self.is_aborted() || (role.may_reject && !is_begun_pivot)
     }

@@ -102,7 +102,7 @@ impl World {
 
         let has_rejection = !matches!(spec.kind, Kind::Parent | Kind::Guest);
         let is_irrevocable = spec.saga == CHILD && self.is_child_irrevocable();
-        if has_rejection && !is_irrevocable && participant.may_reject(&spec.role) {
+        if has_rejection && !is_irrevocable && participant.may_reject_now(&spec.role) {
             results.push(REJECTED);
         }
         results

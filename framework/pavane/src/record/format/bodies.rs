@@ -1,8 +1,12 @@
-//! The frozen layouts of the runtime's records, and the tags of the fields that they have gained
-//! since.
+//! The frozen layouts of the runtime's records, and the fields that they have gained since.
 //!
-//! No field or variant of a body may be added, removed or moved. A new field is listed with
-//! `#[serde(skip)]`, and gets a tag that its record has never used.
+//! No field or variant of a body may be added, removed or moved. A new field is listed in the body
+//! with `#[serde(skip)]`, and is written to the trailer under a number that its record has never
+//! used.
+//!
+//! Choose an *even* number, which older releases skip, and drop if they write the record again. An
+//! odd number makes them refuse the whole record. [`pavane_protocol::stored`] calls these numbers
+//! tags.
 
 use std::sync::Arc;
 

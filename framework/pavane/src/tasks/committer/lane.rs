@@ -191,7 +191,7 @@ impl<'c> Lane<'c> {
             return;
         }
         let error = Error::from(error);
-        self.supervisor.note_failure(&error);
+        self.supervisor.note_failure_or_stop(&error);
         for request in requests {
             let unapplied = Unapplied {
                 input: request.input,
@@ -299,7 +299,7 @@ async fn was_committed(committer: &Committer, supervisor: &Supervisor, row: &Out
         };
         match answer {
             Ok(was_committed) => return was_committed,
-            Err(error) => supervisor.note_failure(&error.into()),
+            Err(error) => supervisor.note_failure_or_stop(&error.into()),
         }
         sleep(LONGEST_PAUSE).await;
     }

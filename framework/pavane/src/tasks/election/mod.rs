@@ -70,7 +70,7 @@ impl Election {
             }
             match self.heartbeat.send(Intent::Renew).await {
                 Ok(()) => supervisor.note_progress(),
-                Err(error) => supervisor.note_failure(&error.into()),
+                Err(error) => supervisor.note_failure_or_stop(&error.into()),
             }
         }
     }

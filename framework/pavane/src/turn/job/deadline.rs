@@ -36,7 +36,7 @@ impl Prospect {
         let (Some(saga), Some(index)) = (&work.origin.saga, role.index()) else {
             return Self::Unhurried;
         };
-        if phase != Phase::Forward || !work.step.may_reject(role) {
+        if phase != Phase::Forward || !work.step.may_reject_now(role) {
             return Self::Unhurried;
         }
         let step_deadline = saga

@@ -164,7 +164,7 @@ impl<'t> JobRunner<'t> {
             }
         };
         if let Some(error) = lost_only_attempt(handler, &runnable.work) {
-            failure::give_up(turn, key, runnable.work, &runnable.assignment, error);
+            failure::end_only_attempt(turn, key, runnable.work, &runnable.assignment, error);
             return None;
         }
 

@@ -35,7 +35,7 @@ pub(super) fn record(
 
     let fresh_start = turn.replies.take_fresh_start(key);
     let mut answer = match outcome {
-        Ok(Answer::Rejected(_)) if !work.step.may_reject(&assignment.role) => {
+        Ok(Answer::Rejected(_)) if !work.step.may_reject_now(&assignment.role) => {
             return failure::record(
                 turn,
                 key,

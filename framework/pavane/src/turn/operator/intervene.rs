@@ -185,7 +185,7 @@ fn step_result(
     role: &Role,
     step: &StepDefinition,
 ) -> Result<(ForwardResult, Option<Payload>), String> {
-    let may_reject = work.step.may_reject(role);
+    let may_reject = work.step.may_reject_now(role);
     let failed_by_command = (ForwardResult::Rejected(cause_of(command)), None);
     match &command.action {
         Action::Resolve(_, Resolution::Succeeded(body)) => Ok((

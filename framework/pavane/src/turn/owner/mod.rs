@@ -85,13 +85,15 @@ fn receive_signal(
     }
 }
 
+/// Asks for an abort, for `Service::cancel` or for an operator. A deadline, and a participant's
+/// request, reach the state machine without this.
 pub(super) fn cancel(turn: &mut TurnState<'_>, cancel: CancelSaga) -> StoreResult<Cancellation> {
     let key = cancel.key();
     let Some(mut record) = read(turn, &key)? else {
         return Ok(cancel_unknown(turn, &key, cancel));
     };
     if record.request.is_none() {
-        // An earlier cancel made the record. It is now kept for a whole horizon again.
+        // An earlier cancel made the record. It is now kept for all of `Config::horizon` again.
         record.settled_at = Some(turn.now());
         save(turn, &key, &record);
         return Ok(Cancellation::Unknown);

@@ -105,7 +105,7 @@ fn wait_for_handler(turn: &mut TurnState<'_>, key: &WorkKey, work: Work) {
 /// Ends the forward phase with the result that `finish` brought. It gives `false` if that is a
 /// rejection, and the step may not reject.
 fn use_result(turn: &mut TurnState<'_>, work: &mut Work, assignment: &Assignment<'_>) -> bool {
-    let may_reject = work.step.may_reject(&assignment.role);
+    let may_reject = work.step.may_reject_now(&assignment.role);
     let usable = work
         .result
         .take_if(|result| result.kind == ResultKind::Success || may_reject);

@@ -28,7 +28,8 @@ struct FailedAttempt<'a> {
     is_forward: bool,
     /// It ran outside the turn, and so may have had an effect.
     was_outside: bool,
-    /// The step lies past the pivot.
+    /// The step lies past the pivot. If it does not, it still may not be able to reject: see
+    /// `Participant::may_reject_now`.
     must_succeed: bool,
     /// It was the call of a timer that has been changed or cancelled since.
     has_lost_its_timer: bool,
@@ -38,8 +39,8 @@ struct FailedAttempt<'a> {
 enum Consequence {
     /// The work goes on to whatever it now calls for.
     MoveOn,
-    /// The step was allowed only this attempt.
-    GiveUp,
+    /// The step is `at_most_once`, and this was its attempt.
+    NoSecondAttempt,
     Park,
     /// The handler has asked for this pause, which uses no attempt.
     RetryAfter(Duration),
@@ -51,7 +52,7 @@ fn decide(attempt: FailedAttempt<'_>) -> Consequence {
         return Consequence::MoveOn;
     }
     if attempt.policy.at_most_once && attempt.was_outside && attempt.is_forward {
-        return Consequence::GiveUp;
+        return Consequence::NoSecondAttempt;
     }
     if attempt.severity == Severity::Fatal || (attempt.was_outside && attempt.has_lost_its_timer) {
         return Consequence::Park;
@@ -97,7 +98,7 @@ pub(in crate::turn) fn record(
     let attempts = work.failed_attempts();
     let policy = match assignment {
         Some(assignment) => assignment.handler.spec.policy_for(&failure),
-        None => &Policy::PUT_OFF,
+        None => &Policy::AWAITING_NEWER_BUILD,
     };
     let consequence = decide(FailedAttempt {
         severity: failure.severity,
@@ -115,9 +116,9 @@ pub(in crate::turn) fn record(
     let (pause, attempt_to_announce) = match consequence {
         Consequence::MoveOn => return work::save_and_revisit(turn, key, work),
         Consequence::Park => return park(turn, key, &mut work, phase, step, failure.message),
-        Consequence::GiveUp => {
+        Consequence::NoSecondAttempt => {
             let assignment = assignment.expect("only a handler's own policy is `at_most_once`");
-            return give_up(turn, key, work, &assignment, failure.message);
+            return end_only_attempt(turn, key, work, &assignment, failure.message);
         }
         Consequence::RetryAfter(pause) => {
             let pause = with_jitter(pause, turn.random.jitter());
@@ -167,14 +168,14 @@ fn count_attempt(turn: &TurnState<'_>, work: &mut Work, phase: Phase, failure: &
 
 /// Ends an `at_most_once` step whose attempt may have had its effect. It rejects, and is then
 /// compensated. Past the pivot it cannot, so it is parked.
-pub(in crate::turn) fn give_up(
+pub(in crate::turn) fn end_only_attempt(
     turn: &mut TurnState<'_>,
     key: &WorkKey,
     mut work: Work,
     assignment: &Assignment<'_>,
     error: String,
 ) {
-    if work.step.may_reject(&assignment.role) || turn.service.has_flaw(Flaw::RejectsPastPivot) {
+    if work.step.may_reject_now(&assignment.role) || turn.service.has_flaw(Flaw::RejectsPastPivot) {
         let step = assignment.handler.step.clone();
         let rejected = ForwardResult::Rejected(Cause::Failed { step, error });
         advance::end_forward(turn, &mut work, assignment, rejected, None);
@@ -338,7 +339,7 @@ mod tests {
             was_outside: true,
             ..FIRST
         };
-        assert_eq!(decide(made), Consequence::GiveUp);
+        assert_eq!(decide(made), Consequence::NoSecondAttempt);
         assert_eq!(
             decide(FailedAttempt {
                 was_outside: false,
