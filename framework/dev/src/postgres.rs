@@ -9,7 +9,8 @@ use tempfile::TempDir;
 use crate::os::{self, Stop};
 use crate::{Process, Proxy, free_port, install};
 
-/// A PostgreSQL server with its data in a temporary folder. Dropping it stops it, and deletes the data.
+/// A PostgreSQL server with its data in a temporary folder. Dropping it stops it, and deletes the
+/// data.
 #[derive(Debug)]
 pub struct Postgres {
     process: Option<Process>,
@@ -36,7 +37,8 @@ impl Postgres {
         Ok(server)
     }
 
-    /// Like [`Self::start`], but with a URL that stays the same when it [fails over](Self::fail_over).
+    /// Like [`Self::start`], but with a URL that stays the same when it [fails
+    /// over](Self::fail_over).
     pub fn start_with_movable_address() -> Result<Self> {
         let mut server = Self::start()?;
         server.front = Some(Proxy::start(server.port)?);
@@ -80,7 +82,8 @@ impl Postgres {
         Ok(())
     }
 
-    /// Crashes this server, and puts a promoted standby in its place. A movable address moves there at once.
+    /// Crashes this server, and puts a promoted standby in its place. A movable address moves there
+    /// at once.
     pub fn fail_over(&mut self, mut promoted: Self) {
         promoted.front = self.front.take();
         self.crash();

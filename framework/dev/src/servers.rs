@@ -33,7 +33,8 @@ impl Servers {
         create_folder(&folder)?;
         let url_file = folder.join("url");
 
-        // Processes start one at a time, so one that finds the servers running also finds their URL.
+        // Processes start one at a time, so one that finds the servers running also finds their
+        // URL.
         let _starting_lock = lock_file(&folder.join("starting.lock"))?;
         let running_lock = File::create(folder.join("running.lock"))?;
         if running_lock.try_lock().is_err() {
@@ -87,7 +88,8 @@ fn choose_nats_port(last_port: Option<u16>) -> Result<u16> {
     }
 }
 
-/// Waits for up to three seconds. If the last session was killed, its server takes a moment to stop.
+/// Waits for up to three seconds. If the last session was killed, its server takes a moment to
+/// stop.
 fn wait_until_free(port: u16) {
     for _ in 0..100 {
         if is_free(port) {

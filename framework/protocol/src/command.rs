@@ -1,4 +1,5 @@
-//! The commands that operators send to services: retry, discard, resolve, abort, rebuild and replay.
+//! The commands that operators send to services: retry, discard, resolve, abort, rebuild and
+//! replay.
 
 use serde::de::value::{self, StrDeserializer};
 use serde::{Deserialize, Serialize};
@@ -60,7 +61,8 @@ pub enum Precondition {
     Run(RunId),
 }
 
-/// Names one parking of a job, for [`Target::Job`]. If the job is parked again, it gets another name.
+/// Names one parking of a job, for [`Target::Job`]. If the job is parked again, it gets another
+/// name.
 pub fn parked_job(job: &str, phase: Phase, parking: EventId) -> String {
     format!("{job}.{phase}.{parking}")
 }
@@ -90,8 +92,8 @@ impl ParkedJob {
 pub enum Action {
     /// Try failed work again now, with a fresh count of attempts.
     Retry(Target),
-    /// Drop failed work. Dropping a step's forward phase makes the step fail, which aborts its saga.
-    /// That is refused for a step past the pivot, and for a pivot that has begun.
+    /// Drop failed work. Dropping a step's forward phase makes the step fail, which aborts its
+    /// saga. That is refused for a step past the pivot, and for a pivot that has begun.
     Discard(Target),
     /// Record an outcome that a person brought about.
     Resolve(Target, Resolution),
@@ -104,7 +106,8 @@ pub enum Action {
     },
     /// Fill a view again beside the old one, then swap it in.
     Rebuild(Name),
-    /// Offer part of the stream to a handler or view again. It skips the events that it has handled.
+    /// Offer part of the stream to a handler or view again. It skips the events that it has
+    /// handled.
     Replay {
         /// The handler or view.
         handler: Name,

@@ -27,7 +27,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, DurationError> {
     humantime::parse_duration(&text.trim().to_lowercase()).map_err(|_| DurationError::Malformed)
 }
 
-/// Reads a deadline, a timeout or a pause as [`parse_duration`] does, and refuses one below a millisecond.
+/// Reads a deadline, a timeout or a pause as [`parse_duration`] does, and refuses one below a
+/// millisecond.
 pub fn parse_time_limit(text: &str) -> Result<Duration, DurationError> {
     let limit = parse_duration(text)?;
     if limit < Duration::from_millis(1) {

@@ -13,7 +13,8 @@ use crate::Json;
 /// The deepest nesting that `serde_json` itself accepts.
 const MAX_DEPTH: usize = 127;
 
-/// A JSON value whose strings and numbers stay as they were written. It is serialised with sorted keys.
+/// A JSON value whose strings and numbers stay as they were written. It is serialised with sorted
+/// keys.
 #[derive(Clone, Debug, Serialize)]
 #[serde(untagged)]
 pub enum JsonTree {

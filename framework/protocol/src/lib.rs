@@ -1,9 +1,9 @@
 //! Pavane's wire format and saga state machines.
 //!
-//! A saga is a [`Plan`] of steps that run in different services. The service of the first step keeps
-//! an [`Owner`], which makes the saga's one verdict. Each step keeps a [`Participant`], which decides
-//! when it runs, completes and compensates. They coordinate by [`Signal`]s, each of which travels as
-//! an event in an [`Envelope`].
+//! A saga is a [`Plan`] of steps that run in different services. The service of the first step
+//! keeps an [`Owner`], which makes the saga's one verdict. Each step keeps a [`Participant`], which
+//! decides when it runs, completes and compensates. They coordinate by [`Signal`]s, each of which
+//! travels as an event in an [`Envelope`].
 //!
 //! Nothing here does I/O or reads a clock. The state machines are told the time, and return what
 //! their caller has to do:

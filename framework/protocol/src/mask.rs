@@ -16,7 +16,8 @@ const OPERATOR_COMMAND_MARKS: &str = "!succeeded,!rejected";
 impl Payload {
     /// Replaces each secret value with [`MASK`], and returns whether there was any.
     ///
-    /// This covers the events that the body quotes, as an abort quotes the rejection that caused it.
+    /// This covers the events that the body quotes, as an abort quotes the rejection that caused
+    /// it.
     pub fn mask(&mut self) -> bool {
         !self.take_secrets().is_empty()
     }

@@ -35,7 +35,8 @@ pub enum Signal {
         /// Of this step and those upstream, the ones that have work to do after a commit.
         completing: StepSet,
     },
-    /// A step will never succeed. If it has a rejection event of its own, this travels as that event.
+    /// A step will never succeed. If it has a rejection event of its own, this travels as that
+    /// event.
     Rejected {
         /// The step.
         step: StepIndex,

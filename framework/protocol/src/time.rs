@@ -12,7 +12,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 pub struct Timestamp(i64);
 
 impl Timestamp {
-    /// The start of the year 9999. Sums stop here, so that every timestamp can be written as a date.
+    /// The start of the year 9999. Sums stop here, so that every timestamp can be written as a
+    /// date.
     pub const MAX: Self = Self(253_370_764_800_000_000);
 
     /// The time this many microseconds after the Unix epoch.

@@ -27,8 +27,9 @@ pub enum Topic<'a> {
         /// See [`Signal::name`](crate::Signal::name).
         signal: &'a str,
     },
-    /// `<source>.pavane.verdict.<kind>` is a reminder: a [`Signal::Verdict`](crate::Signal::Verdict)
-    /// that is published again, for steps and guests only.
+    /// `<source>.pavane.verdict.<kind>` is a reminder: a
+    /// [`Signal::Verdict`](crate::Signal::Verdict) that is published again, for steps and guests
+    /// only.
     Verdict(&'a str),
     /// `<source>.pavane.order.<service>` carries an [`OperatorCommand`](crate::OperatorCommand) to
     /// that service.

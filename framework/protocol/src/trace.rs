@@ -24,7 +24,8 @@ pub struct Trace {
 impl Trace {
     /// Reads the trace from all of a message's headers, whose names may be in any case.
     ///
-    /// If there is no valid `traceparent`, the `ce-traceparent` of the CloudEvents tracing extension is used.
+    /// If there is no valid `traceparent`, the `ce-traceparent` of the CloudEvents tracing
+    /// extension is used.
     pub fn from_headers<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         let mut headers = TraceHeaders::default();
         for (name, value) in pairs {

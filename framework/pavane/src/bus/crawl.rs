@@ -1,4 +1,5 @@
-//! Fetches messages from a stream's leader one by one, to get past one that no consumer can deliver.
+//! Fetches messages from a stream's leader one by one, to get past one that no consumer can
+//! deliver.
 //!
 //! NATS stores any header block, such as one with a space in a name, and subjects that are not
 //! UTF-8. The client takes such a malformed message for a broken connection, and reconnects without

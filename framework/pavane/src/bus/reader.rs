@@ -1,8 +1,8 @@
 //! Reads a stream in order, up to the end that the stream's leader names.
 //!
-//! NATS serves a reader from any node that has a copy of the stream. A node that is catching up says
-//! that nothing is pending when it reaches the end of its own copy. So the reader asks the leader
-//! where to start and where the end is, and moves to another copy if its own stays behind.
+//! NATS serves a reader from any node that has a copy of the stream. A node that is catching up
+//! says that nothing is pending when it reaches the end of its own copy. So the reader asks the
+//! leader where to start and where the end is, and moves to another copy if its own stays behind.
 
 use std::time::Duration;
 
@@ -18,7 +18,8 @@ use crate::model::error::Error;
 
 /// How long a copy may lack what the leader has, before the reader looks for another copy.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
-/// NATS picks a copy at random. This many poor picks in a row mean that no copy can serve the reader.
+/// NATS picks a copy at random. This many poor picks in a row mean that no copy can serve the
+/// reader.
 const MAX_MOVES: u32 = 10;
 
 /// The sequence of the first matching message after `after` that the stream's leader holds. With no
@@ -50,7 +51,8 @@ pub(crate) struct Reader<B> {
     is_drained: bool,
     /// Every matching message up to this sequence has been given.
     passed: u64,
-    /// The leader's last sequence when it was last asked: at the start, and after each quiet second.
+    /// The leader's last sequence when it was last asked: at the start, and after each quiet
+    /// second.
     end: u64,
     /// When the copy was found to lack messages that the leader has.
     behind_since: Option<Instant>,
@@ -92,8 +94,8 @@ impl<B: Bus + 'static> Reader<B> {
         Ok(Box::new(reader))
     }
 
-    /// If the copy is drained, finds out whether the leader has more, and leaves a copy that has been
-    /// behind for too long.
+    /// If the copy is drained, finds out whether the leader has more, and leaves a copy that has
+    /// been behind for too long.
     async fn compare_with_leader(&mut self) -> BusResult<()> {
         if self.is_drained && self.passed < self.end {
             let next = first_match(&self.bus, &self.stream, self.passed, &self.filters).await?;
@@ -145,8 +147,8 @@ impl<B: Bus + 'static> Reader<B> {
         Ok(())
     }
 
-    /// If a malformed message is why the copy failed, returns that message with those around it, and
-    /// reads on after them. Otherwise the failure stands.
+    /// If a malformed message is why the copy failed, returns that message with those around it,
+    /// and reads on after them. Otherwise the failure stands.
     async fn recover_from(&mut self, failure: Error) -> BusResult<Vec<StoredMessage>> {
         if !self.bus.is_connected() {
             return Err(failure);

@@ -17,8 +17,8 @@ pub(crate) struct StoredMessage {
     pub deliveries: u64,
     /// The subject by which it is acknowledged, if a consumer delivered it.
     pub receipt: Option<Subject>,
-    /// The client cannot parse its headers or its subject, so a consumer that delivers it breaks the
-    /// connection.
+    /// The client cannot parse its headers or its subject, so a consumer that delivers it breaks
+    /// the connection.
     pub(super) is_malformed: bool,
     content: Arc<Content>,
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 /// The filter that matches every subject.
 pub(super) const EVERY_SUBJECT: &str = ">";
 
-/// Whether a filter matches a subject. In a filter, the word `*` stands for any one word, and a last
-/// word `>` for one word or more.
+/// Whether a filter matches a subject. In a filter, the word `*` stands for any one word, and a
+/// last word `>` for one word or more.
 ///
 /// It compares bytes and does not split into words, because the simulator calls it for each message
 /// and each filter.

@@ -32,8 +32,8 @@ pub(crate) trait Bus: Send + Sync {
     /// Creates the event stream or the journal if it is missing, and checks that its settings suit.
     async fn prepare(&self, stream: &Stream) -> BusResult<()>;
 
-    /// Publishes the messages in order, waits until all are stored, and returns the highest of their
-    /// sequences. After an error, any of them may be stored.
+    /// Publishes the messages in order, waits until all are stored, and returns the highest of
+    /// their sequences. After an error, any of them may be stored.
     async fn publish(&self, messages: Vec<Message>) -> Result<u64, SendError>;
 
     /// Adds a message to the journal if the journal's last sequence is `after`, and returns the
@@ -46,8 +46,8 @@ pub(crate) trait Bus: Send + Sync {
     /// Fails while the stream has no leader.
     async fn state(&self, stream: &Stream) -> BusResult<StreamState>;
 
-    /// A sequence below which the event stream has no hole, given that it has the holes that `state`
-    /// counts. It is 1 if the first hole cannot be found.
+    /// A sequence below which the event stream has no hole, given that it has the holes that
+    /// `state` counts. It is 1 if the first hole cannot be found.
     async fn first_hole(&self, state: &StreamState) -> BusResult<u64>;
 
     /// The message that the stream's leader holds at a sequence.
@@ -116,8 +116,8 @@ pub(crate) trait Bus: Send + Sync {
 /// - After an error the feed is of no more use. Open another.
 #[async_trait]
 pub(crate) trait Feed: Send {
-    /// The messages that have come. It returns none after a quiet second. Without `ask_for_more`, it
-    /// only collects what is on the way already, and returns at once if nothing is.
+    /// The messages that have come. It returns none after a quiet second. Without `ask_for_more`,
+    /// it only collects what is on the way already, and returns at once if nothing is.
     async fn next(&mut self, ask_for_more: bool) -> BusResult<Vec<StoredMessage>>;
 
     /// Whether it knows of no more messages. For a feed from [`Bus::read`], this means that it has

@@ -11,8 +11,8 @@ pub(super) fn invalid_setting(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidSetting, message)
 }
 
-/// An empty setting is refused, because falling back to the default could start a service on another
-/// store, or without its token.
+/// An empty setting is refused, because falling back to the default could start a service on
+/// another store, or without its token.
 pub(crate) fn empty_setting(name: &str) -> Error {
     invalid_setting(format!(
         "{name} is set but empty: give it a value, or unset it"

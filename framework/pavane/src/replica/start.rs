@@ -26,7 +26,8 @@ use crate::tasks::peer_listener::PeerListener;
 
 /// How long a start waits for a NATS server or a database that is not up yet.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
-/// Replicas that start together wait for each other for less than this, which is not worth a warning.
+/// Replicas that start together wait for each other for less than this, which is not worth a
+/// warning.
 const USUAL_WAIT: Duration = Duration::from_secs(4);
 
 /// Tries again while a server is not up yet.
@@ -80,7 +81,8 @@ impl Replica {
             retry_while_starting(name, || set_up::run(store, sql)).await?;
         }
 
-        // Join the other replicas. One of them, or this one, then compares the store with its journal.
+        // Join the other replicas. One of them, or this one, then compares the store with its
+        // journal.
         let peer_messages = self.bus.listen().await?;
         self.lifecycle
             .spawn(self.peer_listener().run(peer_messages));

@@ -53,7 +53,8 @@ impl CachedSession {
         self.0 = None;
     }
 
-    /// Waits for something other than the store, and gives the connection back if that takes a while.
+    /// Waits for something other than the store, and gives the connection back if that takes a
+    /// while.
     pub async fn idle<T>(&mut self, wait: impl Future<Output = T>) -> T {
         let mut wait = pin!(wait);
         if self.0.is_some()

@@ -93,7 +93,8 @@ pub(crate) struct Changes {
     /// Records that the transaction has loaded or reserved.
     pub updates: Vec<Record>,
     pub deletes: Vec<Key>,
-    /// Keys that were read as absent and stay absent. It is a conflict if one of them exists by now.
+    /// Keys that were read as absent and stay absent. It is a conflict if one of them exists by
+    /// now.
     pub absent: Vec<Key>,
     /// New rows for the outbox.
     pub rows: Vec<OutboxRow>,

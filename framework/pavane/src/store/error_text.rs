@@ -6,8 +6,8 @@ use sqlx::error::DatabaseError;
 
 /// An error's message, followed by those of its causes that it does not already quote.
 ///
-/// sqlx ends PostgreSQL's messages with "at line N". That is a line of PostgreSQL's own source code,
-/// which readers take for a line of their SQL, so it is left out.
+/// sqlx ends PostgreSQL's messages with "at line N". That is a line of PostgreSQL's own source
+/// code, which readers take for a line of their SQL, so it is left out.
 pub(crate) fn with_causes(error: &(dyn Error + 'static)) -> String {
     let answer = database_error(error);
     let message_of = |error: &dyn Error| without_source_line(error.to_string(), answer);

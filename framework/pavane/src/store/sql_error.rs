@@ -18,7 +18,8 @@ pub(crate) enum SqlErrorClass {
     /// Another transaction got in the way.
     Conflict,
     /// A statement ran out of time, or SQLite was busy. Pavane's own statements are quick, so for
-    /// them this means that another transaction got in the way. A user's statement may just be slow.
+    /// them this means that another transaction got in the way. A user's statement may just be
+    /// slow.
     Busy,
     /// The connection is of no more use: it has broken, or leads to a server that is going down or
     /// is read-only.

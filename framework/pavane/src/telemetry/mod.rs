@@ -1,6 +1,7 @@
 //! Logs, traces and metrics for a whole process, set up in one call.
 //!
-//! A program with its own `tracing` subscriber and OpenTelemetry providers needs none of this: Pavane uses the global ones.
+//! A program with its own `tracing` subscriber and OpenTelemetry providers needs none of this:
+//! Pavane uses the global ones.
 
 mod otlp;
 mod settings;
@@ -47,16 +48,18 @@ impl Prometheus {
 }
 
 impl Telemetry {
-    /// Logs to standard error as `RUST_LOG` says, and exports over OTLP/HTTP as the `OTEL_*` variables say.
+    /// Logs to standard error as `RUST_LOG` says, and exports over OTLP/HTTP as the `OTEL_*`
+    /// variables say.
     ///
-    /// Call it before any service starts. `name` is the default for `OTEL_SERVICE_NAME`. It fails, and names the
-    /// variable, if one asks for gRPC, for a compression other than gzip, or for propagators other than the W3C's.
+    /// Call it before any service starts. `name` is the default for `OTEL_SERVICE_NAME`. It fails,
+    /// and names the variable, if one asks for gRPC, for a compression other than gzip, or for
+    /// propagators other than the W3C's.
     pub fn init(name: &str) -> Result<Self, Error> {
         Self::with_collector(name, None)
     }
 
-    /// Does the same as [`Self::init`]. If the variables name no collector, traces go to this one, such as
-    /// `http://127.0.0.1:4318`.
+    /// Does the same as [`Self::init`]. If the variables name no collector, traces go to this one,
+    /// such as `http://127.0.0.1:4318`.
     pub fn with_collector(name: &str, collector: Option<&str>) -> Result<Self, Error> {
         crate::install_tls_provider();
         if settings::is_sdk_enabled() {
@@ -99,7 +102,8 @@ fn tracer_provider(
     if settings::is_sdk_enabled()
         && let Some(exporter) = otlp::span_exporter(collector)?
     {
-        // Spans wait in a bounded queue for a thread of their own, so a dead collector holds nothing up.
+        // Spans wait in a bounded queue for a thread of their own, so a dead collector holds
+        // nothing up.
         builder = builder.with_batch_exporter(exporter);
     }
     Ok(builder.build())

@@ -1,4 +1,5 @@
-//! The OTLP exporters, as the standard `OTEL_*` variables describe them. A value that cannot be honoured is refused.
+//! The OTLP exporters, as the standard `OTEL_*` variables describe them. A value that cannot be
+//! honoured is refused.
 
 use std::time::Duration;
 
@@ -25,7 +26,8 @@ struct Setting {
     value: String,
 }
 
-/// The exporter of traces, if they are wanted. They go to `collector` unless the variables name an endpoint.
+/// The exporter of traces, if they are wanted. They go to `collector` unless the variables name an
+/// endpoint.
 pub(super) fn span_exporter(collector: Option<&str>) -> Result<Option<SpanExporter>, Error> {
     let signal = Signal::Traces;
     if !signal.is_wanted() {
@@ -81,7 +83,8 @@ impl Signal {
         }
     }
 
-    /// The variable for an option such as `TIMEOUT`. The signal's own variable comes before the one for all signals.
+    /// The variable for an option such as `TIMEOUT`. The signal's own variable comes before the one
+    /// for all signals.
     fn setting(self, option: &str) -> Option<Setting> {
         let own = format!("OTEL_EXPORTER_OTLP_{}_{option}", self.word());
         let common = format!("OTEL_EXPORTER_OTLP_{option}");
@@ -176,8 +179,8 @@ impl Setting {
         Some(Self { name, value })
     }
 
-    /// Reads the file that the value names. The error does not quote the value, which may be a key that was given in
-    /// place of its path.
+    /// Reads the file that the value names. The error does not quote the value, which may be a key
+    /// that was given in place of its path.
     fn read_file(&self) -> Result<Vec<u8>, Error> {
         std::fs::read(&self.value).map_err(|error| {
             let problem = format!("{} names a file that cannot be read: {error}", self.name);

@@ -1,4 +1,5 @@
-//! The standard `OTEL_*` variables that concern the whole process. Those of the exporters are in [`super::otlp`].
+//! The standard `OTEL_*` variables that concern the whole process. Those of the exporters are in
+//! [`super::otlp`].
 
 use std::collections::BTreeSet;
 
@@ -20,7 +21,8 @@ pub(super) fn variable(name: &str) -> Option<String> {
     if value.is_empty() { None } else { Some(value) }
 }
 
-/// Whether spans are recorded, and anything is exported over OTLP. Logs and Prometheus work either way.
+/// Whether spans are recorded, and anything is exported over OTLP. Logs and Prometheus work either
+/// way.
 pub(super) fn is_sdk_enabled() -> bool {
     variable("OTEL_SDK_DISABLED").as_deref() != Some("true")
 }
@@ -54,7 +56,8 @@ pub(super) fn warn_of_unknown_exporters() {
     }
 }
 
-/// Describes the process to a collector. The variables come first, and this fills in what they leave out.
+/// Describes the process to a collector. The variables come first, and this fills in what they
+/// leave out.
 pub(super) fn resource(default_name: &str) -> Resource {
     let attributes = variable("OTEL_RESOURCE_ATTRIBUTES").unwrap_or_default();
     let mut builder = Resource::builder();

@@ -11,7 +11,8 @@ use tokio::time::{Instant, sleep};
 /// Virtual time starts on 2030-01-01.
 const VIRTUAL_START_MICROS: i64 = 1_893_456_000_000_000;
 
-/// A fault that can happen to any single request or delivery. Each seed gives each of them a probability.
+/// A fault that can happen to any single request or delivery. Each seed gives each of them a
+/// probability.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum RandomFault {
     Crash,
@@ -72,7 +73,8 @@ impl Environment {
     fn starting_at(seed: u64, start_time: Timestamp) -> Arc<Self> {
         let mut random = fastrand::Rng::with_seed(seed);
 
-        // Each seed leaves some faults out, because a frequent fault can hide the bugs that a rare one would show.
+        // Each seed leaves some faults out, because a frequent fault can hide the bugs that a rare
+        // one would show.
         let mut probabilities = [0.0; RandomFault::ALL.len()];
         for fault in RandomFault::ALL {
             let is_left_out = random.u8(..4) == 0;
@@ -129,8 +131,8 @@ impl Environment {
         happens
     }
 
-    /// While faults are enabled, a statement may take time to reach its database and come back. Now and then it takes
-    /// long.
+    /// While faults are enabled, a statement may take time to reach its database and come back. Now
+    /// and then it takes long.
     pub async fn round_trip(&self) {
         if self.faults_enabled() && self.one_in(4) {
             let max_millis = if self.one_in(4) { 100 } else { 3 };

@@ -1,6 +1,8 @@
-//! A store that passes each request on to another store, and lets [`StoreHooks`] interfere on the way.
+//! A store that passes each request on to another store, and lets [`StoreHooks`] interfere on the
+//! way.
 //!
-//! The simulator uses it to put faults between a replica and a real database, and to plant [flaws](super::flaws).
+//! The simulator uses it to put faults between a replica and a real database, and to plant
+//! [flaws](super::flaws).
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -21,7 +23,8 @@ pub(super) trait StoreHooks: Send + Sync + 'static {
     /// Is kept until a request has been answered, or a transaction has ended.
     type Permit: Send;
 
-    /// Runs before each connection, read and transaction. If it fails, the store never sees the request.
+    /// Runs before each connection, read and transaction. If it fails, the store never sees the
+    /// request.
     async fn before_request(&self) -> StoreResult<Self::Permit>;
 
     /// Chooses which of the absent keys that a transaction wants to lock are locked.
@@ -38,7 +41,8 @@ pub(super) trait StoreHooks: Send + Sync + 'static {
     /// Sees, and may change, the lowest and highest id of the outbox rows that have no sent mark.
     fn after_unsent_range(&self, _range: &mut Option<RangeInclusive<Version>>) {}
 
-    /// Sees, and may change, the lowest and highest id of the outbox rows that a repair would publish again.
+    /// Sees, and may change, the lowest and highest id of the outbox rows that a repair would
+    /// publish again.
     fn after_sent_range(&self, _range: &mut Option<RangeInclusive<Version>>) {}
 
     /// Sees, and may change, what a transaction is about to write.

@@ -1,4 +1,5 @@
-//! Stands between the runtime and each handler, to make the handler fail, repeat or wait, and to record what it did.
+//! Stands between the runtime and each handler, to make the handler fail, repeat or wait, and to
+//! record what it did.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -30,7 +31,8 @@ pub enum Fault {
 pub(super) struct StepCalls {
     /// How often the forward method was started as an outside call.
     pub outside_calls: u32,
-    /// How often the forward method rejected or skipped, and so said for certain that it had done nothing.
+    /// How often the forward method rejected or skipped, and so said for certain that it had done
+    /// nothing.
     pub refusals: u32,
     /// How often the forward method succeeded. Only one of these attempts was committed.
     pub successes: u32,
@@ -42,7 +44,8 @@ pub(super) struct StepCalls {
     pub completed: bool,
 }
 
-/// The faults that the test has asked for, and the calls that have been made. All replicas share it.
+/// The faults that the test has asked for, and the calls that have been made. All replicas share
+/// it.
 #[derive(Default)]
 pub(super) struct HandlerLog {
     faults: Mutex<Vec<InjectedFault>>,
@@ -92,7 +95,8 @@ impl HandlerLog {
         Some(injected.fault)
     }
 
-    /// Makes a method start later. One that runs in a turn is put off, since sleeping would hold up the whole service.
+    /// Makes a method start later. One that runs in a turn is put off, since sleeping would hold up
+    /// the whole service.
     async fn delay(&self, call: &Call, mode: Mode, delay: Duration) -> Result<(), Failure> {
         if mode == Mode::Outside {
             tokio::time::sleep(delay).await;

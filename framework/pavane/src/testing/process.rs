@@ -1,4 +1,5 @@
-//! The simulated process of one replica: the points at which it can crash or freeze, and its network connections.
+//! The simulated process of one replica: the points at which it can crash or freeze, and its
+//! network connections.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,7 +32,8 @@ pub(super) struct Outage {
     pub until: Instant,
 }
 
-/// A replica's process, from its start to its death. A replica that is started again gets a new one.
+/// A replica's process, from its start to its death. A replica that is started again gets a new
+/// one.
 pub(super) struct Process {
     pub environment: Arc<Environment>,
     /// Cancelling this is a crash: every task of the replica ends at once.
@@ -68,8 +70,8 @@ impl Process {
         self.can_reach(server).await
     }
 
-    /// Whether the server can be reached. On a silent connection this waits until the request is delivered late, the
-    /// connection breaks, or the replica gives up on it.
+    /// Whether the server can be reached. On a silent connection this waits until the request is
+    /// delivered late, the connection breaks, or the replica gives up on it.
     pub async fn can_reach(&self, server: Server) -> bool {
         let Some(outage) = self.outage(server) else {
             return true;
@@ -86,8 +88,8 @@ impl Process {
         !self.killed.is_cancelled() && self.environment.one_in(2)
     }
 
-    /// May crash, freeze or delay the process. There is one before and after each commit, publish, delivery and
-    /// acknowledgement. For a dead process it never returns.
+    /// May crash, freeze or delay the process. There is one before and after each commit, publish,
+    /// delivery and acknowledgement. For a dead process it never returns.
     pub async fn fault_point(&self) {
         let environment = &self.environment;
         if environment.should_inject(RandomFault::Crash) {

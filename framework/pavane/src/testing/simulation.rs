@@ -1,4 +1,5 @@
-//! Runs a scenario through the faults of one seed, lets the services recover, and checks the promises.
+//! Runs a scenario through the faults of one seed, lets the services recover, and checks the
+//! promises.
 
 use std::ops::Range;
 use std::panic::AssertUnwindSafe;
@@ -21,13 +22,16 @@ use crate::{Config, record};
 const MAX_VIOLATIONS: usize = 20;
 const MAX_REPLICAS: u64 = 3;
 
-/// Runs a scenario through faults that a seed chooses, and checks that Pavane's promises and your own invariants held.
+/// Runs a scenario through faults that a seed chooses, and checks that Pavane's promises and your
+/// own invariants held.
 ///
-/// A scenario starts its services, does its work inside [`Harness::storm`], and then states its invariants with
-/// [`Harness::require`]. Each service runs as one to three replicas. The same seed gives the same run, provided that
-/// your handlers take time and ids from [`Call`](crate::Call). For SQL handlers, see [`Self::with_databases`].
+/// A scenario starts its services, does its work inside [`Harness::storm`], and then states its
+/// invariants with [`Harness::require`]. Each service runs as one to three replicas. The same seed
+/// gives the same run, provided that your handlers take time and ids from [`Call`](crate::Call).
+/// For SQL handlers, see [`Self::with_databases`].
 ///
-/// A simulation makes a runtime of its own, so call it from a plain `#[test]`, and not from a `#[tokio::test]`.
+/// A simulation makes a runtime of its own, so call it from a plain `#[test]`, and not from a
+/// `#[tokio::test]`.
 ///
 /// ```
 #[doc = include_str!("harness/example_setup.txt")]
@@ -64,14 +68,15 @@ pub struct Report {
     pub settled: usize,
     /// How many faults were injected.
     pub faults: u64,
-    /// How often a service refused to go on, because it had committed to a store that had gone back unnoticed. The
-    /// simulator then has the store rebuilt, as an operator would.
+    /// How often a service refused to go on, because it had committed to a store that had gone back
+    /// unnoticed. The simulator then has the store rebuilt, as an operator would.
     pub forks: u64,
     /// The kinds of fault that the seed drew, besides crashes, delays and lost answers.
     pub hazards: Vec<String>,
     /// The first promises and invariants that were broken.
     pub violations: Vec<String>,
-    /// A hash of every event, with its id and time. Two runs with the same digest published the same events.
+    /// A hash of every event, with its id and time. Two runs with the same digest published the
+    /// same events.
     pub digest: String,
     /// The timelines of the sagas that the violations name.
     #[serde(skip)]
@@ -89,33 +94,36 @@ impl Simulation {
         }
     }
 
-    /// The run of this seed, for a scenario in which services have a real [`pool`](crate::ServiceBuilder::pool) on
-    /// SQLite or PostgreSQL. Their SQL handlers run on your own tables, which the scenario can query after the storm.
+    /// The run of this seed, for a scenario in which services have a real
+    /// [`pool`](crate::ServiceBuilder::pool) on SQLite or PostgreSQL. Their SQL handlers run on
+    /// your own tables, which the scenario can query after the storm.
     ///
-    /// Make the pool inside the scenario, on a database or schema that no earlier run has used. A service whose
-    /// database is not fresh fails the run.
+    /// Make the pool inside the scenario, on a database or schema that no earlier run has used. A
+    /// service whose database is not fresh fails the run.
     ///
     /// # Which faults are injected
     ///
-    /// Replicas crash, freeze and restart. They lose their database or their broker, their transactions are rolled
-    /// back, and they miss the answers to their commits. Messages are doubled, delayed and reordered, the broker loses
-    /// data, clocks are skewed, and weeks pass.
+    /// Replicas crash, freeze and restart. They lose their database or their broker, their
+    /// transactions are rolled back, and they miss the answers to their commits. Messages are
+    /// doubled, delayed and reordered, the broker loses data, clocks are skewed, and weeks pass.
     ///
-    /// The database itself is never harmed, so these are left out for every service of the run: a store that is lost,
-    /// restored from a backup, failed over or taken back in time; an empty or copied store that starts under a
-    /// service's name; and a store's clock that is days ahead. A replica also never freezes inside a transaction.
+    /// The database itself is never harmed, so these are left out for every service of the run: a
+    /// store that is lost, restored from a backup, failed over or taken back in time; an empty or
+    /// copied store that starts under a service's name; and a store's clock that is days ahead. A
+    /// replica also never freezes inside a transaction.
     ///
     /// # How far a seed repeats
     ///
-    /// The seed fixes the number of replicas, the kinds of fault and their probabilities. It does not fix which request
-    /// a fault hits, nor the numbers from [`Harness::random`], because those depend on how fast the database answers.
-    /// So a seed that has failed may need several runs to fail again.
+    /// The seed fixes the number of replicas, the kinds of fault and their probabilities. It does
+    /// not fix which request a fault hits, nor the numbers from [`Harness::random`], because those
+    /// depend on how fast the database answers. So a seed that has failed may need several runs to
+    /// fail again.
     ///
     /// # Time
     ///
-    /// The clock runs at real speed while Pavane or a handler waits for a database. At other moments of a storm it
-    /// runs up to about 25 times as fast, so a run takes seconds. Timeouts around the scenario's own queries inside a
-    /// storm are that much shorter.
+    /// The clock runs at real speed while Pavane or a handler waits for a database. At other
+    /// moments of a storm it runs up to about 25 times as fast, so a run takes seconds. Timeouts
+    /// around the scenario's own queries inside a storm are that much shorter.
     ///
     /// ```
     /// # use pavane::prelude::*;
@@ -186,12 +194,13 @@ impl Simulation {
         }
     }
 
-    /// Runs a scenario once for each seed. If the variable `PAVANE_TEST_SEED` is set, it runs only that seed.
+    /// Runs a scenario once for each seed. If the variable `PAVANE_TEST_SEED` is set, it runs only
+    /// that seed.
     ///
     /// # Panics
     ///
-    /// At the first run that has violations. The message lists them, shows the timelines of the sagas that they name,
-    /// and gives the command that repeats the run.
+    /// At the first run that has violations. The message lists them, shows the timelines of the
+    /// sagas that they name, and gives the command that repeats the run.
     pub fn check(seeds: Range<u64>, scenario: impl AsyncFn(&Harness)) {
         for seed in seeds_to_run(seeds) {
             assert_sound(&Self::new(seed).run(&scenario));
@@ -207,9 +216,9 @@ impl Simulation {
 
     /// Runs a scenario once, and reports what came of it.
     ///
-    /// A broken promise, a broken invariant, a service that stops by itself and a panic of the scenario all become
-    /// [`Report::violations`]. So does a saga that has not settled, with what it is waiting for, unless that is only a
-    /// `finish`.
+    /// A broken promise, a broken invariant, a service that stops by itself and a panic of the
+    /// scenario all become [`Report::violations`]. So does a saga that has not settled, with what
+    /// it is waiting for, unless that is only a `finish`.
     ///
     /// ```
     #[doc = include_str!("harness/example_setup.txt")]
@@ -348,7 +357,8 @@ async fn run_and_check(harness: &Harness, work: impl Future<Output = ()>) -> Fin
 }
 
 fn describe_panic(message: &str) -> String {
-    // Tokio panics like this when a scenario in virtual time opens a socket. A panic has nothing but its text.
+    // Tokio panics like this when a scenario in virtual time opens a socket. A panic has nothing
+    // but its text.
     if message.contains("IO is disabled") {
         return "the scenario opened a connection, which cannot be done in virtual time: for a real database, use \
                 `Simulation::with_databases` or `Simulation::check_with_databases`"

@@ -1,4 +1,5 @@
-//! The keys of those of Pavane's own records that the simulator looks at. They are part of the stored format.
+//! The keys of those of Pavane's own records that the simulator looks at. They are part of the
+//! stored format.
 
 use crate::record::key::{Key, Tag};
 

@@ -5,7 +5,8 @@ use std::fmt::Write;
 
 use pavane_protocol::{Envelope, RunId};
 
-/// A simulation can have thousands of sagas. The last ones are nearest to the failure, so only those are shown.
+/// A simulation can have thousands of sagas. The last ones are nearest to the failure, so only
+/// those are shown.
 const MAX_SAGAS: usize = 10;
 const MAX_BODY_CHARS: usize = 200;
 
@@ -34,7 +35,8 @@ fn write_saga(text: &mut String, events: &[&Envelope]) {
         let _ = writeln!(text, "{} {:?}", saga.kind, saga.id);
     }
 
-    // The owner of a saga that does not settle repeats its verdict hundreds of times, which would bury all else.
+    // The owner of a saga that does not settle repeats its verdict hundreds of times, which would
+    // bury all else.
     let is_repetition =
         |a: &&Envelope, b: &&Envelope| a.source == b.source && a.payload == b.payload;
     for repetitions in events.chunk_by(is_repetition) {

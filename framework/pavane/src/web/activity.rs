@@ -1,4 +1,5 @@
-//! Tracks what one connection is doing, in HTTP/1 and HTTP/2 alike, so that the server can tell when to close it.
+//! Tracks what one connection is doing, in HTTP/1 and HTTP/2 alike, so that the server can tell
+//! when to close it.
 
 use tokio::sync::watch;
 
@@ -68,8 +69,8 @@ impl Activity {
         let _ = changes.wait_for(|counts| counts.has_had_request).await;
     }
 
-    /// Waits until the timer for the connection's state runs out. Each time that the connection does something, the
-    /// timer is dropped and a new one is started.
+    /// Waits until the timer for the connection's state runs out. Each time that the connection
+    /// does something, the timer is dropped and a new one is started.
     pub async fn until_timeout<F: Future<Output = ()>>(&self, timer: impl Fn(State) -> F) {
         let mut changes = self.counts.subscribe();
         loop {

@@ -1,4 +1,5 @@
-//! Lets a request through to the routes if it fits in the server's limits, and rejects it otherwise.
+//! Lets a request through to the routes if it fits in the server's limits, and rejects it
+//! otherwise.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,7 +22,8 @@ use super::probes::{LIVENESS, READINESS};
 use super::rejection::Rejection;
 use crate::HttpLimits;
 
-/// A body of up to this size does not count against `max_bytes`. The limit on requests bounds the total of such bodies.
+/// A body of up to this size does not count against `max_bytes`. The limit on requests bounds the
+/// total of such bodies.
 const SMALL_BODY_BYTES: usize = 8 << 10;
 /// How long the server goes on reading the body of a request that it has rejected.
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
@@ -59,7 +61,8 @@ impl Admission {
             .with_description("Requests past a limit")
             .build();
         Self {
-            // Giving the state here prepares each route once. Otherwise axum does that for each request.
+            // Giving the state here prepares each route once. Otherwise axum does that for each
+            // request.
             routes: routes.with_state(()),
             limits,
             requests: Semaphore::new(limits.max_connections),
@@ -83,8 +86,8 @@ impl Admission {
         let mut response = match self.handle(head, &mut body, slot).await {
             Ok(response) => self.prepare_to_send(response, changes_nothing, in_progress),
             Err(rejection) => {
-                // Many clients send the whole body before they read. If the connection were closed under them, they
-                // would never see the rejection.
+                // Many clients send the whole body before they read. If the connection were closed
+                // under them, they would never see the rejection.
                 if is_http1 && !expects_continue && rejection != Rejection::BodyTooSlow {
                     let _ = timeout(DISCARD_TIMEOUT, discard(&mut body)).await;
                 }
@@ -151,7 +154,8 @@ impl Admission {
             return response;
         }
 
-        // A caller must learn what became of a change, so the response to a change is sent even without room.
+        // A caller must learn what became of a change, so the response to a change is sent even
+        // without room.
         let room = self.take_room(size.min(self.limits.max_bytes));
         if room.is_none() && changes_nothing {
             return self.reject(Rejection::TooManyBytes);
@@ -159,7 +163,8 @@ impl Admission {
         hold_until_sent(response, (room, in_progress.begin_sending()))
     }
 
-    /// Room is taken as the bytes arrive, so a client cannot hold any by merely announcing a large body.
+    /// Room is taken as the bytes arrive, so a client cannot hold any by merely announcing a large
+    /// body.
     async fn read_body(&self, body: &mut Incoming) -> Result<BufferedBody, Rejection> {
         let mut buffered = BufferedBody::default();
         loop {
@@ -217,7 +222,8 @@ async fn discard(body: &mut Incoming) {
 
 /// Drops `guard` once the connection has written the whole body, or has been closed.
 ///
-/// The connection may keep a chunk in its buffer after it has dropped the body, so each chunk shares the guard.
+/// The connection may keep a chunk in its buffer after it has dropped the body, so each chunk
+/// shares the guard.
 fn hold_until_sent<T: Send + Sync + 'static>(response: Response, guard: T) -> Response {
     let guard = Arc::new(guard);
     let attach_guard = move |bytes| {

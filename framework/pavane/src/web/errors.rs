@@ -26,7 +26,8 @@ pub(super) fn try_later(status: StatusCode, error: impl Display, pause: Duration
     response
 }
 
-/// Each error gets the status that fits it. The body names the cause, unless the cause lies within the service.
+/// Each error gets the status that fits it. The body names the cause, unless the cause lies within
+/// the service.
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let status = match self {

@@ -16,10 +16,11 @@ use crate::model::value::explain_mismatch;
 
 const MAX_WAIT_SECONDS: f64 = 3600.0;
 
-/// A JSON request body. Unlike axum's `Json`, it needs no content type, and may start with a byte-order mark.
+/// A JSON request body. Unlike axum's `Json`, it needs no content type, and may start with a
+/// byte-order mark.
 ///
-/// A body that is not JSON is refused with a 400, and JSON that does not fit `T` with a 422. The refusal never quotes
-/// a secret field.
+/// A body that is not JSON is refused with a 400, and JSON that does not fit `T` with a 422. The
+/// refusal never quotes a secret field.
 #[derive(Clone, Copy, Debug)]
 pub struct Body<T>(pub T);
 

@@ -33,19 +33,20 @@ const SECURITY_HEADERS: [(HeaderName, &str); 4] = [
 
 /// Decides who may use a server's routes.
 ///
-/// With a token, each request must carry it, as a bearer token or as the password of basic authentication. Without one,
-/// the server must listen on loopback, and each request must name a loopback host. Either way, a page of another site
-/// cannot change anything.
+/// With a token, each request must carry it, as a bearer token or as the password of basic
+/// authentication. Without one, the server must listen on loopback, and each request must name a
+/// loopback host. Either way, a page of another site cannot change anything.
 #[derive(Clone)]
 pub struct Guard {
     token: Option<Arc<str>>,
 }
 
 impl Guard {
-    /// A guard for the routes on this listener. `setting` tells a user where the token is set, in an error's message.
+    /// A guard for the routes on this listener. `setting` tells a user where the token is set, in
+    /// an error's message.
     ///
-    /// It fails with [`Error::Config`] if the token is shorter than 16 bytes, or if there is none and the address is
-    /// not loopback.
+    /// It fails with [`Error::Config`] if the token is shorter than 16 bytes, or if there is none
+    /// and the address is not loopback.
     pub fn new(listener: &TcpListener, token: Option<&str>, setting: &str) -> Result<Self, Error> {
         let invalid = |message: String| Error::new(ErrorKind::InvalidSetting, message);
         let address = listener.local_addr().map_err(|error| {
@@ -80,7 +81,8 @@ impl Guard {
                 return Some(ask_for_token());
             }
         } else if !is_loopback(host) {
-            // This stops DNS rebinding: a page whose own name was made to resolve to 127.0.0.1 still sends that name.
+            // This stops DNS rebinding: a page whose own name was made to resolve to 127.0.0.1
+            // still sends that name.
             return Some(refusal(
                 StatusCode::FORBIDDEN,
                 "without a token, the host must be localhost or a loopback address",
@@ -148,7 +150,8 @@ fn ask_for_token() -> Response {
     response
 }
 
-/// Whether a browser says that a page of another site made the request. Older browsers send only `Origin`.
+/// Whether a browser says that a page of another site made the request. Older browsers send only
+/// `Origin`.
 fn is_cross_site(request: &Request, host: &str) -> bool {
     if let Some(site) = header_text(request, "sec-fetch-site") {
         return !matches!(site, "same-origin" | "none");

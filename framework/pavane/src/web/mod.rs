@@ -1,4 +1,5 @@
-//! Helpers for `axum` routes in front of a service: a server with limits, JSON errors, trace context and probes.
+//! Helpers for `axum` routes in front of a service: a server with limits, JSON errors, trace
+//! context and probes.
 
 mod activity;
 mod admission;
@@ -35,12 +36,12 @@ pub async fn serve(listener: TcpListener, routes: Router, shutdown: Cancellation
     serve_within(listener, routes, HttpLimits::default(), shutdown).await;
 }
 
-/// Serves routes over HTTP/1 and HTTP/2 until the token is cancelled, and then gives the requests in flight a moment to
-/// finish.
+/// Serves routes over HTTP/1 and HTTP/2 until the token is cancelled, and then gives the requests
+/// in flight a moment to finish.
 ///
-/// A route is called once the request's whole body has arrived. A request that is past a limit never reaches its route:
-/// it gets a 503 with `Retry-After`, or a 408 if its body is too slow, or a 413 if its body could never fit. The
-/// [`probes()`] are answered all the same.
+/// A route is called once the request's whole body has arrived. A request that is past a limit
+/// never reaches its route: it gets a 503 with `Retry-After`, or a 408 if its body is too slow, or
+/// a 413 if its body could never fit. The [`probes()`] are answered all the same.
 ///
 /// ```no_run
 /// # async fn run(routes: axum::Router) -> Result<(), pavane::Error> {
@@ -59,9 +60,11 @@ pub async fn serve_within(
     server::run(listener, routes, limits, shutdown).await;
 }
 
-/// Does the same as [`serve_within`] for as long as the service runs, with the limits in the service's settings.
+/// Does the same as [`serve_within`] for as long as the service runs, with the limits in the
+/// service's settings.
 ///
-/// It returns what [`Service::stopped`] returns, so an error says why the service stopped by itself.
+/// It returns what [`Service::stopped`] returns, so an error says why the service stopped by
+/// itself.
 pub async fn serve_with(
     listener: TcpListener,
     routes: Router,

@@ -12,7 +12,8 @@ use crate::{Health, Service};
 pub(super) const READINESS: &str = "/healthz";
 pub(super) const LIVENESS: &str = "/livez";
 
-/// Two routes: `GET /healthz` answers 200 while every service is ready, and `GET /livez` while every service is live.
+/// Two routes: `GET /healthz` answers 200 while every service is ready, and `GET /livez` while
+/// every service is live.
 ///
 /// Otherwise they answer 503. The body always holds each service's [`Health`].
 pub fn probes(services: Vec<Service>) -> Router {

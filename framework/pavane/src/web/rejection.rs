@@ -1,4 +1,5 @@
-//! The reasons for which the server turns a request away before any route sees it, and the response for each.
+//! The reasons for which the server turns a request away before any route sees it, and the response
+//! for each.
 
 use std::time::Duration;
 
@@ -23,7 +24,8 @@ pub(super) enum Rejection {
 }
 
 impl Rejection {
-    /// The `reason` label of the metric that counts requests past a limit. A broken body is past no limit.
+    /// The `reason` label of the metric that counts requests past a limit. A broken body is past no
+    /// limit.
     pub fn metric_label(self) -> Option<&'static str> {
         match self {
             Self::TooManyConnections => Some("connections"),

@@ -1,7 +1,8 @@
 //! Accepts connections within a server's limits, and closes those that do nothing.
 //!
-//! Each connection needs a slot. When none is free, the connection that has been idle longest gives up its own. If all
-//! are busy, the new connection is kept just long enough to be told so, or to have a probe answered.
+//! Each connection needs a slot. When none is free, the connection that has been idle longest gives
+//! up its own. If all are busy, the new connection is kept just long enough to be told so, or to
+//! have a probe answered.
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -24,7 +25,8 @@ use crate::{CancellationToken, HttpLimits};
 
 /// Requests that are still in progress this long into a shutdown are cut off. Their sagas go on.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
-/// A connection that has been idle for this long may lose its slot to a new one. One without a slot is closed.
+/// A connection that has been idle for this long may lose its slot to a new one. One without a slot
+/// is closed.
 const EVICTABLE_AFTER: Duration = Duration::from_secs(1);
 /// How long an idle connection has to shut down in good order, once it has been told to close.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
@@ -32,8 +34,8 @@ const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
 const SLOT_TIMEOUT: Duration = Duration::from_millis(300);
 /// The size of an HTTP/1 connection's buffer, and so of the largest request head.
 const MAX_HEAD_BYTES: usize = 32 << 10;
-/// Connections get one in this many of the files that the process may open. The rest are for the stores, outside calls
-/// and a second server.
+/// Connections get one in this many of the files that the process may open. The rest are for the
+/// stores, outside calls and a second server.
 const FILES_PER_CONNECTION: u64 = 3;
 
 struct Server {
@@ -73,8 +75,8 @@ pub(super) async fn run(
     connections.wait().await;
 }
 
-/// Raises the process's soft limit on open files to what the connections need. If the hard limit does not allow that,
-/// it lowers the limit on connections.
+/// Raises the process's soft limit on open files to what the connections need. If the hard limit
+/// does not allow that, it lowers the limit on connections.
 fn fit_to_file_limit(mut limits: HttpLimits) -> HttpLimits {
     let wanted = (limits.max_connections as u64).saturating_mul(FILES_PER_CONNECTION);
     match rlimit::increase_nofile_limit(wanted) {
@@ -110,7 +112,8 @@ impl Server {
         }
     }
 
-    /// Serves a new connection. It keeps its place in the waiting room for as long as it has no slot.
+    /// Serves a new connection. It keeps its place in the waiting room for as long as it has no
+    /// slot.
     async fn admit(self: Arc<Self>, socket: TcpStream, waiting: OwnedSemaphorePermit) {
         match self.take_slot().await {
             Some(_slot) => {

@@ -11,7 +11,8 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use crate::model::trace;
 
-/// Gives every route a span that continues the caller's trace, so that each saga joins the trace of its request.
+/// Gives every route a span that continues the caller's trace, so that each saga joins the trace of
+/// its request.
 pub fn traced(routes: Router) -> Router {
     routes.route_layer(middleware::from_fn(run_in_span))
 }

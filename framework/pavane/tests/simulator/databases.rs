@@ -1,4 +1,5 @@
-//! SQL handlers go through seeded faults on real databases, and the user's own tables are checked at the end.
+//! SQL handlers go through seeded faults on real databases, and the user's own tables are checked
+//! at the end.
 
 use std::path::Path;
 use std::time::Duration;
@@ -19,7 +20,8 @@ const OPENING_BALANCE: i64 = 1_000_000;
 /// Crashes, freezes, duplicates and lost answers come on top of these.
 const NETWORK_FAULTS: &[FaultKind] = &[Outages, Partition, Restarts];
 
-/// These give each service several replicas, and make crashes, failed commits, lost answers and duplicates frequent.
+/// These give each service several replicas, and make crashes, failed commits, lost answers and
+/// duplicates frequent.
 const SEEDS: [u64; 2] = [22, 35];
 
 const TABLES: &str = "
@@ -40,7 +42,8 @@ saga! {
     }
 }
 
-/// Keeps the payer's balance in a table of its own. Neither statement is idempotent, so a second run would show.
+/// Keeps the payer's balance in a table of its own. Neither statement is idempotent, so a second
+/// run would show.
 struct Ledger {
     /// A sound ledger keeps nothing of a refund.
     kept_of_refund: i64,

@@ -1,4 +1,5 @@
-//! The simulator does not report what the promises allow, but does report a failure that looks much the same.
+//! The simulator does not report what the promises allow, but does report a failure that looks much
+//! the same.
 
 use std::time::Duration;
 

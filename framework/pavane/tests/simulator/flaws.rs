@@ -7,7 +7,8 @@ use crate::{bank, plans, seats};
 
 const SEEDS: std::ops::Range<u64> = 0..200;
 
-/// Some seed reports this violation with the flaw, and the same seed reports none at all without it.
+/// Some seed reports this violation with the flaw, and the same seed reports none at all without
+/// it.
 fn assert_caught(
     flaw: Flaw,
     violation: &str,

@@ -1,4 +1,5 @@
-//! The simulator finds no fault with sound services, and finds one whenever a safeguard is taken out.
+//! The simulator finds no fault with sound services, and finds one whenever a safeguard is taken
+//! out.
 
 mod bank;
 mod databases;

@@ -1,4 +1,5 @@
-//! A loan that waits for its approval while a step is added to the plan, so that its payer's trigger changes.
+//! A loan that waits for its approval while a step is added to the plan, so that its payer's
+//! trigger changes.
 
 use std::time::Duration;
 
@@ -75,8 +76,8 @@ pub async fn loan_under_an_old_plan(test: &Harness) {
     test.next_build("payer", |service| service.handle(ScreenedPayer));
     test.storm(sleep(Duration::from_secs(8))).await;
 
-    // After this, the auditor trusts the consumer again and no longer reads the stream itself. So the payer gets its
-    // old trigger only if the consumer still has a filter for it.
+    // After this, the auditor trusts the consumer again and no longer reads the stream itself. So
+    // the payer gets its old trigger only if the consumer still has a filter for it.
     test.advance(Duration::from_secs(3600)).await;
     sleep(Duration::from_secs(3)).await;
     test.finish(Loan::Grant, token, Ok(Granted(0))).await;

@@ -155,8 +155,8 @@ impl Plan {
 
     /// The steps whose successes the owner has to receive.
     ///
-    /// The last steps decide the commit, and the pivot's success ends the chance to cancel. A step's
-    /// deadline starts with the success of its parents, and ends with its own.
+    /// The last steps decide the commit, and the pivot's success ends the chance to cancel. A
+    /// step's deadline starts with the success of its parents, and ends with its own.
     pub fn watched_by_owner(&self) -> StepSet {
         let mut watched = self.last_steps();
         for (index, step) in (0..).zip(self.steps()) {

@@ -1,8 +1,9 @@
-//! A plan's compact text, such as `Place,Reserve:1@5000,Charge:2!`, in which it travels and is stored.
+//! A plan's compact text, such as `Place,Reserve:1@5000,Charge:2!`, in which it travels and is
+//! stored.
 //!
-//! Commas separate the steps, and each is written as `Name[:parents][!][@deadline]`. The parents are
-//! a bit set in hexadecimal, `!` marks the pivot, and the deadline is in milliseconds. A `!` before
-//! the whole text marks a plan that may not abort itself.
+//! Commas separate the steps, and each is written as `Name[:parents][!][@deadline]`. The parents
+//! are a bit set in hexadecimal, `!` marks the pivot, and the deadline is in milliseconds. A `!`
+//! before the whole text marks a plan that may not abort itself.
 
 use std::cell::RefCell;
 use std::fmt::Write;

@@ -1,4 +1,5 @@
-//! The frozen layouts of the protocol's types. Each has the name of its type, and its format number.
+//! The frozen layouts of the protocol's types. Each has the name of its type, and its format
+//! number.
 //!
 //! No field or variant here may be added, removed or moved. It may be renamed, because no name is
 //! stored.

@@ -6,16 +6,16 @@
 //! body | format (1 byte) | tag (1 byte), length, bytes | .. more fields .. | checksum (4 bytes)
 //! ```
 //!
-//! The body is in [postcard], which stores no field names and so cannot take a new field. Its layout
-//! is therefore frozen, in a struct that is separate from the live type. Whatever a type gains later
-//! goes into the trailer, as a field with a tag of its own.
+//! The body is in [postcard], which stores no field names and so cannot take a new field. Its
+//! layout is therefore frozen, in a struct that is separate from the live type. Whatever a type
+//! gains later goes into the trailer, as a field with a tag of its own.
 //!
 //! A reader may meet a field that it does not know. If the tag is even, it skips the field. If the
 //! tag is odd, it refuses the value as written by a newer release. A skipped field is lost when the
 //! reader writes the value again, so every field needs a safe meaning for when it is absent.
 //!
-//! Format 1 is a body with no trailer. Its readers ignore whatever follows the body, so they can run
-//! beside later releases.
+//! Format 1 is a body with no trailer. Its readers ignore whatever follows the body, so they can
+//! run beside later releases.
 //!
 //! [postcard]: https://docs.rs/postcard
 

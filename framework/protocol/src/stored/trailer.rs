@@ -1,4 +1,5 @@
-//! The part of a stored value that follows its body: the format, the later fields, and a checksum of it all.
+//! The part of a stored value that follows its body: the format, the later fields, and a checksum
+//! of it all.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

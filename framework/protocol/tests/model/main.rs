@@ -1,8 +1,8 @@
 //! Explores every order of a saga's signals through the real state machines.
 //!
 //! A published signal stays deliverable to everyone for ever, which covers any order, delay and
-//! duplication. A deadline may pass at any moment. Each step may succeed, skip, reject, wait or lose
-//! its answer, as its kind allows. P2 to P5 are the promises in `docs/promises.md`.
+//! duplication. A deadline may pass at any moment. Each step may succeed, skip, reject, wait or
+//! lose its answer, as its kind allows. P2 to P5 are the promises in `docs/promises.md`.
 
 mod moves;
 mod promises;

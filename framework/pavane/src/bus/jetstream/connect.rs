@@ -18,8 +18,8 @@ const PING_INTERVAL: Duration = Duration::from_secs(3);
 /// Pavane relies on.
 const OLDEST_SERVER: (i64, i64) = (2, 14);
 
-/// Chooses `ring` for TLS, unless the program has chosen already. With two providers linked and none
-/// chosen, rustls would panic.
+/// Chooses `ring` for TLS, unless the program has chosen already. With two providers linked and
+/// none chosen, rustls would panic.
 #[allow(
     deprecated,
     reason = "the other provider needs a C toolchain with CMake; a program can install it first"

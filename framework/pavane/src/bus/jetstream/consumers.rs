@@ -1,7 +1,7 @@
 //! Creates consumers within the limits of the account, and opens feeds on them.
 //!
-//! A subscription has a durable consumer, which a service's replicas share. A reader has a temporary
-//! consumer of its own.
+//! A subscription has a durable consumer, which a service's replicas share. A reader has a
+//! temporary consumer of its own.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -218,8 +218,8 @@ fn relax(mut settings: consumer::Config, name: &str, refusal: ErrorCode) -> cons
         ErrorCode::CONSUMER_INACTIVE_THRESHOLD_EXCESS => {
             settings.inactive_threshold = Duration::ZERO;
         }
-        // A work queue holds only what nobody has acknowledged, and its consumer must start with all
-        // of that.
+        // A work queue holds only what nobody has acknowledged, and its consumer must start with
+        // all of that.
         ErrorCode::CONSUMER_WQ_CONSUMER_NOT_DELIVER_ALL => {
             settings.deliver_policy = DeliverPolicy::All;
         }

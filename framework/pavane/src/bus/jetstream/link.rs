@@ -114,7 +114,8 @@ impl Link {
         DenialWatch(self.events.denied_publishes.subscribe())
     }
 
-    /// Gives up on `work` once the server has been silent for too long, or the connection has broken.
+    /// Gives up on `work` once the server has been silent for too long, or the connection has
+    /// broken.
     pub async fn in_time<T>(&self, work: impl Future<Output = T>) -> Result<T, SendError> {
         tokio::select! { biased;
             outcome = timeout(ANSWER_TIMEOUT, work) => {

@@ -1,7 +1,7 @@
 //! The bus on a real server.
 //!
-//! It uses async-nats's connection, and its types for JetStream's requests and answers. It makes the
-//! calls itself, because the client's own would not notice a denied subject (`link.rs`), would
+//! It uses async-nats's connection, and its types for JetStream's requests and answers. It makes
+//! the calls itself, because the client's own would not notice a denied subject (`link.rs`), would
 //! buffer messages unseen (`pull.rs`), and would publish more slowly (`publish.rs`).
 
 mod api;
@@ -88,8 +88,8 @@ impl JetStream {
         }
     }
 
-    /// A member of a cluster, or a leaf node, need not run JetStream itself if it can reach a server
-    /// that does.
+    /// A member of a cluster, or a leaf node, need not run JetStream itself if it can reach a
+    /// server that does.
     async fn check_for_jetstream(&self) -> BusResult<()> {
         let server = self.link.client.server_info();
         if server.jetstream || self.config.nats.domain.is_some() {
@@ -265,8 +265,8 @@ impl Bus for JetStream {
             Ack::Working => Bytes::from_static(b"+WPI"),
         };
         for receipt in receipts {
-            // A lost ack only costs a redelivery. But an ack that waited out a restart of the server
-            // could name another message, so none is tried again.
+            // A lost ack only costs a redelivery. But an ack that waited out a restart of the
+            // server could name another message, so none is tried again.
             if self.link.send(receipt, body.clone()).await.is_err() {
                 return;
             }

@@ -1,8 +1,8 @@
 //! Publishes to streams, and waits until the server has stored each message.
 //!
-//! The client's own publish gives every message a subject of its own for the answer, which costs the
-//! client and the server more than the message does. Here the messages are sent in windows. Those of
-//! one window share a subject, and the answers are counted.
+//! The client's own publish gives every message a subject of its own for the answer, which costs
+//! the client and the server more than the message does. Here the messages are sent in windows.
+//! Those of one window share a subject, and the answers are counted.
 
 use std::borrow::Cow;
 

@@ -85,7 +85,8 @@ impl StreamInfo {
         }
     }
 
-    /// A text that changes whenever the stream's leader restarts or is replaced, if that can be seen.
+    /// A text that changes whenever the stream's leader restarts or is replaced, if that can be
+    /// seen.
     fn leaders_term(&self, server: &ServerInfo, domain: Option<&str>) -> Option<String> {
         let is_on_this_server = match &self.cluster {
             Some(Cluster {

@@ -14,8 +14,8 @@ use super::stream_info::{StreamInfo, evicts};
 use crate::bus::{BusResult, Stream};
 use crate::model::error::{Error, ErrorKind};
 
-/// A cluster that is just forming does not know all of its nodes yet, and looks like one that has too
-/// few. It gets this long to find them.
+/// A cluster that is just forming does not know all of its nodes yet, and looks like one that has
+/// too few. It gets this long to find them.
 const CLUSTER_FORMING_TIMEOUT: Duration = Duration::from_secs(8);
 const CLUSTER_FORMING_PAUSE: Duration = Duration::from_millis(500);
 const DEFAULT_REPLICAS: usize = 3;
@@ -66,8 +66,8 @@ impl JetStream {
         check_settings(&info.config, &subject, keep).map_err(|problem| unsuitable(&name, &problem))
     }
 
-    /// The dedupe window is left at the server's default: two minutes, or less where the server has a
-    /// limit.
+    /// The dedupe window is left at the server's default: two minutes, or less where the server has
+    /// a limit.
     fn new_stream_settings(&self, name: &str, subject: &str, keep: Keep) -> stream::Config {
         let mut settings = stream::Config {
             name: name.to_owned(),
@@ -100,8 +100,8 @@ impl JetStream {
         None
     }
 
-    /// Unless a number of replicas is required, the stream has three, or one where the server or the
-    /// account allows no more.
+    /// Unless a number of replicas is required, the stream has three, or one where the server or
+    /// the account allows no more.
     async fn create_stream(&self, mut settings: stream::Config) -> BusResult<StreamInfo> {
         let call = format!("STREAM.CREATE.{}", settings.name);
         let required_replicas = self.required_replicas();

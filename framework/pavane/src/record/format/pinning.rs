@@ -2,7 +2,8 @@
 
 use super::{Layout, decode, to_stored};
 
-/// `body` is what format 1 stored. It must open, and be written back as that body and a trailer with no fields.
+/// `body` is what format 1 stored. It must open, and be written back as that body and a trailer
+/// with no fields.
 pub fn pin_body<T: Layout>(body: &str) -> T {
     let body = hex::decode(body).unwrap();
     let value: T = decode("the pinned body", &body).unwrap();

@@ -1,7 +1,7 @@
 //! Takes connections from a pool and gives them back, and drops those that are broken.
 //!
-//! After a failover, the open connections may be silent or lead to a server that is read-only, while
-//! new ones work. So when one connection is found broken, the idle ones are dropped with it.
+//! After a failover, the open connections may be silent or lead to a server that is read-only,
+//! while new ones work. So when one connection is found broken, the idle ones are dropped with it.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
@@ -62,8 +62,8 @@ impl Connections {
         self.has_dropped_one.store(false, Ordering::Relaxed);
     }
 
-    /// Takes a connection. Run its statements through `watchdog`, which decides whether it goes back
-    /// to the pool.
+    /// Takes a connection. Run its statements through `watchdog`, which decides whether it goes
+    /// back to the pool.
     pub async fn acquire(self: &Arc<Self>, watchdog: &Watchdog) -> StoreResult<Checkout> {
         let error = match timeout(ANSWER_TIMEOUT, self.pool.acquire()).await {
             Ok(Ok(connection)) => {

@@ -1,15 +1,16 @@
 //! Finds out whether a pooler shares the server's connections between its clients.
 //!
-//! Behind such a pooler, a setting that outlasts a transaction reaches other clients. And unless the
-//! pooler keeps track of prepared statements, one client's statement can run in place of another's.
+//! Behind such a pooler, a setting that outlasts a transaction reaches other clients. And unless
+//! the pooler keeps track of prepared statements, one client's statement can run in place of
+//! another's.
 
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{Connection, PgConnection};
 
 /// A pooler may hand out its connections in turn or at random, so one round is not enough.
 const ROUNDS: usize = 4;
-/// One statement for each client. The driver prepares both under the same name, and the first column
-/// shows which of them the server ran.
+/// One statement for each client. The driver prepares both under the same name, and the first
+/// column shows which of them the server ran.
 const STATEMENTS: [&str; 2] = ["SELECT 0, pg_backend_pid()", "SELECT 1, pg_backend_pid()"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -59,8 +59,8 @@ fn script(schema: &str, from: usize) -> String {
     script.replace("{}", schema)
 }
 
-/// Brings the tables up to date, and returns the format that they had before. `schema` is the quoted
-/// form of `schema_name`.
+/// Brings the tables up to date, and returns the format that they had before. `schema` is the
+/// quoted form of `schema_name`.
 pub(super) async fn migrate(
     connection: &mut PgConnection,
     schema_name: &str,

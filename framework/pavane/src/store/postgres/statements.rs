@@ -26,8 +26,8 @@ pub(super) struct Statements {
     pub release_and_reset: SqlStr,
     /// Does the same, and sets up the savepoint of the next handler in a shared turn.
     pub release_for_next: SqlStr,
-    /// The three loads take the keys, the name of the format table, and the witness. Those that lock
-    /// also take the keys to reserve. `load.rs` lists the columns of their answer.
+    /// The three loads take the keys, the name of the format table, and the witness. Those that
+    /// lock also take the keys to reserve. `load.rs` lists the columns of their answer.
     pub load_unlocked: SqlStr,
     pub load: SqlStr,
     pub load_if_free: SqlStr,

@@ -21,7 +21,8 @@ pub(super) fn parse(url: &str) -> Result<PgConnectOptions, Error> {
         ));
     }
 
-    // The driver trusts the system's certificates anyway, and would take "system" for a file's name.
+    // The driver trusts the system's certificates anyway, and would take "system" for a file's
+    // name.
     let trusts_system = parameters.contains(&TRUST_SYSTEM);
     parameters.retain(|&parameter| parameter != TRUST_SYSTEM);
 

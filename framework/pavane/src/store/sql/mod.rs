@@ -15,9 +15,9 @@ pub(super) use self::session::{WHOLE_OUTBOX_TIMEOUT, collect, implement_session}
 use super::{DueRecord, Key, MarkedRow, OutboxRow, Record};
 use crate::model::error::{Error, ErrorKind};
 
-/// The `sent` column holds this alone while a row is unsent, and this plus the sent mark afterwards.
-/// The number's width then never changes, so SQLite marks a row in place instead of writing its body
-/// again.
+/// The `sent` column holds this alone while a row is unsent, and this plus the sent mark
+/// afterwards. The number's width then never changes, so SQLite marks a row in place instead of
+/// writing its body again.
 pub(super) const UNSENT: i64 = 1 << 62;
 
 pub(super) const SAVEPOINT: &str = "SAVEPOINT pavane_handler";

@@ -1,8 +1,8 @@
 //! The statements that take many rows of parameters at once.
 //!
-//! SQLite has no arrays, so a statement's text depends on the number of rows. That number is rounded
-//! up, so that few statements have to be prepared. The parameters that are left unbound are NULL,
-//! and the statement ignores their rows.
+//! SQLite has no arrays, so a statement's text depends on the number of rows. That number is
+//! rounded up, so that few statements have to be prepared. The parameters that are left unbound are
+//! NULL, and the statement ignores their rows.
 
 use std::collections::BTreeMap;
 

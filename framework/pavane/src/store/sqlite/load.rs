@@ -63,8 +63,8 @@ pub(super) async fn load(
     })
 }
 
-/// Adds the records of one answer to `records`. `contents` holds each record's key and value, end to
-/// end. `shapes` is a JSON list that has a [`Shape`] for each record.
+/// Adds the records of one answer to `records`. `contents` holds each record's key and value, end
+/// to end. `shapes` is a JSON list that has a [`Shape`] for each record.
 fn unpack(mut contents: Bytes, shapes: &str, records: &mut Vec<Record>) -> StoreResult<()> {
     let damaged =
         || StoreError::Damaged("pavane_record holds a row that Pavane did not write".into());

@@ -109,8 +109,8 @@ impl Tx for SqliteTx<'_> {
     }
 
     async fn write(&mut self, mut changes: Changes) -> StoreResult<()> {
-        // With one writer, nothing that was read can have changed. So an insert cannot conflict, and
-        // the keys that were absent need no check.
+        // With one writer, nothing that was read can have changed. So an insert cannot conflict,
+        // and the keys that were absent need no check.
         changes.updates.append(&mut changes.inserts);
 
         self.write_all(Batch::UpsertRecords, &changes.updates, bind_record)

@@ -21,7 +21,8 @@ pub(in crate::testing) struct Consumer {
     created: Timestamp,
     /// The highest sequence that it has taken from the stream.
     delivered: u64,
-    /// No message between `delivered` and this sequence matches a filter, so none needs to be looked at again.
+    /// No message between `delivered` and this sequence matches a filter, so none needs to be
+    /// looked at again.
     scanned: u64,
     /// The messages that it has taken and that are not acknowledged, by their sequences.
     pending: BTreeMap<u64, Pending>,
@@ -38,8 +39,8 @@ impl Consumer {
         self.delivered.max(self.scanned)
     }
 
-    /// Forgets the messages after `last`, which the stream has lost. The consumer keeps its place, as a real one does,
-    /// and so skips the messages that come to have the same sequences.
+    /// Forgets the messages after `last`, which the stream has lost. The consumer keeps its place,
+    /// as a real one does, and so skips the messages that come to have the same sequences.
     pub(super) fn forget_after(&mut self, last: u64) {
         self.scanned = self.scanned.min(last);
         self.pending.retain(|&sequence, _| sequence <= last);

@@ -9,7 +9,8 @@ use super::{Broker, BrokerState, Follower, MemoryStream};
 use crate::bus::{Retention, StoredMessage};
 use crate::testing::environment::Environment;
 
-/// How long a lost event must come back for: the outbox's retention, less what the clocks may differ by.
+/// How long a lost event must come back for: the outbox's retention, less what the clocks may
+/// differ by.
 const REPAIRABLE_FOR: Duration = Duration::from_secs(23 * 3600);
 /// A lost tail, or a follower's lag, is at most this many messages.
 const MAX_TAIL: u64 = 60;
@@ -22,15 +23,16 @@ const MAX_FOLLOWER_LAG: Duration = Duration::from_secs(20);
 pub(in crate::testing) enum Removal {
     /// Its sender publishes it again.
     Repairable,
-    /// Nothing is promised. It is too old for a repair, or it is damaged and comes back only if a service has yet to
-    /// read it.
+    /// Nothing is promised. It is too old for a repair, or it is damaged and comes back only if a
+    /// service has yet to read it.
     Final,
 }
 
 impl Broker {
     /// Restarts, and loses the tail of each of Pavane's streams, or now and then the whole of them.
     ///
-    /// Nobody would publish the messages of a foreign stream again, so such a stream loses at most its consumers.
+    /// Nobody would publish the messages of a foreign stream again, so such a stream loses at most
+    /// its consumers.
     pub fn lose_data(&self) {
         let mut state = self.state.lock();
         let loses_everything = self.environment.one_in(5);
@@ -121,7 +123,8 @@ impl Broker {
             .collect();
         state.record_losses(expired, now);
 
-        // A stopped service has repaired nothing, and will not publish an event again that would have expired by now.
+        // A stopped service has repaired nothing, and will not publish an event again that would
+        // have expired by now.
         for event in &state.history {
             if stopped_services.contains(&event.source) && now.since(event.time) > max_age {
                 state.removed.insert(event.id, Removal::Final);

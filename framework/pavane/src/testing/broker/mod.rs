@@ -1,4 +1,5 @@
-//! JetStream in memory. A replica talks to it through a [`MemoryBus`](super::memory_bus::MemoryBus).
+//! JetStream in memory. A replica talks to it through a
+//! [`MemoryBus`](super::memory_bus::MemoryBus).
 
 mod consumer;
 mod losses;
@@ -36,7 +37,8 @@ pub(super) struct BrokerState {
     /// How often the broker has restarted. A restart ends every reader.
     pub restarts: u64,
     pub listeners: Vec<Listener>,
-    /// Where the answer to each question between replicas goes. A question's reply address is its index here.
+    /// Where the answer to each question between replicas goes. A question's reply address is its
+    /// index here.
     pub askers: Vec<Option<oneshot::Sender<Bytes>>>,
     /// Every event that was ever stored, lost or not, once and in order.
     pub history: Vec<Envelope>,
@@ -141,7 +143,8 @@ impl Broker {
         }
     }
 
-    /// The name of a consumer that has messages to acknowledge, other than those of the services that are stopped.
+    /// The name of a consumer that has messages to acknowledge, other than those of the services
+    /// that are stopped.
     pub fn consumer_with_backlog(&self, stopped: &[Name]) -> Option<String> {
         let state = self.state.lock();
         for stream in state.streams.values() {
@@ -171,7 +174,8 @@ fn message_id(message: &Message) -> String {
     }
 }
 
-/// A service's consumer on the event stream has the service's name. Those on foreign streams have it after a prefix.
+/// A service's consumer on the event stream has the service's name. Those on foreign streams have
+/// it after a prefix.
 fn is_consumer_of(consumer: &str, service: &str) -> bool {
     consumer == service || consumer.starts_with(&format!("{}-{service}-", Broker::NAMESPACE))
 }

@@ -58,7 +58,8 @@ impl MemoryStream {
 
     /// Appends a message, and returns its sequence.
     pub fn push(&mut self, mut time: Timestamp, message: Message) -> u64 {
-        // Times rise strictly, as on a real server. So a sequence that is used again after a loss has another time.
+        // Times rise strictly, as on a real server. So a sequence that is used again after a loss
+        // has another time.
         if let Some(latest) = self.messages.values().next_back() {
             time = time.max(latest.time + Duration::from_micros(1));
         }
@@ -104,7 +105,8 @@ impl MemoryStream {
         }
     }
 
-    /// The readable messages after a sequence that match a filter. With no filters, all of them match.
+    /// The readable messages after a sequence that match a filter. With no filters, all of them
+    /// match.
     pub fn matching<'a>(
         &'a self,
         after: u64,

@@ -34,7 +34,8 @@ pub(in crate::testing) enum RecordedAnswer {
 
 #[derive(Clone, Copy)]
 pub(in crate::testing) enum Answer {
-    /// The start was accepted. The caller may have repeated the request, but only one run may have come of it.
+    /// The start was accepted. The caller may have repeated the request, but only one run may have
+    /// come of it.
     Started,
     Verdict {
         is_committed: bool,
@@ -86,8 +87,8 @@ struct Subject {
     current_runs: usize,
 }
 
-/// An id that has been forgotten may be used again. So an answer speaks for the run that had the id within a day of the
-/// answer, or else for the last run before it.
+/// An id that has been forgotten may be used again. So an answer speaks for the run that had the id
+/// within a day of the answer, or else for the last run before it.
 fn subject_of_answer(
     runs: &[RunId],
     sagas: &Sagas,
@@ -161,7 +162,8 @@ fn check_finish(saga: &mut SagaHistory, step: StepIndex, is_success: bool, answe
     }
 }
 
-/// Whether a result that `finish` accepted became the step's result, or there is a good reason why it did not.
+/// Whether a result that `finish` accepted became the step's result, or there is a good reason why
+/// it did not.
 fn is_accounted_for(saga: &SagaHistory, step: StepIndex, is_success: bool) -> bool {
     if saga.has_unused_result || saga.handled_by_operator.contains(step) {
         return true;
@@ -169,11 +171,13 @@ fn is_accounted_for(saga: &SagaHistory, step: StepIndex, is_success: bool) -> bo
     if saga.answered.contains(step) {
         return saga.succeeded.contains(step) == is_success;
     }
-    // An abort may come while the step's own call is under way, and the step then announces no result.
+    // An abort may come while the step's own call is under way, and the step then announces no
+    // result.
     saga.is_aborted() && (!is_success || saga.called_outside.contains(step))
 }
 
-/// Each operator command that reached one of these services has been answered, and none was carried out twice.
+/// Each operator command that reached one of these services has been answered, and none was carried
+/// out twice.
 pub(super) fn check_commands(broker: &BrokerState, services: &[Name]) -> Vec<String> {
     // A command that was answered has an entry, even if it was refused.
     let mut times_carried_out: BTreeMap<EventId, usize> = BTreeMap::new();

@@ -1,6 +1,7 @@
 //! Says what a saga that does not settle is waiting for, so that a failed test names the cause.
 //!
-//! The events tell which steps the saga waits for. The store of each step's service tells why the step does not go on.
+//! The events tell which steps the saga waits for. The store of each step's service tells why the
+//! step does not go on.
 
 use pavane_protocol::{Name, Phase, StepIndex};
 
@@ -80,7 +81,8 @@ fn awaited_steps(saga: &SagaHistory) -> Vec<StepIndex> {
             .collect()
     };
 
-    // The first step announces no settlement of its own, so it is to blame only if no other step is.
+    // The first step announces no settlement of its own, so it is to blame only if no other step
+    // is.
     if steps.is_empty() { vec![0] } else { steps }
 }
 

@@ -34,7 +34,8 @@ pub(super) struct SagaHistory {
     pub verdict: Option<RawVerdict>,
     /// The steps that, according to the verdict, have nothing to do about it.
     pub excused: StepSet,
-    /// The owner repeated the verdict. A step may then announce its settlement again for each repetition.
+    /// The owner repeated the verdict. A step may then announce its settlement again for each
+    /// repetition.
     pub verdict_was_repeated: bool,
     pub settled_at: Option<Timestamp>,
 
@@ -55,7 +56,8 @@ pub(super) struct SagaHistory {
 
     /// The steps that an operator has resolved or discarded.
     pub handled_by_operator: StepSet,
-    /// The steps whose forward method was started as an outside call. Events do not tell this, so the rules fill it in.
+    /// The steps whose forward method was started as an outside call. Events do not tell this, so
+    /// the rules fill it in.
     pub called_outside: StepSet,
     /// A result that was given to `finish` has been parked, because its step had no use for it.
     pub has_unused_result: bool,
@@ -162,7 +164,8 @@ impl SagaHistory {
         }
     }
 
-    /// The history has each event once. So a second result or verdict is no redelivery, but was decided a second time.
+    /// The history has each event once. So a second result or verdict is no redelivery, but was
+    /// decided a second time.
     fn read_signal(&mut self, signal: Signal, position: usize, time: Timestamp) {
         if signal.settled_verdict(&self.saga.plan).is_some() {
             self.settled_at = Some(time);

@@ -1,6 +1,7 @@
 //! Checks Pavane's promises against everything that was published in a run.
 //!
-//! A violation begins with the number of the promise that it breaks, as `docs/promises.md` lists them.
+//! A violation begins with the number of the promise that it breaks, as `docs/promises.md` lists
+//! them.
 
 mod answers;
 mod blockers;
@@ -107,7 +108,8 @@ fn first_event_from_the_future(broker: &BrokerState, now: Timestamp) -> Option<S
     ))
 }
 
-/// The events of these services that the stream has lost, and that should have been repaired by now.
+/// The events of these services that the stream has lost, and that should have been repaired by
+/// now.
 fn lost_events(broker: &BrokerState, services: &[Name]) -> Vec<String> {
     let mut in_stream: BTreeSet<EventId> = BTreeSet::new();
     if let Some(stream) = broker.streams.get(Broker::EVENTS) {

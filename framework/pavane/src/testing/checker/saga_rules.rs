@@ -1,4 +1,5 @@
-//! The promises that concern one saga alone: the order of its steps, its verdict, and the methods that really ran.
+//! The promises that concern one saga alone: the order of its steps, its verdict, and the methods
+//! that really ran.
 
 use pavane_protocol::{Cause, Envelope, EventId, RawVerdict, StepIndex, StepSet};
 
@@ -23,7 +24,8 @@ pub(super) fn check(saga: &mut SagaHistory, events: &[Envelope], handler_log: &H
     }
 }
 
-/// Each step was settled once, after it had run. After an abort, the steps downstream of it were settled first.
+/// Each step was settled once, after it had run. After an abort, the steps downstream of it were
+/// settled first.
 fn check_order(saga: &mut SagaHistory, events: &[Envelope]) {
     for (step, settlement) in saga.settlements.clone() {
         if settlement.announcements > 1 && !saga.verdict_was_repeated {
@@ -62,7 +64,8 @@ fn downstream_settled_before(
     true
 }
 
-/// One service's events may be published out of order, but their ids are in the order of their commits.
+/// One service's events may be published out of order, but their ids are in the order of their
+/// commits.
 fn happened_before(events: &[Envelope], first: usize, second: usize) -> bool {
     if events[first].source == events[second].source {
         events[first].id < events[second].id
@@ -80,7 +83,8 @@ fn check_commit(saga: &mut SagaHistory) {
 fn check_abort(saga: &mut SagaHistory, cause: &Cause) {
     let plan = saga.saga.plan.clone();
 
-    // A child saga gets its verdict from its parent, which may abort it whatever its own steps have done.
+    // A child saga gets its verdict from its parent, which may abort it whatever its own steps have
+    // done.
     let has_pivoted = plan
         .pivot()
         .is_some_and(|pivot| saga.succeeded.contains(pivot));
@@ -93,7 +97,8 @@ fn check_abort(saga: &mut SagaHistory, cause: &Cause) {
         saga.report("P2", "an abort was announced for a run that never began");
     }
 
-    // The first step announces no settlement of its own, since the owner's announcement for the saga includes it.
+    // The first step announces no settlement of its own, since the owner's announcement for the
+    // saga includes it.
     let all_are_compensated = saga
         .succeeded
         .iter()
@@ -126,7 +131,8 @@ fn check_calls(saga: &mut SagaHistory, step: StepIndex, calls: StepCalls) {
         saga.report_step("P5", step, problem);
     }
 
-    // It is not known which success was committed, so a compensation is certainly owed only if each promised one.
+    // It is not known which success was committed, so a compensation is certainly owed only if each
+    // promised one.
     let has_acted = saga.succeeded.contains(step) && !saga.skipped.contains(step);
     let has_promised = calls.successes > 0 && calls.successes_with_compensation == calls.successes;
     if has_acted && has_promised {

@@ -1,4 +1,5 @@
-//! Finds the sagas that are allowed to be unsettled at the end of a run, because they wait for a `finish`.
+//! Finds the sagas that are allowed to be unsettled at the end of a run, because they wait for a
+//! `finish`.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -13,7 +14,8 @@ use crate::testing::cluster::Cluster;
 /// A deadline counts as missed only after this, which is more than the clocks differ by.
 const DEADLINE_SLACK: Duration = Duration::from_secs(3600);
 
-/// The sagas that are held up only by a step that waits for a `finish`, be it their own, a child's or a parent's.
+/// The sagas that are held up only by a step that waits for a `finish`, be it their own, a child's
+/// or a parent's.
 pub(super) async fn sagas_awaiting_finish(cluster: &Cluster, sagas: &Sagas) -> BTreeSet<RunId> {
     let undecided: Vec<&SagaHistory> = sagas
         .values()
@@ -38,7 +40,8 @@ pub(super) async fn sagas_awaiting_finish(cluster: &Cluster, sagas: &Sagas) -> B
     waiting
 }
 
-/// Whether each step that could run waits for a `finish`, or for a child saga that is among `waiting`.
+/// Whether each step that could run waits for a `finish`, or for a child saga that is among
+/// `waiting`.
 async fn awaits_finish(
     cluster: &Cluster,
     saga: &SagaHistory,
@@ -88,7 +91,8 @@ fn may_go_on_waiting(saga: &SagaHistory, steps: &[StepIndex], now: Timestamp) ->
     true
 }
 
-/// The events do not tell a step that waits from one whose first attempt is failing, so this asks the stores.
+/// The events do not tell a step that waits from one whose first attempt is failing, so this asks
+/// the stores.
 async fn step_awaits_finish(cluster: &Cluster, saga: &SagaHistory, step: StepIndex) -> bool {
     for service in cluster.services() {
         if let Some(work) = stored_work(&service, saga, step).await

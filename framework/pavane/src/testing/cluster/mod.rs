@@ -140,7 +140,8 @@ impl Cluster {
             .collect()
     }
 
-    /// Jumps ahead. If events expire, it stops once a day, so that none expires before the auditors have seen it.
+    /// Jumps ahead. If events expire, it stops once a day, so that none expires before the auditors
+    /// have seen it.
     pub async fn pass_time(&self, mut remaining: Duration) {
         if self.broker.state.lock().max_age.is_none() {
             self.jump(remaining);
@@ -162,7 +163,8 @@ impl Cluster {
         }
     }
 
-    /// Moves the clocks of the broker and of every store on, and has the schedulers look at what is now due.
+    /// Moves the clocks of the broker and of every store on, and has the schedulers look at what is
+    /// now due.
     fn jump(&self, by: Duration) {
         let micros = by.as_micros().try_into().unwrap_or(i64::MAX);
         self.broker.clock_offset.add(micros);

@@ -1,4 +1,5 @@
-//! Loses a service's store in memory or takes it back in time, and watches its commits until it has recovered.
+//! Loses a service's store in memory or takes it back in time, and watches its commits until it has
+//! recovered.
 
 use std::collections::BTreeSet;
 use std::sync::Weak;
@@ -40,7 +41,8 @@ impl SimulatedService {
 
     /// Puts a backup in place under the running replicas, and returns what it replaces.
     ///
-    /// It does nothing if the store has been lost since the backup, because the rebuilt store has taken the service over.
+    /// It does nothing if the store has been lost since the backup, because the rebuilt store has
+    /// taken the service over.
     pub fn rewind_to(&self, backup: Backup) -> Option<Tables> {
         let mut state = self.recovery.state.lock();
         if backup.losses != state.losses {
@@ -50,7 +52,8 @@ impl SimulatedService {
         Some(self.disk.replace(backup.tables))
     }
 
-    /// Does the same as [`Self::rewind_to`], and begins a new epoch, by which the replicas can tell.
+    /// Does the same as [`Self::rewind_to`], and begins a new epoch, by which the replicas can
+    /// tell.
     pub fn fail_over_to(&self, standby: Backup) {
         let audit_version = version_of(&standby.tables, &stored_keys::audit());
         if self.rewind_to(standby).is_some() {
@@ -61,7 +64,8 @@ impl SimulatedService {
         }
     }
 
-    /// Puts a backup in place of a store that is idle, and requires it to catch up to the same records.
+    /// Puts a backup in place of a store that is idle, and requires it to catch up to the same
+    /// records.
     pub fn restore(&self, backup: Backup) {
         self.kill_replicas();
         let identity_version = version_of(&backup.tables, &stored_keys::identity());
@@ -119,7 +123,8 @@ struct State {
 struct Rebuild {
     /// What the store must hold by then, if that is known.
     expected: Option<Tables>,
-    /// The store saves its identity once it has caught up and before its first turn, so this version then changes.
+    /// The store saves its identity once it has caught up and before its first turn, so this
+    /// version then changes.
     identity_version: Option<Version>,
 }
 
@@ -217,7 +222,8 @@ fn first_difference(lost: &Tables, rebuilt: &Tables) -> Option<String> {
     None
 }
 
-/// An outbox row with no sent mark may or may not have reached the journal, so the records that it changed may differ.
+/// An outbox row with no sent mark may or may not have reached the journal, so the records that it
+/// changed may differ.
 fn keys_in_unsent_rows(tables: &Tables) -> BTreeSet<Key> {
     let mut keys = BTreeSet::new();
     for stored in tables.unsent_rows() {

@@ -57,7 +57,8 @@ impl Replica {
 
     /// Whether it is handling a batch of events, or making an outside call.
     pub fn has_work_in_flight(&self) -> bool {
-        // Each consumer has one task that is always there. A passive service has no consumer on the event stream.
+        // Each consumer has one task that is always there. A passive service has no consumer on the
+        // event stream.
         let parts = &self.handle.replica;
         let consumers = usize::from(!self.is_passive()) + parts.service.foreign.len();
         parts.lifecycle.work_in_flight() > consumers

@@ -30,7 +30,8 @@ pub(in crate::testing) struct SimulatedService {
     pub next_build: Mutex<Option<Recipe>>,
     /// The test has stopped it.
     is_stopped: AtomicBool,
-    /// This is not a `watch` channel, because that wakes its waiters in an order that no seed fixes.
+    /// This is not a `watch` channel, because that wakes its waiters in an order that no seed
+    /// fixes.
     restarted: Notify,
     pub recovery: Arc<RecoveryMonitor>,
     /// The code of the consent that its replicas start with.

@@ -1,4 +1,5 @@
-//! Starts replicas, and starts them again when they die, as a process supervisor and an operator would.
+//! Starts replicas, and starts them again when they die, as a process supervisor and an operator
+//! would.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -28,7 +29,8 @@ pub(in crate::testing) struct NewReplica {
     pub start: BoxFuture<'static, Result<(), Error>>,
 }
 
-/// Keeps a replica running in one of the service's slots. A replica that stops by itself fails the run.
+/// Keeps a replica running in one of the service's slots. A replica that stops by itself fails the
+/// run.
 pub(super) async fn keep_running(
     cluster: Arc<Cluster>,
     service: Arc<SimulatedService>,
@@ -40,12 +42,13 @@ pub(super) async fn keep_running(
         let store_was_lost = service.recovery.is_rebuilding();
         match run_replica(&cluster, &service, slot).await {
             Ok(()) | Err(Error::Stopped) => {}
-            // The simulator consents to the rebuild of a store that it has lost on purpose, and to no loss of data.
+            // The simulator consents to the rebuild of a store that it has lost on purpose, and to
+            // no loss of data.
             Err(refusal) if store_was_lost && asks_only_to_rebuild(&refusal) => {
                 *service.consent.lock() = refusal.resume_code().map(String::from);
             }
-            // A replica that had not seen the lost commits may commit before any other notices that they are gone.
-            // Only a person can mend that, by having the store rebuilt.
+            // A replica that had not seen the lost commits may commit before any other notices that
+            // they are gone. Only a person can mend that, by having the store rebuilt.
             Err(refusal) if cluster.has(FaultKind::Rewind) && reports_fork(&refusal) => {
                 cluster.forks.fetch_add(1, Ordering::Relaxed);
                 service.lose_store(LostStore::MayBeBehind);
@@ -84,7 +87,8 @@ async fn run_replica(
     replica.handle.stopped().await
 }
 
-// These two read the explanation as an operator would, so they also check that it says what has happened.
+// These two read the explanation as an operator would, so they also check that it says what has
+// happened.
 
 fn reports_fork(refusal: &Error) -> bool {
     refusal
@@ -100,7 +104,8 @@ fn asks_only_to_rebuild(refusal: &Error) -> bool {
 }
 
 impl SimulatedService {
-    /// Puts a replica of a build together. Its store is on `disk`, unless the build gives it a pool.
+    /// Puts a replica of a build together. Its store is on `disk`, unless the build gives it a
+    /// pool.
     pub async fn new_replica(
         &self,
         cluster: &Cluster,
@@ -158,7 +163,8 @@ impl SimulatedService {
         })
     }
 
-    /// Opens the service's store in a real database, which must be fresh when the service first starts.
+    /// Opens the service's store in a real database, which must be fresh when the service first
+    /// starts.
     async fn open_database(
         &self,
         cluster: &Cluster,

@@ -1,8 +1,8 @@
 //! Puts a real database behind the simulated network and clock.
 //!
-//! The database itself is never harmed. A replica crashes, loses its connection or misses the answer to a commit, and
-//! the database sees what it would see in production: a transaction that is rolled back, or one that is committed
-//! without the replica knowing.
+//! The database itself is never harmed. A replica crashes, loses its connection or misses the
+//! answer to a commit, and the database sees what it would see in production: a transaction that is
+//! rolled back, or one that is committed without the replica knowing.
 
 mod pacer;
 
@@ -22,7 +22,8 @@ use crate::store::{Store, StoreResult, Tx};
 pub(super) struct DatabaseLink {
     pub store: Arc<dyn Store>,
     pub process: Arc<Process>,
-    /// The service's simulated disk. It holds no records, but it knows how far the service's clock has been moved.
+    /// The service's simulated disk. It holds no records, but it knows how far the service's clock
+    /// has been moved.
     pub disk: Arc<Disk>,
     pub pacer: Arc<Pacer>,
 }
@@ -33,19 +34,22 @@ impl DatabaseLink {
         HookedStore::wrap(self.store.clone(), self)
     }
 
-    /// Makes the store's time follow the simulated clock, which jumps and skips while the database's own does not.
+    /// Makes the store's time follow the simulated clock, which jumps and skips while the
+    /// database's own does not.
     fn set_clock(&self) {
         let wanted = self.disk.clock_offset.micros() + self.pacer.skipped_micros();
         let offset = self.store.clock_offset();
         offset.add(wanted - offset.micros());
 
-        // After skipped time, the replica would take the database's clock for one that has fallen behind.
+        // After skipped time, the replica would take the database's clock for one that has fallen
+        // behind.
         self.store.clock().believe();
     }
 
     /// Decides whether a transaction is lost just before its commit.
     ///
-    /// The replica never freezes here. Others would wait for its locks, and such a wait takes real time.
+    /// The replica never freezes here. Others would wait for its locks, and such a wait takes real
+    /// time.
     fn loses_transaction(&self) -> bool {
         let environment = &self.process.environment;
         if environment.should_inject(RandomFault::Crash) {
@@ -58,7 +62,8 @@ impl DatabaseLink {
 
     /// Runs the faults on the way to or from the database, and fails if the replica dies in them.
     ///
-    /// The test may still hold the handle of a replica that was dead before. Its requests meet no faults.
+    /// The test may still hold the handle of a replica that was dead before. Its requests meet no
+    /// faults.
     async fn pass_through(&self, faults: impl Future<Output = StoreResult<()>>) -> StoreResult<()> {
         let killed = &self.process.killed;
         if killed.is_cancelled() {

@@ -1,8 +1,9 @@
 //! Drives the clock of a simulation that uses real databases.
 //!
-//! Tokio's paused clock normally jumps to the next timer whenever every task waits. With a real database, that would
-//! time out each request while its answer is on the way. The real clock would do, but faults last for many seconds. So
-//! the pacer moves the paused clock itself: at real speed while a database is at work, and faster while none is.
+//! Tokio's paused clock normally jumps to the next timer whenever every task waits. With a real
+//! database, that would time out each request while its answer is on the way. The real clock would
+//! do, but faults last for many seconds. So the pacer moves the paused clock itself: at real speed
+//! while a database is at work, and faster while none is.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering};
@@ -10,8 +11,8 @@ use std::time::{Duration, Instant};
 
 /// The clock is moved once in this much real time.
 const TICK: Duration = Duration::from_millis(1);
-/// How much further a tick moves the clock while no database is at work. There is a bound because the pacer cannot see
-/// the scenario's own queries, which must still have time to finish.
+/// How much further a tick moves the clock while no database is at work. There is a bound because
+/// the pacer cannot see the scenario's own queries, which must still have time to finish.
 const SKIP: Duration = Duration::from_millis(25);
 
 #[derive(Default)]
@@ -62,7 +63,8 @@ impl Pacer {
         RequestInFlight(self.clone())
     }
 
-    /// Only the simulator's own waits are sped up. Elsewhere the scenario sets up and checks its tables in real time.
+    /// Only the simulator's own waits are sped up. Elsewhere the scenario sets up and checks its
+    /// tables in real time.
     pub fn fast_forward(self: &Arc<Self>) -> FastForward {
         self.fast_forwards.fetch_add(1, Ordering::Relaxed);
         FastForward(self.clone())

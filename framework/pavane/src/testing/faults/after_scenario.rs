@@ -1,4 +1,5 @@
-//! The faults that come once the scenario is over: weeks pass, a store is lost, and old events are delivered again.
+//! The faults that come once the scenario is over: weeks pass, a store is lost, and old events are
+//! delivered again.
 
 use std::time::Duration;
 
@@ -45,8 +46,8 @@ async fn catch_up(harness: &Harness) {
     harness.quiet().await;
 }
 
-/// In half of the runs, one store is then replaced by a backup from before those weeks. The journal may have been
-/// trimmed past the backup, which then has to catch up from a snapshot.
+/// In half of the runs, one store is then replaced by a backup from before those weeks. The journal
+/// may have been trimmed past the backup, which then has to catch up from a snapshot.
 async fn pass_weeks_and_restore_backup(harness: &Harness) {
     let cluster = &harness.cluster;
     if cluster.settings.databases == Databases::InMemory
@@ -66,7 +67,8 @@ async fn pass_weeks_and_restore_backup(harness: &Harness) {
 async fn pass_weeks(harness: &Harness) {
     let cluster = &harness.cluster;
 
-    // A service that is away for this long would miss what timers and deadlines start meanwhile, and then need a person.
+    // A service that is away for this long would miss what timers and deadlines start meanwhile,
+    // and then need a person.
     let mut absent = None;
     if let Some(service) = cluster.random_running_service()
         && !has_work_to_come(cluster).await
@@ -76,7 +78,8 @@ async fn pass_weeks(harness: &Harness) {
         absent = Some(service);
     }
 
-    // A whole day passes at a time, so that a timer which sets itself again does not fire without end.
+    // A whole day passes at a time, so that a timer which sets itself again does not fire without
+    // end.
     for _ in 0..DAYS {
         cluster.pass_time(DAY).await;
         harness.quiet().await;
@@ -98,7 +101,8 @@ async fn has_work_to_come(cluster: &Cluster) -> bool {
     false
 }
 
-/// Cancels a saga that is forgotten by now, and delivers the old events again, perhaps under a longer horizon.
+/// Cancels a saga that is forgotten by now, and delivers the old events again, perhaps under a
+/// longer horizon.
 async fn repeat_old_events(harness: &Harness) {
     let cluster = &harness.cluster;
     if cluster.environment.one_in(2) {

@@ -2,7 +2,8 @@
 
 use crate::testing::environment::Environment;
 
-/// A kind of fault. Crashes, freezes, delays, lost answers and skewed clocks come on top of these in any run.
+/// A kind of fault. Crashes, freezes, delays, lost answers and skewed clocks come on top of these
+/// in any run.
 ///
 /// The names of the variants appear in [`Report::hazards`](crate::testing::Report::hazards).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,9 +38,11 @@ pub enum FaultKind {
     ClockAhead,
     /// Replicas are drained and started again, one after another.
     Restarts,
-    /// Operators give commands that should change nothing, and callers ask for status and cancel unknown ids.
+    /// Operators give commands that should change nothing, and callers ask for status and cancel
+    /// unknown ids.
     Meddling,
-    /// After the scenario, time passes until everything is forgotten, and old events and cancels then come again.
+    /// After the scenario, time passes until everything is forgotten, and old events and cancels
+    /// then come again.
     Weeks,
     /// After the scenario, a store is lost, rebuilt and compared with the lost one.
     Rebuild,
@@ -58,7 +61,8 @@ const OCCASIONAL: &[FaultKind] = &[
 impl FaultKind {
     /// Chooses the kinds of fault for one run.
     pub(in crate::testing) fn draw(environment: &Environment) -> Vec<Self> {
-        // Nothing is promised if a store and the broker lose the same data, so in one run only one of them loses any.
+        // Nothing is promised if a store and the broker lose the same data, so in one run only one
+        // of them loses any.
         let losses = match environment.below(5) {
             0 | 1 => BROKER_LOSSES,
             2 | 3 => STORE_LOSSES,
@@ -85,7 +89,8 @@ impl FaultKind {
         kinds
     }
 
-    /// Whether it replaces or copies a store's data, or sets a store's clock. Neither is done to a real database.
+    /// Whether it replaces or copies a store's data, or sets a store's clock. Neither is done to a
+    /// real database.
     pub(in crate::testing) fn needs_store_in_memory(self) -> bool {
         STORE_LOSSES.contains(&self) || matches!(self, Strays | ClockAhead | Rebuild)
     }

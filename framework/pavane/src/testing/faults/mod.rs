@@ -1,5 +1,5 @@
-//! The faults that the simulator brings about from outside the replicas: losses of data, outages, restarts and the
-//! doings of people. All but a partition are over within seconds.
+//! The faults that the simulator brings about from outside the replicas: losses of data, outages,
+//! restarts and the doings of people. All but a partition are over within seconds.
 //!
 //! The random faults of single requests are not here, but in [`Process`](super::process::Process).
 
@@ -22,7 +22,8 @@ use super::Harness;
 use super::cluster::{Cluster, SimulatedService};
 use super::environment::Environment;
 
-/// The longest wait for the first fault of a kind. The wait then triples each time, up to `MAX_INTERVAL`.
+/// The longest wait for the first fault of a kind. The wait then triples each time, up to
+/// `MAX_INTERVAL`.
 const FIRST_INTERVAL: Duration = Duration::from_millis(300);
 const MAX_INTERVAL: Duration = Duration::from_secs(20);
 /// This outlasts a lease, a claim, and the wait for a silent connection.
@@ -73,13 +74,14 @@ impl<'a> FaultInjector<'a> {
     async fn repeat(&self, kinds: &[FaultKind]) {
         let mut interval = FIRST_INTERVAL;
         while let Some((kind, service)) = self.next_fault(kinds, &mut interval).await {
-            // Boxed, because a debug build would keep room for each kind's future in each loop, on a test's small stack.
+            // Boxed, because a debug build would keep room for each kind's future in each loop, on
+            // a test's small stack.
             Box::pin(self.inject(kind, &service)).await;
         }
     }
 
-    /// Waits until it is time for one of these kinds of fault, and chooses the service that it hits. It returns `None`
-    /// if the run has none of the kinds, or the storm is over.
+    /// Waits until it is time for one of these kinds of fault, and chooses the service that it
+    /// hits. It returns `None` if the run has none of the kinds, or the storm is over.
     async fn next_fault(
         &self,
         kinds: &[FaultKind],

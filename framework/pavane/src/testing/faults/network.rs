@@ -8,9 +8,11 @@ use super::{FIRST_INTERVAL, FaultInjector, FaultKind, MAX_OUTAGE};
 use crate::testing::cluster::{Replica, SimulatedService};
 use crate::testing::process::{Outage, Server};
 
-/// This is ample time for another replica to take over, even one that could not publish during the other faults.
+/// This is ample time for another replica to take over, even one that could not publish during the
+/// other faults.
 const PARTITION: Duration = Duration::from_secs(120);
-/// The leader must have given way only if the other faults had stopped by this far into the partition.
+/// The leader must have given way only if the other faults had stopped by this far into the
+/// partition.
 const PARTITION_OVERLAP: Duration = Duration::from_secs(20);
 
 impl FaultInjector<'_> {

@@ -31,7 +31,8 @@ impl FaultInjector<'_> {
         }
     }
 
-    /// Rolls out the service's next build, if it has one. It may roll it back and out again several times.
+    /// Rolls out the service's next build, if it has one. It may roll it back and out again several
+    /// times.
     pub(super) async fn deploy_next_build(&self, service: &SimulatedService) {
         let Some(new) = service.next_build.lock().clone() else {
             return;
@@ -53,7 +54,8 @@ impl FaultInjector<'_> {
         *service.next_build.lock() = None;
     }
 
-    /// Retries or replays a step, and cancels a mistyped id. Neither may change what any saga comes to.
+    /// Retries or replays a step, and cancels a mistyped id. Neither may change what any saga comes
+    /// to.
     pub(super) async fn make_harmless_requests(&self, service: &SimulatedService) {
         let Some(replica) = self.environment.pick(service.ready_replicas()) else {
             return;

@@ -1,4 +1,5 @@
-//! The faults of a store in memory: it is lost, goes back in time, gets a rival, or has a wrong clock.
+//! The faults of a store in memory: it is lost, goes back in time, gets a rival, or has a wrong
+//! clock.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -55,8 +56,8 @@ impl FaultInjector<'_> {
         }
     }
 
-    /// Copies the store and waits, so that the copy lacks the last commits. If the broker was out of reach meanwhile,
-    /// those commits are in no journal either.
+    /// Copies the store and waits, so that the copy lacks the last commits. If the broker was out
+    /// of reach meanwhile, those commits are in no journal either.
     async fn lagging_standby(&self, service: &SimulatedService) -> Backup {
         let standby = service.back_up();
         let lag = self.environment.up_to(MAX_STANDBY_LAG);

@@ -1,4 +1,5 @@
-//! The flaws that a bus can have: it acknowledges too early, hides messages, or misdescribes a stream.
+//! The flaws that a bus can have: it acknowledges too early, hides messages, or misdescribes a
+//! stream.
 
 use std::sync::Arc;
 

@@ -1,7 +1,8 @@
-//! Deliberate bugs, each of which defeats one of the runtime's safeguards. Pavane's tests require the simulator to
-//! notice each of them.
+//! Deliberate bugs, each of which defeats one of the runtime's safeguards. Pavane's tests require
+//! the simulator to notice each of them.
 //!
-//! A flaw is planted by wrapping a replica's store or bus, so that the runtime's own code stays free of it.
+//! A flaw is planted by wrapping a replica's store or bus, so that the runtime's own code stays
+//! free of it.
 
 mod bus;
 mod store;
@@ -18,7 +19,8 @@ pub enum Flaw {
     NoInbox,
     /// The store drops the record by which an abort keeps a step from running later.
     NoFence,
-    /// The store forgets that an outside call has been made, so one that fails is taken to have had no effect.
+    /// The store forgets that an outside call has been made, so one that fails is taken to have had
+    /// no effect.
     BegunCleared,
     /// The store forgets which compensations and completions earlier builds have promised.
     ObligationsForgotten,
@@ -30,15 +32,19 @@ pub enum Flaw {
     TrustsClock,
     /// The store forgets the watermark, so a longer horizon makes old events look new.
     HorizonRevives,
-    /// The store forgets the filters of earlier builds, so a consumer that is made again lacks them.
+    /// The store forgets the filters of earlier builds, so a consumer that is made again lacks
+    /// them.
     FiltersForgotten,
-    /// The store says that every commit is in the journal, so events are acknowledged and callers answered too early.
+    /// The store says that every commit is in the journal, so events are acknowledged and callers
+    /// answered too early.
     JournalNotAwaited,
     /// The store gives a repair no outbox rows to publish again.
     NoRepair,
-    /// The store hides from the auditor that it has gone back since the auditor last saved its position.
+    /// The store hides from the auditor that it has gone back since the auditor last saved its
+    /// position.
     BlindAuditSave,
-    /// The store drops a leader's request for relief, so a leader that cannot publish keeps the lease.
+    /// The store drops a leader's request for relief, so a leader that cannot publish keeps the
+    /// lease.
     NoRelief,
 
     /// The bus acknowledges each event as it delivers it.

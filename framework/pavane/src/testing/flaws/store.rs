@@ -112,7 +112,8 @@ impl StoreHooks for FlawedStore {
 }
 
 impl FlawedStore {
-    /// Reports the database's last epoch in place of the alarm that a missing outbox row has raised.
+    /// Reports the database's last epoch in place of the alarm that a missing outbox row has
+    /// raised.
     fn hide_lost_commits(&self, loaded: &mut Loaded) {
         let mut cache = self.cache.lock();
         if loaded.epoch == WENT_BACK {
@@ -122,7 +123,8 @@ impl FlawedStore {
         cache.epoch = loaded.epoch;
     }
 
-    /// Shows a transaction that saves the auditor's position the epoch and the records that the auditor expects.
+    /// Shows a transaction that saves the auditor's position the epoch and the records that the
+    /// auditor expects.
     fn serve_auditor_from_cache(&self, keys: &[Key], loaded: &mut Loaded) {
         let mut cache = self.cache.lock();
         if keys.contains(&stored_keys::audit()) {
@@ -167,7 +169,8 @@ fn edit_work(loaded: &mut Loaded, edit: impl Fn(&mut Work)) {
     }
 }
 
-/// Passes off as absent the inbox records, and the records of steps that have carried out their verdicts.
+/// Passes off as absent the inbox records, and the records of steps that have carried out their
+/// verdicts.
 fn forget_handled_events(loaded: &mut Loaded) {
     let is_handled = |record: &mut Record| match step_work(record) {
         Some(work) => work.step.has_verdict() && work.job.is_none(),

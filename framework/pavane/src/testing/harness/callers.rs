@@ -1,4 +1,5 @@
-//! Plays callers and operators who ask again through any crash. Their answers are recorded, to be checked at the end.
+//! Plays callers and operators who ask again through any crash. Their answers are recorded, to be
+//! checked at the end.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -22,13 +23,15 @@ use pavane_events::dynamic::SagaDefinition;
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Harness {
-    /// Starts a saga as a careful caller would: it asks again through any crash until it hears that the saga is settled.
-    /// Use it in a [storm](Self::storm), in place of [`Self::run`]. A simulation checks that the verdict stays true.
+    /// Starts a saga as a careful caller would: it asks again through any crash until it hears that
+    /// the saga is settled. Use it in a [storm](Self::storm), in place of [`Self::run`]. A
+    /// simulation checks that the verdict stays true.
     ///
     /// # Panics
     ///
-    /// If the owner refuses the start for good. It also panics if the saga has not settled after an hour, and then says
-    /// what the saga is waiting for. It makes no jump in time, so use [`Self::start`] for a saga that takes longer.
+    /// If the owner refuses the start for good. It also panics if the saga has not settled after an
+    /// hour, and then says what the saga is waiting for. It makes no jump in time, so use
+    /// [`Self::start`] for a saga that takes longer.
     pub async fn insist<S: Saga>(&self, id: &str, request: &S::Request) -> Verdict<S> {
         let attempt = async |owner: &Service| {
             let saga = owner.start::<S>(id, request).await?;
@@ -52,11 +55,13 @@ impl Harness {
         verdict
     }
 
-    /// Cancels a saga, and asks again through any crash. A simulation checks that the answer stays true.
+    /// Cancels a saga, and asks again through any crash. A simulation checks that the answer stays
+    /// true.
     ///
     /// # Panics
     ///
-    /// If no running service owns the saga, or the owner refuses for good, as it does for an invalid id.
+    /// If no running service owns the saga, or the owner refuses for good, as it does for an
+    /// invalid id.
     pub async fn cancel<S: Saga>(&self, id: &str) -> Cancellation {
         let attempt = async |owner: &Service| self.cancel_once(owner, S::definition(), id).await;
         match self
@@ -68,11 +73,13 @@ impl Harness {
         }
     }
 
-    /// Gives a waiting step its result, and asks again through any crash. A simulation checks that the answer stays true.
+    /// Gives a waiting step its result, and asks again through any crash. A simulation checks that
+    /// the answer stays true.
     ///
     /// # Panics
     ///
-    /// If no running service serves the step, or its handler does not return [`Deferred`](crate::Deferred).
+    /// If no running service serves the step, or its handler does not return
+    /// [`Deferred`](crate::Deferred).
     pub async fn finish<T: Step>(
         &self,
         _step: T,
@@ -96,8 +103,8 @@ impl Harness {
         answer
     }
 
-    /// Gives a service an operator command, and runs until all is [quiet](Self::quiet). It returns what the service did,
-    /// or as an error why the service refused.
+    /// Gives a service an operator command, and runs until all is [quiet](Self::quiet). It returns
+    /// what the service did, or as an error why the service refused.
     ///
     /// ```
     #[doc = include_str!("example_setup.txt")]
@@ -123,7 +130,8 @@ impl Harness {
                 return answer;
             }
 
-            // No service repairs a command that the broker has lost, so the operator has to give it again.
+            // No service repairs a command that the broker has lost, so the operator has to give it
+            // again.
             let broker = self.cluster.broker.state.lock();
             let was_lost = broker.removed.contains_key(&command.id);
             assert!(was_lost, "`{service}` did not answer");
@@ -154,7 +162,8 @@ impl Harness {
         None
     }
 
-    /// Makes a call on a replica that has the handler, until it gets an answer or an error that will not pass.
+    /// Makes a call on a replica that has the handler, until it gets an answer or an error that
+    /// will not pass.
     async fn keep_asking<T>(
         &self,
         handler: &str,
@@ -198,7 +207,8 @@ impl Harness {
         Ok(answer)
     }
 
-    /// If the run has callers who do so, asks for the saga's status until it has a verdict. It never returns.
+    /// If the run has callers who do so, asks for the saga's status until it has a verdict. It
+    /// never returns.
     async fn poll_status(&self, saga: &SagaDefinition, id: &str) -> Infallible {
         let environment = &self.cluster.environment;
         while self.cluster.has(FaultKind::Meddling) && environment.faults_enabled() {

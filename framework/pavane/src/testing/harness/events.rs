@@ -10,8 +10,8 @@ use crate::model::event::decode;
 use crate::testing::timeline;
 
 impl Harness {
-    /// The events of this type that have been published, in order. An event that was published twice is listed once.
-    /// [`Self::redeliver_all`] has an example.
+    /// The events of this type that have been published, in order. An event that was published
+    /// twice is listed once. [`Self::redeliver_all`] has an example.
     ///
     /// # Panics
     ///
@@ -40,14 +40,15 @@ impl Harness {
         timeline::render(&self.history())
     }
 
-    /// Publishes an event as it is, even if it has been published before, and runs until all is [quiet](Self::quiet).
+    /// Publishes an event as it is, even if it has been published before, and runs until all is
+    /// [quiet](Self::quiet).
     pub async fn deliver(&self, event: &Envelope) {
         self.cluster.broker.store_event(event);
         self.quiet().await;
     }
 
-    /// Publishes every event again, the last one first, and runs until all is [quiet](Self::quiet). Nothing should come
-    /// of it.
+    /// Publishes every event again, the last one first, and runs until all is [quiet](Self::quiet).
+    /// Nothing should come of it.
     ///
     /// ```
     #[doc = include_str!("example_setup.txt")]
@@ -68,8 +69,8 @@ impl Harness {
         self.quiet().await;
     }
 
-    /// Publishes JSON to another team's stream, which is named after the subject's first word. Outside a storm, it then
-    /// runs until all is [quiet](Self::quiet).
+    /// Publishes JSON to another team's stream, which is named after the subject's first word.
+    /// Outside a storm, it then runs until all is [quiet](Self::quiet).
     ///
     /// # Panics
     ///

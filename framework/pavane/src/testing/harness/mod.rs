@@ -1,4 +1,5 @@
-//! The handle by which a test drives simulated services. Its methods are in one file for each subject.
+//! The handle by which a test drives simulated services. Its methods are in one file for each
+//! subject.
 
 mod callers;
 mod events;
@@ -16,10 +17,11 @@ use super::checker::RecordedAnswer;
 use super::cluster::{Cluster, Databases, Settings};
 use super::environment::Environment;
 
-/// Runs your real handlers on the real runtime, with the broker and the stores in memory and in virtual time.
+/// Runs your real handlers on the real runtime, with the broker and the stores in memory and in
+/// virtual time.
 ///
-/// Its methods return no errors. They panic where a test should fail, and say why. If the test panics, the harness
-/// prints the timeline of each saga.
+/// Its methods return no errors. They panic where a test should fail, and say why. If the test
+/// panics, the harness prints the timeline of each saga.
 ///
 /// ```
 /// use pavane::prelude::*;
@@ -113,10 +115,11 @@ impl Harness {
         Self::without_simulation(Environment::new(0), Databases::InMemory)
     }
 
-    /// A harness whose clock runs, for services with a real [`pool`](crate::ServiceBuilder::pool). Jumps in time still
-    /// take no time.
+    /// A harness whose clock runs, for services with a real [`pool`](crate::ServiceBuilder::pool).
+    /// Jumps in time still take no time.
     ///
-    /// Give each test a fresh database. [`Self::service`] panics on one that an earlier test has used.
+    /// Give each test a fresh database. [`Self::service`] panics on one that an earlier test has
+    /// used.
     ///
     /// ```
     #[doc = include_str!("example_setup.txt")]

@@ -7,15 +7,16 @@ use super::Harness;
 use crate::admin::RawMessage;
 
 impl Harness {
-    /// Plays the sagas in the output of `pavane export` to the services here, and checks that their steps answer as they
-    /// did then.
+    /// Plays the sagas in the output of `pavane export` to the services here, and checks that their
+    /// steps answer as they did then.
     ///
-    /// The events of the other services are delivered in their order. An export holds no request, so if the saga's owner
-    /// is here, [start](Self::start) the saga first.
+    /// The events of the other services are delivered in their order. An export holds no request,
+    /// so if the saga's owner is here, [start](Self::start) the saga first.
     ///
     /// # Panics
     ///
-    /// If a line of the export cannot be read, or if a step now emits another event or another body.
+    /// If a line of the export cannot be read, or if a step now emits another event or another
+    /// body.
     pub async fn replay(&self, export: &str) {
         let mut own_events = Vec::new();
         for event in causal_order(parse_export(export)) {
@@ -33,7 +34,8 @@ impl Harness {
         }
     }
 
-    /// Delivers a recorded event with the present time. If its saga has been started here, the event joins that run.
+    /// Delivers a recorded event with the present time. If its saga has been started here, the
+    /// event joins that run.
     async fn deliver_as_new(&self, mut event: Envelope) {
         let history = self.history();
         if let Some(earlier) = history.iter().find(|earlier| is_same_saga(earlier, &event)) {

@@ -10,7 +10,8 @@ use crate::{Saga, Status, Verdict};
 const SETTLE_LIMIT: Duration = Duration::from_secs(400 * 24 * 3600);
 
 impl Harness {
-    /// Starts a saga, moves time on through its retries and deadlines, and returns its verdict once it is settled.
+    /// Starts a saga, moves time on through its retries and deadlines, and returns its verdict once
+    /// it is settled.
     ///
     /// ```
     #[doc = include_str!("example_setup.txt")]
@@ -33,8 +34,8 @@ impl Harness {
         self.settled(id).await
     }
 
-    /// Starts a saga at its owner, and runs until all is [quiet](Self::quiet). Time does not jump, so a saga that waits
-    /// for a retry or for a `finish` is still open afterwards.
+    /// Starts a saga at its owner, and runs until all is [quiet](Self::quiet). Time does not jump,
+    /// so a saga that waits for a retry or for a `finish` is still open afterwards.
     ///
     /// ```
     #[doc = include_str!("example_setup.txt")]
@@ -56,8 +57,8 @@ impl Harness {
     ///
     /// # Panics
     ///
-    /// If no running service serves the saga's first step, or if the owner refuses the start. It refuses an id that is
-    /// in use for another request, for instance.
+    /// If no running service serves the saga's first step, or if the owner refuses the start. It
+    /// refuses an id that is in use for another request, for instance.
     pub async fn start<S: Saga>(&self, id: &str, request: &S::Request) {
         let owner = self.owner_of::<S>().await.handle;
         if let Err(error) = owner.start::<S>(id, request).await {
@@ -83,13 +84,14 @@ impl Harness {
         }
     }
 
-    /// Moves time on, through retries and deadlines, until the saga is settled, and returns its verdict.
+    /// Moves time on, through retries and deadlines, until the saga is settled, and returns its
+    /// verdict.
     ///
     /// # Panics
     ///
-    /// If the saga is not settled after 400 days. The message names each step that the saga waits for, and says why the
-    /// step does not go on: no service serves it, its service is stopped, it is parked or keeps failing, or it waits for
-    /// a `finish` or a child saga.
+    /// If the saga is not settled after 400 days. The message names each step that the saga waits
+    /// for, and says why the step does not go on: no service serves it, its service is stopped, it
+    /// is parked or keeps failing, or it waits for a `finish` or a child saga.
     pub async fn settled<S: Saga>(&self, id: &str) -> Verdict<S> {
         let mut remaining = SETTLE_LIMIT;
         loop {

@@ -14,8 +14,8 @@ use crate::testing::cluster::{Replica, SimulatedService};
 use crate::{Call, Outcome, Saga, Service, ServiceBuilder, Step};
 
 impl Harness {
-    /// Starts a service, and returns a replica of it that is ready. If the service is running, this deploys a new build
-    /// of it, which keeps its store.
+    /// Starts a service, and returns a replica of it that is ready. If the service is running, this
+    /// deploys a new build of it, which keeps its store.
     ///
     /// `recipe` adds the handlers. It is called again each time that a replica starts.
     ///
@@ -88,7 +88,8 @@ impl Harness {
         self.service(&name, recipe).await;
     }
 
-    /// Makes one phase of a step fail, repeat or wait. It replaces the phase's earlier fault, so `Fault::Fail(0)` cures it.
+    /// Makes one phase of a step fail, repeat or wait. It replaces the phase's earlier fault, so
+    /// `Fault::Fail(0)` cures it.
     ///
     /// ```
     #[doc = include_str!("example_setup.txt")]
@@ -111,9 +112,11 @@ impl Harness {
         self.cluster.handler_log.inject(handler, phase, fault);
     }
 
-    /// Gives a running service a second build, which the next [storm](Self::storm) rolls out one replica at a time.
+    /// Gives a running service a second build, which the next [storm](Self::storm) rolls out one
+    /// replica at a time.
     ///
-    /// The storm may roll it back and out again, so both builds run side by side. Afterwards only this one runs.
+    /// The storm may roll it back and out again, so both builds run side by side. Afterwards only
+    /// this one runs.
     ///
     /// # Panics
     ///
@@ -126,7 +129,8 @@ impl Harness {
         *self.service_named(name).next_build.lock() = Some(Arc::new(recipe));
     }
 
-    /// Kills the service's replicas, and keeps them down until [`Self::restart`]. The other services go on without it.
+    /// Kills the service's replicas, and keeps them down until [`Self::restart`]. The other
+    /// services go on without it.
     ///
     /// ```
     #[doc = include_str!("example_setup.txt")]
@@ -152,16 +156,18 @@ impl Harness {
         self.service_named(name).stop();
     }
 
-    /// Starts a service that was [stopped](Self::stop), and returns a replica of it. It panics as [`Self::replica`] does.
+    /// Starts a service that was [stopped](Self::stop), and returns a replica of it. It panics as
+    /// [`Self::replica`] does.
     pub async fn restart(&self, name: &str) -> Service {
         self.service_named(name).restart();
         self.replica(name).await
     }
 
-    /// Kills a replica of the service without warning, and returns one that is ready. The store is kept.
+    /// Kills a replica of the service without warning, and returns one that is ready. The store is
+    /// kept.
     ///
-    /// Handles of the dead replica are of no more use. It panics as [`Self::replica`] does, and [`Self::stop`] has an
-    /// example.
+    /// Handles of the dead replica are of no more use. It panics as [`Self::replica`] does, and
+    /// [`Self::stop`] has an example.
     pub async fn crash(&self, name: &str) -> Service {
         self.ready_replica(name).await.kill();
         self.replica(name).await

@@ -1,4 +1,5 @@
-//! What the scenario of a simulation is built from: a time of faults, random numbers, and invariants.
+//! What the scenario of a simulation is built from: a time of faults, random numbers, and
+//! invariants.
 
 use std::time::Duration;
 
@@ -13,25 +14,29 @@ use crate::testing::faults::FaultInjector;
 const MAX_FAULT_TIME: Duration = Duration::from_secs(90);
 /// How long the work may go on after that.
 const MAX_WORK_TIME: Duration = Duration::from_secs(1800);
-/// This outlasts every lease, claim and wait for an acknowledgement, and gives the auditors time for a round.
+/// This outlasts every lease, claim and wait for an acknowledgement, and gives the auditors time
+/// for a round.
 const RECOVERY_TIME: Duration = Duration::from_secs(25);
 /// A jump that lets the retries fire which the faults have left behind.
 const RETRY_TIME: Duration = Duration::from_secs(600);
 const MAX_CLOCK_SKEW: Duration = Duration::from_secs(1200);
 
 impl Harness {
-    /// Does the work while faults are injected, lets the services recover, and returns what the work returned.
+    /// Does the work while faults are injected, lets the services recover, and returns what the
+    /// work returned.
     ///
-    /// Replicas crash and freeze, clocks are skewed, and messages are lost, doubled and reordered. The seed of a
-    /// [`Simulation`](crate::testing::Simulation) adds further faults, such as failovers, outages and losses of data.
-    /// That type has an example. The faults stop when the work is done, or after 90 seconds.
+    /// Replicas crash and freeze, clocks are skewed, and messages are lost, doubled and reordered.
+    /// The seed of a [`Simulation`](crate::testing::Simulation) adds further faults, such as
+    /// failovers, outages and losses of data. That type has an example. The faults stop when the
+    /// work is done, or after 90 seconds.
     ///
-    /// A replica can die at any moment of a storm. So call the services through [`Self::insist`], [`Self::cancel`] and
-    /// [`Self::finish`], which ask again.
+    /// A replica can die at any moment of a storm. So call the services through [`Self::insist`],
+    /// [`Self::cancel`] and [`Self::finish`], which ask again.
     ///
     /// # Panics
     ///
-    /// If the work is still not done half an hour later. The message says what the unsettled sagas are waiting for.
+    /// If the work is still not done half an hour later. The message says what the unsettled sagas
+    /// are waiting for.
     pub async fn storm<T>(&self, work: impl Future<Output = T>) -> T {
         let _fast_forward = self.cluster.pacer.fast_forward();
         self.quiet().await;
@@ -52,7 +57,8 @@ impl Harness {
         };
         let injector = FaultInjector::new(self, &stop_faults);
 
-        // A debug build copies a future into each frame above it. Unboxed, these would not fit a test's stack.
+        // A debug build copies a future into each frame above it. Unboxed, these would not fit a
+        // test's stack.
         let (result, (), ()) =
             tokio::join!(biased; Box::pin(work), end_of_faults, Box::pin(injector.run()));
 
@@ -71,7 +77,8 @@ impl Harness {
         }
     }
 
-    /// Puts the clocks of about half of the stores ahead of the broker's. No clock is ever put back.
+    /// Puts the clocks of about half of the stores ahead of the broker's. No clock is ever put
+    /// back.
     fn skew_clocks(&self) {
         let environment = &self.cluster.environment;
         for service in self.cluster.services() {
@@ -90,10 +97,11 @@ impl Harness {
         self.cluster.environment.below(bound)
     }
 
-    /// States one of your own invariants in a simulation. If it does not hold, `invariant` becomes one of the run's
-    /// [violations](crate::testing::Report::violations), and the scenario goes on.
+    /// States one of your own invariants in a simulation. If it does not hold, `invariant` becomes
+    /// one of the run's [violations](crate::testing::Report::violations), and the scenario goes on.
     ///
-    /// Only a [`Simulation`](crate::testing::Simulation) reads these. In any other test, use `assert!`.
+    /// Only a [`Simulation`](crate::testing::Simulation) reads these. In any other test, use
+    /// `assert!`.
     pub fn require(&self, holds: bool, invariant: impl std::fmt::Display) {
         if !holds {
             self.broken_invariants.lock().push(invariant.to_string());

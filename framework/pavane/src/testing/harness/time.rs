@@ -12,17 +12,19 @@ const MIN_BACKOFF: Duration = Duration::from_millis(2);
 const MAX_BACKOFF: Duration = Duration::from_millis(250);
 
 impl Harness {
-    /// Runs until no service has anything to do now. What is due later, such as a retry, stays undone.
+    /// Runs until no service has anything to do now. What is due later, such as a retry, stays
+    /// undone.
     ///
     /// # Panics
     ///
-    /// If a service has stopped by itself, or is still busy after an hour of the harness's time. The message names the
-    /// service, and says what it is doing.
+    /// If a service has stopped by itself, or is still busy after an hour of the harness's time.
+    /// The message names the service, and says what it is doing.
     pub async fn quiet(&self) {
         self.wait_until_idle().await;
     }
 
-    /// Jumps ahead in time, which takes no real time. Each timer, retry and deadline on the way fires in its turn.
+    /// Jumps ahead in time, which takes no real time. Each timer, retry and deadline on the way
+    /// fires in its turn.
     ///
     /// ```
     #[doc = include_str!("example_setup.txt")]
@@ -73,8 +75,8 @@ impl Harness {
         }
     }
 
-    /// Sleeps between two looks at a condition, and longer the longer the wait has lasted. It panics if the run has
-    /// failed, or with the `problem` once the wait has lasted too long.
+    /// Sleeps between two looks at a condition, and longer the longer the wait has lasted. It
+    /// panics if the run has failed, or with the `problem` once the wait has lasted too long.
     pub(super) async fn back_off(&self, began: Instant, problem: impl FnOnce() -> String) {
         let failures = self.cluster.failures();
         assert!(failures.is_empty(), "{}", failures.join("\n"));

@@ -48,7 +48,8 @@ impl MemoryFeed {
         }
     }
 
-    /// A feed of the messages after a sequence, from whichever of the stream's three nodes it lands on.
+    /// A feed of the messages after a sequence, from whichever of the stream's three nodes it lands
+    /// on.
     pub fn in_order(
         bus: MemoryBus,
         state: &mut BrokerState,
@@ -154,7 +155,8 @@ mod tests {
     use crate::testing::environment::Environment;
     use crate::testing::process::Process;
 
-    /// A stream of ten messages, of which the even ones are on `pavane.even`. One node has only the first three.
+    /// A stream of ten messages, of which the even ones are on `pavane.even`. One node has only the
+    /// first three.
     fn bus_with_a_follower(seed: u64) -> MemoryBus {
         let environment = Environment::new(seed);
         let broker = Broker::new(environment.clone());

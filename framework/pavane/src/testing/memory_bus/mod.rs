@@ -1,4 +1,5 @@
-//! One replica's connection to the broker in memory. Each request can meet the faults of the replica's process.
+//! One replica's connection to the broker in memory. Each request can meet the faults of the
+//! replica's process.
 
 mod feed;
 
@@ -92,7 +93,8 @@ impl MemoryBus {
         })
     }
 
-    /// Sends a question to every peer, and returns where the first answer will come, unless nobody listens.
+    /// Sends a question to every peer, and returns where the first answer will come, unless nobody
+    /// listens.
     fn send_question(&self, question: &Bytes) -> Option<oneshot::Receiver<Bytes>> {
         let mut state = self.broker.state.lock();
         let reply_to = Subject::from(state.askers.len().to_string());
@@ -142,7 +144,8 @@ impl Bus for MemoryBus {
     }
 
     async fn publish(&self, messages: Vec<Message>) -> Result<u64, SendError> {
-        // When an answer is lost, in half of the cases one of the messages is lost too. Those behind it still arrive.
+        // When an answer is lost, in half of the cases one of the messages is lost too. Those
+        // behind it still arrive.
         let loses_answer = self.loses_message();
         let mut lost_index = None;
         if loses_answer {
@@ -286,7 +289,8 @@ impl Bus for MemoryBus {
         if self.process.outage(Server::Broker).is_some() {
             return;
         }
-        // As on a real broker, a receipt names only a sequence, which after a loss may be another message's.
+        // As on a real broker, a receipt names only a sequence, which after a loss may be another
+        // message's.
         for receipt in &receipts {
             if !self.loses_message() {
                 self.broker.acknowledge(receipt, ack);

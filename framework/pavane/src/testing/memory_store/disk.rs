@@ -29,7 +29,8 @@ pub(in crate::testing) struct Disk {
 pub(in crate::testing) struct ServerState {
     address: String,
     pub(super) epoch: i64,
-    /// How far the server's clock is ahead. A replica can notice this, which it cannot do with a [`ClockOffset`].
+    /// How far the server's clock is ahead. A replica can notice this, which it cannot do with a
+    /// [`ClockOffset`].
     pub clock_error: Duration,
     /// How often the server has dropped all of its connections.
     pub(super) restarts: u64,

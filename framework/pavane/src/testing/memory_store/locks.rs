@@ -1,4 +1,5 @@
-//! Row locks as PostgreSQL has them: a wait times out, a deadlock is broken, and an idle transaction is ended.
+//! Row locks as PostgreSQL has them: a wait times out, a deadlock is broken, and an idle
+//! transaction is ended.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -139,7 +140,8 @@ impl Holder {
         }
     }
 
-    /// Takes the lock if it is free or its holder has stalled, and otherwise notes that this transaction waits for it.
+    /// Takes the lock if it is free or its holder has stalled, and otherwise notes that this
+    /// transaction waits for it.
     fn try_acquire(&self, lock: &Lock) -> StoreResult<bool> {
         self.check()?;
         let mut state = self.locks.state.lock();

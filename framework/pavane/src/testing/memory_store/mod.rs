@@ -1,5 +1,5 @@
-//! A store in memory. Its data is on a [`Disk`], which outlives the replicas, and each replica has a [`MemoryStore`]
-//! through which its requests meet the faults of its process.
+//! A store in memory. Its data is on a [`Disk`], which outlives the replicas, and each replica has
+//! a [`MemoryStore`] through which its requests meet the faults of its process.
 
 mod disk;
 mod locks;
@@ -36,7 +36,8 @@ pub(super) fn connection_lost() -> StoreError {
     StoreError::Unavailable("the connection was lost".into())
 }
 
-/// Takes a request through the process's faults to its store, and fails if the request does not arrive.
+/// Takes a request through the process's faults to its store, and fails if the request does not
+/// arrive.
 pub(super) async fn reach_store(process: &Process) -> StoreResult<()> {
     process.fault_point().await;
 
@@ -67,8 +68,8 @@ impl MemoryStore {
         self.disk.clock_offset.apply(self.clock.check(reading))
     }
 
-    /// Reads records along with the time and the epoch. `witness` is the newest outbox row that the replica had seen
-    /// before the read began.
+    /// Reads records along with the time and the epoch. `witness` is the newest outbox row that the
+    /// replica had seen before the read began.
     fn load(&self, keys: &[Key], witness: Version) -> Loaded {
         let tables = self.disk.tables.lock();
         let last_row = tables.last_row();

@@ -18,7 +18,8 @@ use crate::store::{
 #[derive(Clone)]
 pub(super) struct MemorySession {
     pub store: MemoryStore,
-    /// How often the server had restarted when the session was opened. One more restart ends the session.
+    /// How often the server had restarted when the session was opened. One more restart ends the
+    /// session.
     server_restarts: u64,
 }
 
@@ -144,7 +145,8 @@ impl Session for MemorySession {
     }
 
     async fn was_committed(&mut self, row: &OutboxRow) -> StoreResult<bool> {
-        // Taking the row's lock waits for the transaction that inserted it, whose commit may still be on its way.
+        // Taking the row's lock waits for the transaction that inserted it, whose commit may still
+        // be on its way.
         if self.store.disk.overlaps {
             let transaction = self.store.disk.locks.begin();
             transaction.acquire(Lock::OutboxRow(row.id)).await?;

@@ -1,4 +1,5 @@
-//! A transaction on a store in memory. It is either the only writer, as on SQLite, or locks rows, as on PostgreSQL.
+//! A transaction on a store in memory. It is either the only writer, as on SQLite, or locks rows,
+//! as on PostgreSQL.
 
 use std::time::Duration;
 
@@ -85,7 +86,8 @@ impl MemoryTx {
         }
     }
 
-    /// Locks the records that exist among `keys`, and then those of the keys in `reserve` that are absent.
+    /// Locks the records that exist among `keys`, and then those of the keys in `reserve` that are
+    /// absent.
     async fn lock(&self, holder: &Holder, keys: &[Key], reserve: &[Key]) -> StoreResult<Locked> {
         let mut locked = Locked::default();
 

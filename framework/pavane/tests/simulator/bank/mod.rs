@@ -1,4 +1,5 @@
-//! Scenarios on the services of the [bank](services): transfers, deposits, a deploy, and weeks without the ledger.
+//! Scenarios on the services of the [bank](services): transfers, deposits, a deploy, and weeks
+//! without the ledger.
 //!
 //! Each ends by comparing the ledger's account with the events that were published.
 
@@ -32,7 +33,8 @@ pub async fn trade(test: &Harness) {
     trade_with_clerk(test, approvals).await;
 }
 
-/// Transfers and deposits in a storm, while the ledger goes from a build that holds nothing to one that does.
+/// Transfers and deposits in a storm, while the ledger goes from a build that holds nothing to one
+/// that does.
 pub async fn trade_through_a_deploy(test: &Harness) {
     let approvals = start_services(test).await;
     test.service("ledger", |service| ledger(service).handle(FreeTransfers))
@@ -49,7 +51,8 @@ pub async fn take_deposits(test: &Harness) {
     check_books(test, ALL_DEPOSITED).await;
 }
 
-/// The ledger holds money for two transfers, and is down until their verdicts have long left the stream.
+/// The ledger holds money for two transfers, and is down until their verdicts have long left the
+/// stream.
 pub async fn weeks_without_the_ledger(test: &Harness) {
     let mut approvals = start_services(test).await;
     let approved = start_waiting_transfer(test, 2, &mut approvals).await;
@@ -151,7 +154,8 @@ async fn make_transfer(test: &Harness, cents: i64) {
     let id = format!("transfer-{cents}");
     let start = async {
         sleep_up_to(test, 6000).await;
-        // A transfer whose text is parked settles only once an operator has resolved it, after the storm.
+        // A transfer whose text is parked settles only once an operator has resolved it, after the
+        // storm.
         let request = Request(cents);
         let settled = test.insist::<Transfer>(&id, &request);
         let _ = timeout(Duration::from_secs(12), settled).await;

@@ -1,4 +1,5 @@
-//! A bank whose transfers hold money, wait for a clerk, pass a pivot and send a text. Deposits come from foreign streams.
+//! A bank whose transfers hold money, wait for a clerk, pass a pivot and send a text. Deposits come
+//! from foreign streams.
 
 use std::time::Duration;
 
@@ -71,7 +72,8 @@ impl Teller {
 
     #[step(Sms::Send, compensate = none, at_most_once)]
     async fn send(&self, text: &Text) -> Outcome<Texted> {
-        // The text about one transfer fails. It is past the pivot and may not be tried again, so it is parked.
+        // The text about one transfer fails. It is past the pivot and may not be tried again, so it
+        // is parked.
         if text.0 == 1 {
             return Err("the provider did not answer".into());
         }
