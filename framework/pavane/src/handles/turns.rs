@@ -93,7 +93,8 @@ impl Turns {
         self.enqueue(input).await.committed().await
     }
 
-    /// Applies a command, and gives its reply once it is committed.
+    /// Applies a command, and gives its reply once it is committed. Some commands also
+    /// [wait for the journal](Command::needs_durable_reply).
     pub async fn submit<C: TypedCommand>(&self, command: C) -> Result<C::Reply, Error> {
         let reply = self.submit_untyped(command.into_command()).await?;
         Ok(C::unwrap_reply(reply))

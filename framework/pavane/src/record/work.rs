@@ -95,8 +95,8 @@ pub(crate) struct Job {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum JobState {
-    /// It is to run in this turn. A job that is not `trusted` may have killed a process, so it is
-    /// claimed first and then runs in a turn of its own.
+    /// It is to run in this turn, and is never committed in this state. A job that is not `trusted`
+    /// may have killed a process, so it is claimed first and then runs in a turn of its own.
     Ready { trusted: bool },
     /// It runs at this time.
     Later(Timestamp),

@@ -70,7 +70,7 @@ impl Service {
     /// # }
     /// ```
     pub async fn vitals(&self) -> Result<Vitals, Error> {
-        Ok(self.replica.vitals.read().await?.vitals)
+        self.replica.vitals.read().await
     }
 
     /// Takes no more events, finishes the work in flight, hands the lease on, and stops. It fails

@@ -1,6 +1,9 @@
 //! Why a call on a store failed.
 
 use super::with_causes;
+use std::time::Duration;
+
+use super::STALLED_TURN_TIMEOUT;
 use crate::model::cause::Cause;
 use crate::model::error::{Error, ErrorKind};
 
@@ -15,8 +18,8 @@ pub(crate) enum StoreError {
     /// The database cannot be reached. To test for an outage, call [`Self::is_unavailable`].
     #[error(transparent)]
     Unavailable(Cause),
-    /// An outage in which a statement was sent, and the wait for its answer was given up. The
-    /// statement may only have been too large for a slow network, so a smaller one may succeed.
+    /// An outage that came after a long wait. The statement may only have been too large for a slow
+    /// network, or its transaction too slow for the server, so a smaller one may succeed.
     #[error(transparent)]
     TimedOut(Cause),
     /// An outage in which the database answers, but may have lost commits. It cannot be used until
@@ -45,6 +48,18 @@ impl StoreError {
             self,
             Self::Unavailable(_) | Self::TimedOut(_) | Self::Unverified(_)
         )
+    }
+
+    /// Turns an outage into a timeout, if it ended a transaction that had lasted this long.
+    ///
+    /// PostgreSQL closes the connection of a transaction that slow handlers have left idle. The
+    /// next statement then fails at once, as in any outage, although a smaller transaction would
+    /// succeed.
+    pub fn in_transaction_of(self, length: Duration) -> Self {
+        match self {
+            Self::Unavailable(cause) if length >= STALLED_TURN_TIMEOUT => Self::TimedOut(cause),
+            other => other,
+        }
     }
 
     /// Turns a timeout into a plain outage, where the size of the work cannot have caused it.

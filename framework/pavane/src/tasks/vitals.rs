@@ -25,16 +25,8 @@ pub(crate) struct VitalsReader {
     pub lifecycle: Arc<Lifecycle>,
 }
 
-/// The vitals, and what they were worked out from.
-pub(crate) struct Reading {
-    pub vitals: Vitals,
-    pub oldest_unsent_row: Option<pavane_protocol::Version>,
-    /// The consumer on the event stream, if NATS has told of it.
-    pub consumer: Option<ConsumerState>,
-}
-
 impl VitalsReader {
-    pub async fn read(&self) -> Result<Reading, Error> {
+    pub async fn read(&self) -> Result<Vitals, Error> {
         let roster = Roster::read(&self.database).await?;
 
         let mut session = self.database.read_session().await?;
@@ -58,7 +50,7 @@ impl VitalsReader {
             stalls.push((self.replica.clone(), problem));
         }
         let age = |time: Option<Timestamp>| time.map_or(0.0, |time| now.since(time).as_secs_f64());
-        let vitals = Vitals {
+        Ok(Vitals {
             replicas: roster
                 .replicas
                 .into_iter()
@@ -66,16 +58,11 @@ impl VitalsReader {
                 .collect(),
             leader: roster.leader,
             ready: self.database.verification.is_verified(),
-            lag: consumer.as_ref().map(|consumer| consumer.backlog),
+            lag: consumer.map(|consumer| consumer.backlog),
             outbox_age: age(oldest_unsent_row.map(|row| row.time())),
             oldest_saga_age: age(oldest_saga),
             parked,
             stalls,
-        };
-        Ok(Reading {
-            vitals,
-            oldest_unsent_row,
-            consumer,
         })
     }
 

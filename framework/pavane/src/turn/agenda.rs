@@ -12,8 +12,8 @@ use crate::handler::registered::Handler;
 use crate::record::key::Key;
 use crate::record::{Origin, SagaKey, Work, WorkKey};
 
-/// The parts of a turn never call into each other's records. They leave a [`Task`] here, and the
-/// next wave loads its records and applies it.
+/// A part of a turn that needs to change a record which may not be loaded leaves a [`Task`] here.
+/// The next wave loads the task's records, and applies it.
 #[derive(Default)]
 pub(super) struct Agenda {
     tasks: Vec<Task>,

@@ -21,6 +21,7 @@ mod overload;
 mod pivot;
 mod retry_after;
 mod sagas;
+mod slow_batches;
 mod sql;
 mod timers;
 mod unit_tests;

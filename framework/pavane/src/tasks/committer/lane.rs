@@ -47,7 +47,7 @@ enum Remedy {
 
 fn choose_remedy(error: &StoreError, inputs: usize, is_event: bool) -> Remedy {
     match error {
-        // A turn that timed out may only have been too large for the connection.
+        // A turn that timed out may only have been too large, or too slow.
         StoreError::TimedOut(_) if inputs > 1 => Remedy::Split,
         StoreError::Corrupt(_) => Remedy::FailAll,
         _ if error.is_unavailable() => Remedy::FailAll,
@@ -269,8 +269,14 @@ impl<'c> Lane<'c> {
             lock_plan: Some(lock_plan),
         };
         let mut turn = self.committer.factory.begin(tx, options);
-        turn.apply(inputs).await?;
-        let (tx, after_commit) = turn.write().await?;
+        let began = Instant::now();
+        let writing = async {
+            turn.apply(inputs).await?;
+            turn.write().await
+        };
+        let written = writing.await;
+        let (tx, after_commit) =
+            written.map_err(|error| error.in_transaction_of(began.elapsed()))?;
         let Err(error) = tx.commit().await else {
             return Ok(after_commit);
         };

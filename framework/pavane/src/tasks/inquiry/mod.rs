@@ -27,7 +27,7 @@ impl Inquiries {
     pub async fn answer(&self, question: &[u8]) -> Bytes {
         if question.is_empty() {
             return match self.vitals.read().await {
-                Ok(reading) => to_json(&Ok::<_, &str>(reading.vitals)),
+                Ok(vitals) => to_json(&Ok::<_, &str>(vitals)),
                 Err(_) => to_json(&Err::<(), _>("its store cannot be reached")),
             };
         }

@@ -84,19 +84,17 @@ impl Monitor {
         let labels = [KeyValue::new("service", self.service.to_string())];
         loop {
             // If a server fails, the tasks that need it say so.
-            match self.vitals.read().await {
-                Ok(reading) => {
-                    let vitals = &reading.vitals;
-                    parked.record(vitals.parked as f64, &labels);
-                    oldest_saga.record(vitals.oldest_saga_age, &labels);
-                    outbox.record(vitals.outbox_age, &labels);
-                    if let Some(events) = vitals.lag {
-                        lag.record(events as f64, &labels);
-                    }
-                    self.standstills.check(&reading).await;
+            if let Ok(vitals) = self.vitals.read().await {
+                parked.record(vitals.parked as f64, &labels);
+                oldest_saga.record(vitals.oldest_saga_age, &labels);
+                outbox.record(vitals.outbox_age, &labels);
+                if let Some(events) = vitals.lag {
+                    lag.record(events as f64, &labels);
                 }
-                Err(_) => self.standstills.reset(),
             }
+            // This reads for itself, so that a damaged record which spoils the vitals hides no
+            // stall.
+            self.standstills.check().await;
             sleep(PERIOD).await;
         }
     }

@@ -8,12 +8,11 @@ use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::Error;
-use crate::bus::{Bus, ConsumerState};
+use crate::bus::{Bus, Subscription};
 use crate::handles::database::Database;
 use crate::handles::lifecycle::Lifecycle;
 use crate::handles::membership::Membership;
 use crate::handles::subscriptions::Subscriptions;
-use crate::tasks::vitals::Reading;
 
 /// A queue whose first item has not changed for this long has stalled. It is longer than a handler
 /// may take by default.
@@ -37,23 +36,16 @@ pub(crate) struct Head {
 }
 
 impl StandstillDetector {
-    pub async fn check(&mut self, reading: &Reading) {
-        if !self.membership.is_leader() || self.observe_all(reading).await.is_err() {
-            self.reset();
+    pub async fn check(&mut self) {
+        if !self.membership.is_leader() || self.observe_all().await.is_err() {
+            // The queues are not being watched, so their waits have to be timed afresh.
+            self.heads.clear();
         }
     }
 
-    /// Starts afresh, after a time in which the queues could not be watched.
-    pub fn reset(&mut self) {
-        self.heads.clear();
-    }
-
-    async fn observe_all(&mut self, reading: &Reading) -> Result<(), Error> {
-        let Some(consumer) = &reading.consumer else {
-            self.reset();
-            return Ok(());
-        };
-        let oldest_row = reading.oldest_unsent_row.map(|row| row.0);
+    async fn observe_all(&mut self) -> Result<(), Error> {
+        let unsent = self.database.read_session().await?.unsent_range().await?;
+        let oldest_row = unsent.map(|rows| rows.start().0);
         self.observe("outbox", oldest_row, "its oldest commit");
 
         let schedule = self.database.read_session().await?.due(1).await?;
@@ -70,24 +62,19 @@ impl StandstillDetector {
             "a timer, retry or deadline that is due",
         );
 
-        let service = self.subscriptions.service.clone();
-        for foreign in &service.foreign {
-            let subscription = self.subscriptions.foreign(foreign);
-            let consumer = self.bus.subscribe(&subscription).await?;
-            self.observe_consumer(&subscription.name, &consumer);
+        for foreign in &self.subscriptions.service.clone().foreign {
+            self.observe_consumer(self.subscriptions.foreign(foreign))
+                .await?;
         }
-        self.observe_consumer(&service.name, consumer);
-        Ok(())
+        self.observe_consumer(self.subscriptions.events()).await
     }
 
-    fn observe_consumer(&mut self, name: &str, consumer: &ConsumerState) {
-        let head = if consumer.backlog > 0 {
-            Some(consumer.acknowledged)
-        } else {
-            None
-        };
+    async fn observe_consumer(&mut self, subscription: Subscription) -> Result<(), Error> {
+        let consumer = self.bus.subscribe(&subscription).await?;
+        let head = (consumer.backlog > 0).then_some(consumer.acknowledged);
         let item = format!("the first of its {} events", consumer.backlog);
-        self.observe(&format!("consumer `{name}`"), head, &item);
+        self.observe(&format!("consumer `{}`", subscription.name), head, &item);
+        Ok(())
     }
 
     /// `id` stands for the queue's first item, if it has one, and `item` describes that.

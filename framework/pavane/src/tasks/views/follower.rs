@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use pavane_protocol::EventId;
+use tokio::time::Instant;
 
 use super::ViewKeeper;
 use crate::Error;
@@ -10,7 +11,7 @@ use crate::bus::{Feed, Start, StoredMessage, Stream};
 use crate::handler::batch_view::RecordedEvent;
 use crate::handler::definition::Policy;
 use crate::record::{Generation, RecordKey, ViewState};
-use crate::store::{Isolation, StoreError, StoreResult};
+use crate::store::{Isolation, Session, StoreError, StoreResult};
 use crate::turn::{Folded, Input, TurnOptions, ViewBatch, ViewFailure};
 
 /// While a view is behind, batches are joined up to this size, since each commit has a fixed cost.
@@ -33,7 +34,8 @@ enum Outcome {
     Committed,
     /// The view has been rewound, rebuilt or swapped, so this follower has to end.
     StateChanged,
-    /// The database refused the transaction, because of one of the events.
+    /// The database refused the transaction, because of one of the events or because it took too
+    /// long.
     Refused,
 }
 
@@ -128,14 +130,19 @@ impl<'k> Follower<'k> {
                 may_swap,
             };
             let was_blamed = blame.is_some();
-            match self
-                .commit_turn(&remaining, &failures.given_up, blame.take())
-                .await
-            {
+            let mut session = self.keeper.database.store.session().await?;
+            let began = Instant::now();
+            let result = self
+                .commit_turn(&mut *session, &remaining, &failures.given_up, blame.take())
+                .await;
+            drop(session);
+            match result.map_err(|error| error.in_transaction_of(began.elapsed())) {
                 Ok(Ok(Outcome::Committed)) if !self.unfolded(messages).is_empty() => {}
                 Ok(Ok(outcome)) => return Ok(outcome),
                 Ok(Err(failure)) => self.handle_failure(failure, &mut failures).await,
-                Err(StoreError::Data(_)) if remaining.messages.len() > 1 => {
+                Err(StoreError::Data(_) | StoreError::TimedOut(_))
+                    if remaining.messages.len() > 1 =>
+                {
                     return Ok(Outcome::Refused);
                 }
                 // A deferred constraint fails the commit and no handler, so the event's handlers
@@ -213,6 +220,7 @@ impl<'k> Follower<'k> {
     /// Folds as many of the events as suit one transaction, and commits the new position with them.
     async fn commit_turn(
         &mut self,
+        session: &mut dyn Session,
         remaining: &Remaining<'_>,
         given_up: &[EventId],
         blame: Option<String>,
@@ -224,7 +232,6 @@ impl<'k> Follower<'k> {
         } else {
             Isolation::ReadCommitted
         };
-        let mut session = keeper.database.store.session().await?;
         let options = TurnOptions {
             blame,
             ..TurnOptions::default()

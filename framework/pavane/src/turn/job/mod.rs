@@ -34,7 +34,8 @@ pub(super) struct JobRunner<'t> {
     pub sql: SqlRunner<'t>,
     replica: &'t Name,
     gates: &'t Gates,
-    /// Whether this replica can run what the turn claims. If not, such jobs are left for later.
+    /// Whether this replica can run what the turn claims. If not, outside calls are left for later,
+    /// and a job that would have had a turn of its own runs in this one.
     may_claim: bool,
     /// No later than the store's clock was read.
     began: Instant,
