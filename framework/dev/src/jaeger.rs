@@ -29,7 +29,8 @@ pub struct Jaeger {
 
 impl Jaeger {
     /// What to tell someone who has no Jaeger.
-    pub const ADVICE: &str = "for traces, put `jaeger` from jaegertracing.io/download on PATH, or run `pavane dev --install-jaeger`";
+    pub const ADVICE: &str = "for traces, put `jaeger` from jaegertracing.io/download on \
+        PATH, or run `pavane dev --install-jaeger`";
 
     /// The program, if it is on the path or has been installed.
     pub fn find() -> Option<PathBuf> {

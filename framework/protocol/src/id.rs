@@ -115,7 +115,8 @@ pub enum IdError {
     Token(String),
     /// An event's name is not a dotted list of words.
     #[error(
-        "{0:?} must be words of ASCII letters, digits, `_` or `-`, joined by dots, in {MAX_NAME_BYTES} bytes"
+        "{0:?} must be words of ASCII letters, digits, `_` or `-`, joined by dots, in \
+         {MAX_NAME_BYTES} bytes"
     )]
     Name(String),
     /// An event's name has the form that is reserved for Pavane's own events.

@@ -19,7 +19,10 @@ impl Replica {
             .await
             .is_err()
         {
-            tracing::warn!(service = %self.service.name, "work in flight is left for another replica to retry");
+            tracing::warn!(
+                service = %self.service.name,
+                "work in flight is left for another replica to retry"
+            );
         }
         if self.bus.is_connected() {
             let _ = timeout(LAST_STEP_TIMEOUT, self.durability.until_all_published()).await;

@@ -61,7 +61,11 @@ impl Declarer {
         loop {
             tokio::time::sleep(period).await;
             if let Err(error) = self.declare(Occasion::Refresh).await {
-                tracing::warn!(service = %self.service.name, %error, "the manifest was not published again");
+                tracing::warn!(
+                    service = %self.service.name,
+                    %error,
+                    "the manifest was not published again"
+                );
             }
         }
     }

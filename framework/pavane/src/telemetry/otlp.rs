@@ -150,7 +150,8 @@ impl Signal {
             (None, None) => Ok(None),
             (Some(certificate), Some(key)) => Ok(Some(read_identity(&certificate, &key)?)),
             _ => Err(set_up_failed(
-                "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and OTEL_EXPORTER_OTLP_CLIENT_KEY go together",
+                "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and \
+                 OTEL_EXPORTER_OTLP_CLIENT_KEY go together",
             )),
         }
     }

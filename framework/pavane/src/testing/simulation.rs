@@ -360,8 +360,8 @@ fn describe_panic(message: &str) -> String {
     // Tokio panics like this when a scenario in virtual time opens a socket. A panic has nothing
     // but its text.
     if message.contains("IO is disabled") {
-        return "the scenario opened a connection, which cannot be done in virtual time: for a real database, use \
-                `Simulation::with_databases` or `Simulation::check_with_databases`"
+        return "the scenario opened a connection, which cannot be done in virtual time: \
+            for a real database, use `Simulation::with_databases` or `Simulation::check_with_databases`"
             .into();
     }
     format!("the scenario panicked: {message}")

@@ -231,6 +231,7 @@ fn a_simulation_names_a_step_that_keeps_failing() {
 
     assert_says(
         &report.violations.join("\n"),
-        "`purchase.Charge`, whose forward phase keeps failing in `bank`: the test made this attempt fail",
+        "`purchase.Charge`, whose forward phase keeps failing in `bank`: the test made \
+         this attempt fail",
     );
 }

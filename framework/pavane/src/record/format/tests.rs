@@ -106,10 +106,8 @@ fn saga_record() -> SagaRecord {
 }
 
 fn work() -> Work {
-    let (role, mut step) = (
-        Role::step(&saga().plan, 1, VerdictMethods::default()),
-        Participant::default(),
-    );
+    let role = Role::step(&saga().plan, 1, VerdictMethods::default());
+    let mut step = Participant::default();
     step.receive(
         &role,
         &Signal::Succeeded {

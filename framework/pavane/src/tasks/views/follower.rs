@@ -177,7 +177,11 @@ impl<'k> Follower<'k> {
                     event,
                 }),
                 Err(error) if service.is_passive => {
-                    tracing::warn!(service = %service.name, "message {} is passed over: {error}", stored.sequence);
+                    tracing::warn!(
+                        service = %service.name,
+                        "message {} is passed over: {error}",
+                        stored.sequence
+                    );
                 }
                 Err(error) => {
                     self.keeper

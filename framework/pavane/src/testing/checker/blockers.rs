@@ -120,7 +120,8 @@ fn explain_missing_verdict(cluster: &Cluster, sagas: &Sagas, saga: &SagaHistory)
 #[derive(Debug, thiserror::Error)]
 enum Blocker {
     #[error(
-        "which no service serves (start one with `Harness::service`, or stand in for the step with `Harness::stub`)"
+        "which no service serves (start one with `Harness::service`, or stand in for the \
+         step with `Harness::stub`)"
     )]
     Unserved,
     #[error("whose service `{0}` is stopped")]

@@ -174,8 +174,8 @@ impl SimulatedService {
         if cluster.settings.databases == Databases::InMemory {
             return Err(Error::new(
                 ErrorKind::InvalidSetting,
-                "it has a real pool, which cannot run in virtual time: use `Harness::with_databases`, \
-                 `Simulation::with_databases` or `Simulation::check_with_databases`",
+                "it has a real pool, which cannot run in virtual time: use \
+                 `Harness::with_databases`, `Simulation::with_databases` or `Simulation::check_with_databases`",
             ));
         }
 

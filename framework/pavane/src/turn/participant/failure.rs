@@ -13,7 +13,8 @@ use crate::handler::failure::{Severity, cut_short};
 use crate::record::{JobState, Work, WorkKey};
 use crate::turn::state::TurnState;
 
-pub(in crate::turn) const CANNOT_REJECT: &str = "the step rejected, but it is the pivot and has begun, or lies past the pivot: resolve it by hand";
+pub(in crate::turn) const CANNOT_REJECT: &str = "the step rejected, but it is the pivot and has begun, or lies past the pivot: \
+     resolve it by hand";
 
 /// All that decides what follows a failed attempt.
 #[derive(Clone, Copy)]
