@@ -1,6 +1,7 @@
 //! Hides the values of secret fields, for tools that show events to people.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::mem;
 
 use crate::payload::secret_fields;
@@ -12,6 +13,20 @@ pub const MASK: &str = "•••";
 /// An operator command that resolves a step holds the step's event in one of these fields. The
 /// operator does not know which of that event's fields are secret, so all of it counts as secret.
 const OPERATOR_COMMAND_MARKS: &str = "!succeeded,!rejected";
+
+impl fmt::Debug for Payload {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut masked = self.clone();
+        masked.mask();
+        formatter
+            .debug_struct("Payload")
+            .field("name", &masked.name)
+            .field("version", &masked.version)
+            .field("body", &masked.body)
+            .field("fields", &masked.fields)
+            .finish()
+    }
+}
 
 impl Payload {
     /// Replaces each secret value with [`MASK`], and returns whether there was any.
@@ -127,6 +142,14 @@ mod tests {
             masked(event),
             r#"{"all":[{"cardNumber":"•••"}],"id":123456789012345678901234567890}"#
         );
+    }
+
+    #[test]
+    fn debug_shows_no_secret() {
+        let shown = format!("{:?}", payload("!pin", r#"{"id":"order-1","pin":"4711"}"#));
+
+        assert!(shown.contains("order-1"), "{shown}");
+        assert!(!shown.contains("4711"), "{shown}");
     }
 
     #[test]

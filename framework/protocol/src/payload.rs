@@ -8,7 +8,9 @@ const SEARCHABLE: char = '?';
 const SECRET: char = '!';
 
 /// An event's body, with what is needed to decode it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+///
+/// `Debug` shows it with its secrets masked.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Payload {
     /// The event's name on the wire.
     pub name: Name,

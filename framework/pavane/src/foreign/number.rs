@@ -11,8 +11,9 @@ const EXACT_DIGITS: usize = 15;
 
 /// The id for the number at `pointer`, which `serde_json` has read as the float `rounded`.
 ///
-/// Stores hold ids that release 0.1.0 made from the float. So the float stays the id wherever no
-/// other number rounds to it. Otherwise the id is the number as it was written.
+/// Stores hold ids that release 0.1.0 made from the float. So the float stays the id if the number
+/// has at most [`EXACT_DIGITS`] significant digits, or the same digits as the float. Otherwise the
+/// id is the number as it was written.
 pub(super) fn id(body: &Json, pointer: &str, rounded: &Number) -> Result<String, String> {
     let written = written_at(body, pointer)
         .ok_or_else(|| format!("the number at {pointer} cannot be read"))?;

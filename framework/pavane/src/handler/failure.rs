@@ -4,6 +4,7 @@ use std::any::Any;
 use std::error::Error as StdError;
 use std::fmt;
 use std::ops::Deref;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -165,6 +166,11 @@ impl Failure {
 
     /// The same failure with another message, and without the error that it was made from.
     pub(super) fn reworded(self, message: String) -> Self {
+        // Callers act on this error, and it holds nothing that its message does not show.
+        let is_too_large = matches!(self.error.downcast_ref(), Some(Error::TooLarge { .. }));
+        if is_too_large && message == self.message {
+            return self;
+        }
         Self {
             severity: self.severity,
             error: Arc::new(Reason(message.clone())),
@@ -276,6 +282,10 @@ impl Deref for Failure {
         &*self.error
     }
 }
+
+// The error inside is only ever read, so a panic cannot leave it half changed.
+impl UnwindSafe for Failure {}
+impl RefUnwindSafe for Failure {}
 
 /// What `?` can pass up from a handler.
 #[diagnostic::on_unimplemented(

@@ -1,6 +1,7 @@
 //! Why a call on a service failed.
 
 use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -307,6 +308,10 @@ pub struct Problem {
     consent: Option<Box<ConsentRequest>>,
     source: Option<Source>,
 }
+
+// The source is only ever read, so a panic cannot leave it half changed.
+impl UnwindSafe for Problem {}
+impl RefUnwindSafe for Problem {}
 
 impl std::ops::Deref for Problem {
     type Target = str;

@@ -77,7 +77,7 @@ pub(crate) trait Store: Send + Sync {
 /// - After an error that [is an outage](super::StoreError::is_unavailable), take a new session.
 #[async_trait]
 pub(crate) trait Session: Send {
-    /// Begins a transaction that touches only Pavane's own tables.
+    /// Begins a transaction at READ COMMITTED, whatever the pool's default is.
     async fn begin<'s>(&'s mut self) -> StoreResult<Box<dyn Tx + 's>> {
         self.begin_at(Isolation::ReadCommitted).await
     }

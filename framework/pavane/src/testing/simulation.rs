@@ -361,7 +361,8 @@ fn describe_panic(message: &str) -> String {
     // but its text.
     if message.contains("IO is disabled") {
         return "the scenario opened a connection, which cannot be done in virtual time: \
-            for a real database, use `Simulation::with_databases` or `Simulation::check_with_databases`"
+            for a real database, use `Simulation::with_databases` or \
+             `Simulation::check_with_databases`"
             .into();
     }
     format!("the scenario panicked: {message}")

@@ -31,7 +31,7 @@ const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
 /// Whether a request's connection is within the limit on connections.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Slot {
-    DeadLetter,
+    Held,
     Denied,
 }
 

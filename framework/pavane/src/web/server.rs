@@ -118,7 +118,7 @@ impl Server {
         match self.take_slot().await {
             Some(_slot) => {
                 drop(waiting);
-                self.serve(socket, Slot::DeadLetter).await;
+                self.serve(socket, Slot::Held).await;
             }
             None => self.serve(socket, Slot::Denied).await,
         }
@@ -172,7 +172,7 @@ impl Server {
 
     async fn until_time_to_close(&self, activity: &Activity, slot: Slot) {
         match slot {
-            Slot::DeadLetter => activity.until_timeout(|state| self.timer(state)).await,
+            Slot::Held => activity.until_timeout(|state| self.timer(state)).await,
             Slot::Denied => {
                 let _ = timeout(EVICTABLE_AFTER, activity.first_request()).await;
             }

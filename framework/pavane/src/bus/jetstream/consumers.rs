@@ -9,13 +9,15 @@ use std::time::{Duration, SystemTime};
 
 use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::consumer::{self, AckPolicy, DeliverPolicy};
-use serde::Serialize;
+use pavane_protocol::Timestamp;
+use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::{Value, json};
 
+use super::JetStream;
 use super::api::{Api, NO_ARGUMENTS};
 use super::api_error::call_refused;
 use super::pull::Pull;
-use super::{JetStream, timestamp};
 use crate::bus::crawl::{IN_FLIGHT, crawl};
 use crate::bus::{ACK_WAIT, BusResult, ConsumerState, Start, StoredMessage, Stream, Subscription};
 
@@ -53,23 +55,21 @@ impl JetStream {
         let id = self.consumer_of(subscription);
         let call = format!("CONSUMER.INFO.{id}");
         let absent = ErrorCode::CONSUMER_NOT_FOUND;
-        let found: Option<consumer::Info> = self.api.look_up(&call, &NO_ARGUMENTS, absent).await?;
+        let found: Option<ConsumerInfo> = self.api.look_up(&call, &NO_ARGUMENTS, absent).await?;
 
         let Some(info) = found else {
-            let info = create(&self.api, &id, durable_settings(subscription)).await?;
-            return Ok(state(&info));
+            let info = create(&self.api, &id, json!(durable_settings(subscription))).await?;
+            return Ok(info.state());
         };
 
-        let existing = state(&info);
+        let existing = info.state();
         let wanted = subscription.filters_over(&existing.filters);
         if wanted == existing.filters {
             return Ok(existing);
         }
-        let settings = consumer::Config {
-            filter_subjects: wanted.into_iter().collect(),
-            ..info.config
-        };
-        Ok(state(&create(&self.api, &id, settings).await?))
+        let mut settings = info.config;
+        settings["filter_subjects"] = json!(wanted);
+        Ok(create(&self.api, &id, settings).await?.state())
     }
 
     pub(super) async fn open_durable(&self, subscription: &Subscription) -> BusResult<Pull> {
@@ -105,7 +105,7 @@ impl JetStream {
             api: self.api.clone(),
             id,
         };
-        let info = create(&self.api, &consumer.id, settings).await?;
+        let info = create(&self.api, &consumer.id, json!(settings)).await?;
         Pull::in_order(&self.api, consumer, info.num_pending).await
     }
 
@@ -117,7 +117,8 @@ impl JetStream {
         id: &ConsumerId,
     ) -> BusResult<Vec<StoredMessage>> {
         let call = format!("CONSUMER.INFO.{id}");
-        let consumer = state(&self.api.call(&call, &NO_ARGUMENTS).await?);
+        let info: ConsumerInfo = self.api.call(&call, &NO_ARGUMENTS).await?;
+        let consumer = info.state();
         if consumer.acknowledged >= consumer.delivered || consumer.backlog == 0 {
             return Ok(Vec::new());
         }
@@ -168,35 +169,40 @@ fn deliver_policy(start: Start) -> DeliverPolicy {
     }
 }
 
-fn state(info: &consumer::Info) -> ConsumerState {
-    ConsumerState {
-        created: timestamp(info.created),
-        delivered: info.delivered.stream_sequence,
-        acknowledged: info.ack_floor.stream_sequence,
-        backlog: info.num_pending + info.num_ack_pending as u64,
-        filters: info.config.filter_subjects.iter().cloned().collect(),
-    }
+#[derive(Deserialize)]
+struct ConsumerInfo {
+    created: Timestamp,
+    /// As the server wrote it, so that an update keeps every setting that an operator has made.
+    config: Value,
+    delivered: Position,
+    ack_floor: Position,
+    num_pending: u64,
+    num_ack_pending: u64,
 }
 
-#[derive(Serialize)]
-struct CreateRequest<'a> {
-    stream_name: &'a str,
-    config: &'a consumer::Config,
+#[derive(Deserialize)]
+struct Position {
+    stream_seq: u64,
+}
+
+impl ConsumerInfo {
+    fn state(&self) -> ConsumerState {
+        ConsumerState {
+            created: self.created,
+            delivered: self.delivered.stream_seq,
+            acknowledged: self.ack_floor.stream_seq,
+            backlog: self.num_pending + self.num_ack_pending,
+            filters: BTreeSet::deserialize(&self.config["filter_subjects"]).unwrap_or_default(),
+        }
+    }
 }
 
 /// Creates or updates a consumer. If the server, the account or the stream rules a setting out, it
 /// tries again with that setting left to them.
-async fn create(
-    api: &Api,
-    id: &ConsumerId,
-    mut settings: consumer::Config,
-) -> BusResult<consumer::Info> {
+async fn create(api: &Api, id: &ConsumerId, mut settings: Value) -> BusResult<ConsumerInfo> {
     let call = format!("CONSUMER.CREATE.{id}");
     loop {
-        let request = CreateRequest {
-            stream_name: &id.stream,
-            config: &settings,
-        };
+        let request = json!({ "stream_name": id.stream, "config": settings });
         let error = match api.try_call(&call, &request).await? {
             Ok(info) => return Ok(info),
             Err(error) => error,
@@ -212,22 +218,24 @@ async fn create(
 
 /// The settings to try after a refusal. They are unchanged if nothing would help. A zero leaves a
 /// setting to the server.
-fn relax(mut settings: consumer::Config, name: &str, refusal: ErrorCode) -> consumer::Config {
+fn relax(mut settings: Value, name: &str, refusal: ErrorCode) -> Value {
     match refusal {
-        ErrorCode::CONSUMER_MAX_PENDING_ACK_EXCESS => settings.max_ack_pending = 0,
+        ErrorCode::CONSUMER_MAX_PENDING_ACK_EXCESS => settings["max_ack_pending"] = json!(0),
         ErrorCode::CONSUMER_INACTIVE_THRESHOLD_EXCESS => {
-            settings.inactive_threshold = Duration::ZERO;
+            settings["inactive_threshold"] = json!(0);
         }
         // A work queue holds only what nobody has acknowledged, and its consumer must start with
         // all of that.
         ErrorCode::CONSUMER_WQ_CONSUMER_NOT_DELIVER_ALL => {
-            settings.deliver_policy = DeliverPolicy::All;
+            settings["deliver_policy"] = json!("all");
+            settings["opt_start_seq"] = json!(0);
+            settings["opt_start_time"] = Value::Null;
         }
         // Only a durable consumer takes its number of replicas from its stream. A reader's consumer
         // is still deleted once it is inactive.
         ErrorCode::NO_LIMITS | ErrorCode::CONSUMER_REPLICAS_SHOULD_MATCH_STREAM => {
-            settings.num_replicas = 0;
-            settings.durable_name = Some(name.to_owned());
+            settings["num_replicas"] = json!(0);
+            settings["durable_name"] = json!(name);
         }
         _ => {}
     }

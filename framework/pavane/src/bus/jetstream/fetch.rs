@@ -3,6 +3,8 @@
 //! The message comes as data inside JSON. So this can read one that the client's own parser would
 //! refuse, and marks it as malformed.
 
+use std::time::SystemTime;
+
 use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::stream::RawMessage;
 use async_nats::{HeaderMap, HeaderName, StatusCode};
@@ -10,7 +12,7 @@ use base64::prelude::*;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{JetStream, timestamp};
+use super::JetStream;
 use crate::bus::error::unavailable;
 use crate::bus::{BusResult, Message, StoredMessage, Stream};
 use crate::model::cause::Cause;
@@ -51,7 +53,8 @@ fn decode(raw: RawMessage) -> BusResult<StoredMessage> {
         headers: parsed.headers,
         body: from_base64(&raw.payload)?.into(),
     };
-    let mut stored = StoredMessage::new(raw.sequence, timestamp(raw.time), message);
+    let time = SystemTime::from(raw.time).into();
+    let mut stored = StoredMessage::new(raw.sequence, time, message);
     stored.is_malformed = is_malformed;
     Ok(stored)
 }

@@ -1,8 +1,10 @@
 //! The bus on a real server.
 //!
-//! It uses async-nats's connection, and its types for JetStream's requests and answers. It makes
-//! the calls itself, because the client's own would not notice a denied subject (`link.rs`), would
-//! buffer messages unseen (`pull.rs`), and would publish more slowly (`publish.rs`).
+//! It uses async-nats's connection, and its types for JetStream's requests. It makes the calls
+//! itself, because the client's own would not notice a denied subject (`link.rs`), would buffer
+//! messages unseen (`pull.rs`), and would publish more slowly (`publish.rs`). It reads only the
+//! fields that it needs from what the server says about a stream or a consumer, because the
+//! client's types refuse some settings that the server accepts.
 
 mod api;
 mod api_error;
@@ -309,10 +311,4 @@ fn peer_message(message: async_nats::Message) -> PeerMessage {
         },
         None => PeerMessage::Note(message.payload),
     }
-}
-
-/// A time in one of the client's types. That type depends on the client's features, and each of
-/// them converts to `SystemTime`.
-fn timestamp(time: async_nats::datetime::DateTime) -> pavane_protocol::Timestamp {
-    std::time::SystemTime::from(time).into()
 }

@@ -1,23 +1,66 @@
 //! What JetStream says about a stream, and what follows from that.
 
+use std::time::Duration;
+
 use async_nats::ServerInfo;
-use async_nats::jetstream::stream::{self, DiscardPolicy};
+use async_nats::jetstream::stream::{DiscardPolicy, RetentionPolicy, StorageType};
 use pavane_protocol::Timestamp;
 use serde::Deserialize;
 
-use super::timestamp;
 use crate::bus::StreamState;
 
-/// The client's own `stream::Info` does not serve here. It lacks the server's clock. It also parses
-/// the times that go into a stream's epoch, which stores hold as the text that the server wrote.
+/// `created` and `leader_since` stay text, since stores hold them in a stream's epoch as the server
+/// wrote them.
 #[derive(Deserialize)]
 pub(super) struct StreamInfo {
     created: String,
-    pub config: stream::Config,
-    state: stream::State,
+    pub config: StreamSettings,
+    state: Contents,
     cluster: Option<Cluster>,
     #[serde(rename = "ts")]
     now: Option<Timestamp>,
+}
+
+/// The settings of a stream that matter to Pavane. The server writes 0 or -1 for no limit.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct StreamSettings {
+    pub subjects: Vec<String>,
+    pub retention: RetentionPolicy,
+    pub storage: StorageType,
+    pub discard: DiscardPolicy,
+    #[serde(rename = "max_age")]
+    pub max_age_nanos: i64,
+    pub max_bytes: i64,
+    pub max_msgs: i64,
+    pub max_msgs_per_subject: i64,
+    pub max_msg_size: i64,
+    pub deny_purge: bool,
+    pub sealed: bool,
+}
+
+impl StreamSettings {
+    pub fn max_age(&self) -> Option<Duration> {
+        limit(self.max_age_nanos).map(Duration::from_nanos)
+    }
+
+    /// Whether the stream drops its oldest messages to stay within a size or a count.
+    pub fn evicts(&self) -> bool {
+        let has_limit = self.max_msgs > 0 || self.max_bytes > 0;
+        has_limit && self.discard == DiscardPolicy::Old
+    }
+}
+
+#[derive(Deserialize)]
+struct Contents {
+    messages: u64,
+    bytes: u64,
+    first_seq: u64,
+    first_ts: Timestamp,
+    last_seq: u64,
+    last_ts: Timestamp,
+    #[serde(default)]
+    deleted: Vec<u64>,
 }
 
 #[derive(Deserialize)]
@@ -44,7 +87,7 @@ impl StreamInfo {
     /// The first deleted sequence, if the leader has listed as many as are `expected`. The server
     /// lists them only when it is asked to.
     pub fn first_hole(&self, expected: u64) -> Option<u64> {
-        let deleted = self.state.deleted.as_deref()?;
+        let deleted = &self.state.deleted;
         if !self.is_from_leader() || deleted.len() as u64 != expected {
             return None;
         }
@@ -56,26 +99,22 @@ impl StreamInfo {
     pub fn state(&self, server: &ServerInfo, domain: Option<&str>) -> StreamState {
         let Self { config, state, .. } = self;
         let term = self.leaders_term(server, domain);
-        let max_age = if config.max_age.is_zero() {
-            None
-        } else {
-            Some(config.max_age)
-        };
+
         let by_size = share_of_limit(state.bytes, config.max_bytes);
-        let by_count = share_of_limit(state.messages, config.max_messages);
+        let by_count = share_of_limit(state.messages, config.max_msgs);
 
         StreamState {
-            first: state.first_sequence,
-            first_time: timestamp(state.first_timestamp),
-            last: state.last_sequence,
-            last_time: timestamp(state.last_timestamp),
+            first: state.first_seq,
+            first_time: state.first_ts,
+            last: state.last_seq,
+            last_time: state.last_ts,
             messages: state.messages,
             epoch: term.map(|term| format!("{} {term}", self.created)),
             created: self.created.parse().unwrap_or_default(),
             now: self.now,
             retention: config.retention,
-            max_age,
-            evicts: evicts(config),
+            max_age: config.max_age(),
+            evicts: config.evicts(),
             max_bytes: limit(config.max_bytes),
             fullness: by_size.max(by_count),
             is_replicated: self
@@ -108,13 +147,6 @@ impl StreamInfo {
     }
 }
 
-/// Whether a stream drops its oldest messages to stay within a size or a count.
-pub(super) fn evicts(settings: &stream::Config) -> bool {
-    let has_limit = settings.max_messages > 0 || settings.max_bytes > 0;
-    has_limit && settings.discard == DiscardPolicy::Old
-}
-
-/// The server writes 0 or -1 for no limit.
 fn limit(setting: i64) -> Option<u64> {
     u64::try_from(setting).ok().filter(|&limit| limit > 0)
 }
@@ -137,7 +169,7 @@ mod tests {
         let never = "0001-01-01T00:00:00Z";
         let json = json!({
             "created": "2026-01-02T03:04:05.12Z",
-            "config": stream::Config::default(),
+            "config": {},
             "state": {
                 "messages": 0, "bytes": 0, "consumer_count": 0,
                 "first_seq": 0, "first_ts": never, "last_seq": 0, "last_ts": never,

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::JetStream;
 use super::api::NO_ARGUMENTS;
 use super::api_error::call_refused;
-use super::stream_info::{StreamInfo, evicts};
+use super::stream_info::{StreamInfo, StreamSettings};
 use crate::bus::{BusResult, Stream};
 use crate::model::error::{Error, ErrorKind};
 
@@ -60,7 +60,7 @@ impl JetStream {
             }
         };
 
-        if let Ok(limit @ 1..) = usize::try_from(info.config.max_message_size) {
+        if let Ok(limit @ 1..) = usize::try_from(info.config.max_msg_size) {
             self.max_message_size.fetch_min(limit, Ordering::Relaxed);
         }
         check_settings(&info.config, &subject, keep).map_err(|problem| unsuitable(&name, &problem))
@@ -136,7 +136,7 @@ fn unsuitable(stream: &str, problem: &str) -> Error {
 
 /// Says what is wrong with a stream that must hold the messages on `subject`. The text follows the
 /// stream's name.
-fn check_settings(settings: &stream::Config, subject: &str, keep: Keep) -> Result<(), String> {
+fn check_settings(settings: &StreamSettings, subject: &str, keep: Keep) -> Result<(), String> {
     if !settings.subjects.iter().any(|own| own == subject) {
         return Err(format!("must have the subject {subject}"));
     }
@@ -146,10 +146,10 @@ fn check_settings(settings: &stream::Config, subject: &str, keep: Keep) -> Resul
     if settings.storage != StorageType::File {
         return Err("must have `file` storage".into());
     }
-    if settings.max_messages_per_subject > 0 {
+    if settings.max_msgs_per_subject > 0 {
         return Err("must have no limit for each subject".into());
     }
-    if evicts(settings) {
+    if settings.evicts() {
         let problem = "drops its oldest messages, read or not, when it reaches `max_bytes` or \
                        `max_msgs`: remove the limit, or set its `discard` to `new`";
         return Err(problem.into());
@@ -160,13 +160,13 @@ fn check_settings(settings: &stream::Config, subject: &str, keep: Keep) -> Resul
         return Err(problem.into());
     }
 
-    let expires = !settings.max_age.is_zero();
+    let max_age = settings.max_age();
     let problem = match keep {
         Keep::UntilTrimmed if settings.deny_purge => {
             "has `deny_purge`, so its service could never trim it: create it again without that"
         }
-        Keep::UntilTrimmed if expires => "must not drop messages by age",
-        Keep::AtLeast(needed) if expires && settings.max_age < needed => {
+        Keep::UntilTrimmed if max_age.is_some() => "must not drop messages by age",
+        Keep::AtLeast(needed) if max_age.is_some_and(|age| age < needed) => {
             "must keep events at least as long as PAVANE_OUTBOX_RETENTION"
         }
         _ => return Ok(()),
@@ -178,10 +178,10 @@ fn check_settings(settings: &stream::Config, subject: &str, keep: Keep) -> Resul
 mod tests {
     use super::*;
 
-    const DAY: Duration = Duration::from_secs(86_400);
+    const DAY_IN_NANOS: i64 = 86_400_000_000_000;
 
-    fn check(keep: Keep, change: impl FnOnce(&mut stream::Config)) -> Result<(), String> {
-        let mut settings = stream::Config {
+    fn check(keep: Keep, change: impl FnOnce(&mut StreamSettings)) -> Result<(), String> {
+        let mut settings = StreamSettings {
             subjects: vec!["a.>".into()],
             ..Default::default()
         };
@@ -191,11 +191,15 @@ mod tests {
 
     #[test]
     fn events_may_expire_only_after_the_outbox_has_forgotten_them() {
-        let keep = Keep::AtLeast(DAY);
+        let keep = Keep::AtLeast(Duration::from_secs(86_400));
 
         assert_eq!(check(keep, |_| {}), Ok(()));
-        assert_eq!(check(keep, |settings| settings.max_age = DAY), Ok(()));
-        let problem = check(keep, |settings| settings.max_age = DAY / 2).unwrap_err();
+        assert_eq!(
+            check(keep, |settings| settings.max_age_nanos = DAY_IN_NANOS),
+            Ok(())
+        );
+        let problem =
+            check(keep, |settings| settings.max_age_nanos = DAY_IN_NANOS / 2).unwrap_err();
         assert!(problem.contains("PAVANE_OUTBOX_RETENTION"), "{problem}");
     }
 
@@ -203,7 +207,8 @@ mod tests {
     fn a_journal_must_be_left_to_its_service_to_trim() {
         let keep = Keep::UntilTrimmed;
 
-        let problem = check(keep, |settings| settings.max_age = 365 * DAY).unwrap_err();
+        let problem =
+            check(keep, |settings| settings.max_age_nanos = 365 * DAY_IN_NANOS).unwrap_err();
         assert!(problem.contains("by age"), "{problem}");
         let problem = check(keep, |settings| settings.deny_purge = true).unwrap_err();
         assert!(problem.contains("deny_purge"), "{problem}");

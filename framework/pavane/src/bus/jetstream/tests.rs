@@ -35,7 +35,8 @@ async fn a_stream_with_settings_that_pavane_never_uses_can_be_described() {
         "compression": "s2",
         "republish": { "dest": "copies.>" },
         "subject_transform": { "dest": "moved.>" },
-        "consumer_limits": { "max_ack_pending": 5 },
+        "max_consumers": u32::MAX,
+        "consumer_limits": { "max_ack_pending": 5, "inactive_threshold": -1 },
         "sources": [
             { "name": "far", "external": { "api": "$JS.far.API" } },
             { "name": "near", "subject_transforms": [{ "src": "near.>" }] },
@@ -65,7 +66,7 @@ async fn new_filters_leave_a_consumers_other_settings_as_they_were() {
         "backoff": [8_000_000_000u64, 9_000_000_000u64],
         "max_ack_pending": 77,
         "max_batch": 50,
-        "sample_freq": "30",
+        "sample_freq": "1000",
     });
     let request = json!({ "stream_name": "theirs", "config": tuned });
     let mut before = call(&bus, "CONSUMER.CREATE.theirs.bank", request).await;

@@ -1,5 +1,5 @@
-//! The PostgreSQL store. Turns run side by side: each locks the records that it loads, and makes
-//! all of its writes in one statement.
+//! The PostgreSQL store. Turns run side by side: each locks the records that it loads, and batches
+//! its writes.
 
 mod connections;
 mod load;

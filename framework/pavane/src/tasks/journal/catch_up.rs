@@ -1,7 +1,7 @@
 //! Brings an empty or outdated store up to the end of its journal.
 //!
-//! It goes row by row from the store's position if the journal has no gap after that. Otherwise it
-//! empties the store, and starts from the first snapshot after the gap, if there is one.
+//! It goes row by row from the store's position if the journal has no gap after that. If there is a
+//! gap and a snapshot follows it, it empties the store and starts from that snapshot.
 
 use std::collections::BTreeSet;
 

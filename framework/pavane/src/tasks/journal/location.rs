@@ -31,7 +31,7 @@ struct KnownLocations {
 
 /// What its location says about a store that has run before.
 #[derive(Debug, PartialEq, Eq)]
-enum Delivery {
+enum Arrival {
     /// It is where it has run before.
     SamePlace,
     /// It is somewhere new, and there is a journal. It takes over only if a person agrees.
@@ -46,17 +46,17 @@ impl KnownLocations {
         RecordKey::local("places")
     }
 
-    fn classify(&self, location: &Location, has_journal: bool) -> Delivery {
+    fn classify(&self, location: &Location, has_journal: bool) -> Arrival {
         // A store of format 1 has recorded no address, and is taken to be where it belongs.
         let is_known = self.addresses.is_empty()
             || self.fingerprint == location.fingerprint
             || self.addresses.contains(&location.address);
         if is_known {
-            Delivery::SamePlace
+            Arrival::SamePlace
         } else if has_journal {
-            Delivery::MovedOrCopied
+            Arrival::MovedOrCopied
         } else {
-            Delivery::Detached
+            Arrival::Detached
         }
     }
 
@@ -110,10 +110,10 @@ pub(crate) async fn check_and_record(
     let arrival = known.classify(&location, has_journal);
     if let Some(mut identity) = identity
         && !is_shared
-        && arrival != Delivery::SamePlace
+        && arrival != Arrival::SamePlace
     {
         identity.check_owner(service)?;
-        if arrival == Delivery::MovedOrCopied {
+        if arrival == Arrival::MovedOrCopied {
             require_consent_to_move(service, &identity, &known, &location)?;
             identity.take_new_id(random, records.now, identity.lineage());
             identity.is_chosen = true;
@@ -170,21 +170,21 @@ mod tests {
     #[test]
     fn a_known_address_or_a_known_database_is_the_same_place() {
         for location in [location("home", "restored"), location("alias", "first")] {
-            assert_eq!(ran_at_home().classify(&location, true), Delivery::SamePlace);
+            assert_eq!(ran_at_home().classify(&location, true), Arrival::SamePlace);
         }
     }
 
     #[test]
     fn a_store_that_has_recorded_no_address_is_where_it_belongs() {
         let arrival = KnownLocations::default().classify(&location("away", "second"), true);
-        assert_eq!(arrival, Delivery::SamePlace);
+        assert_eq!(arrival, Arrival::SamePlace);
     }
 
     #[test]
     fn a_new_place_needs_a_person_only_if_there_is_a_journal() {
         let away = location("away", "second");
-        assert_eq!(ran_at_home().classify(&away, true), Delivery::MovedOrCopied);
-        assert_eq!(ran_at_home().classify(&away, false), Delivery::Detached);
+        assert_eq!(ran_at_home().classify(&away, true), Arrival::MovedOrCopied);
+        assert_eq!(ran_at_home().classify(&away, false), Arrival::Detached);
     }
 
     #[test]

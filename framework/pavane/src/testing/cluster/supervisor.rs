@@ -175,7 +175,8 @@ impl SimulatedService {
             return Err(Error::new(
                 ErrorKind::InvalidSetting,
                 "it has a real pool, which cannot run in virtual time: use \
-                 `Harness::with_databases`, `Simulation::with_databases` or `Simulation::check_with_databases`",
+                 `Harness::with_databases`, `Simulation::with_databases` or \
+                  `Simulation::check_with_databases`",
             ));
         }
 

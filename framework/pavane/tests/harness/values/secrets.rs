@@ -28,7 +28,7 @@ fn card() -> Card {
     }
 }
 
-/// An event that marked_fields nothing itself.
+/// An event that marks nothing itself.
 #[derive(Serialize, Deserialize)]
 struct Outer<T> {
     inner: T,
@@ -214,4 +214,44 @@ async fn an_error_quotes_the_wrong_value_of_an_event_without_secrets() {
 async fn a_handlers_failure_does_not_quote_a_secret_that_it_used_as_a_key() {
     let error = error_for("!card_number", json!({ "card": card() })).await;
     assert_eq!(error, r#"there is no count "•••""#);
+}
+
+#[derive(Serialize, Deserialize, Entity)]
+#[entity("statement")]
+struct Statement {
+    text: String,
+}
+
+#[derive(Debug, Event, Serialize, Deserialize)]
+#[event("printed")]
+struct Printed {}
+
+saga! {
+    Printing {
+        Print: Card => Printed;
+    }
+}
+
+struct Printer;
+
+#[pavane::handlers]
+impl Printer {
+    #[step(Printing::Print, compensate = keep)]
+    fn print(&self, _card: &Card, #[key] statement: &mut One<Statement>) -> Outcome<Printed> {
+        let text = "x".repeat(5 << 20);
+        statement.set(Statement { text });
+        Ok(Printed {})
+    }
+}
+
+#[tokio::test]
+async fn a_start_that_is_too_large_is_refused_also_if_its_request_has_a_secret() {
+    let test = Harness::new();
+    let service = test
+        .service("printer", |service| service.handle(Printer))
+        .await;
+
+    let started = service.start::<Printing>("1", &card()).await;
+
+    assert!(matches!(started, Err(pavane::Error::TooLarge { .. })));
 }
