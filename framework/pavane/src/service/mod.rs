@@ -51,7 +51,7 @@ use crate::replica::Replica;
 ///
 /// ```
 #[doc = include_str!("example.in")]
-/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # #[tokio::main(flavor = "current_thread")]
 /// # async fn main() -> Result<()> {
 /// let harness = Harness::new();
 /// let orders = harness.service("orders", |service| service.handle(Orders)).await;
